@@ -1,0 +1,22 @@
+"""The engine's side of ngramd: attach to a daemon and ask it for drafts."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.options import DraftOptions
+
+if TYPE_CHECKING:
+    from ngramd.shm.client.client import Client
+    from ngramd.shm.client.drafts import Drafts
+
+__all__ = ["Client", "DaemonError", "DraftOptions", "Drafts"]
+
+# These import numba, which `ngramd status` and `ngramd stop` should not wait for.
+_LAZY_MODULES = {"Client": "client.client", "Drafts": "client.drafts"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)

@@ -1,0 +1,71 @@
+"""Check callers' arguments and bring them into the plain forms that compiled code reads."""
+
+import operator
+import reprlib
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ngramd.shm.limits import HISTORY_LEN_MAX, TOKEN_MAX, TOKEN_MIN
+
+
+def as_int(value: Any, what: str) -> int:
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be an integer, not {type(value).__name__} {reprlib.repr(value)}")
+
+
+def as_int_in_range(value: Any, what: str, lowest: int, highest: int) -> int:
+    number = as_int(value, what)
+    if not lowest <= number <= highest:
+        found = number if number.bit_length() <= 128 else f"a {number.bit_length()}-bit number"
+        raise ValueError(f"{what} must be from {lowest} to {highest}, not {found}")
+    return number
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    """Refuse the iterables that would be misread: text, bytes and unordered collections."""
+    if not isinstance(values, str | bytes | bytearray | Mapping | Set):
+        try:
+            return list(values)
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be a sequence, not {type(values).__name__}")
+
+
+def as_token_list(values: Any, what: str) -> list[int]:
+    if hasattr(values, "__array__"):
+        tokens: list[int] = as_token_array(values, what, dimensions=1).tolist()
+        return tokens
+    return [
+        as_int_in_range(token, f"{what}[{index}]", TOKEN_MIN, TOKEN_MAX)
+        for index, token in enumerate(as_list(values, what))
+    ]
+
+
+def as_token_array(values: Any, what: str, dimensions: int) -> NDArray[np.int32]:
+    array = np.asarray(values)
+    if array.ndim != dimensions:
+        raise ValueError(f"{what} must have {dimensions} dimension(s), not shape {array.shape}")
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{what} must hold integers, not {array.dtype}")
+    if array.size and not np.can_cast(array.dtype, np.int32):
+        for extreme in (array.min(), array.max()):
+            as_int_in_range(extreme, f"a token in {what}", TOKEN_MIN, TOKEN_MAX)
+    return np.require(array, np.int32, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def as_token_rows(rows: Any, what: str) -> list[list[int]] | NDArray[np.int32]:
+    if hasattr(rows, "__array__"):
+        return as_token_array(rows, what, dimensions=2)
+    return [as_token_list(row, f"{what}[{index}]") for index, row in enumerate(as_list(rows, what))]
+
+
+def check_history_len(length: int, what: str) -> None:
+    if length > HISTORY_LEN_MAX:
+        raise ValueError(f"{what} has {length} tokens; a history holds at most {HISTORY_LEN_MAX}")

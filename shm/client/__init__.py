@@ -1,0 +1,1 @@
+"""The client: a Python class over compiled calls that do all the work of a step."""

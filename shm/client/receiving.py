@@ -1,0 +1,69 @@
+"""Read a worker's drafts, and cut each to what its request allows."""
+
+from ngramd.shm.client.state import PACKED_HEADER_WORDS, ClientState, Lane, Request, Row
+from ngramd.shm.lane import take
+from ngramd.shm.limits import REQUESTS_MAX
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import words
+from ngramd.shm.records import DRAFT, DRAFT_WORDS, STEP_MASK, take_header
+
+
+@kernel
+def receive_drafts(state: ClientState, worker: int) -> bool:
+    """Read every reply that has come. False if one is malformed."""
+    lane = state.lanes[worker]
+    end = lane.end
+    while end.read < end.read_limit:
+        start = end.read
+        kind, size = take_header(end)
+        if kind != DRAFT or size < DRAFT_WORDS or lane.asks_in_flight == 0:
+            return False
+        lane.asks_in_flight -= 1
+        step = take(end)
+        index = take(end)
+        if not lane.is_behind:  # Otherwise it comes too late.
+            if step != state.step & STEP_MASK or not 0 <= index < state.batch:
+                return False
+            row = state.rows[index]
+            if row.worker != worker or size - DRAFT_WORDS > state.k:
+                return False
+            if row.awaited:
+                _store_draft(state, lane, index, size - DRAFT_WORDS)
+                stop_awaiting(state, row)
+        end.read = start + size
+    return True
+
+
+@kernel
+def stop_awaiting(state: ClientState, row: Row) -> None:
+    row.awaited = False
+    state.lanes[row.worker].rows_awaited -= 1
+    state.rows_awaited -= 1
+
+
+@kernel
+def _store_draft(state: ClientState, lane: Lane, index: int, count: int) -> None:
+    request = state.requests[state.rows[index].handle & (REQUESTS_MAX - 1)]
+    if request.handle != state.rows[index].handle:  # Finished since `submit`.
+        return
+    packed = words(state.packed_drafts.span)
+    first = PACKED_HEADER_WORDS + state.batch + index * state.k
+    length = 0
+    while length < min(count, request.max_model_len - request.history.length):
+        token = take(lane.end)
+        if not 0 <= token < request.vocab_size:
+            break
+        packed[first + length] = token
+        length += 1
+        if _is_stop_token(request, token):
+            break
+    packed[PACKED_HEADER_WORDS + index] = length
+
+
+@kernel
+def _is_stop_token(request: Request, token: int) -> bool:
+    stop_tokens = words(request.stop_tokens.span)
+    found = False
+    for index in range(request.stop_tokens.length):
+        found |= stop_tokens[index] == token
+    return found

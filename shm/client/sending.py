@@ -1,0 +1,133 @@
+"""Write a client's records. What a full ring won't take stays in the history for later."""
+
+from typing import Final
+
+from ngramd.shm.client.epochs import sync_lane
+from ngramd.shm.client.receiving import stop_awaiting
+from ngramd.shm.client.state import NO_ROW, ClientState, Lane, Request
+from ngramd.shm.lane import publish, put, put_all, room
+from ngramd.shm.limits import REQUESTS_MAX
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import words
+from ngramd.shm.records import (
+    APPEND,
+    APPEND_WORDS,
+    ASK,
+    ASK_WORDS,
+    DRAFT_WORDS,
+    FINISH,
+    FINISH_WORDS,
+    OPEN,
+    OPEN_WORDS,
+    RECORDS_PER_PUBLISH,
+    STEP_MASK,
+    put_header,
+)
+
+ASK_TOKENS_MAX: Final = 128  # More go ahead of the ASK, in chunks.
+_CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
+
+
+@kernel
+def send_asks(state: ClientState, lane: Lane) -> None:
+    """Ask for as many of the step's drafts as both rings have room for."""
+    end = lane.end
+    published = end.written
+    # Every reply has its room beforehand, so a worker never waits for a client.
+    asks_max = end.incoming.size // (DRAFT_WORDS + state.k)
+    asks = 0
+    while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
+        row = state.rows[lane.unasked_row]
+        slot = row.handle & (REQUESTS_MAX - 1)
+        request = state.requests[slot]
+        if row.awaited and request.handle != row.handle:  # Finished since `submit`.
+            stop_awaiting(state, row)
+        if row.awaited:
+            if request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX:
+                if not _send_history(lane, request, slot):
+                    break
+            count = unsent(request)
+            if room(end) < ASK_WORDS + count:
+                break
+            put_header(end, ASK, ASK_WORDS + count)
+            put(end, slot)
+            put(end, state.step & STEP_MASK)
+            put(end, lane.unasked_row)
+            put(end, state.k)
+            put_all(end, words(request.history.span), request.sent, count)
+            request.sent += count
+            lane.asks_in_flight += 1
+            asks += 1
+            if asks % RECORDS_PER_PUBLISH == 0:
+                publish(end)
+                published = end.written
+        lane.unasked_row = row.next_row
+    if end.written != published:
+        publish(end)
+
+
+@kernel
+def add_to_backlog(lane: Lane, slot: int) -> None:
+    if lane.backlog_start >= lane.backlog_stop:
+        lane.backlog_start = slot
+        lane.backlog_stop = slot + 1
+    else:
+        lane.backlog_start = min(lane.backlog_start, slot)
+        lane.backlog_stop = max(lane.backlog_stop, slot + 1)
+
+
+@kernel
+def send_backlog(state: ClientState, worker: int) -> None:
+    """Send at most one ring's worth of what no step is waiting for."""
+    lane = state.lanes[worker]
+    if lane.backlog_start >= lane.backlog_stop or not sync_lane(state, lane) or lane.is_behind:
+        return
+    written = lane.end.written
+    while lane.backlog_start < lane.backlog_stop:
+        slot = lane.backlog_start
+        request = state.requests[slot]
+        if request.finish_owed >> worker & 1:
+            if room(lane.end) < FINISH_WORDS:
+                break
+            put_header(lane.end, FINISH, FINISH_WORDS)
+            put(lane.end, slot)
+            request.finish_owed &= ~(1 << worker)
+        if request.handle and request.worker == worker and not _send_history(lane, request, slot):
+            break
+        lane.backlog_start += 1
+    if lane.end.written != written:
+        publish(lane.end)
+
+
+@kernel
+def unsent(request: Request) -> int:
+    return request.history.length - request.sent
+
+
+@kernel
+def _send_history(lane: Lane, request: Request, slot: int) -> bool:
+    """Return whether the worker has now been sent the whole history."""
+    end = lane.end
+    if request.epoch != lane.epoch:
+        if room(end) < OPEN_WORDS:
+            return False
+        put_header(end, OPEN, OPEN_WORDS)
+        put(end, slot)
+        put(end, request.history.length)
+        put(end, request.lookup_min)
+        put(end, request.lookup_max)
+        put(end, request.latest)
+        request.epoch = lane.epoch
+        request.sent = 0
+        request.finish_owed &= ~(1 << request.worker)  # OPEN replaces the slot's former request.
+    while unsent(request):
+        count = min(unsent(request), end.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS)
+        if room(end) < APPEND_WORDS + count:
+            return False
+        put_header(end, APPEND, APPEND_WORDS + count)
+        put(end, slot)
+        put_all(end, words(request.history.span), request.sent, count)
+        request.sent += count
+        if unsent(request):
+            publish(end)
+    return True

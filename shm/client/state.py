@@ -1,0 +1,91 @@
+"""A client's private memory, shared by its Python and its compiled halves."""
+
+from typing import Annotated, Final
+
+from ngramd.shm.lane import LaneEnd
+from ngramd.shm.limits import REQUESTS_MAX, WORKERS_MAX
+from ngramd.shm.native.cpython import PyBuffer
+from ngramd.shm.structs import Struct, struct
+from ngramd.shm.token_buffer import TokenBuffer
+
+NO_ROW: Final = -1
+
+# Phases.
+IDLE: Final = 0
+SUBMITTED: Final = 1
+CLOSED: Final = 2
+
+# The drafts of a step are packed as: batch, k, each row's length, each row's k tokens.
+PACKED_HEADER_WORDS: Final = 2
+
+
+@struct
+class Request(Struct):
+    """One slot. A handle is a serial number times REQUESTS_MAX, plus the slot."""
+
+    handle: int  # 0 when the slot is free.
+    worker: int
+    last_step: int
+    history: TokenBuffer
+    epoch: int  # The lane's when OPEN was sent. Under any other, the worker knows nothing.
+    sent: int  # Tokens of the history that were sent under that epoch.
+    max_model_len: int
+    vocab_size: int
+    stop_tokens: TokenBuffer
+    lookup_min: int
+    lookup_max: int
+    latest: int
+    finish_owed: int  # A bit for each worker that still holds a former request in this slot.
+
+
+@struct
+class Row(Struct):
+    """One request of the current step."""
+
+    handle: int
+    worker: int
+    new_tokens: int
+    next_row: int  # On the same lane.
+    awaited: bool
+
+
+@struct
+class Lane(Struct):
+    end: LaneEnd
+    epoch: int  # 0 until the lane is first used.
+    is_open: bool  # The worker has agreed to the epoch.
+    is_behind: bool  # It missed a deadline, and is sent nothing until it has caught up.
+    first_row: int
+    last_row: int
+    unasked_row: int
+    rows_awaited: int
+    asks_in_flight: int
+    # The slots that may have something unsent.
+    backlog_start: int
+    backlog_stop: int
+
+
+@struct
+class ClientState(Struct):
+    phase: int
+    block: int  # The address of our ClientBlock.
+    workers: int
+    slots_used: int  # No slot from here on was ever taken.
+    wait_ns_max: int  # For one step.
+    is_patient: bool  # It waits for lanes that are behind, too.
+
+    step: int
+    batch: int
+    k: int
+    rows_awaited: int
+    rows_missed: int
+    deadline_ns: int  # 0 until the step has to wait.
+    nap_ticket: int
+    nap_ns: int
+    refused_row: int
+    packed_drafts: TokenBuffer
+    array: PyBuffer
+
+    lanes: Annotated[list[Lane], WORKERS_MAX]
+    rows: Annotated[list[Row], REQUESTS_MAX]
+    requests: Annotated[list[Request], REQUESTS_MAX]

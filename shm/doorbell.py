@@ -1,0 +1,58 @@
+"""Sleep and wake without a lost wake-up.
+
+Sleeper: `announce_nap`, look for work once more, `sleep`, `end_nap`. Waker: publish, `wake`.
+Each has a full fence between its store and its load, so at least one sees the other's store.
+"""
+
+from typing import Final
+
+from ngramd.shm.layout import Doorbell
+from ngramd.shm.native.atomics import full_fence, increment, load_acquire, store_release
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import futex_wait, futex_wake, sched_getcpu
+from ngramd.shm.native.memory import address_of
+
+_RINGS_OFFSET: Final[int] = Doorbell.rings.offset  # type: ignore[attr-defined]
+
+
+@kernel
+def announce_nap(doorbell: Doorbell) -> int:
+    """Return the ticket for `sleep`. Only the doorbell's owner may call."""
+    ticket: int = load_acquire(doorbell, "rings")
+    store_release(doorbell, "nap", (doorbell.nap + 2) | 1)
+    full_fence()  # Paired with the fence in `wake`.
+    return ticket
+
+
+@kernel
+def sleep(doorbell: Doorbell, ticket: int, timeout_ns: int) -> None:
+    """Returns at once if anyone has rung since the ticket was taken."""
+    futex_wait(address_of(doorbell) + _RINGS_OFFSET, ticket, timeout_ns)
+
+
+@kernel
+def end_nap(doorbell: Doorbell) -> None:
+    store_release(doorbell, "nap", doorbell.nap & ~1)
+
+
+@kernel
+def wake(doorbell: Doorbell, nap_rung: int) -> int:
+    """Wake the owner if it sleeps, and return the `nap_rung` for the next call.
+
+    An owner takes a while to come round, and one system call for each nap is enough.
+    """
+    full_fence()  # Paired with the fence in `announce_nap`.
+    nap: int = load_acquire(doorbell, "nap")
+    if nap & 1 and nap != nap_rung:
+        increment(doorbell, "rings")
+        futex_wake(address_of(doorbell) + _RINGS_OFFSET)
+    return nap
+
+
+@kernel
+def note_cpu(doorbell: Doorbell) -> int:
+    """Tell the peers where the owner runs, so that they don't spin on its core."""
+    cpu: int = sched_getcpu()
+    if doorbell.cpu != cpu:  # An idle store would take the line from those who read it.
+        store_release(doorbell, "cpu", cpu)
+    return cpu

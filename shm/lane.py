@@ -1,0 +1,169 @@
+"""One party's end of a lane: it fills one ring of int32 words and drains the other.
+
+Positions only grow, and are masked on each access, so nothing that the peer writes can lead
+outside a ring. Writes and reads stay private until `publish`.
+"""
+
+import ctypes
+from typing import Final
+
+import numpy as np
+
+from ngramd.shm.doorbell import wake
+from ngramd.shm.layout import WORD_BYTES, Doorbell, LaneSide, lane_number
+from ngramd.shm.native.atomics import load_acquire, store_release
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import memmove
+from ngramd.shm.native.memory import Int32Array, Span, address_of, struct_at, words
+from ngramd.shm.segment import Segment
+from ngramd.shm.structs import Struct, struct
+
+_MEMMOVE_WORDS_MIN: Final = 32  # Below this a plain loop is quicker than the call.
+
+
+@struct
+class LaneEnd(Struct):
+    """Private to its party."""
+
+    own_side: int  # The address of a LaneSide.
+    peer_side: int  # Likewise.
+    peer_doorbell: int  # The address of a Doorbell.
+    peer_nap_rung: int
+    outgoing: Span
+    incoming: Span
+    written: int
+    write_limit: int  # From the peer's head when we last looked.
+    read: int
+    read_limit: int  # The peer's tail when we last looked.
+
+
+def locate_lane_end(segment: Segment, worker: int, client: int, *, as_worker: bool) -> LaneEnd:
+    number = lane_number(worker, client)
+    control, geometry = segment.control, segment.geometry
+    header = control.lanes[number]
+    tokens = Span(segment.address + geometry.token_ring_offset(number), geometry.token_ring_words)
+    drafts = Span(segment.address + geometry.draft_ring_offset(number), geometry.draft_ring_words)
+    peer = control.clients[client] if as_worker else control.workers[worker]
+    return LaneEnd(
+        own_side=ctypes.addressof(header.worker if as_worker else header.client),
+        peer_side=ctypes.addressof(header.client if as_worker else header.worker),
+        peer_doorbell=ctypes.addressof(peer.doorbell),
+        outgoing=drafts if as_worker else tokens,
+        incoming=tokens if as_worker else drafts,
+    )
+
+
+@kernel
+def announce_epoch(end: LaneEnd, epoch: int) -> None:
+    """Start over with empty rings, and say under which epoch."""
+    end.written = end.read = end.read_limit = 0
+    end.write_limit = end.outgoing.size
+    side = struct_at(LaneSide, end.own_side)
+    store_release(side, "tail", 0)
+    store_release(side, "head", 0)
+    # Release, paired with `peer_epoch`: whoever sees the epoch sees the cleared positions.
+    store_release(side, "epoch", epoch)
+    wake_peer(end)
+
+
+@kernel
+def own_epoch(end: LaneEnd) -> int:
+    return int(load_acquire(struct_at(LaneSide, end.own_side), "epoch"))
+
+
+@kernel
+def peer_epoch(end: LaneEnd) -> int:
+    return int(load_acquire(struct_at(LaneSide, end.peer_side), "epoch"))
+
+
+@kernel
+def peer_cpu(end: LaneEnd) -> int:
+    return int(load_acquire(struct_at(Doorbell, end.peer_doorbell), "cpu"))
+
+
+@kernel
+def poll(end: LaneEnd) -> bool:
+    """Learn how far the peer has written and read. False if what it says is impossible."""
+    side = struct_at(LaneSide, end.peer_side)
+    # Acquires, paired with the releases in `publish`: no record is seen half written, and no
+    # word is written over before it has been read.
+    tail = load_acquire(side, "tail")
+    head = load_acquire(side, "head")
+    if not end.read <= tail <= end.read + end.incoming.size:
+        return False
+    if not end.written - end.outgoing.size <= head <= end.written:
+        return False
+    end.read_limit = tail
+    end.write_limit = head + end.outgoing.size
+    return True
+
+
+@kernel
+def room(end: LaneEnd) -> int:
+    """How many words may be written, as of the last `poll`."""
+    return end.write_limit - end.written
+
+
+@kernel
+def publish(end: LaneEnd) -> None:
+    """Show the peer what was written and what was read. Call only between records."""
+    side = struct_at(LaneSide, end.own_side)
+    # Releases, paired with `poll`. Head goes first: who sees a record sees the room for its reply.
+    store_release(side, "head", end.read)
+    store_release(side, "tail", end.written)
+    wake_peer(end)
+
+
+@kernel
+def wake_peer(end: LaneEnd) -> None:
+    end.peer_nap_rung = wake(struct_at(Doorbell, end.peer_doorbell), end.peer_nap_rung)
+
+
+@kernel
+def put(end: LaneEnd, word: int) -> None:
+    words(end.outgoing)[end.written & (end.outgoing.size - 1)] = word
+    end.written += 1
+
+
+@kernel
+def take(end: LaneEnd) -> int:
+    word = words(end.incoming)[end.read & (end.incoming.size - 1)]
+    end.read += 1
+    return int(np.int64(word))
+
+
+@kernel
+def put_all(end: LaneEnd, source: Int32Array, start: int, count: int) -> None:
+    ring = words(end.outgoing)
+    offset = end.written & (len(ring) - 1)
+    before_wrap = min(count, len(ring) - offset)
+    _copy(source, start, ring, offset, before_wrap)
+    if before_wrap < count:
+        _copy(source, start + before_wrap, ring, 0, count - before_wrap)
+    end.written += count
+
+
+@kernel
+def take_all(end: LaneEnd, target: Int32Array, start: int, count: int) -> None:
+    ring = words(end.incoming)
+    offset = end.read & (len(ring) - 1)
+    before_wrap = min(count, len(ring) - offset)
+    _copy(ring, offset, target, start, before_wrap)
+    if before_wrap < count:
+        _copy(ring, 0, target, start + before_wrap, count - before_wrap)
+    end.read += count
+
+
+@kernel
+def _copy(source: Int32Array, start: int, target: Int32Array, offset: int, count: int) -> None:
+    if count < _MEMMOVE_WORDS_MIN:
+        for index in range(count):
+            target[offset + index] = source[start + index]
+        return
+    # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
+    target[offset + count - 1] = source[start + count - 1]
+    memmove(
+        address_of(target) + offset * WORD_BYTES,
+        address_of(source) + start * WORD_BYTES,
+        count * WORD_BYTES,
+    )

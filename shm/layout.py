@@ -1,0 +1,135 @@
+"""What lies where in the segment, and who writes it.
+
+The segment is one `Control` followed by every lane's two rings. Words with different writers lie
+128 bytes apart, so that neither a cache line nor its prefetched neighbour is shared.
+"""
+
+import ctypes
+from typing import Annotated, Final, NamedTuple
+
+from ngramd.shm.limits import CLIENTS_MAX, WORKERS_MAX
+from ngramd.shm.structs import Struct, struct
+
+MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
+WIRE_VERSION: Final = 1
+
+SEGMENT_BYTES_MAX: Final = 16 << 20
+TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.
+WORD_BYTES: Final = 4
+
+SUPERVISOR_LOCK_BYTE: Final = 0
+FIRST_CLIENT_LOCK_BYTE: Final = 1
+
+
+@struct
+class Header(Struct):
+    """The supervisor writes, before it sets `ready`."""
+
+    magic: int
+    wire_version: int
+    ready: int
+    pid: int
+    workers: int
+    started_unix_s: int
+    _pad0: Annotated[list[int], 10]
+    stop_requested: int  # `ngramd stop` writes. Unlike a signal, this crosses containers.
+    _pad1: Annotated[list[int], 15]
+
+
+@struct
+class Doorbell(Struct):
+    """Where one process sleeps and others wake it."""
+
+    nap: int  # The sleeper writes: odd while it sleeps, and new for each sleep.
+    cpu: int  # The sleeper writes: where it last ran.
+    _pad0: Annotated[list[int], 14]
+    rings: int  # The futex word. Wakers add to it atomically.
+    _pad1: Annotated[list[int], 15]
+
+
+@struct
+class WorkerCounters(Struct):
+    """The worker writes."""
+
+    heartbeat: int
+    requests: int  # Open now.
+    memory_bytes: int  # Histories and indexes, now.
+    unindexed_requests: int  # Waiting for the indexer now.
+    drafts: int  # Ever made, empty ones too.
+    _pad: Annotated[list[int], 11]
+
+
+@struct
+class WorkerBlock(Struct):
+    doorbell: Doorbell
+    counters: WorkerCounters
+    pid: int  # The supervisor writes.
+    restarts: int  # The supervisor writes.
+    _pad: Annotated[list[int], 14]
+
+
+@struct
+class ClientBlock(Struct):
+    """Whoever holds this client's lock byte writes, here and in its side of its lanes."""
+
+    doorbell: Doorbell
+    pid: int  # 0 when no client is attached.
+    steps: int
+    timeouts: int  # Steps in which a draft was not there in time.
+    _pad: Annotated[list[int], 13]
+
+
+@struct
+class LaneSide(Struct):
+    """One party's words of a lane. Positions count words since the epoch began."""
+
+    epoch: int
+    tail: int  # Of the ring that this party fills.
+    head: int  # Of the ring that this party drains.
+    _pad: Annotated[list[int], 13]
+
+
+@struct
+class LaneHeader(Struct):
+    client: LaneSide
+    worker: LaneSide
+
+
+@struct
+class Control(Struct):
+    header: Header
+    workers: Annotated[list[WorkerBlock], WORKERS_MAX]
+    clients: Annotated[list[ClientBlock], CLIENTS_MAX]
+    lanes: Annotated[list[LaneHeader], WORKERS_MAX * CLIENTS_MAX]
+
+
+def lane_number(worker: int, client: int) -> int:
+    """A worker's lanes are neighbours, because it polls them all."""
+    return worker * CLIENTS_MAX + client
+
+
+class Geometry(NamedTuple):
+    """Ring sizes, which follow from the number of workers. Each is a power of two."""
+
+    lanes: int
+    token_ring_words: int
+    draft_ring_words: int
+
+    @classmethod
+    def for_workers(cls, workers: int) -> "Geometry":
+        geometry = cls(workers * CLIENTS_MAX, TOKEN_RING_WORDS_MAX, TOKEN_RING_WORDS_MAX // 2)
+        while geometry.segment_bytes > SEGMENT_BYTES_MAX:
+            words = geometry.token_ring_words // 2
+            geometry = cls(geometry.lanes, words, words // 2)
+        return geometry
+
+    @property
+    def segment_bytes(self) -> int:
+        return self.token_ring_offset(self.lanes)
+
+    def token_ring_offset(self, lane: int) -> int:
+        lane_words = self.token_ring_words + self.draft_ring_words
+        return ctypes.sizeof(Control) + lane * lane_words * WORD_BYTES
+
+    def draft_ring_offset(self, lane: int) -> int:
+        return self.token_ring_offset(lane) + self.token_ring_words * WORD_BYTES

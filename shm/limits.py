@@ -1,0 +1,15 @@
+"""The bounds that client and daemon agree on."""
+
+from typing import Final
+
+WORKERS_MAX: Final = 64  # A client keeps a bit for each in one word.
+CLIENTS_MAX: Final = 32
+REQUESTS_MAX: Final = 16_384  # Open at once, for each client.
+HISTORY_LEN_MAX: Final = (1 << 22) - 1  # The index packs a position into 22 bits.
+LOOKUP_LEN_MAX: Final = 1024  # The index packs an n-gram's length into the other 10.
+DRAFT_LEN_MAX: Final = 256  # One draft must fit the smallest ring.
+DEFAULT_DEADLINE_MS: Final = 10.0
+
+TOKEN_MIN: Final = -(1 << 31)
+TOKEN_MAX: Final = (1 << 31) - 1
+PADDING: Final = -1  # Fills rows of new tokens and of drafts.

@@ -1,0 +1,73 @@
+"""How kernels are compiled and cached."""
+
+import functools
+import hashlib
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final, TypeVar, cast
+
+import numba
+from numba.core import config, types
+from numba.extending import intrinsic, register_jitable
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+# Without its runtime numba counts no references and allocates nothing behind our back.
+_OPTIONS: Final = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_SHM_FOLDER: Final = Path(__file__).parents[1]
+
+logger = logging.getLogger("ngramd")
+
+
+def kernel(function: FunctionT) -> FunctionT:
+    """Mark a function that compiled code calls. It is compiled along with its callers."""
+    return cast(FunctionT, register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a numba intrinsic: a function that types a call and emits LLVM for it."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(definition))
+
+
+@functools.cache
+def compile_entry(function: FunctionT, *arguments: types.Type, nogil: bool = False) -> FunctionT:
+    """Compile a function for Python to call, or load it from the cache.
+
+    The result skips numba's dispatcher, which saves its type checks and means that no later
+    call can compile anything. The caller must pass exactly these types.
+    """
+    if config.DISABLE_JIT:
+        raise RuntimeError("ngramd cannot run with NUMBA_DISABLE_JIT set")
+    dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(function)
+    try:
+        _enable_cache(dispatcher, Path(inspect.getfile(function)).parent)
+        return cast(FunctionT, dispatcher.compile(arguments))
+    except (OSError, EOFError, RuntimeError) as error:
+        logger.info("compiling %s without a cache: %s", function.__name__, error)
+        return cast(FunctionT, numba.njit(nogil=nogil, **_OPTIONS)(function).compile(arguments))
+
+
+def _enable_cache(dispatcher: Any, source_folder: Path) -> None:
+    """numba misses changes in a callee's file, so each state of the source gets its own folder."""
+    users_folder = config.CACHE_DIR
+    root = Path(users_folder or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = root / "ngramd" / _digest_source(source_folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):  # numba would fall back to a folder with no digest.
+        raise PermissionError(f"{folder} is not writable")
+    config.CACHE_DIR = str(folder)
+    try:
+        dispatcher.enable_caching()
+    finally:
+        config.CACHE_DIR = users_folder
+
+
+@functools.cache
+def _digest_source(source_folder: Path) -> str:
+    digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
+    for path in sorted({*_SHM_FOLDER.rglob("*.py"), *source_folder.rglob("*.py")}):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,75 @@
+"""The C library calls that compiled code makes. Pointers are passed as int64 addresses."""
+
+import platform
+import time
+from typing import Any, Final
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from ngramd.shm.native.compiler import kernel, primitive
+from ngramd.shm.native.memory import struct_at
+from ngramd.shm.structs import Struct, struct
+
+_SYS_FUTEX: Final = 98 if platform.machine() == "aarch64" else 202
+# Not the private operations: the sleeper and the waker are different processes.
+_FUTEX_WAIT: Final = 0
+_FUTEX_WAKE: Final = 1
+_CLOCK_MONOTONIC: Final = time.CLOCK_MONOTONIC
+_NS_PER_S: Final = 1_000_000_000
+
+
+def external(name: str, arguments: int, result: types.Type = types.int64) -> Any:
+    """A C function of this process whose arguments are all integers or pointers."""
+    return types.ExternalFunction(name, result(*[types.int64] * arguments))
+
+
+calloc: Final = external("calloc", 2)
+realloc: Final = external("realloc", 2)
+free: Final = external("free", 1, types.void)
+memmove: Final = external("memmove", 3)
+sched_getcpu: Final = external("sched_getcpu", 0, types.int32)
+sched_yield: Final = external("sched_yield", 0, types.int32)
+_clock_gettime: Final = external("clock_gettime", 2, types.int32)
+_syscall: Final = external("syscall", 5)
+
+
+@struct
+class _Timespec(Struct):
+    seconds: int
+    nanoseconds: int
+
+
+@primitive
+def _stack_timespec(_typer: Any) -> Any:
+    """The address of room for a `_Timespec` in the caller's frame."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        int64 = ir.IntType(64)
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(int64, 2)), int64)
+
+    return types.int64(), emit
+
+
+@kernel
+def monotonic_ns() -> int:
+    """The clock of Python's `time.monotonic_ns`."""
+    address = _stack_timespec()
+    _clock_gettime(_CLOCK_MONOTONIC, address)
+    now: _Timespec = struct_at(_Timespec, address)
+    return now.seconds * _NS_PER_S + now.nanoseconds
+
+
+@kernel
+def futex_wait(word_address: int, expected: int, timeout_ns: int) -> None:
+    """Sleep unless the word's low 32 bits have left `expected`. It may return early."""
+    address = _stack_timespec()
+    timeout = struct_at(_Timespec, address)
+    timeout.seconds = timeout_ns // _NS_PER_S
+    timeout.nanoseconds = timeout_ns % _NS_PER_S
+    _syscall(_SYS_FUTEX, word_address, _FUTEX_WAIT, expected & 0xFFFFFFFF, address)
+
+
+@kernel
+def futex_wake(word_address: int) -> None:
+    _syscall(_SYS_FUTEX, word_address, _FUTEX_WAKE, 1, 0)

@@ -1,0 +1,53 @@
+"""The records that travel in a lane, as int32 words.
+
+Every record starts with a header (its kind, and its size in words, header included).
+
+    client to worker
+    OPEN    header, slot, prompt_len, lookup_min, lookup_max, latest
+    APPEND  header, slot, tokens...
+    ASK     header, slot, step, row, k, tokens...
+    FINISH  header, slot
+
+    worker to client, one for each ASK
+    DRAFT   header, step, row, tokens...
+"""
+
+from typing import Final
+
+from ngramd.shm.lane import LaneEnd, put, take
+from ngramd.shm.native.compiler import kernel
+
+MALFORMED: Final = 0
+OPEN: Final = 1
+APPEND: Final = 2
+ASK: Final = 3
+FINISH: Final = 4
+DRAFT: Final = 5
+
+# Sizes without the tokens.
+OPEN_WORDS: Final = 6
+APPEND_WORDS: Final = 2
+ASK_WORDS: Final = 5
+FINISH_WORDS: Final = 2
+DRAFT_WORDS: Final = 3
+
+STEP_MASK: Final = 0x7FFFFFFF
+# Each party publishes after this many records, so that the two work on a large step at once.
+RECORDS_PER_PUBLISH: Final = 16
+
+_KIND_BITS: Final = 8
+
+
+@kernel
+def put_header(end: LaneEnd, kind: int, size: int) -> None:
+    put(end, size << _KIND_BITS | kind)
+
+
+@kernel
+def take_header(end: LaneEnd) -> tuple[int, int]:
+    """Return a record's kind and size. The kind is MALFORMED unless all of it was published."""
+    available = end.read_limit - end.read
+    header = take(end)
+    size = header >> _KIND_BITS
+    kind = header & ((1 << _KIND_BITS) - 1)
+    return (kind if 2 <= size <= available else MALFORMED), size

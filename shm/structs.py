@@ -1,0 +1,31 @@
+"""Declare a memory layout once, for both Python (ctypes) and compiled code (numba)."""
+
+import ctypes
+import inspect
+from typing import Annotated, Any, NewType, TypeVar, get_args, get_origin
+
+Int32 = NewType("Int32", int)
+
+
+class Struct(ctypes.Structure):
+    """Base of every layout. Decorate each subclass with `struct`."""
+
+
+StructT = TypeVar("StructT", bound=Struct)
+
+
+def struct(cls: type[StructT]) -> type[StructT]:
+    """Lay out the annotated fields in order.
+
+    `int` is an int64, `bool` a byte, `Annotated[list[T], n]` an array of n, and any other
+    annotation a nested struct.
+    """
+    cls._fields_ = [(name, _ctype(hint)) for name, hint in inspect.get_annotations(cls).items()]
+    return cls
+
+
+def _ctype(hint: Any) -> Any:
+    if get_origin(hint) is Annotated:
+        sequence, count = get_args(hint)
+        return _ctype(get_args(sequence)[0]) * count
+    return {int: ctypes.c_int64, Int32: ctypes.c_int32, bool: ctypes.c_bool}.get(hint, hint)

@@ -1,0 +1,49 @@
+"""A growable run of tokens on the C heap."""
+
+from typing import Final
+
+from ngramd.shm.layout import WORD_BYTES
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import free, realloc
+from ngramd.shm.native.memory import Span
+from ngramd.shm.structs import Struct, struct
+
+# Readable words before the first token and after the last, for vector loads that overhang.
+GUARD_WORDS: Final = 16
+_GUARD_BYTES: Final = GUARD_WORDS * WORD_BYTES
+_HEADROOM_WORDS: Final = 128
+
+
+@struct
+class TokenBuffer(Struct):
+    """All zeros is an empty buffer."""
+
+    span: Span
+    length: int
+
+
+@kernel
+def reserve(buffer: TokenBuffer, length: int) -> bool:
+    """Make room for `length` tokens in all. False, with nothing changed, if memory ran out."""
+    return length <= buffer.span.size or _grow(buffer, length)
+
+
+@kernel
+def _grow(buffer: TokenBuffer, length: int) -> bool:
+    size = length + length // 8 + _HEADROOM_WORDS
+    block = buffer.span.address - _GUARD_BYTES if buffer.span.address else 0
+    block = realloc(block, size * WORD_BYTES + 2 * _GUARD_BYTES)
+    if block == 0:
+        return False
+    buffer.span.address = block + _GUARD_BYTES
+    buffer.span.size = size
+    return True
+
+
+@kernel
+def release(buffer: TokenBuffer) -> None:
+    if buffer.span.address:
+        free(buffer.span.address - _GUARD_BYTES)
+    buffer.span.address = 0
+    buffer.span.size = 0
+    buffer.length = 0
