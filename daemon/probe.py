@@ -1,0 +1,35 @@
+"""Prove, before the daemon says "ready", that a real client gets a draft from every worker."""
+
+from typing import Final
+
+from ngramd.shm.client.client import Client
+from ngramd.shm.client.placement import REQUESTS_BEFORE_SPILL
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.options import DraftOptions
+from ngramd.shm.segment import Segment
+
+_PROMPT: Final = [1, 2, 3, 1]
+_DRAFT: Final = [2, 3]
+_OPTIONS: Final = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=1)
+_DEADLINE_MS: Final = 100
+
+
+class Probe:
+    def __init__(self, name: str) -> None:
+        segment = Segment.attach(name, ready=False)
+        self._client = Client(segment, _DEADLINE_MS)
+        batch = REQUESTS_BEFORE_SPILL * (segment.workers - 1) + 1  # It reaches the last worker.
+        self._requests = [self._client.open(_PROMPT, _OPTIONS) for _ in range(batch)]
+
+    def try_round_trip(self) -> bool:
+        """Return False if a worker did not answer in time."""
+        batch = len(self._requests)
+        drafts = self._client.propose(self._requests, [[]] * batch, k=len(_DRAFT)).tolist()
+        if wrong := [draft for draft in drafts if draft not in ([], _DRAFT)]:
+            raise DaemonError(f"a worker drafted {wrong[0]} where {_DRAFT} is right")
+        return all(drafts)
+
+    def close(self) -> None:
+        for request in self._requests:
+            self._client.finish(request)
+        self._client.close()

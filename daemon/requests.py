@@ -1,0 +1,107 @@
+"""A worker's requests: their memory, and the queue of those that wait to be indexed."""
+
+from typing import Final
+
+from ngramd.daemon.ngram.drafter import wants_indexing
+from ngramd.daemon.ngram.index import drop_index, extend_index
+from ngramd.daemon.state import ServedRequest, WorkerState
+from ngramd.shm.lane import LaneEnd, take_all
+from ngramd.shm.layout import WORD_BYTES, WorkerBlock, WorkerCounters
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import address_of, struct_at, words
+from ngramd.shm.token_buffer import release, reserve
+
+SLICE_LEN: Final = 64  # Tokens indexed between two looks at the lanes: about a microsecond.
+
+
+@kernel
+def counters_of(state: WorkerState) -> WorkerCounters:
+    block: WorkerBlock = struct_at(WorkerBlock, state.block)
+    return block.counters
+
+
+@kernel
+def open_request(state: WorkerState, request: ServedRequest, prompt_len: int) -> None:
+    close_request(state, request)
+    request.is_open = True
+    request.is_lost = request.is_scan_only = False
+    request.prompt_len = prompt_len
+    counters_of(state).requests += 1
+
+
+@kernel
+def close_request(state: WorkerState, request: ServedRequest) -> None:
+    if request.is_open:
+        _free(state, request)
+        request.is_open = False
+        counters_of(state).requests -= 1
+
+
+@kernel
+def append_tokens(state: WorkerState, request: ServedRequest, end: LaneEnd, count: int) -> None:
+    """Move `count` tokens from the lane to the history."""
+    history = request.history
+    if history.length + count > history.span.size and not request.is_lost:
+        _grow_history(state, request, max(history.length + count, request.prompt_len))
+    if request.is_lost:
+        end.read += count
+        return
+    take_all(end, words(history.span), history.length, count)
+    history.length += count
+    if not request.is_queued and _has_work(request):
+        _enqueue(state, request)
+
+
+@kernel
+def index_slice(state: WorkerState) -> bool:
+    """Index a little of the request that has waited longest. False if none waits."""
+    if state.first_queued == 0:
+        return False
+    request = struct_at(ServedRequest, state.first_queued)
+    history, index = request.history, request.index
+    if _has_work(request):
+        cells = index.table.size
+        stop_end = min(history.length, index.ends_indexed + SLICE_LEN)
+        planned_len = max(history.length, request.prompt_len)
+        request.is_scan_only = not extend_index(index, words(history.span), stop_end, planned_len)
+        counters_of(state).memory_bytes += (index.table.size - cells) * WORD_BYTES
+    if not _has_work(request):
+        request.is_queued = False
+        state.first_queued = request.next_queued
+        counters_of(state).unindexed_requests -= 1
+    return True
+
+
+@kernel
+def _has_work(request: ServedRequest) -> bool:
+    return wants_indexing(request.index, request.history.length) and not request.is_scan_only
+
+
+@kernel
+def _enqueue(state: WorkerState, request: ServedRequest) -> None:
+    request.is_queued = True
+    request.next_queued = 0
+    if state.first_queued:
+        struct_at(ServedRequest, state.last_queued).next_queued = address_of(request)
+    else:
+        state.first_queued = address_of(request)
+    state.last_queued = address_of(request)
+    counters_of(state).unindexed_requests += 1
+
+
+@kernel
+def _grow_history(state: WorkerState, request: ServedRequest, length: int) -> None:
+    size = request.history.span.size
+    if reserve(request.history, length):
+        counters_of(state).memory_bytes += (request.history.span.size - size) * WORD_BYTES
+    else:
+        _free(state, request)
+        request.is_lost = True
+
+
+@kernel
+def _free(state: WorkerState, request: ServedRequest) -> None:
+    freed_words = request.history.span.size + request.index.table.size
+    counters_of(state).memory_bytes -= freed_words * WORD_BYTES
+    release(request.history)
+    drop_index(request.index)

@@ -1,0 +1,150 @@
+"""Decode a lane's records and answer them. Every word is checked before it indexes memory."""
+
+from ngramd.daemon.ngram.drafter import find_continuation
+from ngramd.daemon.requests import append_tokens, close_request, counters_of, open_request
+from ngramd.daemon.state import ServedLane, ServedRequest, WorkerState
+from ngramd.shm.lane import (
+    LaneEnd,
+    announce_epoch,
+    own_epoch,
+    peer_epoch,
+    poll,
+    publish,
+    put,
+    put_all,
+    room,
+    take,
+)
+from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, LOOKUP_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import words
+from ngramd.shm.records import (
+    APPEND,
+    APPEND_WORDS,
+    ASK,
+    ASK_WORDS,
+    DRAFT,
+    DRAFT_WORDS,
+    FINISH,
+    FINISH_WORDS,
+    MALFORMED,
+    OPEN,
+    OPEN_WORDS,
+    RECORDS_PER_PUBLISH,
+    put_header,
+    take_header,
+)
+
+
+@kernel
+def disown_lane(lane: ServedLane) -> None:
+    """For a new worker: close the lane if its predecessor had agreed to the client's epoch."""
+    epoch = peer_epoch(lane.end)
+    if abs(own_epoch(lane.end)) == epoch:
+        lane.epoch = epoch
+        announce_epoch(lane.end, -epoch)
+
+
+@kernel
+def has_news(lane: ServedLane) -> bool:
+    if peer_epoch(lane.end) != lane.epoch:
+        return True
+    return lane.is_open and (not poll(lane.end) or lane.end.read < lane.end.read_limit)
+
+
+@kernel
+def serve_lane(state: WorkerState, seat: int) -> None:
+    """Act on what `has_news` saw."""
+    lane = state.lanes[seat]
+    epoch = peer_epoch(lane.end)
+    if epoch != lane.epoch:
+        lane.epoch = epoch
+        _start_over(state, seat, epoch)
+    elif not (poll(lane.end) and _serve_records(state, seat)):
+        _start_over(state, seat, -epoch)
+
+
+@kernel
+def _start_over(state: WorkerState, seat: int, answer: int) -> None:
+    lane = state.lanes[seat]
+    for slot in range(lane.slots_used):
+        close_request(state, state.requests[seat * REQUESTS_MAX + slot])
+    lane.slots_used = 0
+    lane.is_open = answer > 0
+    announce_epoch(lane.end, answer)
+
+
+@kernel
+def _serve_records(state: WorkerState, seat: int) -> bool:
+    """Return False at the first malformed record."""
+    end = state.lanes[seat].end
+    while end.read < end.read_limit:
+        for _ in range(RECORDS_PER_PUBLISH):
+            if not _serve_record(state, seat):
+                return False
+            if end.read == end.read_limit:
+                break
+        publish(end)
+        counters_of(state).heartbeat += 1
+    return True
+
+
+@kernel
+def _serve_record(state: WorkerState, seat: int) -> bool:
+    lane = state.lanes[seat]
+    end = lane.end
+    kind, size = take_header(end)
+    slot = take(end)
+    if kind == MALFORMED or not 0 <= slot < REQUESTS_MAX:
+        return False
+    request = state.requests[seat * REQUESTS_MAX + slot]
+    if kind == ASK and size >= ASK_WORDS:
+        return _serve_ask(state, request, end, size - ASK_WORDS)
+    if kind == APPEND:
+        return _serve_append(state, request, end, size - APPEND_WORDS)
+    if kind == OPEN and size == OPEN_WORDS:
+        lane.slots_used = max(lane.slots_used, slot + 1)
+        return _serve_open(state, request, end)
+    if kind == FINISH and size == FINISH_WORDS:
+        close_request(state, request)
+        return True
+    return False
+
+
+@kernel
+def _serve_open(state: WorkerState, request: ServedRequest, end: LaneEnd) -> bool:
+    prompt_len, len_min, len_max, latest = take(end), take(end), take(end), take(end)
+    if not (0 <= prompt_len <= HISTORY_LEN_MAX and 1 <= len_min <= len_max <= LOOKUP_LEN_MAX):
+        return False
+    open_request(state, request, prompt_len)
+    request.index.len_min = len_min
+    request.index.len_max = len_max
+    request.index.latest = latest != 0
+    return True
+
+
+@kernel
+def _serve_append(state: WorkerState, request: ServedRequest, end: LaneEnd, count: int) -> bool:
+    if not request.is_open or request.history.length + count > HISTORY_LEN_MAX:
+        return False
+    append_tokens(state, request, end, count)
+    return True
+
+
+@kernel
+def _serve_ask(state: WorkerState, request: ServedRequest, end: LaneEnd, count: int) -> bool:
+    step, row, k = take(end), take(end), take(end)
+    if not 0 <= k <= DRAFT_LEN_MAX or room(end) < DRAFT_WORDS + k:
+        return False
+    if not _serve_append(state, request, end, count):
+        return False
+    tokens = words(request.history.span)
+    length = request.history.length
+    start = find_continuation(request.index, tokens, length) if k else length
+    draft_len = min(k, length - start)
+    put_header(end, DRAFT, DRAFT_WORDS + draft_len)
+    put(end, step)
+    put(end, row)
+    put_all(end, tokens, start, draft_len)
+    counters_of(state).drafts += 1
+    return True
