@@ -1,0 +1,1 @@
+"""The `ngramd` command. Its flags are public; its Python is not."""

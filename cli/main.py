@@ -1,0 +1,35 @@
+"""The `ngramd` command group."""
+
+from typing import Any
+
+import click
+
+from ngramd.cli.daemon_commands import start, status, stop
+from ngramd.cli.replay_commands import demo, replay
+from ngramd.integration.replay.errors import ReplayError
+from ngramd.shm import DaemonError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (DaemonError, ReplayError) as error:
+            raise click.ClickException(_printable(str(error))) from error
+
+
+def _printable(message: str) -> str:
+    """A message may quote a file or its name, which must not steer the terminal."""
+    return "".join(
+        char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message
+    )
+
+
+@click.group(
+    cls=_Commands,
+    commands=[start, stop, status, replay, demo],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="ngramd", message="ngramd %(version)s")
+def main() -> None:
+    """Draft tokens for speculative decoding, in a daemon beside the engine."""

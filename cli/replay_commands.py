@@ -1,0 +1,139 @@
+"""`ngramd replay` and `demo`."""
+
+import contextlib
+import importlib.util
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final
+
+import click
+
+from ngramd.cli.parameters import WORKERS, json_option, validate_name
+from ngramd.cli.reports import format_figures
+from ngramd.integration.replay import engine
+from ngramd.integration.replay.errors import missing_extra
+from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER
+from ngramd.integration.replay.traces import RecordedRequest, read_trace
+from ngramd.shm import DraftOptions
+from ngramd.shm.control import is_running
+from ngramd.shm.launch import PRIVATE_WORKERS, PrivateDaemon
+from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.options import DRAFTERS, TIES
+from ngramd.shm.segment import DEFAULT_NAME
+
+_DEFAULTS: Final = DraftOptions()
+_DEFAULT_K: Final = 8
+_RANKS_MAX: Final = 64
+_LOOKUP_LEN: Final = click.IntRange(1, LOOKUP_LEN_MAX)
+_DEMO_TRACE: Final = Path(__file__).with_name("demo_trace.jsonl")
+_DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
+
+
+@click.command()
+@click.argument("trace", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--drafter", type=click.Choice(DRAFTERS), default=_DEFAULTS.drafter)
+@click.option(
+    "--prompt-lookup-min",
+    type=_LOOKUP_LEN,
+    default=_DEFAULTS.prompt_lookup_min,
+    help="The shortest suffix to look up.",
+)
+@click.option(
+    "--prompt-lookup-max",
+    type=_LOOKUP_LEN,
+    default=_DEFAULTS.prompt_lookup_max,
+    help="The longest suffix to look up.",
+)
+@click.option(
+    "--tie", type=click.Choice(TIES), default=_DEFAULTS.tie, help="Which occurrence to copy from."
+)
+@click.option(
+    "-k", type=click.IntRange(1, DRAFT_LEN_MAX), default=_DEFAULT_K, help="The longest draft."
+)
+@click.option(
+    "--tp", type=click.IntRange(1, _RANKS_MAX), default=1, help="Ranks; more than 1 needs torch."
+)
+@click.option(
+    "--concurrency", type=click.IntRange(1, REQUESTS_MAX), default=1, help="Requests in a batch."
+)
+@click.option(
+    "--tokenizer", default=DEFAULT_TOKENIZER, help="For text: a hub name, a folder or a file."
+)
+@click.option("--name", callback=validate_name, help="Use the running daemon of this name.")
+@click.option("--workers", type=WORKERS, help="Use a private daemon with this many workers.")
+@json_option
+def replay(
+    trace: Path,
+    k: int,
+    tp: int,
+    concurrency: int,
+    tokenizer: str,
+    name: str | None,
+    workers: int | None,
+    as_json: bool,
+    **draft_options: Any,
+) -> None:
+    """Decode recorded traffic speculatively, and show how much was drafted right.
+
+    TRACE has one JSON record a line: {"prompt", "response"}, {"messages": [{"role", "content"}]}
+    or {"prompt_token_ids", "response_token_ids"}.
+
+    With neither --name nor --workers, it uses the default daemon if that runs, or a private one.
+    """
+    if name and workers:
+        raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
+    try:
+        settings = engine.ReplaySettings(DraftOptions(**draft_options), k, concurrency)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if tp > 1 and importlib.util.find_spec("torch") is None:
+        raise missing_extra("torch", "torch", f"--tp {tp}")
+    requests = read_trace(trace, tokenizer)
+    if not name and not workers and is_running(DEFAULT_NAME):
+        name = DEFAULT_NAME
+    with _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
+        figures = _replay_with_progress(daemon_name, tp, requests, settings)
+    click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
+
+
+@click.command()
+def demo() -> None:
+    """Replay a small model's recorded answers through a private daemon."""
+    requests = read_trace(_DEMO_TRACE)
+    settings = engine.ReplaySettings(_DEMO_OPTIONS, _DEFAULT_K, concurrency=1)
+    with _daemon(None, PRIVATE_WORKERS) as daemon_name:
+        figures = _replay_with_progress(daemon_name, 1, requests, settings)
+    click.echo(format_figures(figures))
+    click.echo(
+        f"\nWith these drafts, SmolLM2-135M-Instruct writes its {figures['tokens']} tokens in "
+        f"{figures['steps']} forward passes.\nFor your own traffic, see `ngramd replay --help`."
+    )
+
+
+@contextlib.contextmanager
+def _daemon(name: str | None, private_workers: int) -> Iterator[str]:
+    if name:
+        click.echo(f"using the daemon {name!r}", err=True)
+        yield name
+    else:
+        click.echo("starting a private daemon (the first start compiles it)", err=True)
+        with PrivateDaemon(private_workers) as daemon:
+            yield daemon.name
+
+
+def _replay_with_progress(
+    daemon_name: str, ranks: int, requests: list[RecordedRequest], settings: engine.ReplaySettings
+) -> dict[str, Any]:
+    label = f"replaying {len(requests)} requests"
+    with click.progressbar(length=len(requests), label=label, file=sys.stderr) as bar:
+        # Imported late: only the first needs torch, and other commands need no numba.
+        if ranks > 1:
+            from ngramd.integration.replay.ranks import replay_in_ranks
+
+            return replay_in_ranks(daemon_name, ranks, requests, settings, bar.update).figures()
+        from ngramd.shm import Client
+
+        with Client.connect(daemon_name, deadline_ms=None) as client:
+            return engine.replay(client, requests, settings, bar.update).figures()

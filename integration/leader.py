@@ -1,0 +1,63 @@
+"""Rank 0's side of a group: its client, and the private daemon if it started one."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ngramd.shm import Client, DraftOptions
+from ngramd.shm.arguments import as_token_rows
+from ngramd.shm.launch import PrivateDaemon
+
+
+class Leader:
+    """Maps the group's handles, which every rank numbers alike, to the client's."""
+
+    def __init__(self, name: str | None, workers: int, deadline_ms: float | None) -> None:
+        with contextlib.ExitStack() as resources:
+            if name is None:
+                name = resources.enter_context(PrivateDaemon(workers)).name
+            self._client = resources.enter_context(Client.connect(name, deadline_ms))
+            self._resources = resources.pop_all()
+        self.daemon_name = name
+        self._handles: dict[int, int] = {}  # A request that the client refused is not in here.
+        self._open_error: Exception | None = None
+
+    def open(self, request: int, prompt_tokens: Any, options: DraftOptions | None) -> None:
+        try:
+            self._handles[request] = self._client.open(prompt_tokens, options)
+        except Exception as error:
+            self._open_error = self._open_error or error
+
+    def finish(self, request: int) -> None:
+        if request in self._handles:
+            self._client.finish(self._handles.pop(request))
+
+    def draft(self, requests: Sequence[int], new_tokens: Any, k: int, out: NDArray[Any]) -> None:
+        """Write the drafts into the first rows and columns of `out`."""
+        try:
+            handles = [self._handles[request] for request in requests]
+        except KeyError:
+            self._draft_around_refused(requests, new_tokens, k, out)
+        else:
+            out[: len(handles), :k] = self._client.propose(handles, new_tokens, k).tokens
+
+    def raise_open_error(self) -> None:
+        error, self._open_error = self._open_error, None
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _draft_around_refused(
+        self, requests: Sequence[int], new_tokens: Any, k: int, out: NDArray[np.int32]
+    ) -> None:
+        tokens = as_token_rows(new_tokens, "new_tokens")
+        if len(tokens) != len(requests):
+            raise ValueError(f"new_tokens has {len(tokens)} rows for {len(requests)} requests")
+        rows = [row for row, request in enumerate(requests) if request in self._handles]
+        handles = [self._handles[requests[row]] for row in rows]
+        out[rows, :k] = self._client.propose(handles, [tokens[row] for row in rows], k).tokens

@@ -1,0 +1,92 @@
+"""The decode loop of a speculating engine whose model always gives the recorded response."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ngramd.integration.replay.figures import Counts, Outcome
+from ngramd.integration.replay.traces import RecordedRequest
+from ngramd.shm import DraftOptions
+
+
+class Proposer(Protocol):
+    """A `Client` or a `GroupProposer`."""
+
+    def open(self, prompt_tokens: Any, options: DraftOptions | None = None) -> int: ...
+    def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> Any: ...
+    def finish(self, request: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    options: DraftOptions
+    k: int
+    concurrency: int
+
+
+class _Running:
+    def __init__(self, handle: int, response: list[int]) -> None:
+        self.handle = handle
+        self.response = response
+        self.new_tokens = response[:1]  # The prefill gives the first token, which is not counted.
+        self.position = 1
+
+    @property
+    def is_done(self) -> bool:
+        return self.position == len(self.response)
+
+    def verify(self, draft: list[int], counts: Counts) -> None:
+        """Gain the draft's right prefix and one more token, as far as the response goes."""
+        expected = self.response[self.position : self.position + len(draft) + 1]
+        accepted = 0
+        for drafted, right in zip(draft, expected, strict=False):
+            if drafted != right:
+                break
+            accepted += 1
+        self.new_tokens = expected[: accepted + 1]
+        self.position += len(self.new_tokens)
+        counts.add_step(len(draft), accepted, len(self.new_tokens))
+
+
+def replay(
+    proposer: Proposer,
+    requests: Iterable[RecordedRequest],
+    settings: ReplaySettings,
+    on_progress: Callable[[int], None],
+) -> Outcome:
+    """`on_progress` is told how many more requests have finished."""
+    outcome = Outcome(Counts(accepted_by_position=[0] * settings.k))
+    waiting = iter(requests)
+    running: list[_Running] = []
+    while True:
+        while len(running) < settings.concurrency and (request := next(waiting, None)):
+            handle = proposer.open(request.prompt, settings.options)
+            running.append(_Running(handle, request.response))
+        if not running:
+            return outcome
+        if done := [request for request in running if request.is_done]:
+            running = [request for request in running if not request.is_done]
+            _finish(proposer, done)
+            outcome.counts.requests += len(done)
+            on_progress(len(done))
+        else:
+            _step(proposer, running, settings.k, outcome)
+
+
+def _step(proposer: Proposer, running: list[_Running], k: int, outcome: Outcome) -> None:
+    handles = [request.handle for request in running]
+    new_tokens = [request.new_tokens for request in running]
+    began_ns = time.perf_counter_ns()
+    drafts = proposer.propose(handles, new_tokens, k).tolist()
+    outcome.latencies_ns.append(time.perf_counter_ns() - began_ns)
+    for request, draft in zip(running, drafts, strict=True):
+        request.verify(draft, outcome.counts)
+
+
+def _finish(proposer: Proposer, done: list[_Running]) -> None:
+    """The drafter is given each request's last tokens too, as in a real engine."""
+    handles = [request.handle for request in done]
+    proposer.propose(handles, [request.new_tokens for request in done], 0)
+    for handle in handles:
+        proposer.finish(handle)

@@ -1,0 +1,59 @@
+"""What a replay counts, and the figures that follow from the counts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass
+class Counts:
+    """These depend on the trace and the drafter alone. A step here is one request's."""
+
+    accepted_by_position: list[int]
+    requests: int = 0
+    steps: int = 0
+    tokens: int = 0
+    drafts: int = 0  # That were not empty.
+    drafted_tokens: int = 0
+
+    def add_step(self, drafted: int, accepted: int, gained: int) -> None:
+        self.steps += 1
+        self.tokens += gained
+        self.drafts += drafted > 0
+        self.drafted_tokens += drafted
+        for position in range(accepted):
+            self.accepted_by_position[position] += 1
+
+
+@dataclass
+class Outcome:
+    counts: Counts
+    latencies_ns: list[int] = field(default_factory=list)  # One for each batch.
+
+    def figures(self) -> dict[str, Any]:
+        counts = self.counts
+        accepted = sum(counts.accepted_by_position)
+        median_ns, p99_ns = np.percentile(self.latencies_ns or [0], [50, 99]).tolist()
+        return {
+            "requests": counts.requests,
+            "steps": counts.steps,
+            "tokens": counts.tokens,
+            "drafts": counts.drafts,
+            "drafted_tokens": counts.drafted_tokens,
+            "accepted_tokens": accepted,
+            "tokens_per_step": _ratio(counts.tokens, counts.steps),
+            "drafted_per_step": _ratio(counts.drafted_tokens, counts.steps),
+            "acceptance_length": 1 + _ratio(accepted, counts.drafts),
+            "acceptance_by_position": [
+                _ratio(count, counts.drafts) for count in counts.accepted_by_position
+            ],
+            "step_latency_us": {
+                "median": round(median_ns / 1000, 2),
+                "p99": round(p99_ns / 1000, 2),
+            },
+        }
+
+
+def _ratio(count: int, total: int) -> float:
+    return count / total if total else 0.0
