@@ -12,7 +12,9 @@ WORKERS: Final = click.IntRange(1, WORKERS_MAX)
 json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def validate_name(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+def validate_name(
+    _context: click.Context, _option: click.Parameter, name: str | None
+) -> str | None:
     try:
         if name is not None:
             check_name(name)

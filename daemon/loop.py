@@ -1,24 +1,19 @@
-"""A worker's loop: steps first, then indexing, then a short spin, then sleep."""
+"""A worker's loop: steps first, then indexing, then waiting. It never returns to Python."""
 
 from collections.abc import Callable
-from typing import Final
 
 from numba.core.types import int64
 
+from ngramd.daemon.idling import idle
 from ngramd.daemon.requests import index_slice
 from ngramd.daemon.serving import disown_lane, has_news, serve_lane
 from ngramd.daemon.state import WorkerState
-from ngramd.shm.doorbell import announce_nap, end_nap, note_cpu, sleep
-from ngramd.shm.lane import peer_cpu
-from ngramd.shm.layout import Doorbell, WorkerBlock
+from ngramd.shm.doorbell import end_nap, note_cpu
+from ngramd.shm.layout import Control
 from ngramd.shm.limits import CLIENTS_MAX
-from ngramd.shm.native.atomics import spin_hint, store_release
-from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.libc import monotonic_ns
+from ngramd.shm.native.atomics import store_release
+from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at
-
-SPIN_NS: Final = 100_000
-NAP_NS_MAX: Final = 1_000_000_000  # An idle worker still shows a heartbeat.
 
 
 def compile_loop() -> Callable[[int], None]:
@@ -27,7 +22,7 @@ def compile_loop() -> Callable[[int], None]:
 
 def _serve_forever(address: int) -> None:
     state = struct_at(WorkerState, address)
-    block = struct_at(WorkerBlock, state.block)
+    block = struct_at(Control, state.control).workers[state.number]
     end_nap(block.doorbell)  # Our predecessor may have died in its sleep.
     for seat in range(CLIENTS_MAX):
         disown_lane(state.lanes[seat])
@@ -39,35 +34,9 @@ def _serve_forever(address: int) -> None:
             if has_news(state.lanes[seat]):
                 serve_lane(state, seat)
                 last_seat = seat
+        has_requests = block.counters.requests > 0
+        if block.has_requests != has_requests:
+            store_release(block, "has_requests", has_requests)
         # One slice even when busy, or steps that never pause would be scanned for ever.
-        if not index_slice(state) and not _spin(state, block.doorbell, last_seat):
-            _nap(state, block.doorbell)
-
-
-@kernel
-def _spin(state: WorkerState, doorbell: Doorbell, last_seat: int) -> bool:
-    """Return whether work came."""
-    if peer_cpu(state.lanes[last_seat].end) == doorbell.cpu:
-        return False
-    stop_ns = monotonic_ns() + SPIN_NS
-    while not _any_news(state):
-        if monotonic_ns() > stop_ns:
-            return False
-        spin_hint()
-    return True
-
-
-@kernel
-def _nap(state: WorkerState, doorbell: Doorbell) -> None:
-    ticket = announce_nap(doorbell)
-    if not _any_news(state):
-        sleep(doorbell, ticket, NAP_NS_MAX)
-    end_nap(doorbell)
-
-
-@kernel
-def _any_news(state: WorkerState) -> bool:
-    for seat in range(CLIENTS_MAX):
-        if has_news(state.lanes[seat]):
-            return True
-    return False
+        if not index_slice(state):
+            idle(state, block.doorbell, last_seat)

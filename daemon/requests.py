@@ -6,7 +6,7 @@ from ngramd.daemon.ngram.drafter import wants_indexing
 from ngramd.daemon.ngram.index import drop_index, extend_index
 from ngramd.daemon.state import ServedRequest, WorkerState
 from ngramd.shm.lane import LaneEnd, take_all
-from ngramd.shm.layout import WORD_BYTES, WorkerBlock, WorkerCounters
+from ngramd.shm.layout import WORD_BYTES, Control, WorkerCounters
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, struct_at, words
 from ngramd.shm.token_buffer import release, reserve
@@ -16,8 +16,8 @@ SLICE_LEN: Final = 64  # Tokens indexed between two looks at the lanes: about a 
 
 @kernel
 def counters_of(state: WorkerState) -> WorkerCounters:
-    block: WorkerBlock = struct_at(WorkerBlock, state.block)
-    return block.counters
+    control: Control = struct_at(Control, state.control)
+    return control.workers[state.number].counters
 
 
 @kernel

@@ -1,7 +1,9 @@
 """Decode a lane's records and answer them. Every word is checked before it indexes memory."""
 
-from ngramd.daemon.ngram.drafter import find_continuation
+from ngramd.daemon.answering import answer_asks
+from ngramd.daemon.ngram.drafter import prefetch_tail
 from ngramd.daemon.requests import append_tokens, close_request, counters_of, open_request
+from ngramd.daemon.rhythm import note_step
 from ngramd.daemon.state import ServedLane, ServedRequest, WorkerState
 from ngramd.shm.lane import (
     LaneEnd,
@@ -10,28 +12,24 @@ from ngramd.shm.lane import (
     peer_epoch,
     poll,
     publish,
-    put,
-    put_all,
-    room,
     take,
+    wake_peer,
 )
 from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, LOOKUP_LEN_MAX, REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import words
+from ngramd.shm.native.libc import monotonic_ns
+from ngramd.shm.native.memory import address_of, words
 from ngramd.shm.records import (
     APPEND,
     APPEND_WORDS,
     ASK,
     ASK_WORDS,
-    DRAFT,
-    DRAFT_WORDS,
     FINISH,
     FINISH_WORDS,
     MALFORMED,
     OPEN,
     OPEN_WORDS,
     RECORDS_PER_PUBLISH,
-    put_header,
     take_header,
 )
 
@@ -77,15 +75,23 @@ def _start_over(state: WorkerState, seat: int, answer: int) -> None:
 @kernel
 def _serve_records(state: WorkerState, seat: int) -> bool:
     """Return False at the first malformed record."""
-    end = state.lanes[seat].end
+    lane = state.lanes[seat]
+    end = lane.end
+    written = end.written
+    state.asks_held = 0
     while end.read < end.read_limit:
         for _ in range(RECORDS_PER_PUBLISH):
             if not _serve_record(state, seat):
                 return False
             if end.read == end.read_limit:
                 break
+        if not answer_asks(state, end):
+            return False
         publish(end)
         counters_of(state).heartbeat += 1
+    wake_peer(end)  # Only now: a client woken on our core would take it from us.
+    if end.written != written:
+        note_step(lane.rhythm, monotonic_ns())
     return True
 
 
@@ -99,7 +105,9 @@ def _serve_record(state: WorkerState, seat: int) -> bool:
         return False
     request = state.requests[seat * REQUESTS_MAX + slot]
     if kind == ASK and size >= ASK_WORDS:
-        return _serve_ask(state, request, end, size - ASK_WORDS)
+        return _hold_ask(state, request, end, size - ASK_WORDS)
+    if not answer_asks(state, end):  # This record may change a history that was asked about.
+        return False
     if kind == APPEND:
         return _serve_append(state, request, end, size - APPEND_WORDS)
     if kind == OPEN and size == OPEN_WORDS:
@@ -132,19 +140,12 @@ def _serve_append(state: WorkerState, request: ServedRequest, end: LaneEnd, coun
 
 
 @kernel
-def _serve_ask(state: WorkerState, request: ServedRequest, end: LaneEnd, count: int) -> bool:
-    step, row, k = take(end), take(end), take(end)
-    if not 0 <= k <= DRAFT_LEN_MAX or room(end) < DRAFT_WORDS + k:
-        return False
-    if not _serve_append(state, request, end, count):
-        return False
-    tokens = words(request.history.span)
-    length = request.history.length
-    start = find_continuation(request.index, tokens, length) if k else length
-    draft_len = min(k, length - start)
-    put_header(end, DRAFT, DRAFT_WORDS + draft_len)
-    put(end, step)
-    put(end, row)
-    put_all(end, tokens, start, draft_len)
-    counters_of(state).drafts += 1
-    return True
+def _hold_ask(state: WorkerState, request: ServedRequest, end: LaneEnd, count: int) -> bool:
+    ask = state.asks[state.asks_held]
+    ask.request = address_of(request)
+    ask.step = take(end)
+    ask.row = take(end)
+    ask.k = take(end)
+    state.asks_held += 1
+    prefetch_tail(words(request.history.span), request.history.length)
+    return 0 <= ask.k <= DRAFT_LEN_MAX and _serve_append(state, request, end, count)

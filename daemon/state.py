@@ -2,14 +2,18 @@
 
 import ctypes
 import mmap
-from typing import Annotated
+from typing import Annotated, Final
 
 from ngramd.daemon.ngram.index import Index
+from ngramd.daemon.rhythm import Rhythm
 from ngramd.shm.lane import LaneEnd, locate_lane_end
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
+from ngramd.shm.records import RECORDS_PER_PUBLISH
 from ngramd.shm.segment import Segment
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.structs import Int32, Struct, struct
 from ngramd.shm.token_buffer import TokenBuffer
+
+CPU_SET_WORDS: Final = 32  # A cpu_set_t.
 
 
 @struct
@@ -25,18 +29,35 @@ class ServedRequest(Struct):
 
 
 @struct
+class Ask(Struct):
+    request: int  # The address of a ServedRequest.
+    step: int
+    row: int
+    k: int
+
+
+@struct
 class ServedLane(Struct):
     end: LaneEnd
     epoch: int  # The client's, when we last looked.
     is_open: bool
     slots_used: int  # No slot from here on was taken in this epoch.
+    rhythm: Rhythm
 
 
 @struct
 class WorkerState(Struct):
-    block: int  # The address of our WorkerBlock.
+    control: int  # The segment's address.
+    number: int
+    workers: int
     first_queued: int  # The addresses of ServedRequests, or 0.
     last_queued: int
+    short_naps: int  # In a row.
+    next_move_ns: int
+    allowed_cpus: Annotated[list[Int32], CPU_SET_WORDS]
+    free_cpus: Annotated[list[Int32], CPU_SET_WORDS]
+    asks_held: int
+    asks: Annotated[list[Ask], RECORDS_PER_PUBLISH]
     lanes: Annotated[list[ServedLane], CLIENTS_MAX]
     requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]
 
@@ -45,7 +66,9 @@ def new_worker_state(segment: Segment, worker: int) -> WorkerState:
     # An anonymous mapping, so that only the slots in use take memory.
     memory = mmap.mmap(-1, ctypes.sizeof(WorkerState), flags=mmap.MAP_PRIVATE)
     state = WorkerState.from_buffer(memory)
-    state.block = ctypes.addressof(segment.control.workers[worker])
+    state.control = segment.address
+    state.number = worker
+    state.workers = segment.workers
     for seat, lane in enumerate(state.lanes):
         lane.end = locate_lane_end(segment, worker, seat, as_worker=True)
     return state

@@ -1,7 +1,7 @@
 """Record the trace that `ngramd demo` replays: a small model's greedy answers to our prompts.
 
-    pip install torch transformers
-    python scripts/record_demo_trace.py cli/demo_trace.jsonl
+pip install torch transformers
+python scripts/record_demo_trace.py cli/demo_trace.jsonl
 """
 
 import json

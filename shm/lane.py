@@ -106,12 +106,11 @@ def room(end: LaneEnd) -> int:
 
 @kernel
 def publish(end: LaneEnd) -> None:
-    """Show the peer what was written and what was read. Call only between records."""
+    """Show the peer what was written and what was read. Call between records, then wake it."""
     side = struct_at(LaneSide, end.own_side)
     # Releases, paired with `poll`. Head goes first: who sees a record sees the room for its reply.
     store_release(side, "head", end.read)
     store_release(side, "tail", end.written)
-    wake_peer(end)
 
 
 @kernel

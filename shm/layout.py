@@ -16,6 +16,7 @@ WIRE_VERSION: Final = 1
 SEGMENT_BYTES_MAX: Final = 16 << 20
 TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.
 WORD_BYTES: Final = 4
+NO_CPU: Final = -1
 
 SUPERVISOR_LOCK_BYTE: Final = 0
 FIRST_CLIENT_LOCK_BYTE: Final = 1
@@ -63,9 +64,11 @@ class WorkerCounters(Struct):
 class WorkerBlock(Struct):
     doorbell: Doorbell
     counters: WorkerCounters
+    has_requests: int  # The worker writes, and rarely: other workers read it at every step.
+    _pad0: Annotated[list[int], 15]
     pid: int  # The supervisor writes.
     restarts: int  # The supervisor writes.
-    _pad: Annotated[list[int], 14]
+    _pad1: Annotated[list[int], 14]
 
 
 @struct

@@ -4,11 +4,12 @@ from typing import Final
 
 from ngramd.daemon.ngram.index import Index, look_up
 from ngramd.daemon.ngram.scan import scan_for_earliest, scan_for_latest
+from ngramd.daemon.ngram.vectors import BLOCK_LEN
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array
+from ngramd.shm.native.memory import Int32Array, prefetch
 
 # Shorter histories are only scanned. `benchmarks/scan_threshold.py` measures the break-even.
-INDEXED_LEN_MIN: Final = 512
+INDEXED_LEN_MIN: Final = 1024
 # New tokens are indexed this many at a time, after the reply. Scanning them is nearly free.
 UNINDEXED_LEN_MAX: Final = 32
 
@@ -25,6 +26,13 @@ def find_continuation(index: Index, tokens: Int32Array, length: int) -> int:
         len_min = max(index.len_min, matched + 1)
         scanned = scan_for_earliest(tokens, length, index.ends_indexed, len_min, index.len_max)
     return scanned or end or length
+
+
+@kernel
+def prefetch_tail(tokens: Int32Array, length: int) -> None:
+    """Start loading the end of the history, which every draft reads."""
+    for position in range(length - UNINDEXED_LEN_MAX - BLOCK_LEN, length + BLOCK_LEN, BLOCK_LEN):
+        prefetch(tokens, position)
 
 
 @kernel

@@ -14,12 +14,12 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.daemon.ngram.vectors import match_len
+from ngramd.daemon.ngram.vectors import BLOCK_LEN, match_len
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import calloc, free
-from ngramd.shm.native.memory import Int32Array, Span, words
+from ngramd.shm.native.memory import Int32Array, Span, prefetch, words
 from ngramd.shm.structs import Struct, struct
 
 # An entry is an end and a tag; 0 is no entry. The tag is a hash of the n-gram's last `len_min`
@@ -65,6 +65,25 @@ def look_up(index: Index, tokens: Int32Array, length: int) -> tuple[int, int]:
 
 
 @kernel
+def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
+    """Start loading the first cell that a look-up or an insertion at `end` reads."""
+    if index.table.size and end >= index.len_min:
+        gram_hash = _extend_hash(0, tokens, end, 0, index.len_min)
+        prefetch(words(index.table), _home_cell(index, gram_hash))
+
+
+@kernel
+def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
+    """Start loading the history around that cell's end: what is compared, and what is copied."""
+    if index.table.size and end >= index.len_min:
+        gram_hash = _extend_hash(0, tokens, end, 0, index.len_min)
+        found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
+        if found:
+            for position in (found - BLOCK_LEN, found, found + BLOCK_LEN - 1):
+                prefetch(tokens, position)
+
+
+@kernel
 def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: int) -> bool:
     """Work towards having every end below `stop_end` indexed. False if memory ran out.
 
@@ -72,7 +91,10 @@ def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: i
     filled again. That needs no second table, and no pause for rehashing.
     """
     path_len_max = index.len_max - index.len_min + 1
-    for end in range(max(index.ends_indexed, index.len_min), stop_end):
+    first_end = max(index.ends_indexed, index.len_min)
+    for end in range(first_end, stop_end):
+        prefetch_cell(index, tokens, end)
+    for end in range(first_end, stop_end):
         if index.entries_left < path_len_max:
             return _replace_table(index, planned_len, path_len_max)
         if index.latest:
@@ -145,7 +167,7 @@ def _probe(
     """Find the n-gram's cell. If it is taken, also return its end and how far that matches."""
     table = words(index.table)
     tag = (tag_base + gram_len) & _TAG_MASK
-    cell = ((gram_hash >> 32 & 0xFFFFFFFF) * len(table)) >> 32
+    cell = _home_cell(index, gram_hash)
     while True:
         entry = table[np.uint64(cell)]
         if entry == 0:
@@ -171,6 +193,11 @@ def _extend_hash(gram_hash: int, tokens: Int32Array, end: int, old_len: int, new
     for distance in range(old_len, new_len):
         gram_hash = (gram_hash + int(tokens[np.uint64(end - 1 - distance)]) + 1) * _MULTIPLIER
     return gram_hash
+
+
+@kernel
+def _home_cell(index: Index, gram_hash: int) -> int:
+    return ((gram_hash >> 32 & 0xFFFFFFFF) * index.table.size) >> 32
 
 
 @kernel

@@ -38,7 +38,9 @@ def token_mask(_typer: Any, tokens: Any, _start: Any, _token: Any) -> Any:
         zeros = _BLOCK(None)
         first_lane = builder.insert_element(zeros, token, ir.IntType(32)(0))
         every_lane = builder.shuffle_vector(first_lane, zeros, zeros)
-        return _equal_lanes(builder, _load_block(context, builder, tokens, array, start), every_lane)
+        return _equal_lanes(
+            builder, _load_block(context, builder, tokens, array, start), every_lane
+        )
 
     return types.int64(tokens, types.int64, types.int32), emit
 

@@ -16,7 +16,13 @@ from ngramd.shm.client.attachment import LIVENESS_CHECK_S, Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
 from ngramd.shm.client.state import CLOSED, SUBMITTED, Request
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, HISTORY_LEN_MAX, REQUESTS_MAX, TOKEN_MAX
+from ngramd.shm.limits import (
+    DEFAULT_DEADLINE_MS,
+    DRAFT_LEN_MAX,
+    HISTORY_LEN_MAX,
+    REQUESTS_MAX,
+    TOKEN_MAX,
+)
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment import DEFAULT_NAME, Segment
 from ngramd.shm.token_buffer import TokenBuffer

@@ -5,7 +5,7 @@ from typing import Final
 from ngramd.shm.client.epochs import sync_lane
 from ngramd.shm.client.receiving import stop_awaiting
 from ngramd.shm.client.state import NO_ROW, ClientState, Lane, Request
-from ngramd.shm.lane import publish, put, put_all, room
+from ngramd.shm.lane import peer_cpu, publish, put, put_all, room, wake_peer
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
@@ -32,7 +32,9 @@ _CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
 def send_asks(state: ClientState, lane: Lane) -> None:
     """Ask for as many of the step's drafts as both rings have room for."""
     end = lane.end
-    published = end.written
+    written = end.written
+    # On another core the worker can start on the first rows. On ours it would only interrupt.
+    is_parallel = not shares_cpu(state, lane)
     # Every reply has its room beforehand, so a worker never waits for a client.
     asks_max = end.incoming.size // (DRAFT_WORDS + state.k)
     asks = 0
@@ -58,12 +60,19 @@ def send_asks(state: ClientState, lane: Lane) -> None:
             request.sent += count
             lane.asks_in_flight += 1
             asks += 1
-            if asks % RECORDS_PER_PUBLISH == 0:
+            if asks % RECORDS_PER_PUBLISH == 1 and is_parallel:
                 publish(end)
-                published = end.written
+                if asks == 1:
+                    wake_peer(end)
         lane.unasked_row = row.next_row
-    if end.written != published:
+    if end.written != written:
         publish(end)
+        wake_peer(end)
+
+
+@kernel
+def shares_cpu(state: ClientState, lane: Lane) -> bool:
+    return peer_cpu(lane.end) == state.cpu
 
 
 @kernel
@@ -97,6 +106,7 @@ def send_backlog(state: ClientState, worker: int) -> None:
         lane.backlog_start += 1
     if lane.end.written != written:
         publish(lane.end)
+        wake_peer(lane.end)
 
 
 @kernel

@@ -74,6 +74,7 @@ class ClientState(Struct):
     wait_ns_max: int  # For one step.
     is_patient: bool  # It waits for lanes that are behind, too.
 
+    cpu: int
     step: int
     batch: int
     k: int

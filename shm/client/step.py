@@ -9,11 +9,12 @@ from ngramd.shm.client.sending import (
     add_to_backlog,
     send_asks,
     send_backlog,
+    shares_cpu,
     unsent,
 )
 from ngramd.shm.client.state import IDLE, NO_ROW, PACKED_HEADER_WORDS, SUBMITTED, ClientState, Lane
 from ngramd.shm.doorbell import announce_nap, end_nap, note_cpu
-from ngramd.shm.lane import peer_cpu, room
+from ngramd.shm.lane import room
 from ngramd.shm.layout import ClientBlock
 from ngramd.shm.limits import PADDING, REQUESTS_MAX
 from ngramd.shm.native.atomics import spin_hint
@@ -31,14 +32,19 @@ def begin_step(state: ClientState) -> None:
     state.deadline_ns = 0
     state.rows_missed = 0
     state.rows_awaited = state.batch
-    note_cpu(struct_at(ClientBlock, state.block).doorbell)
+    state.cpu = note_cpu(struct_at(ClientBlock, state.block).doorbell)
     _link_rows(state)
+    # A worker on our own core goes last: it may take the core before the others have their rows.
+    deferred = 0
     for worker in range(state.workers):
         lane = state.lanes[worker]
-        if lane.rows_awaited or lane.is_behind:
-            _advance_lane(state, worker)
-            if lane.is_behind and not state.is_patient:
-                _give_up_on(state, lane)
+        if lane.rows_awaited and shares_cpu(state, lane):
+            deferred |= 1 << worker
+        elif lane.rows_awaited or lane.is_behind:
+            _start_lane(state, worker)
+    for worker in range(state.workers if deferred else 0):
+        if deferred >> worker & 1:
+            _start_lane(state, worker)
     _clear_drafts(state)  # Last, because the workers are busy by now.
 
 
@@ -48,7 +54,7 @@ def await_drafts(state: ClientState) -> bool:
     doorbell = struct_at(ClientBlock, state.block).doorbell
     if state.nap_ns:
         end_nap(doorbell)
-        note_cpu(doorbell)
+        state.cpu = note_cpu(doorbell)
         state.nap_ns = 0
     began_ns = progress_ns = monotonic_ns()
     if state.deadline_ns == 0:
@@ -74,7 +80,7 @@ def await_drafts(state: ClientState) -> bool:
             progress_ns = now_ns
             if now_ns - began_ns > GIL_HOLD_NS_MAX:
                 return False
-        elif now_ns - progress_ns > SPIN_NS or _holds_a_workers_cpu(state, doorbell.cpu):
+        elif now_ns - progress_ns > SPIN_NS or _holds_a_workers_cpu(state):
             state.nap_ticket = announce_nap(doorbell)
             is_nap_announced = True
         else:
@@ -96,6 +102,13 @@ def end_step(state: ClientState) -> None:
     block.steps += 1
     block.timeouts += state.rows_missed > 0
     state.phase = IDLE
+
+
+@kernel
+def _start_lane(state: ClientState, worker: int) -> None:
+    _advance_lane(state, worker)
+    if state.lanes[worker].is_behind and not state.is_patient:
+        _give_up_on(state, state.lanes[worker])
 
 
 @kernel
@@ -164,9 +177,9 @@ def _give_up_on(state: ClientState, lane: Lane) -> None:
 
 
 @kernel
-def _holds_a_workers_cpu(state: ClientState, cpu: int) -> bool:
+def _holds_a_workers_cpu(state: ClientState) -> bool:
     found = False
     for worker in range(state.workers):
         lane = state.lanes[worker]
-        found |= lane.rows_awaited > 0 and peer_cpu(lane.end) == cpu
+        found |= lane.rows_awaited > 0 and shares_cpu(state, lane)
     return found

@@ -83,6 +83,21 @@ def read_at(_typer: Any, number: Any, _address: Any) -> Any:
     return types.int64(number, types.int64), emit
 
 
+@primitive
+def prefetch(_typer: Any, tokens: Any, _position: Any) -> Any:
+    """Start loading an array element's cache line. Any position is safe."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        data = context.make_array(tokens)(context, builder, arguments[0]).data
+        pointer = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [pointer, int32(0), int32(3), int32(1)])  # Read, keep, data.
+
+    return types.void(tokens, types.int64), emit
+
+
 def field_pointer(builder: Any, record_type: Any, record: Any, field: str) -> Any:
     """For primitives: the LLVM pointer to an int64 field."""
     return cgutils.get_record_member(builder, record, record_type.offset(field), ir.IntType(64))

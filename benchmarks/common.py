@@ -1,0 +1,56 @@
+"""What the benchmarks share: real tokenized text, waiting for the indexer, and tables."""
+
+import time
+from pathlib import Path
+from typing import Final
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+from ngramd.integration.replay.traces import read_trace
+from ngramd.shm import Client
+from ngramd.shm.segment import Segment
+
+traces_argument: Final = click.argument(
+    "traces", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+
+
+def load_text(traces: Path) -> NDArray[np.int32]:
+    """Every conversation of every trace in the folder, once each and end to end."""
+    parts: list[NDArray[np.int32]] = []
+    for path in sorted(traces.glob("*.jsonl")):
+        # A conversation's last request holds all of it, and its requests share their first part.
+        last_requests = {id(request.prompt_parts[0]): request for request in read_trace(path)}
+        for request in last_requests.values():
+            parts += [request.prompt, np.array(request.response, np.int32)]
+    if not parts:
+        raise click.UsageError(f"{traces} holds no .jsonl trace")
+    return np.concatenate(parts)
+
+
+def cut_windows(
+    text: NDArray[np.int32], count: int, length: int, rng: np.random.Generator
+) -> NDArray[np.int32]:
+    if len(text) <= length:
+        raise click.UsageError(f"the traces hold {len(text)} tokens, and {length} are needed")
+    starts = rng.integers(len(text) - length, size=count)
+    return np.stack([text[start : start + length] for start in starts])
+
+
+def await_indexing(client: Client, segment: Segment, requests: list[int]) -> None:
+    """Return once the workers hold and have indexed all of these histories."""
+    client.propose(requests, [[]] * len(requests), 0)
+    counters = [block.counters for block in segment.control.workers[: segment.workers]]
+    while any(counter.unindexed_requests for counter in counters):
+        time.sleep(0.0002)
+
+
+def print_heading(*headings: str) -> None:
+    print_row(*headings)
+    print_row(*["---"] * len(headings))
+
+
+def print_row(*cells: object) -> None:
+    click.echo(f"| {' | '.join(map(str, cells))} |")
