@@ -2,7 +2,7 @@
 
 from ngramd.daemon.state import CPU_SET_WORDS, WorkerState
 from ngramd.shm.lane import peer_cpu
-from ngramd.shm.layout import NO_CPU, WORD_BYTES, Control
+from ngramd.shm.layout import NO_CPU, Control
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import sched_getaffinity, sched_setaffinity
@@ -25,7 +25,7 @@ def step_aside(state: WorkerState, seat: int) -> None:
     Two processes that wake each other in turn never look like too much for one core, so the
     scheduler can leave them there, at a context switch each way, while another core idles.
     """
-    size_bytes = CPU_SET_WORDS * WORD_BYTES
+    size_bytes = CPU_SET_WORDS * 8
     if sched_getaffinity(0, size_bytes, address_of(state.allowed_cpus)) != 0:
         return
     for word in range(CPU_SET_WORDS):
@@ -47,5 +47,5 @@ def _other_workers_cpu(state: WorkerState, worker: int) -> int:
 
 @kernel
 def _mark_taken(state: WorkerState, cpu: int) -> None:
-    if 0 <= cpu < CPU_SET_WORDS * 32:
-        state.free_cpus[cpu >> 5] &= ~(1 << (cpu & 31))
+    if 0 <= cpu < CPU_SET_WORDS * 64:
+        state.free_cpus[cpu >> 6] &= ~(1 << (cpu & 63))

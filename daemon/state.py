@@ -10,10 +10,10 @@ from ngramd.shm.lane import LaneEnd, locate_lane_end
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
 from ngramd.shm.records import RECORDS_PER_PUBLISH
 from ngramd.shm.segment import Segment
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.structs import Struct, struct
 from ngramd.shm.token_buffer import TokenBuffer
 
-CPU_SET_WORDS: Final = 32  # A cpu_set_t.
+CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 
 
 @struct
@@ -54,8 +54,8 @@ class WorkerState(Struct):
     last_queued: int
     short_naps: int  # In a row.
     next_move_ns: int
-    allowed_cpus: Annotated[list[Int32], CPU_SET_WORDS]
-    free_cpus: Annotated[list[Int32], CPU_SET_WORDS]
+    allowed_cpus: Annotated[list[int], CPU_SET_WORDS]
+    free_cpus: Annotated[list[int], CPU_SET_WORDS]
     asks_held: int
     asks: Annotated[list[Ask], RECORDS_PER_PUBLISH]
     lanes: Annotated[list[ServedLane], CLIENTS_MAX]

@@ -18,7 +18,7 @@ from ngramd.daemon.ngram.vectors import BLOCK_LEN, match_len
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import calloc, free
+from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import Int32Array, Span, prefetch, words
 from ngramd.shm.structs import Struct, struct
 
@@ -31,6 +31,7 @@ _TAG_MASK: Final = LOOKUP_LEN_MAX - 1
 _MULTIPLIER: Final = 0x2545F4914F6CDD1D
 _CELLS_PER_TOKEN: Final = 2.5
 _LOAD_MAX: Final = 0.6
+_CELLS_CLEARED_AT_ONCE: Final = 4096  # Touching a large table's every page would hold up a step.
 
 
 @struct
@@ -40,6 +41,7 @@ class Index(Struct):
     latest: bool
     ends_indexed: int  # Every end below this is in the table.
     table: Span
+    cells_cleared: int
     entries_left: int
 
 
@@ -75,7 +77,7 @@ def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
 @kernel
 def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
     """Start loading the history around that cell's end: what is compared, and what is copied."""
-    if index.table.size and end >= index.len_min:
+    if index.ends_indexed > index.len_min:
         gram_hash = _extend_hash(0, tokens, end, 0, index.len_min)
         found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
         if found:
@@ -90,6 +92,11 @@ def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: i
     A full table is replaced by an empty, larger one, and scanning covers the gap until it is
     filled again. That needs no second table, and no pause for rehashing.
     """
+    if index.cells_cleared < index.table.size:
+        stop = min(index.table.size, index.cells_cleared + _CELLS_CLEARED_AT_ONCE)
+        words(index.table)[index.cells_cleared : stop] = 0
+        index.cells_cleared = stop
+        return True
     path_len_max = index.len_max - index.len_min + 1
     first_end = max(index.ends_indexed, index.len_min)
     for end in range(first_end, stop_end):
@@ -108,7 +115,8 @@ def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: i
 @kernel
 def drop_index(index: Index) -> None:
     free(index.table.address)
-    index.table.address = index.table.size = index.entries_left = index.ends_indexed = 0
+    index.table.address = index.table.size = 0
+    index.cells_cleared = index.entries_left = index.ends_indexed = 0
 
 
 @kernel
@@ -116,7 +124,7 @@ def _replace_table(index: Index, planned_len: int, path_len_max: int) -> bool:
     cells = int(_CELLS_PER_TOKEN * (planned_len + path_len_max))
     cells = max(cells, index.table.size + index.table.size // 4)
     drop_index(index)
-    index.table.address = calloc(cells, WORD_BYTES)
+    index.table.address = malloc(cells * WORD_BYTES)
     if index.table.address == 0:
         return False
     index.table.size = cells

@@ -76,8 +76,8 @@ def _run_rank(rank: int, job: _Job) -> None:
             job.requests_finished.value += count
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # The ranks share this host, so listen nowhere else.
-    rendezvous = dist.FileStore(str(job.folder / "rendezvous"), job.ranks)
-    dist.init_process_group("gloo", store=rendezvous, rank=rank, world_size=job.ranks)
+    rendezvous = f"file://{job.folder / 'rendezvous'}"
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.ranks)
     requests = pickle.loads((job.folder / "requests").read_bytes())
     settings = job.settings
     with GroupProposer(

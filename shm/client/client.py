@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import numbers
+import operator
 import time
 import weakref
 from collections.abc import Sequence
@@ -152,8 +153,7 @@ class Client:
 
     def _fill(self, buffer: TokenBuffer, tokens: Any, what: str) -> None:
         entries = self._attachment.entries
-        if isinstance(tokens, Sequence):
-            arguments.check_history_len(len(tokens), what)
+        arguments.check_history_len(operator.length_hint(tokens), what)  # Before it is read.
         if type(tokens) is list and entries.fill_from_list(ctypes.addressof(buffer), tokens):
             return
         if not hasattr(tokens, "__array__"):

@@ -45,9 +45,9 @@ def send_asks(state: ClientState, lane: Lane) -> None:
         if row.awaited and request.handle != row.handle:  # Finished since `submit`.
             stop_awaiting(state, row)
         if row.awaited:
-            if request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX:
-                if not _send_history(lane, request, slot):
-                    break
+            is_far_ahead = request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX
+            if is_far_ahead and not _send_history(lane, request, slot):
+                break
             count = unsent(request)
             if room(end) < ASK_WORDS + count:
                 break

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import logging
 import os
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final, TypeVar, cast
@@ -32,22 +33,27 @@ def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(definition))
 
 
-@functools.cache
 def compile_entry(function: FunctionT, *arguments: types.Type, nogil: bool = False) -> FunctionT:
     """Compile a function for Python to call, or load it from the cache.
 
     The result skips numba's dispatcher, which saves its type checks and means that no later
     call can compile anything. The caller must pass exactly these types.
     """
+    return cast(FunctionT, _compile_once(function, arguments, nogil))
+
+
+@functools.cache
+def _compile_once(function: Callable[..., Any], arguments: tuple[Any, ...], nogil: bool) -> Any:
     if config.DISABLE_JIT:
         raise RuntimeError("ngramd cannot run with NUMBA_DISABLE_JIT set")
-    dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(function)
+    jit = numba.njit(nogil=nogil, **_OPTIONS)
     try:
+        dispatcher = jit(function)
         _enable_cache(dispatcher, Path(inspect.getfile(function)).parent)
-        return cast(FunctionT, dispatcher.compile(arguments))
-    except (OSError, EOFError, RuntimeError) as error:
+        return dispatcher.compile(arguments)
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         logger.info("compiling %s without a cache: %s", function.__name__, error)
-        return cast(FunctionT, numba.njit(nogil=nogil, **_OPTIONS)(function).compile(arguments))
+        return jit(function).compile(arguments)
 
 
 def _enable_cache(dispatcher: Any, source_folder: Path) -> None:

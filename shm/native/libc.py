@@ -24,7 +24,7 @@ def external(name: str, arguments: int, result: types.Type = types.int64) -> Any
     return types.ExternalFunction(name, result(*[types.int64] * arguments))
 
 
-calloc: Final = external("calloc", 2)
+malloc: Final = external("malloc", 1)
 realloc: Final = external("realloc", 2)
 free: Final = external("free", 1, types.void)
 memmove: Final = external("memmove", 3)

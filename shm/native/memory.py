@@ -25,7 +25,7 @@ class Span(Struct):
     size: int
 
 
-@typeof_impl.register(type(Struct))
+@typeof_impl.register(type(Struct))  # type: ignore[untyped-decorator]
 def _type_struct_class(value: type, _context: Any) -> types.Type | None:
     return types.DType(from_dtype(np.dtype(value))) if issubclass(value, Struct) else None
 

@@ -1,0 +1,63 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+TRACES ?= ../shared/traces
+TORCH ?= torch==2.13.0
+
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+SHELL := /bin/bash
+.SHELLFLAGS := -o pipefail -c
+
+# mypy cannot follow the default kind of editable install. This kind links file by file, so it is
+# made again whenever the list of files changes.
+INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
+LINKED := build/linked-$(FILES)
+
+.PHONY: demo install test test-peer test-install lint bench clean
+
+demo: $(LINKED)
+	$(BIN)/ngramd demo
+
+install: $(LINKED) $(VENV)/extras
+
+test: install
+	$(BIN)/pytest
+	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
+		| grep 'successfully passed!'
+
+test-peer: install
+	$(BIN)/pytest tests/peer
+
+test-install: install
+	$(BIN)/pytest tests/install
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy benchmarks
+
+bench: install
+	$(BIN)/python -m benchmarks.step_latency $(TRACES)
+	$(BIN)/python -m benchmarks.prompt_cost $(TRACES)
+	$(BIN)/python -m benchmarks.scan_threshold $(TRACES)
+	$(BIN)/python -m benchmarks.draft_quality $(TRACES)
+
+clean:
+	rm -rf $(VENV) build *.egg-info
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=22.1'
+
+$(LINKED): pyproject.toml $(VENV)/pyvenv.cfg
+	$(INSTALL) .
+	rm -f build/linked-*
+	touch $@
+
+$(VENV)/extras: pyproject.toml | $(LINKED)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(INSTALL) '.[dev,tokenizer]'
+	touch $@
