@@ -29,7 +29,7 @@ HISTORY_LENS: Final = (64, 128, 256, 512, 1024, 2048, 4096, 16384)
 _INDEX_BYTES: Final = ctypes.sizeof(Index)
 
 
-@numba.njit
+@numba.njit  # type: ignore[untyped-decorator]
 def _run(
     address: int, windows: NDArray[np.int32], lengths: NDArray[np.int64], use_index: bool
 ) -> int:
@@ -44,7 +44,7 @@ def _run(
     return checksum
 
 
-@numba.njit
+@numba.njit  # type: ignore[untyped-decorator]
 def _drop(address: int) -> None:
     for row in range(BATCH):
         drop_index(struct_at(Index, address + row * _INDEX_BYTES))

@@ -117,7 +117,7 @@ def compare(client: Client, segment: Segment, rounds: Sequence[Round]) -> NDArra
             raise click.ClickException("ngramd and vLLM gave different drafts")
         vllm_ns += theirs.elapsed_ns
         ngramd_ns += ours.elapsed_ns
-    return np.percentile([vllm_ns, ngramd_ns], [50, 99], axis=1).T / 1000
+    return np.array([np.percentile(times, [50, 99]) / 1000 for times in (vllm_ns, ngramd_ns)])
 
 
 @click.command(help=__doc__)

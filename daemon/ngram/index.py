@@ -14,6 +14,7 @@ from typing import Final
 
 import numpy as np
 
+from ngramd.daemon.ngram.hashing import extend_hash, hash_root, oldest_weight, roll_root
 from ngramd.daemon.ngram.vectors import BLOCK_LEN, match_len
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
@@ -28,7 +29,6 @@ _END_MASK: Final = HISTORY_LEN_MAX
 _TAG_SHIFT: Final = HISTORY_LEN_MAX.bit_length()
 _TAG_MASK: Final = LOOKUP_LEN_MAX - 1
 
-_MULTIPLIER: Final = 0x2545F4914F6CDD1D
 _CELLS_PER_TOKEN: Final = 2.5
 _LOAD_MAX: Final = 0.6
 _CELLS_CLEARED_AT_ONCE: Final = 4096  # Touching a large table's every page would hold up a step.
@@ -52,7 +52,7 @@ def look_up(index: Index, tokens: Int32Array, length: int) -> tuple[int, int]:
     if index.ends_indexed <= index.len_min:
         return best_end, best_len
     gram_len = index.len_min
-    gram_hash = _extend_hash(0, tokens, length, 0, gram_len)
+    gram_hash = hash_root(tokens, length, index.len_min)
     tag_base = _tag_base(gram_hash)
     while True:
         _, end, matched = _probe(index, tokens, length, gram_len, gram_hash, tag_base)
@@ -61,16 +61,16 @@ def look_up(index: Index, tokens: Int32Array, length: int) -> tuple[int, int]:
         best_end, best_len = end, matched
         if matched == index.len_max:
             break
-        gram_hash = _extend_hash(gram_hash, tokens, length, gram_len, matched + 1)
+        gram_hash = extend_hash(gram_hash, tokens, length, gram_len, matched + 1)
         gram_len = matched + 1
     return best_end, best_len
 
 
 @kernel
 def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
-    """Start loading the first cell that a look-up or an insertion at `end` reads."""
-    if index.table.size and end >= index.len_min:
-        gram_hash = _extend_hash(0, tokens, end, 0, index.len_min)
+    """Start loading the first cell that a look-up at `end` reads."""
+    if index.ends_indexed > index.len_min:
+        gram_hash = hash_root(tokens, end, index.len_min)
         prefetch(words(index.table), _home_cell(index, gram_hash))
 
 
@@ -78,7 +78,7 @@ def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
 def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
     """Start loading the history around that cell's end: what is compared, and what is copied."""
     if index.ends_indexed > index.len_min:
-        gram_hash = _extend_hash(0, tokens, end, 0, index.len_min)
+        gram_hash = hash_root(tokens, end, index.len_min)
         found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
         if found:
             for position in (found - BLOCK_LEN, found, found + BLOCK_LEN - 1):
@@ -97,17 +97,9 @@ def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: i
         words(index.table)[index.cells_cleared : stop] = 0
         index.cells_cleared = stop
         return True
-    path_len_max = index.len_max - index.len_min + 1
     first_end = max(index.ends_indexed, index.len_min)
-    for end in range(first_end, stop_end):
-        prefetch_cell(index, tokens, end)
-    for end in range(first_end, stop_end):
-        if index.entries_left < path_len_max:
-            return _replace_table(index, planned_len, path_len_max)
-        if index.latest:
-            _insert_as_latest(index, tokens, end)
-        else:
-            _insert_as_earliest(index, tokens, end)
+    if first_end < stop_end and not _insert_ends(index, tokens, first_end, stop_end):
+        return _replace_table(index, planned_len)
     index.ends_indexed = stop_end
     return True
 
@@ -120,8 +112,8 @@ def drop_index(index: Index) -> None:
 
 
 @kernel
-def _replace_table(index: Index, planned_len: int, path_len_max: int) -> bool:
-    cells = int(_CELLS_PER_TOKEN * (planned_len + path_len_max))
+def _replace_table(index: Index, planned_len: int) -> bool:
+    cells = int(_CELLS_PER_TOKEN * (planned_len + _hops_max(index)))
     cells = max(cells, index.table.size + index.table.size // 4)
     drop_index(index)
     index.table.address = malloc(cells * WORD_BYTES)
@@ -133,38 +125,64 @@ def _replace_table(index: Index, planned_len: int, path_len_max: int) -> bool:
 
 
 @kernel
-def _insert_as_earliest(index: Index, tokens: Int32Array, end: int) -> None:
+def _insert_ends(index: Index, tokens: Int32Array, first_end: int, stop_end: int) -> bool:
+    """Return False if the table filled up."""
+    weight = oldest_weight(index.len_min)
+    root_hash = ahead_hash = hash_root(tokens, first_end, index.len_min)
+    for end in range(first_end, stop_end):
+        prefetch(words(index.table), _home_cell(index, ahead_hash))
+        ahead_hash = roll_root(ahead_hash, tokens, end, index.len_min, weight)
+    repeated_end = 0  # Where the n-gram before this one had occurred in full, or 0.
+    for end in range(first_end, stop_end):
+        if repeated_end and tokens[repeated_end] == tokens[end - 1]:
+            repeated_end += 1  # The repeat goes on, so this is not the earliest of anything.
+        elif index.entries_left < _hops_max(index):
+            return False
+        elif index.latest:
+            _insert_as_latest(index, tokens, end, root_hash)
+        else:
+            repeated_end = _insert_as_earliest(index, tokens, end, root_hash)
+        root_hash = roll_root(root_hash, tokens, end, index.len_min, weight)
+    return True
+
+
+@kernel
+def _hops_max(index: Index) -> int:
+    return index.len_max - index.len_min + 1
+
+
+@kernel
+def _insert_as_earliest(index: Index, tokens: Int32Array, end: int, gram_hash: int) -> int:
+    """Return the earlier end that matches for all of `len_max`, or 0."""
     gram_len = index.len_min
-    gram_hash = _extend_hash(0, tokens, end, 0, gram_len)
     tag_base = _tag_base(gram_hash)
     while True:
         cell, earlier_end, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
         if earlier_end == 0:
             _store(index, cell, end, gram_len, tag_base)
-            return
+            return 0
         if matched == index.len_max:
-            return
-        gram_hash = _extend_hash(gram_hash, tokens, end, gram_len, matched + 1)
+            return earlier_end
+        gram_hash = extend_hash(gram_hash, tokens, end, gram_len, matched + 1)
         gram_len = matched + 1
 
 
 @kernel
-def _insert_as_latest(index: Index, tokens: Int32Array, end: int) -> None:
+def _insert_as_latest(index: Index, tokens: Int32Array, end: int, gram_hash: int) -> None:
     gram_len = index.len_min
-    gram_hash = _extend_hash(0, tokens, end, 0, gram_len)
     tag_base = _tag_base(gram_hash)
     cell, displaced, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
     _store(index, cell, end, gram_len, tag_base)
     # Longer n-grams of `end` keep their stale entries. None is read before `end` is displaced in
     # its turn, which writes over it.
     while displaced and matched < index.len_max:
-        shared_hash = _extend_hash(gram_hash, tokens, end, gram_len, matched)
+        shared_hash = extend_hash(gram_hash, tokens, end, gram_len, matched)
         gram_len = matched + 1
         if displaced >= gram_len:
-            branch_hash = _extend_hash(shared_hash, tokens, displaced, matched, gram_len)
+            branch_hash = extend_hash(shared_hash, tokens, displaced, matched, gram_len)
             cell, _, _ = _probe(index, tokens, displaced, gram_len, branch_hash, tag_base)
             _store(index, cell, displaced, gram_len, tag_base)
-        gram_hash = _extend_hash(shared_hash, tokens, end, matched, gram_len)
+        gram_hash = extend_hash(shared_hash, tokens, end, matched, gram_len)
         _, displaced, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
 
 
@@ -194,13 +212,6 @@ def _store(index: Index, cell: int, end: int, gram_len: int, tag_base: int) -> N
     table = words(index.table)
     index.entries_left -= table[cell] == 0
     table[cell] = ((tag_base + gram_len) & _TAG_MASK) << _TAG_SHIFT | end
-
-
-@kernel
-def _extend_hash(gram_hash: int, tokens: Int32Array, end: int, old_len: int, new_len: int) -> int:
-    for distance in range(old_len, new_len):
-        gram_hash = (gram_hash + int(tokens[np.uint64(end - 1 - distance)]) + 1) * _MULTIPLIER
-    return gram_hash
 
 
 @kernel
