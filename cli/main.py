@@ -6,6 +6,7 @@ import click
 
 from ngramd.cli.daemon_commands import start, status, stop
 from ngramd.cli.replay_commands import demo, replay
+from ngramd.cli.vllm_commands import vllm_config
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.shm import DaemonError
 
@@ -27,7 +28,7 @@ def _printable(message: str) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[start, stop, status, replay, demo],
+    commands=[start, stop, status, replay, demo, vllm_config],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ngramd", message="ngramd %(version)s")

@@ -4,9 +4,13 @@ from typing import Final
 
 import click
 
-from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
 from ngramd.shm.segment import check_name
 
+DEFAULT_K: Final = 8
+
+K: Final = click.IntRange(1, DRAFT_LEN_MAX)
+LOOKUP_LEN: Final = click.IntRange(1, LOOKUP_LEN_MAX)
 WORKERS: Final = click.IntRange(1, WORKERS_MAX)
 
 json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

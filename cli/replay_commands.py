@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import click
 
-from ngramd.cli.parameters import WORKERS, json_option, validate_name
+from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, json_option, validate_name
 from ngramd.cli.reports import format_figures
 from ngramd.integration.replay import engine
 from ngramd.integration.replay.errors import missing_extra
@@ -19,14 +19,12 @@ from ngramd.integration.replay.traces import RecordedRequest, read_trace
 from ngramd.shm import DraftOptions
 from ngramd.shm.control import is_running
 from ngramd.shm.launch import PRIVATE_WORKERS, PrivateDaemon
-from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.options import DRAFTERS, TIES
 from ngramd.shm.segment import DEFAULT_NAME
 
 _DEFAULTS: Final = DraftOptions()
-_DEFAULT_K: Final = 8
 _RANKS_MAX: Final = 64
-_LOOKUP_LEN: Final = click.IntRange(1, LOOKUP_LEN_MAX)
 _DEMO_TRACE: Final = Path(__file__).with_name("demo_trace.jsonl")
 _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 
@@ -36,22 +34,20 @@ _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 @click.option("--drafter", type=click.Choice(DRAFTERS), default=_DEFAULTS.drafter)
 @click.option(
     "--prompt-lookup-min",
-    type=_LOOKUP_LEN,
+    type=LOOKUP_LEN,
     default=_DEFAULTS.prompt_lookup_min,
     help="The shortest suffix to look up.",
 )
 @click.option(
     "--prompt-lookup-max",
-    type=_LOOKUP_LEN,
+    type=LOOKUP_LEN,
     default=_DEFAULTS.prompt_lookup_max,
     help="The longest suffix to look up.",
 )
 @click.option(
     "--tie", type=click.Choice(TIES), default=_DEFAULTS.tie, help="Which occurrence to copy from."
 )
-@click.option(
-    "-k", type=click.IntRange(1, DRAFT_LEN_MAX), default=_DEFAULT_K, help="The longest draft."
-)
+@click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
 @click.option(
     "--tp", type=click.IntRange(1, _RANKS_MAX), default=1, help="Ranks; more than 1 needs torch."
 )
@@ -102,7 +98,7 @@ def replay(
 def demo() -> None:
     """Replay a small model's recorded answers through a private daemon."""
     requests = read_trace(_DEMO_TRACE)
-    settings = engine.ReplaySettings(_DEMO_OPTIONS, _DEFAULT_K, concurrency=1)
+    settings = engine.ReplaySettings(_DEMO_OPTIONS, DEFAULT_K, concurrency=1)
     with _daemon(None, PRIVATE_WORKERS) as daemon_name:
         figures = _replay_with_progress(daemon_name, 1, requests, settings)
     click.echo(format_figures(figures))

@@ -1,16 +1,24 @@
-"""Drafts for a whole engine: every rank of a `torch.distributed` group gets the same ones."""
+"""Drafts for a whole engine: a `torch.distributed` group, or vLLM."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ngramd.integration.group import GroupDrafts, GroupProposer
+    from ngramd.integration.broadcast import GroupDrafts
+    from ngramd.integration.group import GroupProposer
+    from ngramd.integration.shims.v1_proposer import VllmProposer
 
-__all__ = ["GroupDrafts", "GroupProposer"]
+__all__ = ["GroupDrafts", "GroupProposer", "VllmProposer"]
+
+# These import torch, which the demo and the vLLM plug-in's entry point must not.
+_LAZY_MODULES = {
+    "GroupDrafts": "broadcast",
+    "GroupProposer": "group",
+    "VllmProposer": "shims.v1_proposer",
+}
 
 
 def __getattr__(name: str) -> object:
-    """Import torch only on demand: replay at one rank, and so the demo, runs without it."""
-    if name not in __all__:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.group"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)

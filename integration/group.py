@@ -2,30 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ngramd.shm import DaemonError, DraftOptions
+from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts
+from ngramd.integration.connection import Connection
+from ngramd.integration.leader import Leader
+from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.launch import PRIVATE_WORKERS
-from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, PADDING, REQUESTS_MAX
-
-if TYPE_CHECKING:
-    from ngramd.integration.leader import Leader
-
-_FAILURE_BYTES_MAX: Final = 1024
-
-
-class GroupDrafts(NamedTuple):
-    tokens: torch.Tensor
-    """int32 `[batch, k]` on the group's device, padded with -1. The next step writes over it."""
-
-    def tolist(self) -> list[list[int]]:
-        """The drafts without their padding."""
-        rows: list[list[int]] = self.tokens.tolist()
-        return [row[: row.index(PADDING)] if PADDING in row else row for row in rows]
+from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, REQUESTS_MAX
 
 
 class GroupProposer:
@@ -52,27 +40,24 @@ class GroupProposer:
     ) -> None:
         self._batch_max = as_int_in_range(batch_max, "batch_max", 1, REQUESTS_MAX)
         self._k_max = as_int_in_range(k_max, "k_max", 1, DRAFT_LEN_MAX)
-        self._group = group
-        rank = dist.get_rank(group)
-        if rank < 0:
+        if dist.get_rank(group) < 0:
             raise ValueError("this process is not a member of the group")
-        self._source = dist.get_global_rank(group, 0) if group is not None else 0
-        self._is_alone = dist.get_world_size(group) == 1
         if device is None:
             device = "cuda" if dist.get_backend(group) == dist.Backend.NCCL else "cpu"
-        shape = (self._batch_max, self._k_max)
-        self._drafts = torch.full(shape, PADDING, dtype=torch.int32, device=device)
-        self._host_drafts = self._drafts.cpu()  # The same tensor, on a CPU.
-        self._host_array = self._host_drafts.numpy()
+        self._broadcast = DraftBroadcast(
+            group or dist.group.WORLD, self._batch_max, self._k_max, torch.device(device)
+        )
         self._handles = itertools.count(1)
         self._open_requests: set[int] = set()
         self._leader: Leader | None = None
-        self._attach(rank == 0, name, workers, deadline_ms)
+        with self._broadcast.shared_failure():
+            if self._broadcast.is_leader:
+                self._leader = Leader(Connection(name, workers, deadline_ms))
 
     @property
     def daemon_name(self) -> str | None:
         """The daemon that this rank is attached to: None on all but rank 0."""
-        return self._leader.daemon_name if self._leader else None
+        return self._leader.connection.daemon_name if self._leader else None
 
     def open(self, prompt_tokens: Any, options: DraftOptions | None = None) -> int:
         """Start a request, and return a handle that is the same on every rank.
@@ -92,19 +77,13 @@ class GroupProposer:
         Every call takes part in the broadcast, even one that raises. If rank 0's does, the other
         ranks get empty drafts.
         """
-        try:
-            if self._leader:
-                self._host_array.fill(PADDING)
+        with self._broadcast:
             self._check_step(requests, k)
             if self._leader:
-                self._leader.draft(requests, _on_host(new_tokens), k, self._host_array)
-        finally:
-            if self._leader and self._drafts is not self._host_drafts:
-                self._drafts.copy_(self._host_drafts)
-            self._broadcast(self._drafts)
+                self._leader.draft(requests, _on_host(new_tokens), k, self._broadcast.host_array)
         if self._leader:
             self._leader.raise_open_error()
-        return GroupDrafts(self._drafts[: len(requests), :k])
+        return self._broadcast.drafts(len(requests), k)
 
     def finish(self, request: int) -> None:
         self._check_open([request])
@@ -115,37 +94,13 @@ class GroupProposer:
     def close(self) -> None:
         """Detach, and end the private daemon if there is one. This is not a collective call."""
         if self._leader:
-            self._leader.close()
+            self._leader.connection.close()
 
     def __enter__(self) -> "GroupProposer":
         return self
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
-
-    def _attach(
-        self, is_leader: bool, name: str | None, workers: int, deadline_ms: float | None
-    ) -> None:
-        """If rank 0 cannot attach, every rank raises, and with the reason."""
-        failure = torch.zeros(_FAILURE_BYTES_MAX, dtype=torch.uint8)
-        try:
-            if is_leader:
-                from ngramd.integration.leader import Leader  # The other ranks need no numba.
-
-                self._leader = Leader(name, workers, deadline_ms)
-        except BaseException as error:
-            reason = f"{type(error).__name__}: {error}".encode(errors="replace")[: len(failure)]
-            failure[: len(reason)] = torch.tensor(list(reason), dtype=torch.uint8)
-            raise
-        finally:
-            failure = failure.to(self._drafts.device)
-            self._broadcast(failure)
-        if reason := bytes(failure.tolist()).rstrip(b"\0"):
-            raise DaemonError(f"rank 0 has no daemon. {reason.decode(errors='replace')}")
-
-    def _broadcast(self, tensor: torch.Tensor) -> None:
-        if not self._is_alone:
-            dist.broadcast(tensor, self._source, self._group)
 
     def _check_step(self, requests: Sequence[int], k: int) -> None:
         as_int_in_range(k, "k (see k_max)", 0, self._k_max)

@@ -1,27 +1,22 @@
-"""Rank 0's side of a group: its client, and the private daemon if it started one."""
+"""Rank 0's side of a `GroupProposer`."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.shm import Client, DraftOptions
+from ngramd.integration.connection import Connection
+from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_token_rows
-from ngramd.shm.launch import PrivateDaemon
 
 
 class Leader:
     """Maps the group's handles, which every rank numbers alike, to the client's."""
 
-    def __init__(self, name: str | None, workers: int, deadline_ms: float | None) -> None:
-        with contextlib.ExitStack() as resources:
-            if name is None:
-                name = resources.enter_context(PrivateDaemon(workers)).name
-            self._client = resources.enter_context(Client.connect(name, deadline_ms))
-            self._resources = resources.pop_all()
-        self.daemon_name = name
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._client = connection.client
         self._handles: dict[int, int] = {}  # A request that the client refused is not in here.
         self._open_error: Exception | None = None
 
@@ -48,9 +43,6 @@ class Leader:
         error, self._open_error = self._open_error, None
         if error is not None:
             raise error
-
-    def close(self) -> None:
-        self._resources.close()
 
     def _draft_around_refused(
         self, requests: Sequence[int], new_tokens: Any, k: int, out: NDArray[np.int32]

@@ -1,5 +1,6 @@
 """Check callers' arguments and bring them into the plain forms that compiled code reads."""
 
+import numbers
 import operator
 import reprlib
 from collections.abc import Mapping, Set
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.shm.limits import HISTORY_LEN_MAX, TOKEN_MAX, TOKEN_MIN
+from ngramd.shm.limits import DEADLINE_MS_MAX, HISTORY_LEN_MAX, TOKEN_MAX, TOKEN_MIN
 
 
 def as_int(value: Any, what: str) -> int:
@@ -69,3 +70,14 @@ def as_token_rows(rows: Any, what: str) -> list[list[int]] | NDArray[np.int32]:
 def check_history_len(length: int, what: str) -> None:
     if length > HISTORY_LEN_MAX:
         raise ValueError(f"{what} has {length} tokens; a history holds at most {HISTORY_LEN_MAX}")
+
+
+def check_deadline(deadline_ms: float | None) -> None:
+    if deadline_ms is None:
+        return
+    if isinstance(deadline_ms, bool) or not isinstance(deadline_ms, numbers.Real):
+        raise TypeError(f"deadline_ms must be a number or None, not {type(deadline_ms).__name__}")
+    if not 0 < deadline_ms <= DEADLINE_MS_MAX:
+        raise ValueError(
+            f"deadline_ms must be above 0 and at most {DEADLINE_MS_MAX}, not {deadline_ms}"
+        )

@@ -12,6 +12,10 @@ import psutil
 ROOT = Path(__file__).parents[1]
 NGRAMD = [sys.executable, "-m", "ngramd.cli"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+TORCHRUN_ON_LOOPBACK = [
+    *("-m", "torch.distributed.run"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 
 
 def run(*command, env=None, check=True, timeout_s=200, **options):
@@ -33,9 +37,8 @@ def ngramd(*arguments, **options):
 
 
 def torchrun(ranks, module, *arguments, env=None):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*launcher, *rendezvous, "-m", module, *arguments, env=LOOPBACK | (env or {}))
+    launcher = [sys.executable, *TORCHRUN_ON_LOOPBACK, f"--nproc-per-node={ranks}"]
+    return run(*launcher, "-m", module, *arguments, env=LOOPBACK | (env or {}))
 
 
 def wait_until(condition, timeout_s=30):

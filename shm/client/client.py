@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import numbers
 import operator
 import time
 import weakref
@@ -32,7 +31,6 @@ Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
 
 PATIENCE_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
-_DEADLINE_MS_MAX: Final = 3_600_000
 _NAP_NS_MAX: Final = int(LIVENESS_CHECK_S * 1e9)
 _DEFAULT_OPTIONS: Final = DraftOptions()
 
@@ -66,7 +64,7 @@ class Client:
         A step waits at most `deadline_ms`, and drafts that are not there by then are empty. With
         None it waits for every draft, and raises `DaemonError` if the daemon is gone or stuck.
         """
-        check_deadline(deadline_ms)
+        arguments.check_deadline(deadline_ms)
         segment = Segment.attach(name)
         try:
             return cls(segment, deadline_ms)
@@ -220,17 +218,6 @@ class Client:
     def _check_open(self) -> None:
         if self._state.phase == CLOSED:
             raise RuntimeError("this client is closed, or was inherited through a fork")
-
-
-def check_deadline(deadline_ms: float | None) -> None:
-    if deadline_ms is None:
-        return
-    if isinstance(deadline_ms, bool) or not isinstance(deadline_ms, numbers.Real):
-        raise TypeError(f"deadline_ms must be a number or None, not {type(deadline_ms).__name__}")
-    if not 0 < deadline_ms <= _DEADLINE_MS_MAX:
-        raise ValueError(
-            f"deadline_ms must be above 0 and at most {_DEADLINE_MS_MAX}, not {deadline_ms}"
-        )
 
 
 def _apply_options(request: Request, options: DraftOptions) -> None:

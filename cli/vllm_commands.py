@@ -1,0 +1,34 @@
+"""`ngramd vllm-config`."""
+
+import json
+import shlex
+from typing import Any
+
+import click
+
+from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, validate_name
+from ngramd.integration.shims.flags import engine_arguments
+from ngramd.integration.shims.generations import UnsupportedVllmError, installed_generation
+from ngramd.shm.options import DRAFTERS, TIES
+
+
+@click.command("vllm-config")
+@click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
+@click.option("--name", callback=validate_name, help="Use the running daemon of this name.")
+@click.option("--drafter", type=click.Choice(DRAFTERS))
+@click.option("--prompt-lookup-min", type=LOOKUP_LEN, help="The shortest suffix to look up.")
+@click.option("--prompt-lookup-max", type=LOOKUP_LEN, help="The longest suffix to look up.")
+@click.option("--tie", type=click.Choice(TIES), help="Which occurrence to copy from.")
+@click.option("--deadline-ms", type=float, help="The longest that a step waits for its drafts.")
+@click.option("--workers", type=WORKERS, help="For a private daemon.")
+def vllm_config(k: int, **options: Any) -> None:
+    """Print the flags that make the installed vLLM draft with ngramd."""
+    given = {option: value for option, value in options.items() if value is not None}
+    try:
+        arguments = engine_arguments(installed_generation(), k, given)
+    except (UnsupportedVllmError, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+    flags = [
+        (f"--{name.replace('_', '-')}", json.dumps(value)) for name, value in arguments.items()
+    ]
+    click.echo(" ".join(map(shlex.join, flags)))

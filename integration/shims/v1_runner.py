@@ -1,0 +1,47 @@
+"""Reach the V1 model runner, which the hook does not hand over. No other file looks at frames.
+
+The runner alone knows which request is in which row: samples of one prompt can share their length
+and their last tokens.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, Final
+
+from ngramd.integration.shims.generations import UnsupportedVllmError
+
+_FIX: Final = (
+    "ngramd.integration.VllmProposer needs the V1 model runner of vLLM 0.22 to 0.33. "
+    "`ngramd vllm-config` prints the flags for the vLLM that is installed."
+)
+
+
+def find_runner(vllm_config: Any) -> Any:
+    """Call while the runner is building its proposer."""
+    for variables in _callers_variables():
+        owner = variables.get("self")
+        if getattr(owner, "vllm_config", None) is vllm_config and hasattr(owner, "max_num_reqs"):
+            return owner
+    raise UnsupportedVllmError(f"no model runner is building this proposer. {_FIX}")
+
+
+def check_runner(runner: Any) -> None:
+    """Call once the runner is built."""
+    has_rows = hasattr(getattr(runner, "input_batch", None), "req_ids")
+    if not has_rows or not isinstance(getattr(runner, "requests", None), dict):
+        raise UnsupportedVllmError(f"{type(runner).__name__} does not list its requests. {_FIX}")
+
+
+def find_scheduled_k() -> int:
+    """Call inside `propose`: this step's k, which vLLM gives only to its own proposers."""
+    for variables in _callers_variables():
+        if "scheduler_output" in variables:
+            return int(variables["scheduler_output"].num_spec_tokens_to_schedule)
+    raise UnsupportedVllmError(f"no scheduler output led to this call. {_FIX}")
+
+
+def _callers_variables() -> Iterator[dict[str, Any]]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith("ngramd."):
+            yield frame.f_locals

@@ -1,0 +1,62 @@
+import functools
+import json
+
+import pytest
+
+from ngramd.integration.shims.flags import engine_arguments
+from ngramd.integration.shims.generations import Generation
+from tests.processes import TORCHRUN_ON_LOOPBACK, run
+from tests.real_vllm import rig
+
+K = 4
+LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+WORKLOADS = ("plain", "crowded", "chunked", "to_the_limit", "samples", "aborted", "embedded")
+ENGINE = {
+    "model": rig.MODEL,
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 3,
+    "max_num_batched_tokens": 48,
+    "block_size": 32,
+    "num_gpu_blocks_override": 6,
+    "enable_prefix_caching": False,
+    "enable_prompt_embeds": True,
+}
+
+
+@pytest.fixture(scope="session")
+def run_engine(daemon, tmp_path_factory):
+    """Engines are slow to start, so each runs all its workloads once, for many tests."""
+
+    @functools.cache
+    def run_once(version, method, tp=1, workloads=WORKLOADS, dynamic_k=False, torchrun=False):
+        engine = ENGINE | {"tensor_parallel_size": tp}
+        if method == "ngram":
+            engine["speculative_config"] = {"method": method, "num_speculative_tokens": K, **LOOKUP}
+        elif method == "ngramd":
+            generation = Generation.V2 if rig.is_v2(version) else Generation.V1
+            # No deadline: here the model keeps every core busy, and counts must be exact.
+            options = {"name": daemon.name, "deadline_ms": None, **LOOKUP}
+            engine |= engine_arguments(generation, K, options)
+        if dynamic_k:
+            schedule = [(1, 1, K), (2, 2, 1), (3, 3, 0)]
+            engine["speculative_config"]["num_speculative_tokens_per_batch_size"] = schedule
+        launcher = []
+        if torchrun:
+            engine |= {"distributed_executor_backend": "external_launcher", "seed": 0}
+            launcher = [*TORCHRUN_ON_LOOPBACK, f"--nproc-per-node={tp}"]
+        out = tmp_path_factory.mktemp("engine") / "results"
+        job = {
+            "engine": engine,
+            "workloads": workloads,
+            "daemon": daemon.name if method == "ngramd" else None,
+            "out": str(out),
+        }
+        command = [rig.PROGRAMS / "python", *launcher, "-m", "tests.real_vllm.engine"]
+        run(*command, json.dumps(job), env=rig.environment(version, tp), timeout_s=1500)
+        ranks = [json.loads(path.read_text()) for path in sorted(out.parent.iterdir())]
+        assert ranks[0]["version"].startswith(version)
+        return ranks if torchrun else ranks[0]
+
+    return run_once

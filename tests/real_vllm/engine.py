@@ -1,0 +1,130 @@
+"""Runs inside vLLM's environment: start one engine, run workloads, and write down what happened.
+
+python -m tests.real_vllm.engine '{"engine": {...}, "workloads": [...], "daemon": ..., "out": ...}'
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from ngramd.shm.control import read_status
+
+PROMPTS = [
+    "one two three four, one two three four, one two three four, one two",
+    "def add(a, b):\n    return a + b\n\ndef sub(a, b):\n    return a - b\n\ndef",
+    "The cat sat on the mat. The dog sat on the log. The cat sat on the",
+    "Name: Ada, age: 36\nName: Alan, age: 41\nName: Grace, age: 85\nName:",
+    "It was a bright morning, and",
+    "red green blue red green yellow red green blue red green yellow red",
+    "Q: What is 1 + 1? A: 2. Q: What is 2 + 2? A: 4. Q: What is",
+]
+COUNTERS = {
+    "drafts": "vllm:spec_decode_num_drafts",
+    "drafted": "vllm:spec_decode_num_draft_tokens",
+    "accepted": "vllm:spec_decode_num_accepted_tokens",
+    "preemptions": "vllm:num_preemptions",
+}
+
+
+def greedy(tokens, **options):
+    from vllm import SamplingParams
+
+    return SamplingParams(**{"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options)
+
+
+def generate(llm, prompts, sampling):
+    results = llm.generate(prompts, sampling, use_tqdm=False)
+    return [list(output.token_ids) for result in results for output in result.outputs]
+
+
+def plain(llm):
+    return generate(llm, PROMPTS[:2], greedy(20))
+
+
+def crowded(llm):
+    """More requests than fit the batch, of unequal lengths, and more tokens than fit the cache."""
+    return generate(llm, PROMPTS, [greedy(tokens) for tokens in (44, 40, 36, 9, 20, 5, 14)])
+
+
+def chunked(llm):
+    """A prompt of several chunks, beside a request that is already decoding."""
+    return generate(llm, [PROMPTS[0], " ".join(PROMPTS[1:5])], greedy(12))
+
+
+def to_the_limit(llm):
+    length = llm.llm_engine.model_config.max_model_len - 14
+    prompt = {"prompt_token_ids": ([262, 3797, 3332, 319] * length)[:length]}
+    return generate(llm, [prompt, PROMPTS[4]], [greedy(None), greedy(16)])
+
+
+def samples(llm):
+    """Samples of one prompt have the same length, and often the same last tokens."""
+    return generate(llm, PROMPTS[5], greedy(14, n=3, temperature=0.7, seed=1))
+
+
+def aborted(llm):
+    """The second request takes over the row, and the id, of one that was aborted."""
+    engine = llm.llm_engine
+    engine.add_request("again", PROMPTS[0], greedy(40))
+    for _ in range(3):
+        engine.step()
+    engine.abort_request(["again"])
+    engine.add_request("again", PROMPTS[5], greedy(12))
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += [
+            list(result.outputs[0].token_ids) for result in engine.step() if result.finished
+        ]
+    return outputs
+
+
+def embedded(llm):
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    model = llm.llm_engine.model_config.model
+    weights = Path(model, "model.safetensors")
+    weights = weights if weights.exists() else hf_hub_download(model, weights.name)
+    with safe_open(weights, "pt") as tensors:
+        table = tensors.get_tensor("wte.weight")
+    prompt = {"prompt_embeds": table[llm.get_tokenizer().encode(PROMPTS[0])]}
+    return generate(llm, [prompt], greedy(24))
+
+
+def read_counters(llm):
+    metrics = llm.get_metrics()
+    return {
+        counter: sum(metric.value for metric in metrics if metric.name == name)
+        for counter, name in COUNTERS.items()
+    }
+
+
+def settled_status(llm, daemon):
+    llm.llm_engine.step()  # An engine tells its ranks of finished requests in one more step.
+    deadline = time.monotonic() + 5
+    while any(w.requests for w in read_status(daemon).workers) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return dataclasses.asdict(read_status(daemon))
+
+
+def main(job):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that every run schedules alike.
+    import vllm
+
+    llm = vllm.LLM(**job["engine"], disable_log_stats=False)
+    results = {"version": vllm.__version__}
+    for workload in job["workloads"]:
+        before = read_counters(llm)
+        outputs = globals()[workload](llm)
+        counts = {name: value - before[name] for name, value in read_counters(llm).items()}
+        status = job["daemon"] and settled_status(llm, job["daemon"])
+        results[workload] = {"outputs": outputs, "counts": counts, "status": status}
+    Path(f"{job['out']}.{os.environ.get('RANK', 0)}").write_text(json.dumps(results))
+    llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

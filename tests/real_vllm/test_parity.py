@@ -1,0 +1,75 @@
+"""In real vLLM, ngramd changes no output, and drafts exactly as vLLM's own `ngram` does."""
+
+import pytest
+
+from tests.real_vllm.conftest import WORKLOADS
+
+pytestmark = pytest.mark.timeout(3600)
+
+V1, V2 = "0.32.0", "0.35.0"
+GREEDY = [workload for workload in WORKLOADS if workload != "samples"]
+# Under a prompt of embeddings, vLLM's V1 `ngram` matches whatever the row held before.
+COMPARABLE = [workload for workload in WORKLOADS if workload != "embedded"]
+SHORT = ("plain", "crowded")
+
+generations = pytest.mark.parametrize("version", [V1, V2])
+ranks = pytest.mark.parametrize("tp", [1, 2])
+
+
+def assert_same_drafts(ours, theirs, workloads):
+    for workload in workloads:
+        assert ours[workload]["outputs"] == theirs[workload]["outputs"], workload
+        assert ours[workload]["counts"] == theirs[workload]["counts"], workload
+    assert all(ours[workload]["counts"]["drafted"] > 0 for workload in workloads)
+
+
+@ranks
+@generations
+def test_greedy_output_equals_that_without_speculation(run_engine, version, tp):
+    ours, plain = run_engine(version, "ngramd", tp), run_engine(version, None)
+    for workload in GREEDY:
+        assert ours[workload]["outputs"] == plain[workload]["outputs"] != [], workload
+        assert ours[workload]["counts"]["accepted"] > 0, workload
+
+
+@ranks
+@generations
+def test_counts_equal_those_of_vllms_own_ngram(run_engine, version, tp):
+    assert_same_drafts(run_engine(version, "ngramd", tp), run_engine(version, "ngram"), COMPARABLE)
+
+
+@ranks
+@generations
+def test_the_crowded_workload_really_is_preempted(run_engine, version, tp):
+    assert run_engine(version, "ngramd", tp)["crowded"]["counts"]["preemptions"] > 0
+
+
+@ranks
+@generations
+def test_one_rank_attaches_and_no_request_leaks(run_engine, version, tp):
+    results = run_engine(version, "ngramd", tp)
+    for workload in WORKLOADS:
+        status = results[workload]["status"]
+        assert len(status["clients"]) == 1
+        assert sum(worker["requests"] for worker in status["workers"]) == 0, workload
+
+
+@generations
+def test_a_k_that_changes_from_step_to_step_is_followed(run_engine, version):
+    ours, theirs = (run_engine(version, m, 1, SHORT, dynamic_k=True) for m in ("ngramd", "ngram"))
+    assert_same_drafts(ours, theirs, SHORT)
+    assert ours["crowded"]["counts"] != run_engine(version, "ngram")["crowded"]["counts"]
+
+
+def test_ranks_with_schedulers_of_their_own_all_get_the_drafts(run_engine):
+    both = run_engine(V1, "ngramd", 2, SHORT, torchrun=True)
+    assert len(both) == 2
+    for rank in both:
+        assert_same_drafts(rank, run_engine(V1, "ngram"), SHORT)
+
+
+@pytest.mark.parametrize("version", ["0.33.0", "0.34.0"])
+def test_the_releases_on_either_side_of_the_change_work_too(run_engine, version):
+    ours, theirs = (run_engine(version, method, 1, SHORT) for method in ("ngramd", "ngram"))
+    assert_same_drafts(ours, theirs, SHORT)
+    assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0
