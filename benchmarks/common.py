@@ -42,6 +42,10 @@ def cut_windows(
 def await_indexing(client: Client, segment: Segment, requests: list[int]) -> None:
     """Return once the workers hold and have indexed all of these histories."""
     client.propose(requests, [[]] * len(requests), 0)
+    wait_for_indexers(segment)
+
+
+def wait_for_indexers(segment: Segment) -> None:
     counters = [block.counters for block in segment.control.workers[: segment.workers]]
     while any(counter.unindexed_requests for counter in counters):
         time.sleep(0.0002)

@@ -184,8 +184,8 @@ class Client:
         if state.rows_missed:
             is_alive = attachment.is_daemon_alive()
             has_moved = not is_alive and attachment.try_reattach()
-            if state.is_patient and has_moved:
-                return self._repeat_step()
+            if state.is_patient and has_moved and (repeated := self._repeat_step()):
+                return repeated
             if state.is_patient:
                 fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
                 raise DaemonError(f"daemon {attachment.segment.name!r} {fault}")
@@ -208,11 +208,12 @@ class Client:
         self._check_open()
         raise RuntimeError("there is no step to collect: call submit() first")
 
-    def _repeat_step(self) -> bytearray:
+    def _repeat_step(self) -> bytearray | None:
         """Ask a new daemon for the drafts that its predecessor took with it."""
         state = self._state
         handles = [row.handle for row in state.rows[: state.batch]]
-        self.submit(handles, [[]] * len(handles), state.k)
+        if self._submit(self._address, handles, [[]] * len(handles), state.k):
+            return None  # A request was finished in mid-step.
         return self._collect_slowly(None)
 
     def _check_open(self) -> None:

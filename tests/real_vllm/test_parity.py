@@ -8,8 +8,6 @@ pytestmark = pytest.mark.timeout(3600)
 
 V1, V2 = "0.32.0", "0.35.0"
 GREEDY = [workload for workload in WORKLOADS if workload != "samples"]
-# Under a prompt of embeddings, vLLM's V1 `ngram` matches whatever the row held before.
-COMPARABLE = [workload for workload in WORKLOADS if workload != "embedded"]
 SHORT = ("plain", "crowded")
 
 generations = pytest.mark.parametrize("version", [V1, V2])
@@ -35,7 +33,17 @@ def test_greedy_output_equals_that_without_speculation(run_engine, version, tp):
 @ranks
 @generations
 def test_counts_equal_those_of_vllms_own_ngram(run_engine, version, tp):
-    assert_same_drafts(run_engine(version, "ngramd", tp), run_engine(version, "ngram"), COMPARABLE)
+    # On V1, `ngram` matches whatever the row held before a prompt of embeddings, and this CPU
+    # build's random sampling differs from run to run, with any proposer.
+    comparable = [w for w in WORKLOADS if version == V2 or w not in ("embedded", "samples")]
+    assert_same_drafts(run_engine(version, "ngramd", tp), run_engine(version, "ngram"), comparable)
+
+
+@generations
+def test_samples_of_one_prompt_are_drafted_for(run_engine, version):
+    samples = run_engine(version, "ngramd", 1)["samples"]
+    assert [len(output) for output in samples["outputs"]] == [14] * 3
+    assert samples["counts"]["drafts"] >= 3
 
 
 @ranks

@@ -1,0 +1,39 @@
+"""As much of vLLM's V1 model runner as the V1 shim sees, for running the shim without a model."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ngramd.integration import VllmProposer
+
+
+@dataclass
+class RequestState:
+    prompt_token_ids: list[int] | None
+    num_prompt_tokens: int
+    prompt_is_token_ids: list[bool] | None = None
+
+
+def new_vllm_config(options: dict[str, Any], k: int, max_num_seqs: int, max_model_len: int) -> Any:
+    return SimpleNamespace(
+        additional_config={"ngramd": options},
+        speculative_config=SimpleNamespace(num_speculative_tokens=k),
+        scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs),
+        parallel_config=SimpleNamespace(tensor_parallel_size=1),
+        model_config=SimpleNamespace(
+            max_model_len=max_model_len,
+            is_hybrid=False,
+            is_attention_free=False,
+            get_vocab_size=lambda: 1 << 17,
+        ),
+    )
+
+
+class StandInRunner:
+    def __init__(self, vllm_config: Any) -> None:
+        self.vllm_config = vllm_config
+        self.max_num_reqs = vllm_config.scheduler_config.max_num_seqs
+        self.drafter = VllmProposer(vllm_config)
+        self.requests: dict[str, RequestState] = {}
+        self.input_batch = SimpleNamespace(req_ids=[])
+        self.drafter.load_model(None)

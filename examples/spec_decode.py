@@ -1,0 +1,120 @@
+"""Answer MT-bench's questions in vLLM with n-gram drafts, and print how many were accepted.
+
+    python examples/spec_decode.py --method ngramd --model-dir meta-llama/Llama-3.1-8B-Instruct \\
+        --prompt-lookup-min 5 --prompt-lookup-max 15 --num-spec-tokens 15
+
+`--method ngram` runs vLLM's own proposer instead. Flags take dashes or underscores.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ngramd.integration.shims.flags import engine_arguments
+from ngramd.integration.shims.generations import installed_generation
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+    def add(flag: str, **options: Any) -> None:
+        spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"])
+        parser.add_argument(*spellings, **options)
+
+    add("method", choices=["ngram", "ngramd"], default="ngramd")
+    add("model-dir", default="meta-llama/Llama-3.1-8B-Instruct", help="a hub name or a folder")
+    add("prompt-lookup-min", type=int, default=2)
+    add("prompt-lookup-max", type=int, default=5)
+    add("num-spec-tokens", type=int, default=2)
+    add("dataset-name", choices=["hf", "spec_bench", "custom"], default="hf")
+    add("dataset-path", default="philschmid/mt-bench", help="a hub name, or a JSON Lines file")
+    add("num-prompts", type=int, default=80)
+    add("output-len", type=int, default=256)
+    add("temp", type=float, default=0.0)
+    add("print-output", action="store_true")
+    add("tp", type=int, default=1)
+    add("dtype", default="auto")
+    add("max-model-len", type=int)
+    add("enforce-eager", action="store_true")
+    return parser.parse_args()
+
+
+def read_questions(dataset_name: str, path: str) -> list[str]:
+    """Each record has MT-bench's "turns", of which the first is asked, or a "prompt"."""
+    if Path(path).is_file():
+        with open(path, encoding="utf-8-sig") as lines:
+            records = [json.loads(line) for line in lines if line.strip()]
+    elif dataset_name == "hf":
+        try:
+            from datasets import load_dataset
+        except ImportError:
+            sys.exit(f"{path} is no file, and to read it from the hub: pip install datasets")
+        records = list(load_dataset(path, split="train"))
+    else:
+        sys.exit(f"there is no file {path}")
+    try:
+        return [record["turns"][0] if "turns" in record else record["prompt"] for record in records]
+    except (KeyError, IndexError, TypeError):
+        sys.exit(f'each record of {path} must have "turns" or a "prompt"')
+
+
+def speculation_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    k = arguments.num_spec_tokens
+    lookup = {
+        "prompt_lookup_min": arguments.prompt_lookup_min,
+        "prompt_lookup_max": arguments.prompt_lookup_max,
+    }
+    if arguments.method == "ngram":
+        return {"speculative_config": {"method": "ngram", "num_speculative_tokens": k, **lookup}}
+    # No deadline, so that the figures do not depend on how busy the machine is.
+    return engine_arguments(installed_generation(), k, {**lookup, "deadline_ms": None})
+
+
+def print_acceptance(metrics: list[Any]) -> None:
+    def select(name: str) -> list[Any]:
+        return [metric for metric in metrics if metric.name == f"vllm:spec_decode_num_{name}"]
+
+    drafts, drafted, accepted = (
+        sum(metric.value for metric in select(name))
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    print(f"drafts: {drafts}\ndrafted tokens: {drafted}\naccepted tokens: {accepted}")
+    print(f"mean acceptance length: {1 + accepted / max(drafts, 1):.2f}")
+    by_position = zip(*(metric.values for metric in select("accepted_tokens_per_pos")), strict=True)
+    for position, counts in enumerate(by_position):
+        print(f"acceptance at token {position}: {sum(counts) / max(drafts, 1):.2f}")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    questions = read_questions(arguments.dataset_name, arguments.dataset_path)
+    questions = questions[: arguments.num_prompts]
+
+    from vllm import LLM, SamplingParams  # Slow, so only once the arguments are good.
+
+    llm = LLM(
+        model=arguments.model_dir,
+        tensor_parallel_size=arguments.tp,
+        dtype=arguments.dtype,
+        max_model_len=arguments.max_model_len,
+        enforce_eager=arguments.enforce_eager,
+        disable_log_stats=False,
+        **speculation_arguments(arguments),
+    )
+    sampling = SamplingParams(temperature=arguments.temp, max_tokens=arguments.output_len)
+    if llm.get_tokenizer().chat_template:
+        results = llm.chat([[{"role": "user", "content": text}] for text in questions], sampling)
+    else:
+        results = llm.generate(questions, sampling)
+    if arguments.print_output:
+        for question, result in zip(questions, results, strict=True):
+            print(f"prompt: {question!r}\ngenerated text: {result.outputs[0].text!r}\n")
+    print_acceptance(llm.get_metrics())
+
+
+if __name__ == "__main__":
+    main()
