@@ -23,7 +23,7 @@ from benchmarks.common import (
 )
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.control import read_status
-from ngramd.shm.launch import PrivateDaemon
+from ngramd.shm.private_daemon import PrivateDaemon
 from ngramd.shm.segment import Segment
 
 TOKEN_NS_MAX: Final = 50

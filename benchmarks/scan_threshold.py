@@ -40,7 +40,7 @@ def _run(
             tokens = windows[row, GUARD_WORDS:]
             checksum += find_continuation(index, tokens, length)
             while use_index and length - index.ends_indexed >= UNINDEXED_LEN_MAX:
-                extend_index(index, tokens, length, len(tokens))
+                extend_index(index, tokens, length, len(tokens), 1 << 30)
     return checksum
 
 

@@ -20,8 +20,8 @@ from benchmarks.common import (
 from benchmarks.rounds import LOOKUP, STEPS_PER_ROUND, K, Round, Timings, compare, plan_round
 from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.launch import PrivateDaemon
 from ngramd.shm.limits import HISTORY_LEN_MAX
+from ngramd.shm.private_daemon import PrivateDaemon
 from ngramd.shm.segment import Segment
 
 # The shortest and longest sleep between steps. In the last mode no worker can wake ahead.

@@ -4,20 +4,29 @@ import dataclasses
 import json
 import os
 import subprocess
-from typing import IO, Final
+from typing import IO, Any, Final
 
 import click
 
-from ngramd.cli.parameters import WORKERS, json_option, validate_name
+from ngramd.cli.parameters import (
+    WORKERS,
+    json_option,
+    parse_cpus,
+    parse_group,
+    parse_name,
+    parse_size,
+    parsed_by,
+)
 from ngramd.cli.reports import format_status
-from ngramd.shm.control import read_status, stop_daemon
+from ngramd.daemon.host import DEFAULT_WORKERS_MAX, default_workers
+from ngramd.daemon.systemd import notify_ready
+from ngramd.shm.config import DEFAULT_IDLE_TIMEOUT_S, DEFAULT_METRICS_HOST, DaemonConfig
+from ngramd.shm.control import find_problems, read_status, stop_daemon
 from ngramd.shm.launch import launch
 from ngramd.shm.segment import DEFAULT_NAME
 
-_DEFAULT_WORKERS_MAX: Final = 8
-
 _name_option: Final = click.option(
-    "--name", default=DEFAULT_NAME, callback=validate_name, help="The daemon's name on this host."
+    "--name", default=DEFAULT_NAME, callback=parsed_by(parse_name), help="The daemon's name."
 )
 
 
@@ -26,29 +35,55 @@ _name_option: Final = click.option(
 @click.option(
     "--workers",
     type=WORKERS,
-    default=lambda: min(_DEFAULT_WORKERS_MAX, len(os.sched_getaffinity(0))),
-    show_default=f"one for each core, up to {_DEFAULT_WORKERS_MAX}",
+    show_default=f"one for each core it may use, up to {DEFAULT_WORKERS_MAX}",
     help="Worker processes.",
 )
+@click.option("--cpus", callback=parsed_by(parse_cpus), help="Run only on these, as in 0-3,8.")
+@click.option(
+    "--memory-limit",
+    "memory_limit_bytes",
+    metavar="SIZE",
+    callback=parsed_by(parse_size),
+    show_default="half of the memory it may use, up to 8GiB",
+    help="For histories and indexes.",
+)
+@click.option(
+    "--idle-timeout",
+    "idle_timeout_s",
+    metavar="SECONDS",
+    type=click.IntRange(1, 10**6),
+    default=DEFAULT_IDLE_TIMEOUT_S,
+    help="Free the requests of a client that is silent for this long.",
+)
+@click.option(
+    "--group",
+    "group_id",
+    callback=parsed_by(parse_group),
+    help="Let this group's members attach. They can read each other's tokens.",
+)
+@click.option("--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics.")
+@click.option("--metrics-host", default=DEFAULT_METRICS_HOST, help="The address for the metrics.")
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
 @click.option(
     "--log-file",
     type=click.File("a", lazy=False),
     help="Append the log here. Otherwise it goes to standard error, or with --detach nowhere.",
 )
-def start(name: str, workers: int, detach: bool, log_file: IO[str] | None) -> None:
+def start(workers: int | None, detach: bool, log_file: IO[str] | None, **settings: Any) -> None:
     """Run a daemon, until Ctrl-C, SIGTERM or `ngramd stop`."""
+    config = DaemonConfig(workers=workers or default_workers(settings["cpus"]), **settings)
 
     def announce(pid: int) -> None:
-        click.echo(f"ngramd {name!r} is ready: pid {pid}, workers {workers}")
+        click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}")
+        notify_ready()
 
     if detach:
-        announce(launch(name, workers, log=log_file or subprocess.DEVNULL).pid)
+        announce(launch(config, log=log_file or subprocess.DEVNULL).pid)
         return
     from ngramd.daemon.supervisor import Supervisor, log_to  # The other commands need no numba.
 
-    log_to(log_file, name)
-    Supervisor(name, workers).run(on_ready=lambda: announce(os.getpid()))
+    log_to(log_file, config.name)
+    Supervisor(config).run(on_ready=lambda: announce(os.getpid()))
 
 
 @click.command()
@@ -63,8 +98,13 @@ def stop(name: str) -> None:
 @_name_option
 @json_option
 def status(name: str, as_json: bool) -> None:
-    """Show a daemon's workers and clients. Exits with 1 unless it is ready."""
+    """Show a daemon's workers, clients and traffic. Exits with 1 unless it is healthy."""
+    problems = find_problems(name)
     found = read_status(name)
-    click.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else format_status(found))
-    if not found.ready:
+    if as_json:
+        health = {"healthy": not problems, "problems": problems}
+        click.echo(json.dumps(health | dataclasses.asdict(found), indent=2))
+    else:
+        click.echo(format_status(found, problems))
+    if problems:
         raise click.exceptions.Exit(1)

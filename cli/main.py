@@ -26,9 +26,18 @@ def _printable(message: str) -> str:
     )
 
 
+def _with_variables(command: click.Command) -> click.Command:
+    """Let NGRAMD_SOME_OPTION stand for --some-option, in every command that has it."""
+    for option in command.params:
+        if isinstance(option, click.Option):
+            option.envvar = "NGRAMD_" + option.opts[0].lstrip("-").replace("-", "_").upper()
+            option.show_envvar = True
+    return command
+
+
 @click.group(
     cls=_Commands,
-    commands=[start, stop, status, replay, demo, vllm_config],
+    commands=list(map(_with_variables, [start, stop, status, replay, demo, vllm_config])),
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ngramd", message="ngramd %(version)s")

@@ -1,5 +1,8 @@
 """Parameters that several commands take."""
 
+import grp
+import re
+from collections.abc import Callable
 from typing import Final
 
 import click
@@ -8,6 +11,8 @@ from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
 from ngramd.shm.segment import check_name
 
 DEFAULT_K: Final = 8
+_SIZE_BYTES_MIN: Final = 1 << 20
+_SIZE_BYTES_MAX: Final = 1 << 50
 
 K: Final = click.IntRange(1, DRAFT_LEN_MAX)
 LOOKUP_LEN: Final = click.IntRange(1, LOOKUP_LEN_MAX)
@@ -16,12 +21,46 @@ WORKERS: Final = click.IntRange(1, WORKERS_MAX)
 json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def validate_name(
-    _context: click.Context, _option: click.Parameter, name: str | None
-) -> str | None:
+def parsed_by(parse: Callable[[str], object]) -> Callable[[object, object, str | None], object]:
+    """A click callback that reports the parser's `ValueError` against the option."""
+
+    def callback(_context: object, _option: object, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def parse_name(text: str) -> str:
+    check_name(text)
+    return text
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise ValueError(f"{text[:40]!a} is not a size such as 512MiB or 4GB")
+    number, unit, is_binary = match.groups()
+    size_bytes = int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(unit or " "))
+    if not _SIZE_BYTES_MIN <= size_bytes <= _SIZE_BYTES_MAX:
+        raise ValueError(f"{text!a} is not from 1MiB to 1024TiB")
+    return size_bytes
+
+
+def parse_cpus(text: str) -> list[int]:
+    cpus: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"{text[:40]!a} is not a list of CPUs such as 0-3,8")
+        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(cpus)
+
+
+def parse_group(text: str) -> int:
     try:
-        if name is not None:
-            check_name(name)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-    return name
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else grp.getgrnam(text).gr_gid
+    except KeyError:
+        raise ValueError(f"there is no group {text[:40]!a}") from None

@@ -9,18 +9,27 @@ from pathlib import Path
 from typing import Any, Final
 
 import click
+from click.core import ParameterSource
 
-from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, json_option, validate_name
+from ngramd.cli.parameters import (
+    DEFAULT_K,
+    LOOKUP_LEN,
+    WORKERS,
+    K,
+    json_option,
+    parse_name,
+    parsed_by,
+)
 from ngramd.cli.reports import format_figures
 from ngramd.integration.replay import engine
 from ngramd.integration.replay.errors import missing_extra
 from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER
 from ngramd.integration.replay.traces import RecordedRequest, read_trace
 from ngramd.shm import DraftOptions
-from ngramd.shm.control import is_running
-from ngramd.shm.launch import PRIVATE_WORKERS, PrivateDaemon
+from ngramd.shm.control import is_usable
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.options import DRAFTERS, TIES
+from ngramd.shm.private_daemon import PRIVATE_WORKERS, PrivateDaemon
 from ngramd.shm.segment import DEFAULT_NAME
 
 _DEFAULTS: Final = DraftOptions()
@@ -57,7 +66,7 @@ _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 @click.option(
     "--tokenizer", default=DEFAULT_TOKENIZER, help="For text: a hub name, a folder or a file."
 )
-@click.option("--name", callback=validate_name, help="Use the running daemon of this name.")
+@click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
 @click.option("--workers", type=WORKERS, help="Use a private daemon with this many workers.")
 @json_option
 def replay(
@@ -78,8 +87,7 @@ def replay(
 
     With neither --name nor --workers, it uses the default daemon if that runs, or a private one.
     """
-    if name and workers:
-        raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
+    name, workers = _choose_daemon(name, workers)
     try:
         settings = engine.ReplaySettings(DraftOptions(**draft_options), k, concurrency)
     except ValueError as error:
@@ -87,7 +95,7 @@ def replay(
     if tp > 1 and importlib.util.find_spec("torch") is None:
         raise missing_extra("torch", "torch", f"--tp {tp}")
     requests = read_trace(trace, tokenizer)
-    if not name and not workers and is_running(DEFAULT_NAME):
+    if not name and not workers and is_usable(DEFAULT_NAME):
         name = DEFAULT_NAME
     with _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
         figures = _replay_with_progress(daemon_name, tp, requests, settings)
@@ -106,6 +114,16 @@ def demo() -> None:
         f"\nWith these drafts, SmolLM2-135M-Instruct writes its {figures['tokens']} tokens in "
         f"{figures['steps']} forward passes.\nFor your own traffic, see `ngramd replay --help`."
     )
+
+
+def _choose_daemon(name: str | None, workers: int | None) -> tuple[str | None, int | None]:
+    """A flag beats a variable, and NGRAMD_NAME beats NGRAMD_WORKERS, which `start` also reads."""
+    source = click.get_current_context().get_parameter_source
+    if source("workers") is not ParameterSource.COMMANDLINE:
+        return name, workers
+    if source("name") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
+    return None, workers
 
 
 @contextlib.contextmanager

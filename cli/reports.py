@@ -1,13 +1,17 @@
 """Results as text for people."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
-from ngramd.shm.control import DaemonStatus
+from ngramd.shm.status import DaemonStatus, Traffic
+
+_TRAFFIC_HEADINGS = ("steps", "hits", "misses", "timeouts", "drafted", "accepted")
 
 
-def format_status(status: DaemonStatus) -> str:
-    state = "ready" if status.ready else "starting"
+def format_status(status: DaemonStatus, problems: list[str]) -> str:
+    health = f"not healthy ({'; '.join(problems)})" if problems else "healthy"
+    latency = ", ".join(f"{name} {us:.1f} us" for name, us in status.latency_us.items() if us)
     workers = _table(
         ("worker", "pid", "restarts", "requests", "memory", "drafts"),
         [
@@ -16,14 +20,19 @@ def format_status(status: DaemonStatus) -> str:
         ],
     )
     clients = _table(
-        ("client pid", "steps", "timeouts"),
-        [(client.pid, client.steps, client.timeouts) for client in status.clients],
+        ("client pid", *_TRAFFIC_HEADINGS),
+        [*((c.pid, *_traffic(c)) for c in status.clients), ("since start", *_traffic(status))],
     )
     return (
-        f"ngramd {status.name!r} is {state}: pid {status.pid}, up {status.uptime_s} s, "
-        f"segment {_mebibytes(status.segment_bytes)}\n\n{workers}\n\n"
-        f"{clients if status.clients else 'no clients'}"
+        f"ngramd {status.name!r} is {health}: pid {status.pid}, up {status.uptime_s} s\n"
+        f"memory: {_mebibytes(status.memory_bytes)} of {_mebibytes(status.memory_limit_bytes)}, "
+        f"and a segment of {_mebibytes(status.segment_bytes)}\n"
+        f"step latency: {latency or 'no steps yet'}\n\n{workers}\n\n{clients}"
     )
+
+
+def _traffic(traffic: Traffic) -> list[int]:
+    return [getattr(traffic, field.name) for field in fields(Traffic)]
 
 
 def format_figures(figures: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, validate_name
+from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, parse_name, parsed_by
 from ngramd.integration.shims.flags import engine_arguments
 from ngramd.integration.shims.generations import UnsupportedVllmError, installed_generation
 from ngramd.shm.options import DRAFTERS, TIES
@@ -14,7 +14,7 @@ from ngramd.shm.options import DRAFTERS, TIES
 
 @click.command("vllm-config")
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
-@click.option("--name", callback=validate_name, help="Use the running daemon of this name.")
+@click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
 @click.option("--drafter", type=click.Choice(DRAFTERS))
 @click.option("--prompt-lookup-min", type=LOOKUP_LEN, help="The shortest suffix to look up.")
 @click.option("--prompt-lookup-max", type=LOOKUP_LEN, help="The longest suffix to look up.")

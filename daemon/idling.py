@@ -3,7 +3,7 @@
 from typing import Final
 
 from ngramd.daemon.cores import is_crowded, step_aside
-from ngramd.daemon.serving import has_news
+from ngramd.daemon.serving import close_quiet_lanes, has_news
 from ngramd.daemon.state import WorkerState
 from ngramd.shm.doorbell import announce_nap, end_nap, note_cpu, sleep
 from ngramd.shm.layout import Doorbell
@@ -22,6 +22,9 @@ _MOVE_INTERVAL_NS: Final = 1_000_000
 def idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
     """Return when there may be work, or after NAP_NS_MAX."""
     now_ns = monotonic_ns()
+    if now_ns >= state.next_sweep_ns:
+        state.next_sweep_ns = now_ns + NAP_NS_MAX // 2
+        close_quiet_lanes(state, now_ns)
     if not is_crowded(state, last_seat, doorbell.cpu):
         state.short_naps = 0
     elif state.short_naps >= _SHORT_NAPS_BEFORE_MOVE and now_ns > state.next_move_ns:

@@ -5,6 +5,7 @@ from typing import Final
 from ngramd.shm.client.client import Client
 from ngramd.shm.client.placement import REQUESTS_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.layout import TrafficCounters
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment import Segment
 
@@ -16,7 +17,7 @@ _DEADLINE_MS: Final = 100
 
 class Probe:
     def __init__(self, name: str) -> None:
-        segment = Segment.attach(name, ready=False)
+        self._segment = segment = Segment.attach(name, ready=False)
         self._client = Client(segment, _DEADLINE_MS)
         batch = REQUESTS_BEFORE_SPILL * (segment.workers - 1) + 1  # It reaches the last worker.
         self._requests = [self._client.open(_PROMPT, _OPTIONS) for _ in range(batch)]
@@ -32,4 +33,12 @@ class Probe:
     def close(self) -> None:
         for request in self._requests:
             self._client.finish(request)
+        # No client but us is attached yet, and our drafts are no one's traffic.
+        control = self._segment.control
+        for seat in control.clients:
+            seat.traffic = TrafficCounters()
+            seat.latency_sum_ns = 0
+            seat.latency_buckets[:] = [0] * len(seat.latency_buckets)
+        for worker in control.workers:
+            worker.counters.drafts = 0
         self._client.close()

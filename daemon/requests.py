@@ -3,15 +3,18 @@
 from typing import Final
 
 from ngramd.daemon.ngram.drafter import wants_indexing
-from ngramd.daemon.ngram.index import drop_index, extend_index
+from ngramd.daemon.ngram.index import drop_index, extend_index, may_need_table
 from ngramd.daemon.state import ServedRequest, WorkerState
 from ngramd.shm.lane import LaneEnd, take_all
 from ngramd.shm.layout import WORD_BYTES, Control, WorkerCounters
+from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, struct_at, words
-from ngramd.shm.token_buffer import release, reserve
+from ngramd.shm.token_buffer import grown_size, release, reserve
 
 SLICE_LEN: Final = 64  # Tokens indexed between two looks at the lanes: about a microsecond.
+# Indexes stop at this much of the limit: without one a draft is slow, without a history empty.
+_INDEX_PERCENT_MAX: Final = 75
 
 
 @kernel
@@ -63,7 +66,12 @@ def index_slice(state: WorkerState) -> bool:
         cells = index.table.size
         stop_end = min(history.length, index.ends_indexed + SLICE_LEN)
         planned_len = max(history.length, request.prompt_len)
-        request.is_scan_only = not extend_index(index, words(history.span), stop_end, planned_len)
+        cells_max = cells
+        if may_need_table(index, SLICE_LEN):
+            cells_max += _spare_words(state, state.limits.memory_bytes * _INDEX_PERCENT_MAX // 100)
+        if not extend_index(index, words(history.span), stop_end, planned_len, cells_max):
+            request.is_scan_only = True
+            counters_of(state).memory_refusals += 1
         counters_of(state).memory_bytes += (index.table.size - cells) * WORD_BYTES
     if not _has_work(request):
         request.is_queued = False
@@ -92,11 +100,23 @@ def _enqueue(state: WorkerState, request: ServedRequest) -> None:
 @kernel
 def _grow_history(state: WorkerState, request: ServedRequest, length: int) -> None:
     size = request.history.span.size
-    if reserve(request.history, length):
+    fits = grown_size(length) - size <= _spare_words(state, state.limits.memory_bytes)
+    if fits and reserve(request.history, length):
+        request.is_scan_only = False  # A chance for the index to try again.
         counters_of(state).memory_bytes += (request.history.span.size - size) * WORD_BYTES
     else:
         _free(state, request)
         request.is_lost = True
+        counters_of(state).memory_refusals += 1
+
+
+@kernel
+def _spare_words(state: WorkerState, limit_bytes: int) -> int:
+    """Workers share the limit with no lock, so two that grow at once can pass it a little."""
+    blocks = struct_at(Control, state.control).workers
+    for worker in range(state.workers):
+        limit_bytes -= load_acquire(blocks[worker].counters, "memory_bytes")
+    return limit_bytes // WORD_BYTES
 
 
 @kernel

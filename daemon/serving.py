@@ -15,7 +15,13 @@ from ngramd.shm.lane import (
     take,
     wake_peer,
 )
-from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, LOOKUP_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.limits import (
+    CLIENTS_MAX,
+    DRAFT_LEN_MAX,
+    HISTORY_LEN_MAX,
+    LOOKUP_LEN_MAX,
+    REQUESTS_MAX,
+)
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import address_of, words
@@ -58,8 +64,23 @@ def serve_lane(state: WorkerState, seat: int) -> None:
     if epoch != lane.epoch:
         lane.epoch = epoch
         _start_over(state, seat, epoch)
-    elif not (poll(lane.end) and _serve_records(state, seat)):
+    elif not poll(lane.end):  # Also when the client is clearing its positions to start over.
         _start_over(state, seat, -epoch)
+    elif not _serve_records(state, seat):
+        counters_of(state).malformed_records += 1
+        _start_over(state, seat, -epoch)
+
+
+@kernel
+def close_quiet_lanes(state: WorkerState, now_ns: int) -> None:
+    """Free the requests of a frozen client. One that was only idle sends them again."""
+    for seat in range(CLIENTS_MAX):
+        lane = state.lanes[seat]
+        if lane.slots_used == 0 or lane.end.read != lane.read_at_sweep:
+            lane.read_at_sweep = lane.end.read
+            lane.quiet_since_ns = now_ns
+        elif now_ns - lane.quiet_since_ns > state.limits.idle_ns:
+            _start_over(state, seat, -lane.epoch)
 
 
 @kernel
@@ -67,7 +88,7 @@ def _start_over(state: WorkerState, seat: int, answer: int) -> None:
     lane = state.lanes[seat]
     for slot in range(lane.slots_used):
         close_request(state, state.requests[seat * REQUESTS_MAX + slot])
-    lane.slots_used = 0
+    lane.slots_used = lane.read_at_sweep = 0
     lane.is_open = answer > 0
     announce_epoch(lane.end, answer)
 

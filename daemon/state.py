@@ -17,6 +17,12 @@ CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 
 
 @struct
+class Limits(Struct):
+    memory_bytes: int  # For all workers together.
+    idle_ns: int  # A lane that is quiet for longer loses its requests.
+
+
+@struct
 class ServedRequest(Struct):
     is_open: bool
     is_lost: bool  # Memory for its history ran out, so its drafts are empty.
@@ -43,6 +49,8 @@ class ServedLane(Struct):
     is_open: bool
     slots_used: int  # No slot from here on was taken in this epoch.
     rhythm: Rhythm
+    read_at_sweep: int
+    quiet_since_ns: int
 
 
 @struct
@@ -50,6 +58,8 @@ class WorkerState(Struct):
     control: int  # The segment's address.
     number: int
     workers: int
+    limits: Limits
+    next_sweep_ns: int
     first_queued: int  # The addresses of ServedRequests, or 0.
     last_queued: int
     short_naps: int  # In a row.
@@ -62,13 +72,14 @@ class WorkerState(Struct):
     requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]
 
 
-def new_worker_state(segment: Segment, worker: int) -> WorkerState:
+def new_worker_state(segment: Segment, worker: int, limits: Limits) -> WorkerState:
     # An anonymous mapping, so that only the slots in use take memory.
     memory = mmap.mmap(-1, ctypes.sizeof(WorkerState), flags=mmap.MAP_PRIVATE)
     state = WorkerState.from_buffer(memory)
     state.control = segment.address
     state.number = worker
     state.workers = segment.workers
+    state.limits = limits
     for seat, lane in enumerate(state.lanes):
         lane.end = locate_lane_end(segment, worker, seat, as_worker=True)
     return state

@@ -9,20 +9,21 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Final
 
+from ngramd.daemon.child import Child
+from ngramd.daemon.host import default_memory_limit_bytes
 from ngramd.daemon.loop import compile_loop
 from ngramd.daemon.probe import Probe
+from ngramd.daemon.state import Limits
 from ngramd.daemon.worker import Worker
+from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.log import logger
 from ngramd.shm.seats import vacate_abandoned_seats
 from ngramd.shm.segment import Segment
 
 TICK_S: Final = 0.1
-SILENCE_S_MAX: Final = 5.0
 BOOT_TIMEOUT_S: Final = 30.0
-FAILED_BOOTS_MAX: Final = 5  # In a row, of one worker.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-logger = logging.getLogger("ngramd")
 
 
 def log_to(stream: IO[str] | None, name: str) -> None:
@@ -34,83 +35,76 @@ def log_to(stream: IO[str] | None, name: str) -> None:
 class Supervisor:
     """Runs a daemon in this process's main thread."""
 
-    def __init__(self, name: str, workers: int, owner_pid: int | None = None) -> None:
-        """With `owner_pid`, the daemon ends as soon as that process is no longer its parent."""
-        self._name = name
-        self._worker_count = workers
-        self._owner_pid = owner_pid
+    def __init__(self, config: DaemonConfig) -> None:
+        self._config = config
         self._workers: list[Worker] = []
-        self._failed_boots = [0] * workers
+        self._children: list[Child] = []  # The workers, and the exporter if there is one.
         self._is_signalled = False
 
     def run(self, on_ready: Callable[[], None]) -> None:
         """Return once asked to stop. Raise `DaemonError` if the daemon cannot run."""
+        config = self._config
         with self._signals_handled():
-            self._segment = Segment.create(self._name, self._worker_count)
+            self._segment = Segment.create(config.name, config.workers, config.group_id)
             try:
                 self._boot()
                 if not self._should_stop():
                     self._segment.control.header.ready = 1
                     on_ready()
                 while not self._should_stop():
-                    self._replace_dead_workers()
-                    self._kill_stalled_workers(elapsed_s=self._wait_for_event())
-                    self._reclaim_dead_clients()
+                    self._tend()
             finally:
-                self._stop_workers()
+                self._stop_children()
                 self._segment.unlink()
 
     def _boot(self) -> None:
+        config, segment = self._config, self._segment
+        _pin(config.cpus)  # The children inherit it.
+        if config.metrics_port is not None:
+            from ngramd.daemon.metrics import Exporter  # It is slow to import.
+
+            self._children.append(Exporter(segment, config.metrics_host, config.metrics_port))
+        memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
+        segment.control.header.memory_limit_bytes = memory_bytes
+        limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9))
         loop = compile_loop()  # Before the forks, so that no worker ever compiles.
         if self._should_stop():
             return
-        self._workers = [Worker(self._segment, n, loop) for n in range(self._worker_count)]
-        for worker in self._workers:
-            worker.start()
+        self._workers = [Worker(segment, n, loop, limits) for n in range(config.workers)]
+        self._children += self._workers
+        self._keep_children_running()
         # The probe also leaves the client's code in the cache, for the engines to load.
-        with contextlib.closing(Probe(self._name)) as probe:
+        with contextlib.closing(Probe(config.name)) as probe:
             deadline = time.monotonic() + BOOT_TIMEOUT_S
             while not probe.try_round_trip() and not self._should_stop():
                 if time.monotonic() > deadline:
                     raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
-                self._replace_dead_workers()
-                self._wait_for_event()
-        for worker in self._workers:  # They are idle, and the probe's drafts are no one's traffic.
-            worker.block.counters.drafts = 0
+                self._tend()
+        self._keep_children_running()
 
-    def _should_stop(self) -> bool:
-        is_orphaned = self._owner_pid is not None and os.getppid() != self._owner_pid
-        return self._is_signalled or is_orphaned or self._segment.control.header.stop_requested > 0
-
-    def _replace_dead_workers(self) -> None:
+    def _tend(self) -> None:
+        self._keep_children_running()
+        elapsed_s = self._wait_for_event()
         for worker in self._workers:
-            exit_code = worker.reap()
-            if exit_code is None:
-                continue
-            ending = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
-            failed_boots = 0 if worker.has_booted else self._failed_boots[worker.number] + 1
-            self._failed_boots[worker.number] = failed_boots
-            if failed_boots == FAILED_BOOTS_MAX:
-                raise DaemonError(f"worker {worker.number} cannot boot: it ends with {ending}")
-            logger.warning("worker %d ended with %s; starting another", worker.number, ending)
-            worker.block.restarts += 1
-            worker.start()
-
-    def _kill_stalled_workers(self, elapsed_s: float) -> None:
-        for worker in self._workers:
-            if worker.measure_silence(elapsed_s) > SILENCE_S_MAX:
-                logger.warning("worker %d is stalled; killing it", worker.number)
-                worker.kill()
-
-    def _reclaim_dead_clients(self) -> None:
+            worker.kill_if_stalled(elapsed_s)
+            worker.log_complaints()
         for pid in vacate_abandoned_seats(self._segment):
             logger.info("client %d died; its requests are freed", pid)
 
-    def _stop_workers(self) -> None:
-        for worker in self._workers:
-            worker.kill()
-        for worker in self._workers:
-            worker.reap(wait=True)
+    def _should_stop(self) -> bool:
+        is_orphaned = self._config.owner_pid not in (None, os.getppid())
+        return self._is_signalled or is_orphaned or self._segment.control.header.stop_requested > 0
+
+    def _keep_children_running(self) -> None:
+        self._segment.control.header.last_tick_unix_ms = time.time_ns() // 1_000_000
+        for child in self._children:
+            child.keep_running()
+
+    def _stop_children(self) -> None:
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.wait()
 
     def _wait_for_event(self) -> float:
         """Return the time waited, but at most a tick: a suspended host is no stalled worker."""
@@ -138,3 +132,12 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             os.close(write_fd)
             os.close(self._wakeup_fd)
+
+
+def _pin(cpus: list[int] | None) -> None:
+    if cpus is None:
+        return
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    if missing := set(cpus) - os.sched_getaffinity(0):
+        raise DaemonError(f"cannot run on CPU {min(missing)}: it is offline, or not in our cpuset")

@@ -1,79 +1,46 @@
 """Inspect and stop a daemon through its segment alone, so that hung workers don't matter."""
 
 import contextlib
+import ctypes
 import time
-from dataclasses import dataclass
 from typing import Final
 
-from ngramd.shm.errors import DaemonError, NotRunningError
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.layout import FUTEX_WAKE, RINGS_OFFSET, SYS_FUTEX
 from ngramd.shm.segment import POLL_S, Segment, remove_if_dead
+from ngramd.shm.status import DaemonStatus, take_status
 
 STOP_TIMEOUT_S: Final = 60.0  # A daemon that is still compiling finishes that first.
+PING_TIMEOUT_S: Final = 1.0
+_SUPERVISOR_SILENCE_S_MAX: Final = 2.0
 _HEADER_TIMEOUT_S: Final = 2.0
 
 
-@dataclass(frozen=True)
-class WorkerStatus:
-    pid: int
-    restarts: int
-    requests: int
-    unindexed_requests: int
-    memory_bytes: int
-    drafts: int
-
-
-@dataclass(frozen=True)
-class ClientStatus:
-    pid: int
-    steps: int
-    timeouts: int
-
-
-@dataclass(frozen=True)
-class DaemonStatus:
-    name: str
-    pid: int
-    ready: bool
-    uptime_s: int
-    segment_bytes: int
-    workers: list[WorkerStatus]
-    clients: list[ClientStatus]
-
-
-def is_running(name: str) -> bool:
+def is_usable(name: str) -> bool:
+    """Whether a daemon runs under `name` that this process could be a client of."""
     try:
-        _attach(name).close()
-    except NotRunningError:
+        with contextlib.closing(_attach(name)) as segment:
+            segment.check_trust()
+    except DaemonError:
         return False
     return True
 
 
 def read_status(name: str) -> DaemonStatus:
     with contextlib.closing(_attach(name)) as segment:
-        control = segment.control
-        return DaemonStatus(
-            name=name,
-            pid=control.header.pid,
-            ready=bool(control.header.ready),
-            uptime_s=int(time.time()) - control.header.started_unix_s,
-            segment_bytes=segment.geometry.segment_bytes,
-            workers=[
-                WorkerStatus(
-                    pid=block.pid,
-                    restarts=block.restarts,
-                    requests=block.counters.requests,
-                    unindexed_requests=block.counters.unindexed_requests,
-                    memory_bytes=block.counters.memory_bytes,
-                    drafts=block.counters.drafts,
-                )
-                for block in control.workers[: segment.workers]
-            ],
-            clients=[
-                ClientStatus(block.pid, block.steps, block.timeouts)
-                for block in control.clients
-                if block.pid
-            ],
-        )
+        return take_status(segment)
+
+
+def find_problems(name: str) -> list[str]:
+    """Why the daemon is not healthy. It takes up to PING_TIMEOUT_S."""
+    with contextlib.closing(_attach(name)) as segment:
+        header = segment.control.header
+        if not header.ready:
+            return ["it is still starting"]
+        problems = [f"worker {number} does not answer" for number in _silent_workers(segment)]
+        if time.time() - header.last_tick_unix_ms / 1000 > _SUPERVISOR_SILENCE_S_MAX:
+            problems.append("the supervisor has stalled")
+        return problems
 
 
 def stop_daemon(name: str) -> None:
@@ -91,6 +58,21 @@ def stop_daemon(name: str) -> None:
                 time.sleep(POLL_S)
     finally:
         remove_if_dead(name)
+
+
+def _silent_workers(segment: Segment) -> list[int]:
+    """Wake each worker until its heartbeat moves."""
+    blocks = segment.control.workers
+    silent = {number: blocks[number].counters.heartbeat for number in range(segment.workers)}
+    syscall = ctypes.CDLL(None).syscall
+    deadline = time.monotonic() + PING_TIMEOUT_S
+    while silent and time.monotonic() < deadline:
+        for number in silent:
+            word = ctypes.c_void_p(ctypes.addressof(blocks[number].doorbell) + RINGS_OFFSET)
+            syscall(SYS_FUTEX, word, FUTEX_WAKE, 1)
+        time.sleep(POLL_S)
+        silent = {n: beat for n, beat in silent.items() if blocks[n].counters.heartbeat == beat}
+    return list(silent)
 
 
 def _attach(name: str) -> Segment:

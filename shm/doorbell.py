@@ -4,15 +4,11 @@ Sleeper: `announce_nap`, look for work once more, `sleep`, `end_nap`. Waker: pub
 Each has a full fence between its store and its load, so at least one sees the other's store.
 """
 
-from typing import Final
-
-from ngramd.shm.layout import Doorbell
+from ngramd.shm.layout import RINGS_OFFSET, Doorbell
 from ngramd.shm.native.atomics import full_fence, increment, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import futex_wait, futex_wake, sched_getcpu
 from ngramd.shm.native.memory import address_of
-
-_RINGS_OFFSET: Final[int] = Doorbell.rings.offset  # type: ignore[attr-defined]
 
 
 @kernel
@@ -27,7 +23,7 @@ def announce_nap(doorbell: Doorbell) -> int:
 @kernel
 def sleep(doorbell: Doorbell, ticket: int, timeout_ns: int) -> None:
     """Returns at once if anyone has rung since the ticket was taken."""
-    futex_wait(address_of(doorbell) + _RINGS_OFFSET, ticket, timeout_ns)
+    futex_wait(address_of(doorbell) + RINGS_OFFSET, ticket, timeout_ns)
 
 
 @kernel
@@ -45,7 +41,7 @@ def wake(doorbell: Doorbell, nap_rung: int) -> int:
     nap: int = load_acquire(doorbell, "nap")
     if nap & 1 and nap != nap_rung:
         increment(doorbell, "rings")
-        futex_wake(address_of(doorbell) + _RINGS_OFFSET)
+        futex_wake(address_of(doorbell) + RINGS_OFFSET)
     return nap
 
 

@@ -1,51 +1,43 @@
 """Start a daemon in the background, as a subprocess: nothing of it is imported here."""
 
 import contextlib
+import dataclasses
+import json
 import os
-import secrets
 import select
 import subprocess
 import sys
-import weakref
-from typing import IO, Final
+from typing import IO, Final, TypeAlias
 
 from ngramd.shm.arguments import as_int_in_range
+from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.segment import START_TIMEOUT_S, check_name, remove_if_dead
 
+Process: TypeAlias = "subprocess.Popen[bytes]"
+
 READY: Final = "ready"
-PRIVATE_WORKERS: Final = 2
 _EXIT_TIMEOUT_S: Final = 5.0
 
 
-class PrivateDaemon:
-    """A daemon for this process alone. It ends when this process does, however that dies."""
-
-    def __init__(self, workers: int = PRIVATE_WORKERS) -> None:
-        self.name = f"private-{os.getpid()}-{secrets.token_hex(4)}"
-        process = launch(self.name, workers, owner_pid=os.getpid())
-        self.pid = process.pid
-        self._close = weakref.finalize(self, _end_if_owner, process, self.name, os.getpid())
-
-    def close(self) -> None:
-        self._close()
-
-    def __enter__(self) -> "PrivateDaemon":
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
-
-
-def launch(
-    name: str, workers: int, owner_pid: int = 0, log: IO[str] | int | None = None
-) -> "subprocess.Popen[bytes]":
+def launch(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
     """Return the supervisor once it is ready. It logs to `log`, or to our standard error."""
-    check_name(name)
-    workers = as_int_in_range(workers, "workers", 1, WORKERS_MAX)
-    process = subprocess.Popen(
-        [sys.executable, "-m", "ngramd.daemon", name, str(workers), str(owner_pid)],
+    process = spawn(config, log)
+    try:
+        await_ready(process, config.name)
+    except BaseException:
+        end(process, config.name)
+        raise
+    return process
+
+
+def spawn(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
+    check_name(config.name)
+    as_int_in_range(config.workers, "workers", 1, WORKERS_MAX)
+    settings = json.dumps(dataclasses.asdict(config), default=int)
+    return subprocess.Popen(
+        [sys.executable, "-m", "ngramd.daemon", settings],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=log,
@@ -58,15 +50,9 @@ def launch(
         # If our whole process group is killed, the daemon lives to remove its segment.
         start_new_session=True,
     )
-    try:
-        _await_ready(process, name)
-    except BaseException:
-        _end(process, name)
-        raise
-    return process
 
 
-def _await_ready(process: "subprocess.Popen[bytes]", name: str) -> None:
+def await_ready(process: Process, name: str) -> None:
     assert process.stdout is not None
     with process.stdout as reports:
         poller = select.poll()  # An engine may have more descriptors than select() takes.
@@ -78,12 +64,7 @@ def _await_ready(process: "subprocess.Popen[bytes]", name: str) -> None:
         raise DaemonError(report or f"daemon {name!r} ended with code {process.wait()} at start")
 
 
-def _end_if_owner(process: "subprocess.Popen[bytes]", name: str, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # A forked child that exits must not end its parent's daemon.
-        _end(process, name)
-
-
-def _end(process: "subprocess.Popen[bytes]", name: str) -> None:
+def end(process: Process, name: str) -> None:
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_TIMEOUT_S)

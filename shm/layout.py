@@ -5,8 +5,10 @@ The segment is one `Control` followed by every lane's two rings. Words with diff
 """
 
 import ctypes
+import platform
 from typing import Annotated, Final, NamedTuple
 
+from ngramd.shm.latency import BUCKETS
 from ngramd.shm.limits import CLIENTS_MAX, WORKERS_MAX
 from ngramd.shm.structs import Struct, struct
 
@@ -24,7 +26,7 @@ FIRST_CLIENT_LOCK_BYTE: Final = 1
 
 @struct
 class Header(Struct):
-    """The supervisor writes, before it sets `ready`."""
+    """The supervisor writes."""
 
     magic: int
     wire_version: int
@@ -32,7 +34,9 @@ class Header(Struct):
     pid: int
     workers: int
     started_unix_s: int
-    _pad0: Annotated[list[int], 10]
+    memory_limit_bytes: int
+    last_tick_unix_ms: int
+    _pad0: Annotated[list[int], 8]
     stop_requested: int  # `ngramd stop` writes. Unlike a signal, this crosses containers.
     _pad1: Annotated[list[int], 15]
 
@@ -48,6 +52,13 @@ class Doorbell(Struct):
     _pad1: Annotated[list[int], 15]
 
 
+RINGS_OFFSET: Final[int] = Doorbell.rings.offset  # type: ignore[attr-defined]
+SYS_FUTEX: Final = 98 if platform.machine() == "aarch64" else 202
+# Not the private operations: the sleeper and the waker are different processes.
+FUTEX_WAIT: Final = 0
+FUTEX_WAKE: Final = 1
+
+
 @struct
 class WorkerCounters(Struct):
     """The worker writes."""
@@ -57,7 +68,9 @@ class WorkerCounters(Struct):
     memory_bytes: int  # Histories and indexes, now.
     unindexed_requests: int  # Waiting for the indexer now.
     drafts: int  # Ever made, empty ones too.
-    _pad: Annotated[list[int], 11]
+    memory_refusals: int
+    malformed_records: int
+    _pad: Annotated[list[int], 9]
 
 
 @struct
@@ -72,14 +85,31 @@ class WorkerBlock(Struct):
 
 
 @struct
+class TrafficCounters(Struct):
+    """See `status.Traffic`."""
+
+    steps: int
+    hits: int
+    misses: int
+    timeouts: int
+    drafted_tokens: int
+    accepted_tokens: int
+
+
+@struct
 class ClientBlock(Struct):
-    """Whoever holds this client's lock byte writes, here and in its side of its lanes."""
+    """Whoever holds this seat's lock byte writes, here and in its side of its lanes.
+
+    The counts go on from one client to the next, so that the daemon's totals never fall.
+    """
 
     doorbell: Doorbell
     pid: int  # 0 when no client is attached.
-    steps: int
-    timeouts: int  # Steps in which a draft was not there in time.
-    _pad: Annotated[list[int], 13]
+    latency_sum_ns: int
+    traffic: TrafficCounters
+    traffic_before: TrafficCounters  # When this client attached.
+    _pad: Annotated[list[int], 2]
+    latency_buckets: Annotated[list[int], BUCKETS]
 
 
 @struct

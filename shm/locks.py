@@ -38,6 +38,9 @@ class ByteLocks:
         found = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _flock(fcntl.F_WRLCK, byte))
         return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
+    def fileno(self) -> int:
+        return self._fd
+
     def stat(self) -> os.stat_result:
         return os.fstat(self._fd)
 

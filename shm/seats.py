@@ -12,7 +12,7 @@ def take_seat(segment: Segment) -> int:
     for seat in range(CLIENTS_MAX):
         if segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + seat):
             block = segment.control.clients[seat]
-            block.steps = block.timeouts = 0
+            block.traffic_before = block.traffic
             block.pid = os.getpid()
             return seat
     raise DaemonError(f"daemon {segment.name!r} already has {CLIENTS_MAX} clients, its limit")

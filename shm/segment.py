@@ -38,10 +38,11 @@ class Segment:
         self.control = Control.from_buffer(memory)
 
     @classmethod
-    def create(cls, name: str, workers: int) -> "Segment":
+    def create(cls, name: str, workers: int, group_id: int | None = None) -> "Segment":
         """Become the supervisor of `name`, in place of a dead one if need be."""
         locks = _claim_name(name)
         try:
+            _set_access(locks.fileno(), group_id)
             size = Geometry.for_workers(workers).segment_bytes
             segment = cls(name, locks, _map(name, locks, reserve_bytes=size), workers)
         except BaseException:
@@ -83,6 +84,13 @@ class Segment:
     def address(self) -> int:
         return ctypes.addressof(self.control)
 
+    def check_trust(self) -> None:
+        """For a client: whoever made the segment will see its tokens."""
+        found = self.locks.stat()
+        is_shared_with_us = found.st_mode & 0o077 == 0o060 and found.st_gid in _own_groups()
+        if found.st_uid not in (0, os.geteuid()) and not is_shared_with_us:
+            raise _foreign(self.name, found.st_uid)
+
     def is_supervised(self) -> bool:
         return self.locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE)
 
@@ -116,6 +124,10 @@ def remove_if_dead(name: str) -> bool:
     except NotRunningError:
         return True
     with contextlib.closing(locks):
+        if locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
+            return False
+        if locks.stat().st_uid != os.geteuid():
+            raise _foreign(name, locks.stat().st_uid)
         if not locks.try_lock(SUPERVISOR_LOCK_BYTE):
             return False
         _unlink(name, locks)
@@ -164,8 +176,23 @@ def _open(name: str, flags: int = 0) -> int:
         raise _not_running(name) from None
     except posix_ipc.PermissionsError:
         raise DaemonError(
-            f"no permission to open /dev/shm{_file_name(name)}: run as the daemon's user"
+            f"no permission to open /dev/shm{_file_name(name)}, which is another user's. Run as "
+            "that user, join the daemon's --group, or choose another name."
         ) from None
+    except (OSError, ValueError) as error:  # Such as a link or a folder under the name.
+        raise DaemonError(f"cannot open /dev/shm{_file_name(name)}: {error}") from None
+
+
+def _set_access(fd: int, group_id: int | None) -> None:
+    try:
+        os.fchown(fd, -1, -1 if group_id is None else group_id)
+    except PermissionError:
+        raise DaemonError(f"cannot share the segment: not a member of group {group_id}") from None
+    os.fchmod(fd, 0o600 if group_id is None else 0o660)  # Whatever the umask is.
+
+
+def _own_groups() -> list[int]:
+    return [os.getegid(), *os.getgroups()]
 
 
 def _map(name: str, locks: ByteLocks, reserve_bytes: int = 0) -> mmap.mmap:
@@ -200,6 +227,13 @@ def _check_header(name: str, header: Header) -> None:
         )
     if header.magic != MAGIC or not 1 <= header.workers <= WORKERS_MAX:
         raise DaemonError(f"/dev/shm{_file_name(name)} is damaged, or is not ngramd's")
+
+
+def _foreign(name: str, owner: int) -> DaemonError:
+    return DaemonError(
+        f"/dev/shm{_file_name(name)} belongs to another user (uid {owner}), and is not shared with "
+        "this one through --group. Remove it, or choose another name."
+    )
 
 
 def _not_running(name: str) -> NotRunningError:

@@ -29,8 +29,13 @@ def reserve(buffer: TokenBuffer, length: int) -> bool:
 
 
 @kernel
+def grown_size(length: int) -> int:
+    return length + length // 8 + _HEADROOM_WORDS
+
+
+@kernel
 def _grow(buffer: TokenBuffer, length: int) -> bool:
-    size = length + length // 8 + _HEADROOM_WORDS
+    size = grown_size(length)
     block = buffer.span.address - _GUARD_BYTES if buffer.span.address else 0
     block = realloc(block, size * WORD_BYTES + 2 * _GUARD_BYTES)
     if block == 0:

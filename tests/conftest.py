@@ -6,11 +6,13 @@ import psutil
 import pytest
 
 from ngramd.shm import Client
-from ngramd.shm.launch import PrivateDaemon, launch
+from ngramd.shm.config import DaemonConfig
+from ngramd.shm.launch import launch
+from ngramd.shm.private_daemon import PrivateDaemon
 from ngramd.shm.segment import remove_if_dead
 from tests.processes import segments, unique_name, wait_until
 
-_RUN_MARKER = "NGRAMD_TEST_RUN"
+_RUN_MARKER = "TEST_RUN_OF_NGRAMD"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,8 +58,8 @@ def start_daemon(name):
     """Starts daemons called `name`, which the test may break."""
     supervisors = []
 
-    def start(workers):
-        supervisors.append(launch(name, workers, owner_pid=os.getpid()))
+    def start(workers, **settings):
+        supervisors.append(launch(DaemonConfig(name, workers, owner_pid=os.getpid(), **settings)))
         return supervisors[-1]
 
     yield start

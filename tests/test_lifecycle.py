@@ -114,7 +114,7 @@ def test_no_segment_exceeds_16_mebibytes():
 def test_a_private_daemon_ends_with_its_owner_and_not_with_its_thread(ending):
     program = f"""
 import concurrent.futures, os, sys
-from ngramd.shm.launch import PrivateDaemon
+from ngramd.shm.private_daemon import PrivateDaemon
 with concurrent.futures.ThreadPoolExecutor() as pool:
     daemon = pool.submit(PrivateDaemon).result()
 print(daemon.name, flush=True)

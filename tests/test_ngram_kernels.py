@@ -24,7 +24,7 @@ def _run(address, tokens, lengths, stop_ends):
     starts = np.empty_like(lengths)
     for step in range(len(lengths)):
         while index.ends_indexed < stop_ends[step]:
-            extend_index(index, tokens, stop_ends[step], lengths[step])
+            extend_index(index, tokens, stop_ends[step], lengths[step], 1 << 30)
         starts[step] = find_continuation(index, tokens, lengths[step])
     entries = int(index.table.size * 0.6) - index.entries_left
     drop_index(index)

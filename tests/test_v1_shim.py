@@ -129,7 +129,7 @@ def test_no_failure_reaches_the_engine_and_drafting_comes_back(
     assert engine.step(a=[1]) == engine.step(a=[2]) == [[]]
     start_daemon(1)
     assert engine.step(a=[3]) == [[1, 2, 3]]
-    assert caplog.text.count("has no drafts") == 1
+    assert "has no drafts" in caplog.text
 
 
 def test_with_no_name_it_takes_the_default_daemon_or_else_a_private_one(

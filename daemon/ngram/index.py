@@ -86,7 +86,9 @@ def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
 
 
 @kernel
-def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: int) -> bool:
+def extend_index(
+    index: Index, tokens: Int32Array, stop_end: int, planned_len: int, cells_max: int
+) -> bool:
     """Work towards having every end below `stop_end` indexed. False if memory ran out.
 
     A full table is replaced by an empty, larger one, and scanning covers the gap until it is
@@ -99,9 +101,15 @@ def extend_index(index: Index, tokens: Int32Array, stop_end: int, planned_len: i
         return True
     first_end = max(index.ends_indexed, index.len_min)
     if first_end < stop_end and not _insert_ends(index, tokens, first_end, stop_end):
-        return _replace_table(index, planned_len)
+        return _replace_table(index, planned_len, cells_max)
     index.ends_indexed = stop_end
     return True
+
+
+@kernel
+def may_need_table(index: Index, ends: int) -> bool:
+    """Whether indexing this many more ends could fill the table."""
+    return index.entries_left < (ends + 1) * _hops_max(index)
 
 
 @kernel
@@ -112,11 +120,11 @@ def drop_index(index: Index) -> None:
 
 
 @kernel
-def _replace_table(index: Index, planned_len: int) -> bool:
+def _replace_table(index: Index, planned_len: int, cells_max: int) -> bool:
     cells = int(_CELLS_PER_TOKEN * (planned_len + _hops_max(index)))
     cells = max(cells, index.table.size + index.table.size // 4)
     drop_index(index)
-    index.table.address = malloc(cells * WORD_BYTES)
+    index.table.address = malloc(cells * WORD_BYTES) if cells <= cells_max else 0
     if index.table.address == 0:
         return False
     index.table.size = cells

@@ -1,9 +1,8 @@
 """What both shims do: attach on TP rank 0, draft without ever raising, and broadcast."""
 
 import dataclasses
-import time
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,13 +12,11 @@ from ngramd.integration.connection import Connection
 from ngramd.integration.shims.options import ShimOptions
 from ngramd.integration.shims.tracker import RequestTracker, Step, logger
 from ngramd.shm import DaemonError
-from ngramd.shm.control import is_running
+from ngramd.shm.control import is_usable
 from ngramd.shm.segment import DEFAULT_NAME
 
 if TYPE_CHECKING:
     from ngramd.shm import Drafts
-
-_LOG_INTERVAL_S: Final = 60.0
 
 
 class ShimCore:
@@ -38,7 +35,6 @@ class ShimCore:
         self._broadcast = DraftBroadcast(group, batch_max, self.k_max, device)
         self._connection: Connection | None = None
         self._tracker: RequestTracker | None = None
-        self._next_log_s = 0.0
         with self._broadcast.shared_failure():
             if self._broadcast.is_leader:
                 draft_options = dataclasses.replace(
@@ -93,14 +89,12 @@ class ShimCore:
         except Exception as error:
             if not isinstance(error, DaemonError):  # Then the step's tokens may not have arrived.
                 self._tracker.finish_all()
-            if time.monotonic() >= self._next_log_s:
-                self._next_log_s = time.monotonic() + _LOG_INTERVAL_S
-                logger.exception("ngramd has no drafts for this step")
+            logger.exception("ngramd has no drafts for this step")
             return [], None
 
 
 def _connect(options: ShimOptions) -> Connection:
-    name = options.name or (DEFAULT_NAME if is_running(DEFAULT_NAME) else None)
+    name = options.name or (DEFAULT_NAME if is_usable(DEFAULT_NAME) else None)
     connection = Connection(name, options.workers, options.deadline_ms)
     how = "attached to the running" if name else "started a private"
     logger.info("ngramd %s daemon %r", how, connection.daemon_name)

@@ -8,8 +8,8 @@ from typing import Any, Final
 from ngramd.integration.shims.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
-from ngramd.shm.launch import PRIVATE_WORKERS
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, WORKERS_MAX
+from ngramd.shm.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.segment import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")

@@ -1,15 +1,15 @@
 """Keep the daemon's histories equal to vLLM's, whatever vLLM does to its requests."""
 
-import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ngramd.shm import DraftOptions
+from ngramd.shm.log import rate_limited_logger
 
 if TYPE_CHECKING:
     from ngramd.shm import Client, Drafts
 
-logger = logging.getLogger("vllm.ngramd")  # Under vLLM's logger, to share its handler and level.
+logger = rate_limited_logger("vllm.ngramd")  # Under vLLM's, to share its handler and level.
 
 
 class Step(NamedTuple):

@@ -1,7 +1,6 @@
 """Tie a client's state to a daemon's segment, and to the next daemon's if that one goes."""
 
 import ctypes
-import logging
 import mmap
 import os
 import time
@@ -13,14 +12,15 @@ from ngramd.shm.client.placement import Placement
 from ngramd.shm.client.state import CLOSED, ClientState, Lane
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.lane import locate_lane_end
+from ngramd.shm.log import logger
 from ngramd.shm.seats import take_seat, vacate_seat
 from ngramd.shm.segment import Segment
 
 LIVENESS_CHECK_S: Final = 0.2
+STUCK_S: Final = 1.0
 HANDSHAKE_TIMEOUT_S: Final = 0.25
 _HANDSHAKE_POLL_S: Final = 0.0002
 
-logger = logging.getLogger("ngramd")
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 
 
@@ -33,7 +33,10 @@ class Attachment:
         self.address = ctypes.addressof(self.state)
         self._next_check_s = 0.0
         self._is_daemon_alive = True
+        self._next_stuck_check_s = 0.0
+        self._positions: dict[int, tuple[int, ...]] = {}
         self._sit_down(segment)
+        segment.prefault()  # Not on moving to a new daemon, which happens inside a step.
         _attachments.add(self)
 
     def await_lanes(self) -> None:
@@ -58,6 +61,20 @@ class Attachment:
             if not self._is_daemon_alive:
                 logger.warning("daemon %r is gone: no drafts until it is back", self.segment.name)
         return self._is_daemon_alive
+
+    def restart_stuck_lanes(self) -> None:
+        """Whatever was written over a lane, a new epoch mends it. Call while drafts are late."""
+        now_s = time.monotonic()
+        if now_s < self._next_stuck_check_s:
+            return
+        self._next_stuck_check_s = now_s + STUCK_S
+        former, self._positions = self._positions, {}
+        for worker, lane in enumerate(self.state.lanes[: self.segment.workers]):
+            if lane.is_behind or lane.rows_awaited:
+                self._positions[worker] = (lane.epoch, lane.end.read, lane.end.written)
+                lane.is_stuck = self._positions[worker] == former.get(worker)
+                if self._is_daemon_alive and (lane.is_behind or lane.is_stuck):
+                    logger.warning("worker %d of daemon %r is late", worker, self.segment.name)
 
     def try_reattach(self) -> bool:
         """Move to a new daemon of the same name, if one is ready. Call only between steps."""
@@ -84,9 +101,9 @@ class Attachment:
             self.entries.free_memory(self.address)
 
     def _sit_down(self, segment: Segment) -> None:
+        segment.check_trust()
         self._seat = take_seat(segment)
         self.segment = segment
-        segment.prefault()
         state = self.state
         state.block = ctypes.addressof(segment.control.clients[self._seat])
         state.workers = segment.workers

@@ -31,6 +31,7 @@ Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
 
 PATIENCE_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
+_OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it takes time.
 _NAP_NS_MAX: Final = int(LIVENESS_CHECK_S * 1e9)
 _DEFAULT_OPTIONS: Final = DraftOptions()
 
@@ -51,7 +52,7 @@ class Client:
         self._collect = attachment.entries.collect
         self._state.is_patient = deadline_ms is None
         wait_ms = PATIENCE_S * 1000 if deadline_ms is None else deadline_ms
-        self._state.wait_ns_max = int(wait_ms * 1e6)
+        self._state.wait_ns_max = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
         compile_unpack()
         attachment.await_lanes()
 
@@ -112,7 +113,7 @@ class Client:
             self._convert_and_submit(requests, new_tokens, k)
 
     def collect(self) -> Drafts:
-        """The second half of `propose`. The deadline counts from this call."""
+        """The second half of `propose`. Time between the halves is not part of the deadline."""
         return Drafts(self._collect_slowly(self._collect(self._address)))
 
     def finish(self, request: int) -> None:
@@ -183,6 +184,7 @@ class Client:
             packed = self._sleep_until_collected()
         if state.rows_missed:
             is_alive = attachment.is_daemon_alive()
+            attachment.restart_stuck_lanes()
             has_moved = not is_alive and attachment.try_reattach()
             if state.is_patient and has_moved and (repeated := self._repeat_step()):
                 return repeated
@@ -199,6 +201,7 @@ class Client:
                     state.deadline_ns = time.monotonic_ns()
                 elif state.nap_ns:
                     attachment.nap(min(state.nap_ns, _NAP_NS_MAX))
+                    attachment.restart_stuck_lanes()
                 if (packed := self._collect(self._address)) is not None:
                     return packed
         except BaseException:  # Such as Ctrl-C. End the step, so that the next one can begin.

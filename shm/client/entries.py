@@ -24,7 +24,7 @@ from ngramd.shm.native.cpython import (
     read_int,
     to_object,
 )
-from ngramd.shm.native.libc import memmove
+from ngramd.shm.native.libc import memmove, monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.token_buffer import TokenBuffer, release, reserve
 
@@ -32,11 +32,13 @@ from ngramd.shm.token_buffer import TokenBuffer, release, reserve
 def submit(address: int, handles: Any, new_tokens: Any, k: Any) -> int:
     """Return ACCEPTED, or one of `intake`'s refusals."""
     state = struct_at(ClientState, address)
+    began_ns = monotonic_ns()
     verdict = take_step(
         state, from_object(handles), from_object(new_tokens), read_int(from_object(k))
     )
     if verdict == ACCEPTED:
         begin_step(state)
+        state.submit_ns = monotonic_ns() - began_ns
     return verdict
 
 
@@ -88,7 +90,7 @@ def sync_slot(address: int, slot: int) -> None:
     if request.handle == 0:
         if request.epoch:
             request.finish_owed |= 1 << request.worker
-        request.epoch = request.sent = 0
+        request.epoch = request.sent = request.draft_len = 0
         release(request.history)
         release(request.stop_tokens)
     add_to_backlog(lane, slot)

@@ -52,6 +52,7 @@ def take_step(state: ClientState, handles: int, new_tokens: int, k: int) -> int:
     state.step += 1
     state.batch = list_size(handles)
     state.k = k
+    state.accepted_tokens = 0
     if is_list(new_tokens):
         if list_size(new_tokens) != state.batch:
             return UNCOMMON_FORM
@@ -80,9 +81,10 @@ def _take_rows(state: ClientState, handles: int, lists: int) -> int:
             return REPEATED_HANDLE
         request.last_step = state.step
         if lists:
-            count = _stage_list(request, list_item(lists, index))
+            count = _stage_list(state, request, list_item(lists, index))
         else:
-            count = _stage_array_row(request, state.array, index)
+            count = _stage_array_row(state, request, index)
+        request.draft_len = 0
         if count < 0:
             return -count
         row = state.rows[index]
@@ -98,51 +100,57 @@ def _take_rows(state: ClientState, handles: int, lists: int) -> int:
 
 
 @kernel
-def _stage_list(request: Request, tokens: int) -> int:
+def _stage_list(state: ClientState, request: Request, tokens: int) -> int:
     """Put a row just past the history's end. Return its length, or minus a refusal."""
     if not is_list(tokens):
         return -UNCOMMON_FORM
     count: int = list_size(tokens)
     while count and read_int(list_item(tokens, count - 1)) == PADDING:
         count -= 1
-    verdict = _make_room(request.history, count)
+    verdict = _make_room(request.history, count, state.k)
     for index in range(count):
         if verdict != ACCEPTED:
             break
-        verdict = _stage_token(request.history, index, read_int(list_item(tokens, index)))
+        verdict = _stage_token(state, request, index, read_int(list_item(tokens, index)))
     return count if verdict == ACCEPTED else -verdict
 
 
 @kernel
-def _stage_array_row(request: Request, array: PyBuffer, row: int) -> int:
+def _stage_array_row(state: ClientState, request: Request, row: int) -> int:
     """As `_stage_list`."""
+    array = state.array
     first = array.data + row * read_at(np.int64, array.strides)
     stride = read_at(np.int64, array.strides + 8)
     count: int = read_at(np.int64, array.shape + 8)
     while count and _read_item(array, first + (count - 1) * stride) == PADDING:
         count -= 1
-    verdict = _make_room(request.history, count)
+    verdict = _make_room(request.history, count, state.k)
     for index in range(count):
         if verdict != ACCEPTED:
             break
-        verdict = _stage_token(request.history, index, _read_item(array, first + index * stride))
+        verdict = _stage_token(state, request, index, _read_item(array, first + index * stride))
     return count if verdict == ACCEPTED else -verdict
 
 
 @kernel
-def _make_room(history: TokenBuffer, count: int) -> int:
+def _make_room(history: TokenBuffer, count: int, k: int) -> int:
     if history.length + count > HISTORY_LEN_MAX:
         return HISTORY_TOO_LONG
-    return ACCEPTED if reserve(history, history.length + count) else OUT_OF_MEMORY
+    return ACCEPTED if reserve(history, history.length + count + k) else OUT_OF_MEMORY
 
 
 @kernel
-def _stage_token(history: TokenBuffer, index: int, token: int) -> int:
+def _stage_token(state: ClientState, request: Request, index: int, token: int) -> int:
     if not TOKEN_MIN <= token <= TOKEN_MAX:
         return UNCOMMON_FORM
     if token == PADDING:
         return TOKEN_AFTER_PADDING
-    words(history.span)[history.length + index] = token
+    tokens, position = words(request.history.span), request.history.length + index
+    if index < request.draft_len and tokens[position] == token:
+        state.accepted_tokens += 1
+    else:
+        request.draft_len = 0
+    tokens[position] = token
     return ACCEPTED
 
 

@@ -54,10 +54,12 @@ def _store_draft(state: ClientState, lane: Lane, index: int, count: int) -> None
         if not 0 <= token < request.vocab_size:
             break
         packed[first + length] = token
+        words(request.history.span)[request.history.length + length] = token
         length += 1
         if _is_stop_token(request, token):
             break
     packed[PACKED_HEADER_WORDS + index] = length
+    request.draft_len = length
 
 
 @kernel

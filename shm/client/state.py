@@ -26,7 +26,8 @@ class Request(Struct):
     handle: int  # 0 when the slot is free.
     worker: int
     last_step: int
-    history: TokenBuffer
+    history: TokenBuffer  # Its latest draft lies just past its end, to count what is accepted.
+    draft_len: int
     epoch: int  # The lane's when OPEN was sent. Under any other, the worker knows nothing.
     sent: int  # Tokens of the history that were sent under that epoch.
     max_model_len: int
@@ -54,6 +55,7 @@ class Lane(Struct):
     end: LaneEnd
     epoch: int  # 0 until the lane is first used.
     is_open: bool  # The worker has agreed to the epoch.
+    is_stuck: bool  # Nothing has moved for so long that it should start over.
     is_behind: bool  # It missed a deadline, and is sent nothing until it has caught up.
     first_row: int
     last_row: int
@@ -80,7 +82,10 @@ class ClientState(Struct):
     k: int
     rows_awaited: int
     rows_missed: int
-    deadline_ns: int  # 0 until the step has to wait.
+    accepted_tokens: int
+    submit_ns: int  # Spent in `submit`.
+    began_ns: int  # As if `collect` had come straight after `submit`. 0 until it comes.
+    deadline_ns: int
     nap_ticket: int
     nap_ns: int
     refused_row: int

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ngramd.shm.client.counting import count_step
 from ngramd.shm.client.epochs import reset_lane, sync_lane
 from ngramd.shm.client.receiving import receive_drafts, stop_awaiting
 from ngramd.shm.client.sending import (
@@ -29,7 +30,7 @@ GIL_HOLD_NS_MAX: Final = 1_000_000
 @kernel
 def begin_step(state: ClientState) -> None:
     state.phase = SUBMITTED
-    state.deadline_ns = 0
+    state.began_ns = 0
     state.rows_missed = 0
     state.rows_awaited = state.batch
     state.cpu = note_cpu(struct_at(ClientBlock, state.block).doorbell)
@@ -57,8 +58,9 @@ def await_drafts(state: ClientState) -> bool:
         state.cpu = note_cpu(doorbell)
         state.nap_ns = 0
     began_ns = progress_ns = monotonic_ns()
-    if state.deadline_ns == 0:
-        state.deadline_ns = began_ns + state.wait_ns_max
+    if state.began_ns == 0:
+        state.began_ns = began_ns - state.submit_ns
+        state.deadline_ns = state.began_ns + state.wait_ns_max
     is_nap_announced = False
     while True:
         progressed = False
@@ -98,9 +100,7 @@ def end_step(state: ClientState) -> None:
             _give_up_on(state, lane)
         if lane.backlog_start < lane.backlog_stop:
             send_backlog(state, worker)
-    block = struct_at(ClientBlock, state.block)
-    block.steps += 1
-    block.timeouts += state.rows_missed > 0
+    count_step(state, monotonic_ns() - state.began_ns)
     state.phase = IDLE
 
 

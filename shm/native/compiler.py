@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import logging
 import os
 import pickle
 from collections.abc import Callable
@@ -14,13 +13,13 @@ import numba
 from numba.core import config, types
 from numba.extending import intrinsic, register_jitable
 
+from ngramd.shm.log import logger
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # Without its runtime numba counts no references and allocates nothing behind our back.
 _OPTIONS: Final = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SHM_FOLDER: Final = Path(__file__).parents[1]
-
-logger = logging.getLogger("ngramd")
 
 
 def kernel(function: FunctionT) -> FunctionT:

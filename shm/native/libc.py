@@ -1,20 +1,16 @@
 """The C library calls that compiled code makes. Pointers are passed as int64 addresses."""
 
-import platform
 import time
 from typing import Any, Final
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
+from ngramd.shm.layout import FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.structs import Struct, struct
 
-_SYS_FUTEX: Final = 98 if platform.machine() == "aarch64" else 202
-# Not the private operations: the sleeper and the waker are different processes.
-_FUTEX_WAIT: Final = 0
-_FUTEX_WAKE: Final = 1
 _CLOCK_MONOTONIC: Final = time.CLOCK_MONOTONIC
 _NS_PER_S: Final = 1_000_000_000
 
@@ -68,9 +64,9 @@ def futex_wait(word_address: int, expected: int, timeout_ns: int) -> None:
     timeout = struct_at(_Timespec, address)
     timeout.seconds = timeout_ns // _NS_PER_S
     timeout.nanoseconds = timeout_ns % _NS_PER_S
-    _syscall(_SYS_FUTEX, word_address, _FUTEX_WAIT, expected & 0xFFFFFFFF, address)
+    _syscall(SYS_FUTEX, word_address, FUTEX_WAIT, expected & 0xFFFFFFFF, address)
 
 
 @kernel
 def futex_wake(word_address: int) -> None:
-    _syscall(_SYS_FUTEX, word_address, _FUTEX_WAKE, 1, 0)
+    _syscall(SYS_FUTEX, word_address, FUTEX_WAKE, 1, 0)

@@ -1,0 +1,22 @@
+"""How a daemon is to run."""
+
+from dataclasses import dataclass
+from typing import Final
+
+DEFAULT_IDLE_TIMEOUT_S: Final = 60
+DEFAULT_METRICS_HOST: Final = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class DaemonConfig:
+    """Plain values only: a background daemon gets this as JSON."""
+
+    name: str
+    workers: int
+    cpus: list[int] | None = None
+    group_id: int | None = None
+    memory_limit_bytes: int | None = None  # None: follow the host's memory.
+    idle_timeout_s: int = DEFAULT_IDLE_TIMEOUT_S
+    metrics_host: str = DEFAULT_METRICS_HOST
+    metrics_port: int | None = None
+    owner_pid: int | None = None  # The daemon ends once this process is no longer its parent.
