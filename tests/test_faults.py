@@ -169,6 +169,50 @@ print(client.propose([request], [[1]], 8).tolist(), len(read_status({daemon.name
     assert drafts == "[[2, 3, 1]] 1"
 
 
+@pytest.mark.parametrize("deadline_ms", [5, None])
+@pytest.mark.parametrize("word", ["client.epoch", "client.tail", "worker.epoch", "worker.head"])
+def test_a_lane_that_a_stray_write_has_wedged_starts_over(name, start_daemon, word, deadline_ms):
+    start_daemon(1)
+    lane = Segment.attach(name).control.lanes[lane_number(0, 0)]
+    with Client.connect(name, deadline_ms) as client:
+        request = client.open([1, 2, 1], ANY_MATCH)
+        wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
+        freeze(worker_pids(name)[0])
+        tail = lane.client.tail
+        client.submit([request], [[]], 1)
+        side, field = word.split(".")
+        setattr(getattr(lane, side), field, tail)  # As a tail, it hides the ask.
+        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        client.collect()
+        wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
+
+
+def test_clients_killed_at_random_points_disturb_no_other(name, start_daemon):
+    start_daemon(1)
+    program = f"""
+import os, random, signal
+from ngramd.shm import Client
+Client.connect({name!r}).close()
+for seed in range(100):  # More than there are seats.
+    if os.fork() == 0:
+        signal.setitimer(signal.ITIMER_REAL, random.Random(seed).uniform(0.0001, 0.02))
+        client = Client.connect({name!r}, None)
+        while True:
+            request = client.open(list(range(20_000)))
+            client.propose([request], [[1]], 4)
+            client.finish(request)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGALRM
+"""
+    with Client.connect(name, deadline_ms=None) as client:
+        traffic = Traffic(client, seed=7, open_requests=3, prompt_lens=SHORT_PROMPTS)
+        with subprocess.Popen([sys.executable, "-c", program]) as killer:
+            while killer.poll() is None:
+                traffic.check_steps(30)
+    assert killer.returncode == 0
+    wait_until(lambda: read_status(name).memory_bytes == len(read_status(name).clients) == 0)
+    assert read_status(name).restarts == 0
+
+
 def test_garbage_in_a_lane_crashes_no_worker_and_no_other_client(name, start_daemon):
     start_daemon(1)
     rng = random.Random(5)

@@ -14,19 +14,15 @@ from ngramd.shm import Client, DaemonError
 from ngramd.shm.control import read_status
 from ngramd.shm.layout import Geometry
 from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.private_daemon import PrivateDaemon
 from ngramd.shm.segment import Segment
 from tests.processes import NGRAMD, ROOT, freeze, has_ended, ngramd, run, segments, wait_until
-from tests.traffic import Traffic
+from tests.traffic import Traffic, check_it_drafts
 
 
 def all_pids(name):
     status = read_status(name)
     return [status.pid, *(worker.pid for worker in status.workers)]
-
-
-def check_it_drafts(name):
-    with Client.connect(name, deadline_ms=None) as client:
-        Traffic(client, seed=0, open_requests=3).check_steps(10)
 
 
 def test_start_detached_then_status_then_stop(name):
@@ -40,7 +36,7 @@ def test_start_detached_then_status_then_stop(name):
         assert Path(f"/dev/shm/ngramd-{name}").stat().st_mode & 0o777 == 0o600
         check_it_drafts(name)
         freeze(pids[1])
-        assert str(pids[8]) in ngramd("status", "--name", name).stdout
+        assert str(pids[8]) in ngramd("status", "--name", name, check=False).stdout
     finally:
         ngramd("stop", "--name", name)
     assert all(map(has_ended, pids))
@@ -130,6 +126,38 @@ input()
         owner.communicate("\n")
     wait_until(lambda: all(map(has_ended, pids)))
     assert segments(name) == set()
+
+
+def test_a_private_daemon_that_dies_is_replaced():
+    with PrivateDaemon(1) as daemon, Client.connect(daemon.name) as client:
+        traffic = Traffic(client, seed=0, open_requests=5, prompt_lens=[100])
+        wait_until(traffic.step_is_whole)
+        first_pids = all_pids(daemon.name)
+        os.kill(first_pids[0], signal.SIGKILL)
+        wait_until(lambda: all(map(has_ended, first_pids)))
+        wait_until(traffic.step_is_whole, timeout_s=200)
+        second_pids = all_pids(daemon.name)
+    wait_until(lambda: all(map(has_ended, second_pids)))
+    assert segments(daemon.name) == set()
+
+
+def test_twenty_hard_kills_leave_shared_memory_no_larger(name, start_daemon, capfd):
+    def bytes_in_use():
+        space = os.statvfs("/dev/shm")
+        return (space.f_blocks - space.f_bfree) * space.f_frsize
+
+    before = bytes_in_use()
+    for _ in range(20):
+        supervisor = start_daemon(2)
+        pids = all_pids(name)
+        assert bytes_in_use() - before < 2 * read_status(name).segment_bytes
+        supervisor.kill()
+        supervisor.wait()
+    wait_until(lambda: all(map(has_ended, pids)))
+    start_daemon(2)
+    ngramd("stop", "--name", name)
+    assert segments(name) == set()
+    assert capfd.readouterr().err == ""  # Such as a resource tracker's warning.
 
 
 def test_nothing_compiles_after_ready(name, tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 
+from ngramd.shm import Client
 from tests.oracle import knotty_tokens, oracle_draft, random_options
 
 
@@ -64,3 +65,8 @@ class Traffic:
         drafts, expected = self.step()
         assert all(draft in ([], right) for draft, right in zip(drafts, expected, strict=True))
         return drafts == expected and any(expected)
+
+
+def check_it_drafts(name):
+    with Client.connect(name, deadline_ms=None) as client:
+        Traffic(client, seed=0, open_requests=3).check_steps(10)

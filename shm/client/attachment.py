@@ -73,8 +73,11 @@ class Attachment:
             if lane.is_behind or lane.rows_awaited:
                 self._positions[worker] = (lane.epoch, lane.end.read, lane.end.written)
                 lane.is_stuck = self._positions[worker] == former.get(worker)
-                if self._is_daemon_alive and (lane.is_behind or lane.is_stuck):
-                    logger.warning("worker %d of daemon %r is late", worker, self.segment.name)
+
+    def log_timeout(self) -> None:
+        lanes = enumerate(self.state.lanes[: self.segment.workers])
+        late = ", ".join(f"worker {worker}" for worker, lane in lanes if lane.is_behind)
+        logger.warning("%s of daemon %r missed the deadline", late, self.segment.name)
 
     def try_reattach(self) -> bool:
         """Move to a new daemon of the same name, if one is ready. Call only between steps."""

@@ -182,6 +182,8 @@ class Client:
         attachment, state = self._attachment, self._state
         if packed is None:
             packed = self._sleep_until_collected()
+            if state.rows_missed and attachment.is_daemon_alive():
+                attachment.log_timeout()
         if state.rows_missed:
             is_alive = attachment.is_daemon_alive()
             attachment.restart_stuck_lanes()

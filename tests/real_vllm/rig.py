@@ -55,8 +55,7 @@ def environment(version, tp=1):
     variables = _STAY_ON_THIS_HOST | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_TARGET_DEVICE": "cpu"}
     if tp > 1:
         variables["VLLM_CPU_OMP_THREADS_BIND"] = "0|1"
-    if version != INSTALLED_VERSION:
-        variables["PYTHONPATH"] = str(_overlay(version))
+    variables["PYTHONPATH"] = str(_overlay(version))
     if is_v2(version):
         variables["TRITON_INTERPRET"] = "1"
     return variables
@@ -68,11 +67,16 @@ def _overlay(version):
         return overlay
     scratch = FOLDER / "unpacking"
     shutil.rmtree(scratch, ignore_errors=True)
-    with zipfile.ZipFile(download_wheel(version)) as wheel:
-        members = [name for name in wheel.namelist() if name.startswith("vllm/")]
-        wheel.extractall(scratch, [name for name in members if Path(name).suffix != ".so"])
-    for library in FOLDER.glob("venv/lib/*/site-packages/vllm/*.so"):
-        shutil.copy(library, scratch / "vllm")
+    # `vllm serve` looks up a distribution called "vllm", which vllm-cpu is not.
+    metadata = scratch / f"vllm-{version}+cpu.dist-info" / "METADATA"
+    metadata.parent.mkdir(parents=True)
+    metadata.write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}+cpu\n")
+    if version != INSTALLED_VERSION:
+        with zipfile.ZipFile(download_wheel(version)) as wheel:
+            members = [name for name in wheel.namelist() if name.startswith("vllm/")]
+            wheel.extractall(scratch, [name for name in members if Path(name).suffix != ".so"])
+        for library in FOLDER.glob("venv/lib/*/site-packages/vllm/*.so"):
+            shutil.copy(library, scratch / "vllm")
     if is_v2(version):
         with (scratch / "vllm" / "triton_utils" / "importing.py").open("a") as source:
             source.write(_INTERPRETER_PATCH)

@@ -1,0 +1,43 @@
+"""x86 orders most accesses by itself, and would hide a missing barrier. aarch64 does not."""
+
+import re
+
+import llvmlite.binding as llvm
+import numba
+import pytest
+
+from ngramd.shm.doorbell import announce_nap, wake
+from ngramd.shm.lane import LaneEnd, poll, publish
+from ngramd.shm.layout import Doorbell
+from ngramd.shm.native.memory import struct_at
+
+TRIPLE = "aarch64-unknown-linux-gnu"
+
+
+def aarch64_barriers(function):
+    """The ordering instructions of the function's body, in order."""
+    dispatcher = numba.njit("(int64,)", _nrt=False, no_cfunc_wrapper=True)(function)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(TRIPLE).create_target_machine()
+    module = llvm.parse_assembly(dispatcher.inspect_llvm(dispatcher.signatures[0]))
+    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    body = machine.emit_assembly(module).split(".Lfunc_end0")[0]
+    return re.findall(r"^\s+(ldar|stlr|dmb\s+ish|ldaxr|stlxr)\b", body.replace("\t", " "), re.M)
+
+
+@pytest.mark.parametrize(
+    ("function", "barriers"),
+    [
+        (lambda address: poll(struct_at(LaneEnd, address)), ["ldar", "ldar"]),
+        (lambda address: publish(struct_at(LaneEnd, address)), ["stlr", "stlr"]),
+        (lambda address: announce_nap(struct_at(Doorbell, address)), ["ldar", "stlr", "dmb ish"]),
+        (
+            lambda address: wake(struct_at(Doorbell, address), 0),
+            ["dmb ish", "ldar", "ldaxr", "stlxr"],
+        ),
+    ],
+    ids=["poll", "publish", "announce_nap", "wake"],
+)
+def test_the_handshakes_have_their_barriers_on_aarch64(function, barriers):
+    assert aarch64_barriers(function) == barriers
