@@ -11,6 +11,7 @@ from typing import IO, Final
 
 from ngramd.daemon.child import Child
 from ngramd.daemon.host import default_memory_limit_bytes
+from ngramd.daemon.janitor import start_janitor
 from ngramd.daemon.loop import compile_loop
 from ngramd.daemon.probe import Probe
 from ngramd.daemon.state import Limits
@@ -59,6 +60,8 @@ class Supervisor:
 
     def _boot(self) -> None:
         config, segment = self._config, self._segment
+        if config.is_private:
+            start_janitor(config.name)
         _pin(config.cpus)  # The children inherit it.
         if config.metrics_port is not None:
             from ngramd.daemon.metrics import Exporter  # It is slow to import.

@@ -20,3 +20,4 @@ class DaemonConfig:
     metrics_host: str = DEFAULT_METRICS_HOST
     metrics_port: int | None = None
     owner_pid: int | None = None  # The daemon ends once this process is no longer its parent.
+    is_private: bool = False  # Its name will not be used again.

@@ -31,6 +31,9 @@ class ByteLocks:
             return False
         return True
 
+    def await_lock(self, byte: int) -> None:
+        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLKW, _flock(fcntl.F_WRLCK, byte))
+
     def unlock(self, byte: int) -> None:
         fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _flock(fcntl.F_UNLCK, byte))
 

@@ -20,7 +20,7 @@ class PrivateDaemon:
 
     def __init__(self, workers: int = PRIVATE_WORKERS) -> None:
         self.name = f"private-{os.getpid()}-{secrets.token_hex(4)}"
-        keeper = _Keeper(DaemonConfig(self.name, workers, owner_pid=os.getpid()))
+        keeper = _Keeper(DaemonConfig(self.name, workers, owner_pid=os.getpid(), is_private=True))
         self._close = weakref.finalize(self, keeper.close)
 
     def close(self) -> None:

@@ -134,6 +134,13 @@ def remove_if_dead(name: str) -> bool:
         return True
 
 
+def remove_when_dead(name: str) -> None:
+    """Wait for as long as the daemon lives, and then remove what it left."""
+    with contextlib.closing(ByteLocks(_open(name))) as locks:
+        locks.await_lock(SUPERVISOR_LOCK_BYTE)
+        _unlink(name, locks)
+
+
 def _claim_name(name: str) -> ByteLocks:
     for _ in range(_CREATE_ATTEMPTS):
         try:

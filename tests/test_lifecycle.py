@@ -106,10 +106,15 @@ def test_no_segment_exceeds_16_mebibytes():
     assert max(sizes) <= 16 << 20
 
 
-@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "os.killpg(0, 9)", "sys.exit()"])
+KILL_TREE = "[p.kill() for p in (*psutil.Process().children(recursive=True), psutil.Process())]"
+
+
+@pytest.mark.parametrize(
+    "ending", ["os.kill(os.getpid(), 9)", "os.killpg(0, 9)", "sys.exit()", KILL_TREE]
+)
 def test_a_private_daemon_ends_with_its_owner_and_not_with_its_thread(ending):
     program = f"""
-import concurrent.futures, os, sys
+import concurrent.futures, os, psutil, sys
 from ngramd.shm.private_daemon import PrivateDaemon
 with concurrent.futures.ThreadPoolExecutor() as pool:
     daemon = pool.submit(PrivateDaemon).result()
@@ -124,8 +129,7 @@ input()
         check_it_drafts(name)
         pids = all_pids(name)
         owner.communicate("\n")
-    wait_until(lambda: all(map(has_ended, pids)))
-    assert segments(name) == set()
+    wait_until(lambda: all(map(has_ended, pids)) and not segments(name))
 
 
 def test_a_private_daemon_that_dies_is_replaced():
