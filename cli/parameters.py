@@ -8,7 +8,7 @@ from typing import Final
 import click
 
 from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
-from ngramd.shm.segment import check_name
+from ngramd.shm.segment_file import check_name
 
 DEFAULT_K: Final = 8
 _SIZE_BYTES_MIN: Final = 1 << 20

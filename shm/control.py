@@ -7,7 +7,8 @@ from typing import Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.layout import FUTEX_WAKE, RINGS_OFFSET, SYS_FUTEX
-from ngramd.shm.segment import POLL_S, Segment, remove_if_dead
+from ngramd.shm.segment import POLL_S, Segment
+from ngramd.shm.segment_file import remove_if_dead
 from ngramd.shm.status import DaemonStatus, take_status
 
 STOP_TIMEOUT_S: Final = 60.0  # A daemon that is still compiling finishes that first.

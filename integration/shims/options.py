@@ -10,7 +10,7 @@ from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.segment import check_name
+from ngramd.shm.segment_file import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 OPTION_NAMES: Final = ("name", "drafter", *LOOKUP_OPTIONS, "tie", "deadline_ms", "workers")
