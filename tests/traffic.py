@@ -32,6 +32,7 @@ class Traffic:
         self.prompt_lens = prompt_lens
         self.requests = []
         self.finished = 0
+        self.drafted = 0
 
     def step(self, k=None):
         """Return the drafts that came, and those that should have."""
@@ -53,12 +54,11 @@ class Traffic:
         return drafts.tolist(), expected
 
     def check_steps(self, steps):
-        drafted = 0
         for _ in range(steps):
             drafts, expected = self.step()
             assert drafts == expected
-            drafted += sum(map(len, drafts))
-        assert drafted > 0
+            self.drafted += sum(map(len, drafts))
+        assert self.drafted > 0
 
     def step_is_whole(self):
         """Under a fault each draft must be right or empty. Return whether all were right."""
