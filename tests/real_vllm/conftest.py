@@ -54,7 +54,8 @@ def run_engine(daemon, tmp_path_factory):
             "out": str(out),
         }
         command = [rig.PROGRAMS / "python", *launcher, "-m", "tests.real_vllm.engine"]
-        run(*command, json.dumps(job), env=rig.environment(version, tp), timeout_s=1500)
+        with rig.sweeping_vllms_segments():
+            run(*command, json.dumps(job), env=rig.environment(version, tp), timeout_s=1500)
         ranks = [json.loads(path.read_text()) for path in sorted(out.parent.iterdir())]
         assert ranks[0]["version"].startswith(version)
         return ranks if torchrun else ranks[0]

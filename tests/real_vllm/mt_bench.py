@@ -21,7 +21,8 @@ def report(questions, method, tp):
     variables = rig.environment(rig.INSTALLED_VERSION, tp) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     example = [rig.PROGRAMS / "python", ROOT / "examples" / "spec_decode.py", *FLAGS.split()]
     arguments = ["--method", method, "--tp", tp, "--dataset-path", questions]
-    printed = run(*example, *arguments, env=variables, timeout_s=3600, cwd=None).stdout
+    with rig.sweeping_vllms_segments():
+        printed = run(*example, *arguments, env=variables, timeout_s=3600, cwd=None).stdout
     lines = re.findall(r"^(?:draft|accept|mean acceptance).*", printed, re.M)
     print(f"{method}, TP {tp}: {', '.join(lines[:4])}", flush=True)
     return lines

@@ -4,6 +4,7 @@
 releases are their official wheels' Python, laid over that build's compiled parts.
 """
 
+import contextlib
 import shutil
 import zipfile
 from pathlib import Path
@@ -59,6 +60,17 @@ def environment(version, tp=1):
     if is_v2(version):
         variables["TRITON_INTERPRET"] = "1"
     return variables
+
+
+@contextlib.contextmanager
+def sweeping_vllms_segments():
+    """At TP 2, vLLM's CPU backend can leave its own segments behind."""
+    before = set(Path("/dev/shm").glob("vllm_dist_*"))
+    try:
+        yield
+    finally:
+        for path in set(Path("/dev/shm").glob("vllm_dist_*")) - before:
+            path.unlink(missing_ok=True)
 
 
 def _overlay(version):
