@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ngramd.integration.connection import Connection
 from ngramd.shm import DraftOptions
-from ngramd.shm.arguments import as_token_rows
+from ngramd.shm.arguments import as_new_tokens
 
 
 class Leader:
@@ -47,9 +47,7 @@ class Leader:
     def _draft_around_refused(
         self, requests: Sequence[int], new_tokens: Any, k: int, out: NDArray[np.int32]
     ) -> None:
-        tokens = as_token_rows(new_tokens, "new_tokens")
-        if len(tokens) != len(requests):
-            raise ValueError(f"new_tokens has {len(tokens)} rows for {len(requests)} requests")
+        tokens = as_new_tokens(new_tokens, len(requests))
         rows = [row for row, request in enumerate(requests) if request in self._handles]
         handles = [self._handles[requests[row]] for row in rows]
         out[rows, :k] = self._client.propose(handles, [tokens[row] for row in rows], k).tokens

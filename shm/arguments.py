@@ -61,10 +61,16 @@ def as_token_array(values: Any, what: str, dimensions: int) -> NDArray[np.int32]
     return np.require(array, np.int32, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def as_token_rows(rows: Any, what: str) -> list[list[int]] | NDArray[np.int32]:
-    if hasattr(rows, "__array__"):
-        return as_token_array(rows, what, dimensions=2)
-    return [as_token_list(row, f"{what}[{index}]") for index, row in enumerate(as_list(rows, what))]
+def as_new_tokens(given: Any, batch: int) -> list[list[int]] | NDArray[np.int32]:
+    rows: list[list[int]] | NDArray[np.int32]
+    if hasattr(given, "__array__"):
+        rows = as_token_array(given, "new_tokens", dimensions=2)
+    else:
+        numbered = enumerate(as_list(given, "new_tokens"))
+        rows = [as_token_list(row, f"new_tokens[{index}]") for index, row in numbered]
+    if len(rows) != batch:
+        raise ValueError(f"new_tokens has {len(rows)} rows for {batch} requests")
+    return rows
 
 
 def check_history_len(length: int, what: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import time
@@ -58,6 +59,11 @@ def has_ended(pid):
 def freeze(pid):
     psutil.Process(pid).suspend()
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def unique_name():

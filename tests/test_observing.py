@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ngramd.shm import Client, DaemonError, DraftOptions, log
 from ngramd.shm.control import find_problems, read_status
 from ngramd.shm.latency import BUCKETS, bucket_limit_ns, percentile_us
-from tests.processes import ROOT, freeze, ngramd, wait_until
+from tests.processes import ROOT, free_port, freeze, ngramd, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 COUNTS = {
@@ -38,11 +38,6 @@ def make_traffic(name):
         freeze(worker)
         client.propose(requests, [[1], [1]], 4)
         os.kill(worker, signal.SIGCONT)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def scrape(port):

@@ -171,9 +171,7 @@ class Client:
             arguments.as_int(handle, "a request's handle")
             for handle in arguments.as_list(requests, "requests")
         ]
-        rows = arguments.as_token_rows(new_tokens, "new_tokens")
-        if len(rows) != len(handles):
-            raise ValueError(f"new_tokens has {len(rows)} rows for {len(handles)} requests")
+        rows = arguments.as_new_tokens(new_tokens, len(handles))
         verdict = self._submit(self._address, handles, rows, k)
         if verdict != intake.ACCEPTED:
             raise _explain_refusal(verdict, self._state.refused_row, handles)

@@ -5,13 +5,12 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import urllib.request
 
 import pytest
 
-from tests.processes import ROOT, run, segments, wait_until
+from tests.processes import ROOT, free_port, run, segments, wait_until
 from tests.real_vllm import rig
 from tests.real_vllm.engine import PROMPTS
 
@@ -28,8 +27,7 @@ def printed_flags(version, *arguments):
 
 
 def loopback_flags():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return ["--host", "127.0.0.1", "--port", str(probe.getsockname()[1])]
+    return ["--host", "127.0.0.1", "--port", str(free_port())]
 
 
 @contextlib.contextmanager
