@@ -4,34 +4,36 @@ import dataclasses
 import json
 import os
 import subprocess
-from typing import IO, Any, Final
+from typing import IO, Any
 
 import click
 
 from ngramd.cli.parameters import (
     WORKERS,
     json_option,
+    name_option,
+    parse_corpus_size,
     parse_cpus,
     parse_group,
-    parse_name,
     parse_size,
     parsed_by,
 )
 from ngramd.cli.reports import format_status
 from ngramd.daemon.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.daemon.systemd import notify_ready
-from ngramd.shm.config import DEFAULT_IDLE_TIMEOUT_S, DEFAULT_METRICS_HOST, DaemonConfig
+from ngramd.shm.config import (
+    DEFAULT_CORPUS_BYTES,
+    DEFAULT_IDLE_TIMEOUT_S,
+    DEFAULT_METRICS_HOST,
+    DEFAULT_SNAPSHOT_INTERVAL_S,
+    DaemonConfig,
+)
 from ngramd.shm.control import find_problems, read_status, stop_daemon
 from ngramd.shm.launch import launch
-from ngramd.shm.segment import DEFAULT_NAME
-
-_name_option: Final = click.option(
-    "--name", default=DEFAULT_NAME, callback=parsed_by(parse_name), help="The daemon's name."
-)
 
 
 @click.command()
-@_name_option
+@name_option
 @click.option(
     "--workers",
     type=WORKERS,
@@ -46,6 +48,27 @@ _name_option: Final = click.option(
     callback=parsed_by(parse_size),
     show_default="half of the memory it may use, up to 8GiB",
     help="For histories and indexes.",
+)
+@click.option(
+    "--corpus-size",
+    "corpus_bytes",
+    metavar="SIZE",
+    default=f"{DEFAULT_CORPUS_BYTES >> 20}MiB",
+    callback=parsed_by(parse_corpus_size),
+    help="For earlier responses. It is taken only once a request names a namespace.",
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, resolve_path=True),
+    help="Keep a snapshot of the corpus here, and load it at the start.",
+)
+@click.option(
+    "--snapshot-interval",
+    "snapshot_interval_s",
+    metavar="SECONDS",
+    type=click.IntRange(1, 10**6),
+    default=DEFAULT_SNAPSHOT_INTERVAL_S,
+    help="How often a corpus that has changed is saved.",
 )
 @click.option(
     "--idle-timeout",
@@ -78,16 +101,20 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         notify_ready()
 
     if detach:
-        announce(launch(config, log=log_file or subprocess.DEVNULL).pid)
+        announce(launch(config, log_file or subprocess.DEVNULL, _warn).pid)
         return
     from ngramd.daemon.supervisor import Supervisor, log_to  # The other commands need no numba.
 
     log_to(log_file, config.name)
-    Supervisor(config).run(on_ready=lambda: announce(os.getpid()))
+    Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))
+
+
+def _warn(warning: str) -> None:
+    click.echo(f"Warning: {warning}", err=True)
 
 
 @click.command()
-@_name_option
+@name_option
 def stop(name: str) -> None:
     """Stop a daemon, and wait until it has ended."""
     stop_daemon(name)
@@ -95,7 +122,7 @@ def stop(name: str) -> None:
 
 
 @click.command()
-@_name_option
+@name_option
 @json_option
 def status(name: str, as_json: bool) -> None:
     """Show a daemon's workers, clients and traffic. Exits with 1 unless it is healthy."""

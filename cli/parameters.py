@@ -7,7 +7,9 @@ from typing import Final
 
 import click
 
-from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
+from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
+from ngramd.shm.namespaces import check_namespace
+from ngramd.shm.segment import DEFAULT_NAME
 from ngramd.shm.segment_file import check_name
 
 DEFAULT_K: Final = 8
@@ -49,6 +51,17 @@ def parse_size(text: str) -> int:
     return size_bytes
 
 
+def parse_corpus_size(text: str) -> int:
+    if (size_bytes := parse_size(text)) > CORPUS_BYTES_MAX:
+        raise ValueError(f"{text!a} is above {CORPUS_BYTES_MAX >> 30}GiB, a corpus's limit")
+    return size_bytes
+
+
+def parse_namespace(text: str) -> str:
+    check_namespace(text)
+    return text
+
+
 def parse_cpus(text: str) -> list[int]:
     cpus: set[int] = set()
     for part in text.split(","):
@@ -64,3 +77,8 @@ def parse_group(text: str) -> int:
         return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else grp.getgrnam(text).gr_gid
     except KeyError:
         raise ValueError(f"there is no group {text[:40]!a}") from None
+
+
+name_option: Final = click.option(
+    "--name", default=DEFAULT_NAME, callback=parsed_by(parse_name), help="The daemon's name."
+)

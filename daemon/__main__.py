@@ -1,6 +1,6 @@
 """The background daemon that `ngramd.shm.launch` starts. People use `ngramd start`.
 
-It reports on standard output, once: "ready", or why it is not.
+It reports on standard output, once: "ready" and a JSON list of warnings, or why it is not.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ def _report(message: str) -> None:
 def main(config: DaemonConfig) -> int:
     log_to(None, config.name)
     try:
-        Supervisor(config).run(on_ready=lambda: _report(READY))
+        Supervisor(config).run(on_ready=lambda warnings: _report(READY + json.dumps(warnings)))
     except DaemonError as error:
         logger.error("%s", error)
         _report(str(error))

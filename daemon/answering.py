@@ -4,14 +4,23 @@ A look-up is a chain of cache misses: the index's cell, then the history that it
 the whole group through one link at a time lets the misses overlap.
 """
 
+from ngramd.daemon.indexer import catch_up, is_far_behind, queue_if_behind
 from ngramd.daemon.ngram.drafter import find_continuation
 from ngramd.daemon.ngram.index import prefetch_cell, prefetch_match
-from ngramd.daemon.requests import counters_of
-from ngramd.daemon.state import ServedRequest, WorkerState
+from ngramd.daemon.requests import counters_of, suffix_of
+from ngramd.daemon.state import Ask, ServedRequest, WorkerState
+from ngramd.daemon.suffix.drafter import draft
 from ngramd.shm.lane import LaneEnd, put, put_all, room
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.records import DRAFT, DRAFT_WORDS, put_header
+from ngramd.shm.records import (
+    CONFIDENCE_BITS,
+    DRAFT,
+    DRAFT_WORDS,
+    SCORED_DRAFT,
+    put_header,
+    scored_draft_words,
+)
 
 
 @kernel
@@ -28,15 +37,39 @@ def answer_asks(state: WorkerState, end: LaneEnd) -> bool:
             prefetch_match(request.index, words(request.history.span), request.history.length)
     for number in range(count):
         ask = state.asks[number]
-        if room(end) < DRAFT_WORDS + ask.k:
+        if room(end) < scored_draft_words(ask.k):
             return False
         request = struct_at(ServedRequest, ask.request)
-        tokens, length = words(request.history.span), request.history.length
-        start = find_continuation(request.index, tokens, length) if ask.k else length
-        draft_len = min(ask.k, length - start)
-        put_header(end, DRAFT, DRAFT_WORDS + draft_len)
-        put(end, ask.step)
-        put(end, ask.row)
-        put_all(end, tokens, start, draft_len)
+        if request.suffix and ask.k:
+            _answer_with_suffix(state, request, ask, end)
+        else:
+            _answer_with_ngram(request, ask, end)
+        queue_if_behind(state, request)
     counters_of(state).drafts += count
     return True
+
+
+@kernel
+def _answer_with_ngram(request: ServedRequest, ask: Ask, end: LaneEnd) -> None:
+    tokens, length = words(request.history.span), request.history.length
+    start = find_continuation(request.index, tokens, length) if ask.k and length else length
+    draft_len = min(ask.k, length - start)
+    put_header(end, DRAFT, DRAFT_WORDS + draft_len)
+    put(end, ask.step)
+    put(end, ask.row)
+    put_all(end, tokens, start, draft_len)
+
+
+@kernel
+def _answer_with_suffix(state: WorkerState, request: ServedRequest, ask: Ask, end: LaneEnd) -> None:
+    if request.is_patient or not is_far_behind(request):
+        catch_up(state, request)
+    space = state.workspace
+    draft_len = draft(space, suffix_of(request), request.history, ask.k)
+    put_header(end, SCORED_DRAFT, scored_draft_words(draft_len))
+    put(end, ask.step)
+    put(end, ask.row)
+    for position in range(draft_len):
+        put(end, space.tokens[position])
+    for position in range(0, draft_len, 2):
+        put(end, space.confidences[position] | space.confidences[position + 1] << CONFIDENCE_BITS)

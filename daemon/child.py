@@ -5,7 +5,8 @@ import ctypes
 import os
 import signal
 import time
-from typing import Final, NoReturn
+from collections.abc import Callable
+from typing import Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
@@ -44,10 +45,7 @@ class Child(abc.ABC):
                 self._note_failed_boot(f"fork fails: {error.strerror}")
 
     def start(self) -> None:
-        supervisor_pid = os.getpid()
-        self.pid = os.fork()
-        if self.pid == 0:
-            self._become_child(supervisor_pid)
+        self.pid = fork_child(self.title, self.serve)
 
     def note_end(self, exit_code: int) -> None:
         self.pid = 0
@@ -73,18 +71,24 @@ class Child(abc.ABC):
         if self._failed_boots == FAILED_BOOTS_MAX:
             raise DaemonError(f"{self.title} cannot boot: {cause}")
 
-    def _become_child(self, supervisor_pid: int) -> NoReturn:
-        try:
-            signal.set_wakeup_fd(-1)
-            # Python's handlers never run inside a compiled loop. What a terminal sends to the
-            # whole process group is the supervisor's to act on.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() == supervisor_pid:  # Or it died before the line above.
-                self.serve()
-        except BaseException:
-            logger.exception("%s failed", self.title)
-        finally:
-            os._exit(1)
+
+def fork_child(title: str, run: Callable[[], None]) -> int:
+    """Return the pid of a process that dies with this one. It exits with 0 if `run` returns."""
+    supervisor_pid = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        signal.set_wakeup_fd(-1)
+        # Python's handlers never run inside a compiled loop. What a terminal sends to the whole
+        # process group is the supervisor's to act on.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == supervisor_pid:  # Or it died before the line above.
+            run()
+            os._exit(0)
+    except Exception:
+        logger.exception("%s failed", title)
+    finally:
+        os._exit(1)

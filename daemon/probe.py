@@ -3,7 +3,7 @@
 from typing import Final
 
 from ngramd.shm.client.client import Client
-from ngramd.shm.client.placement import REQUESTS_BEFORE_SPILL
+from ngramd.shm.client.placement import LOAD_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.layout import TrafficCounters
 from ngramd.shm.options import DraftOptions
@@ -19,7 +19,7 @@ class Probe:
     def __init__(self, name: str) -> None:
         self._segment = segment = Segment.attach(name, ready=False)
         self._client = Client(segment, _DEADLINE_MS)
-        batch = REQUESTS_BEFORE_SPILL * (segment.workers - 1) + 1  # It reaches the last worker.
+        batch = LOAD_BEFORE_SPILL * (segment.workers - 1) + 1  # It reaches the last worker.
         self._requests = [self._client.open(_PROMPT, _OPTIONS) for _ in range(batch)]
 
     def try_round_trip(self) -> bool:

@@ -1,8 +1,10 @@
 """Decode a lane's records and answer them. Every word is checked before it indexes memory."""
 
 from ngramd.daemon.answering import answer_asks
+from ngramd.daemon.indexer import index_some, is_far_behind, queue_if_behind
 from ngramd.daemon.ngram.drafter import prefetch_tail
-from ngramd.daemon.requests import append_tokens, close_request, counters_of, open_request
+from ngramd.daemon.opening import open_ngram, open_suffix
+from ngramd.daemon.requests import append_tokens, close_request, counters_of
 from ngramd.daemon.rhythm import note_step
 from ngramd.daemon.state import ServedLane, ServedRequest, WorkerState
 from ngramd.shm.lane import (
@@ -19,7 +21,6 @@ from ngramd.shm.limits import (
     CLIENTS_MAX,
     DRAFT_LEN_MAX,
     HISTORY_LEN_MAX,
-    LOOKUP_LEN_MAX,
     REQUESTS_MAX,
 )
 from ngramd.shm.native.compiler import kernel
@@ -33,8 +34,8 @@ from ngramd.shm.records import (
     FINISH,
     FINISH_WORDS,
     MALFORMED,
-    OPEN,
-    OPEN_WORDS,
+    OPEN_NGRAM,
+    OPEN_SUFFIX,
     RECORDS_PER_PUBLISH,
     take_header,
 )
@@ -120,36 +121,33 @@ def _serve_records(state: WorkerState, seat: int) -> bool:
 def _serve_record(state: WorkerState, seat: int) -> bool:
     lane = state.lanes[seat]
     end = lane.end
+    start = end.read
     kind, size = take_header(end)
     slot = take(end)
     if kind == MALFORMED or not 0 <= slot < REQUESTS_MAX:
         return False
     request = state.requests[seat * REQUESTS_MAX + slot]
     if kind == ASK and size >= ASK_WORDS:
+        if request.is_patient and request.suffix and is_far_behind(request):
+            index_some(state, request)
+            end.read = end.read_limit = start  # Take it up again after the other lanes.
+            return True
         return _hold_ask(state, request, end, size - ASK_WORDS)
     if not answer_asks(state, end):  # This record may change a history that was asked about.
         return False
     if kind == APPEND:
-        return _serve_append(state, request, end, size - APPEND_WORDS)
-    if kind == OPEN and size == OPEN_WORDS:
+        is_sound = _serve_append(state, request, end, size - APPEND_WORDS)
+        queue_if_behind(state, request)
+        return is_sound
+    if kind in (OPEN_NGRAM, OPEN_SUFFIX):
         lane.slots_used = max(lane.slots_used, slot + 1)
-        return _serve_open(state, request, end)
+        if kind == OPEN_NGRAM:
+            return open_ngram(state, request, end, size)
+        return open_suffix(state, request, end, size)
     if kind == FINISH and size == FINISH_WORDS:
         close_request(state, request)
         return True
     return False
-
-
-@kernel
-def _serve_open(state: WorkerState, request: ServedRequest, end: LaneEnd) -> bool:
-    prompt_len, len_min, len_max, latest = take(end), take(end), take(end), take(end)
-    if not (0 <= prompt_len <= HISTORY_LEN_MAX and 1 <= len_min <= len_max <= LOOKUP_LEN_MAX):
-        return False
-    open_request(state, request, prompt_len)
-    request.index.len_min = len_min
-    request.index.len_max = len_max
-    request.index.latest = latest != 0
-    return True
 
 
 @kernel

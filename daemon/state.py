@@ -4,8 +4,10 @@ import ctypes
 import mmap
 from typing import Annotated, Final
 
+from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.ngram.index import Index
 from ngramd.daemon.rhythm import Rhythm
+from ngramd.daemon.suffix.state import Workspace, prepare_workspace
 from ngramd.shm.lane import LaneEnd, locate_lane_end
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
 from ngramd.shm.records import RECORDS_PER_PUBLISH
@@ -28,9 +30,11 @@ class ServedRequest(Struct):
     is_lost: bool  # Memory for its history ran out, so its drafts are empty.
     is_scan_only: bool  # Memory for its index ran out.
     is_queued: bool  # For the indexer. This and `next_queued` outlast the request.
+    is_patient: bool  # Its client would rather wait than have a draft from half an index.
     history: TokenBuffer
-    index: Index
-    prompt_len: int
+    suffix: int  # The address of a SuffixRequest, or 0 for the `ngram` drafter.
+    index: Index  # The `ngram` drafter's.
+    planned_len: int
     next_queued: int  # An address, or 0.
 
 
@@ -55,6 +59,7 @@ class ServedLane(Struct):
 
 @struct
 class WorkerState(Struct):
+    workspace: Workspace  # First, to start on a cache line.
     control: int  # The segment's address.
     number: int
     workers: int
@@ -62,6 +67,8 @@ class WorkerState(Struct):
     next_sweep_ns: int
     first_queued: int  # The addresses of ServedRequests, or 0.
     last_queued: int
+    is_corpus_used: bool
+    corpus_bytes_mapped: int
     short_naps: int  # In a row.
     next_move_ns: int
     allowed_cpus: Annotated[list[int], CPU_SET_WORDS]
@@ -72,7 +79,9 @@ class WorkerState(Struct):
     requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]
 
 
-def new_worker_state(segment: Segment, worker: int, limits: Limits) -> WorkerState:
+def new_worker_state(
+    segment: Segment, corpus: CorpusMemory, worker: int, limits: Limits
+) -> WorkerState:
     # An anonymous mapping, so that only the slots in use take memory.
     memory = mmap.mmap(-1, ctypes.sizeof(WorkerState), flags=mmap.MAP_PRIVATE)
     state = WorkerState.from_buffer(memory)
@@ -80,6 +89,7 @@ def new_worker_state(segment: Segment, worker: int, limits: Limits) -> WorkerSta
     state.number = worker
     state.workers = segment.workers
     state.limits = limits
+    prepare_workspace(state.workspace, corpus)
     for seat, lane in enumerate(state.lanes):
         lane.end = locate_lane_end(segment, worker, seat, as_worker=True)
     return state

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import IO, Final
 
 from ngramd.daemon.child import Child
+from ngramd.daemon.corpus.keeper import CorpusKeeper
 from ngramd.daemon.host import default_memory_limit_bytes
 from ngramd.daemon.janitor import start_janitor
 from ngramd.daemon.loop import compile_loop
 from ngramd.daemon.probe import Probe
 from ngramd.daemon.state import Limits
 from ngramd.daemon.worker import Worker
+from ngramd.shm import mailbox
 from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
@@ -40,25 +42,28 @@ class Supervisor:
         self._config = config
         self._workers: list[Worker] = []
         self._children: list[Child] = []  # The workers, and the exporter if there is one.
+        self._keeper: CorpusKeeper | None = None
         self._is_signalled = False
 
-    def run(self, on_ready: Callable[[], None]) -> None:
-        """Return once asked to stop. Raise `DaemonError` if the daemon cannot run."""
+    def run(self, on_ready: Callable[[list[str]], None]) -> None:
+        """Return once asked to stop. Raise `DaemonError` if the daemon cannot run.
+
+        `on_ready` is given the warnings of the start, which are in the log too.
+        """
         config = self._config
         with self._signals_handled():
             self._segment = Segment.create(config.name, config.workers, config.group_id)
             try:
-                self._boot()
+                warnings = self._boot()
                 if not self._should_stop():
                     self._segment.control.header.ready = 1
-                    on_ready()
+                    on_ready(warnings)
                 while not self._should_stop():
                     self._tend()
             finally:
-                self._stop_children()
-                self._segment.unlink()
+                self._shut_down()
 
-    def _boot(self) -> None:
+    def _boot(self) -> list[str]:
         config, segment = self._config, self._segment
         if config.is_private:
             start_janitor(config.name)
@@ -70,10 +75,13 @@ class Supervisor:
         memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
         segment.control.header.memory_limit_bytes = memory_bytes
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9))
+        self._keeper = keeper = CorpusKeeper(config, segment)
         loop = compile_loop()  # Before the forks, so that no worker ever compiles.
         if self._should_stop():
-            return
-        self._workers = [Worker(segment, n, loop, limits) for n in range(config.workers)]
+            return []
+        self._workers = [
+            Worker(segment, keeper.corpus, n, loop, limits) for n in range(config.workers)
+        ]
         self._children += self._workers
         self._keep_children_running()
         # The probe also leaves the client's code in the cache, for the engines to load.
@@ -83,7 +91,9 @@ class Supervisor:
                 if time.monotonic() > deadline:
                     raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
                 self._tend()
+            warnings = [] if self._should_stop() else keeper.load()
         self._keep_children_running()
+        return warnings
 
     def _tend(self) -> None:
         self._keep_children_running()
@@ -93,6 +103,8 @@ class Supervisor:
             worker.log_complaints()
         for pid in vacate_abandoned_seats(self._segment):
             logger.info("client %d died; its requests are freed", pid)
+        if self._keeper:
+            self._keeper.tend()
 
     def _should_stop(self) -> bool:
         is_orphaned = self._config.owner_pid not in (None, os.getppid())
@@ -103,11 +115,19 @@ class Supervisor:
         for child in self._children:
             child.keep_running()
 
-    def _stop_children(self) -> None:
+    def _shut_down(self) -> None:
         for child in self._children:
             child.kill()
         for child in self._children:
             child.wait()
+        try:
+            if self._keeper:
+                self._keeper.stop()
+        except DaemonError as error:
+            mailbox.post_last_words(self._segment, str(error))
+            raise
+        finally:
+            self._segment.unlink()  # Last: `ngramd stop` returns only after the save.
 
     def _wait_for_event(self) -> float:
         """Return the time waited, but at most a tick: a suspended host is no stalled worker."""

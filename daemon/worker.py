@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ngramd.daemon.child import Child
+from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.state import Limits, new_worker_state
 from ngramd.shm.log import logger
 from ngramd.shm.segment import Segment
@@ -20,10 +21,16 @@ _COMPLAINTS: Final = {
 
 class Worker(Child):
     def __init__(
-        self, segment: Segment, number: int, loop: Callable[[int], None], limits: Limits
+        self,
+        segment: Segment,
+        corpus: CorpusMemory,
+        number: int,
+        loop: Callable[[int], None],
+        limits: Limits,
     ) -> None:
         super().__init__(f"worker {number}")
         self._segment = segment
+        self._corpus = corpus
         self._number = number
         self._loop = loop
         self._limits = limits
@@ -35,7 +42,7 @@ class Worker(Child):
 
     def serve(self) -> None:
         self._segment.prefault()
-        state = new_worker_state(self._segment, self._number, self._limits)
+        state = new_worker_state(self._segment, self._corpus, self._number, self._limits)
         self._loop(ctypes.addressof(state))
 
     def has_booted(self) -> bool:

@@ -43,9 +43,13 @@ def as_token_list(values: Any, what: str) -> list[int]:
     if hasattr(values, "__array__"):
         tokens: list[int] = as_token_array(values, what, dimensions=1).tolist()
         return tokens
+    tokens = as_list(values, what)
+    is_plain = set(map(type, tokens)) == {int}  # Quicker to tell than checking each is.
+    if is_plain and min(tokens) >= TOKEN_MIN and max(tokens) <= TOKEN_MAX:
+        return tokens
     return [
         as_int_in_range(token, f"{what}[{index}]", TOKEN_MIN, TOKEN_MAX)
-        for index, token in enumerate(as_list(values, what))
+        for index, token in enumerate(tokens)
     ]
 
 

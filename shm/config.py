@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Final
 
+DEFAULT_CORPUS_BYTES: Final = 256 << 20
+DEFAULT_SNAPSHOT_INTERVAL_S: Final = 60
 DEFAULT_IDLE_TIMEOUT_S: Final = 60
 DEFAULT_METRICS_HOST: Final = "127.0.0.1"
 
@@ -16,6 +18,9 @@ class DaemonConfig:
     cpus: list[int] | None = None
     group_id: int | None = None
     memory_limit_bytes: int | None = None  # None: follow the host's memory.
+    corpus_bytes: int = DEFAULT_CORPUS_BYTES
+    state_dir: str | None = None  # An absolute path.
+    snapshot_interval_s: int = DEFAULT_SNAPSHOT_INTERVAL_S
     idle_timeout_s: int = DEFAULT_IDLE_TIMEOUT_S
     metrics_host: str = DEFAULT_METRICS_HOST
     metrics_port: int | None = None

@@ -7,6 +7,7 @@ from typing import Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.layout import FUTEX_WAKE, RINGS_OFFSET, SYS_FUTEX
+from ngramd.shm.mailbox import read_last_words
 from ngramd.shm.segment import POLL_S, Segment
 from ngramd.shm.segment_file import remove_if_dead
 from ngramd.shm.status import DaemonStatus, take_status
@@ -57,6 +58,8 @@ def stop_daemon(name: str) -> None:
                         f"{STOP_TIMEOUT_S:g} s. If it is frozen, kill it."
                     )
                 time.sleep(POLL_S)
+            if fault := read_last_words(segment):
+                raise DaemonError(f"daemon {name!r} has stopped, but {fault}")
     finally:
         remove_if_dead(name)
 

@@ -14,7 +14,7 @@ from ngramd.shm.layout import WORD_BYTES, Doorbell, LaneSide, lane_number
 from ngramd.shm.native.atomics import load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove
-from ngramd.shm.native.memory import Int32Array, Span, address_of, struct_at, words
+from ngramd.shm.native.memory import Int32Array, Span, struct_at, word_address, words
 from ngramd.shm.segment import Segment
 from ngramd.shm.structs import Struct, struct
 
@@ -161,8 +161,4 @@ def _copy(source: Int32Array, start: int, target: Int32Array, offset: int, count
         return
     # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
     target[offset + count - 1] = source[start + count - 1]
-    memmove(
-        address_of(target) + offset * WORD_BYTES,
-        address_of(source) + start * WORD_BYTES,
-        count * WORD_BYTES,
-    )
+    memmove(word_address(target, offset), word_address(source, start), count * WORD_BYTES)

@@ -7,6 +7,7 @@ import os
 import select
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import IO, Final, TypeAlias
 
 from ngramd.shm.arguments import as_int_in_range
@@ -22,11 +23,16 @@ READY: Final = "ready"
 _EXIT_TIMEOUT_S: Final = 5.0
 
 
-def launch(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
+def launch(
+    config: DaemonConfig,
+    log: IO[str] | int | None = None,
+    on_warning: Callable[[str], None] = lambda _warning: None,
+) -> Process:
     """Return the supervisor once it is ready. It logs to `log`, or to our standard error."""
     process = spawn(config, log)
     try:
-        await_ready(process, config.name)
+        for warning in await_ready(process, config.name):
+            on_warning(warning)
     except BaseException:
         end(process, config.name)
         raise
@@ -53,7 +59,8 @@ def spawn(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
     )
 
 
-def await_ready(process: Process, name: str) -> None:
+def await_ready(process: Process, name: str) -> list[str]:
+    """Return the warnings of the start."""
     assert process.stdout is not None
     with process.stdout as reports:
         poller = select.poll()  # An engine may have more descriptors than select() takes.
@@ -61,8 +68,9 @@ def await_ready(process: Process, name: str) -> None:
         if not poller.poll(START_TIMEOUT_S * 1000):
             raise DaemonError(f"daemon {name!r} is not ready after {START_TIMEOUT_S:g} s")
         report = reports.readline().decode(errors="replace").strip()
-    if report != READY:
+    if not report.startswith(READY):
         raise DaemonError(report or f"daemon {name!r} ended with code {process.wait()} at start")
+    return list(json.loads(report.removeprefix(READY)))
 
 
 def end(process: Process, name: str) -> None:

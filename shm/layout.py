@@ -19,9 +19,12 @@ SEGMENT_BYTES_MAX: Final = 16 << 20
 TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.
 WORD_BYTES: Final = 4
 NO_CPU: Final = -1
+MADV_POPULATE_WRITE: Final = 23  # Linux 5.14; Python's mmap has no name for it.
 
 SUPERVISOR_LOCK_BYTE: Final = 0
-FIRST_CLIENT_LOCK_BYTE: Final = 1
+MAILBOX_LOCK_BYTE: Final = 1
+FIRST_CLIENT_LOCK_BYTE: Final = 2
+LETTER_BYTES: Final = 32_768
 
 
 @struct
@@ -36,7 +39,8 @@ class Header(Struct):
     started_unix_s: int
     memory_limit_bytes: int
     last_tick_unix_ms: int
-    _pad0: Annotated[list[int], 8]
+    corpus_bytes: int
+    _pad0: Annotated[list[int], 7]
     stop_requested: int  # `ngramd stop` writes. Unlike a signal, this crosses containers.
     _pad1: Annotated[list[int], 15]
 
@@ -70,7 +74,8 @@ class WorkerCounters(Struct):
     drafts: int  # Ever made, empty ones too.
     memory_refusals: int
     malformed_records: int
-    _pad: Annotated[list[int], 9]
+    stored_tokens: int  # Ever put into the corpus.
+    _pad: Annotated[list[int], 8]
 
 
 @struct
@@ -129,11 +134,27 @@ class LaneHeader(Struct):
 
 
 @struct
+class Letter(Struct):
+    serial: int
+    size_bytes: int
+    checksum: int
+    text: Annotated[list[int], LETTER_BYTES // 8]
+    _pad: Annotated[list[int], 13]
+
+
+@struct
+class Mailbox(Struct):
+    question: Letter  # Whoever holds the mailbox's lock byte writes.
+    answer: Letter  # The supervisor writes, or its corpus job.
+
+
+@struct
 class Control(Struct):
     header: Header
     workers: Annotated[list[WorkerBlock], WORKERS_MAX]
     clients: Annotated[list[ClientBlock], CLIENTS_MAX]
     lanes: Annotated[list[LaneHeader], WORKERS_MAX * CLIENTS_MAX]
+    mailbox: Mailbox
 
 
 def lane_number(worker: int, client: int) -> int:

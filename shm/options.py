@@ -1,13 +1,16 @@
 """How one request is drafted."""
 
+import numbers
+import operator
 from collections.abc import Collection, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
-from ngramd.shm.arguments import as_int_in_range, as_token_list
+from ngramd.shm.arguments import as_int_in_range, as_token_list, check_history_len
 from ngramd.shm.limits import LOOKUP_LEN_MAX, TOKEN_MAX
+from ngramd.shm.namespaces import check_namespace
 
-DRAFTERS: Final = ("ngram",)
+DRAFTERS: Final = ("ngram", "suffix")
 TIES: Final = ("earliest", "latest")
 STOP_TOKENS_MAX: Final = 1024
 
@@ -20,6 +23,10 @@ class DraftOptions:
     `prompt_lookup_max` tokens, that also occurs earlier, and copies what followed it. `tie` picks
     the earliest occurrence (as vLLM's CPU proposer does) or the latest (as its Triton one does).
 
+    The `suffix` drafter makes its best guess from the history, from `prediction` (text that the
+    response is expected to resemble) and from the corpus of `namespace`, which its response then
+    joins. It stops where the chance that the whole draft is right falls below `min_confidence`.
+
     A draft ends where the history would pass `max_model_len`, before an id that is negative or
     not below `vocab_size`, and with the first of `stop_tokens`.
     """
@@ -31,6 +38,9 @@ class DraftOptions:
     max_model_len: int | None = None
     vocab_size: int | None = None
     stop_tokens: Collection[int] = ()
+    namespace: str | None = None
+    min_confidence: float = 0.1
+    prediction: Collection[int] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self._check_choice("drafter", DRAFTERS)
@@ -46,6 +56,13 @@ class DraftOptions:
             if getattr(self, name) is not None:
                 self._check_count(name, TOKEN_MAX + 1)
         self._check_stop_tokens()
+        self._check_min_confidence()
+        self._check_prediction()
+        if self.namespace is not None:
+            check_namespace(self.namespace)
+        for name in ("namespace", "prediction"):
+            if getattr(self, name) and self.drafter != "suffix":
+                raise ValueError(f'{name} needs drafter="suffix", not {self.drafter!r}')
 
     def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
         if getattr(self, name) not in choices:
@@ -60,3 +77,16 @@ class DraftOptions:
         if len(tokens) > STOP_TOKENS_MAX:
             raise ValueError(f"stop_tokens holds {len(tokens)} ids; the limit is {STOP_TOKENS_MAX}")
         object.__setattr__(self, "stop_tokens", tokens)
+
+    def _check_min_confidence(self) -> None:
+        given: object = self.min_confidence
+        if isinstance(given, bool) or not isinstance(given, numbers.Real):
+            raise TypeError(f"min_confidence must be a number, not {type(given).__name__}")
+        if not 0 <= self.min_confidence <= 1:
+            raise ValueError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
+        object.__setattr__(self, "min_confidence", float(given))
+
+    def _check_prediction(self) -> None:
+        given = () if self.prediction is None else self.prediction
+        check_history_len(operator.length_hint(given), "prediction")  # Before it is read.
+        object.__setattr__(self, "prediction", tuple(as_token_list(given, "prediction")))

@@ -9,15 +9,21 @@ from typing import Final
 
 from ngramd.shm import segment_file
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import MAGIC, SUPERVISOR_LOCK_BYTE, WIRE_VERSION, Control, Geometry, Header
+from ngramd.shm.layout import (
+    MADV_POPULATE_WRITE,
+    MAGIC,
+    SUPERVISOR_LOCK_BYTE,
+    WIRE_VERSION,
+    Control,
+    Geometry,
+    Header,
+)
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.locks import ByteLocks
 
 DEFAULT_NAME: Final = "default"
 START_TIMEOUT_S: Final = 180.0  # A first start compiles, perhaps on a busy machine.
 POLL_S: Final = 0.01
-
-_MADV_POPULATE_WRITE: Final = 23  # Linux 5.14; Python's mmap has no name for it.
 
 
 class Segment:
@@ -89,7 +95,7 @@ class Segment:
     def prefault(self) -> None:
         """Take the page faults now, and not one by one in the first steps."""
         with contextlib.suppress(OSError):
-            self.memory.madvise(_MADV_POPULATE_WRITE)
+            self.memory.madvise(MADV_POPULATE_WRITE)
 
     def unlink(self) -> None:
         """Only the supervisor may call."""

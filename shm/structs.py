@@ -2,9 +2,16 @@
 
 import ctypes
 import inspect
-from typing import Annotated, Any, NewType, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Final, TypeAlias, TypeVar, get_args, get_origin
 
-Int32 = NewType("Int32", int)
+Int32: TypeAlias = Annotated[int, "32 bits"]
+
+_SCALARS: Final = {
+    int: ctypes.c_int64,
+    Int32: ctypes.c_int32,
+    float: ctypes.c_float,
+    bool: ctypes.c_bool,
+}
 
 
 class Struct(ctypes.Structure):
@@ -17,15 +24,15 @@ StructT = TypeVar("StructT", bound=Struct)
 def struct(cls: type[StructT]) -> type[StructT]:
     """Lay out the annotated fields in order.
 
-    `int` is an int64, `bool` a byte, `Annotated[list[T], n]` an array of n, and any other
-    annotation a nested struct.
+    `int` is an int64, `float` a float32, `bool` a byte, `Annotated[list[T], n]` an array of n,
+    and any other annotation a nested struct.
     """
     cls._fields_ = [(name, _ctype(hint)) for name, hint in inspect.get_annotations(cls).items()]
     return cls
 
 
 def _ctype(hint: Any) -> Any:
-    if get_origin(hint) is Annotated:
+    if get_origin(hint) is Annotated and hint not in _SCALARS:
         sequence, count = get_args(hint)
         return _ctype(get_args(sequence)[0]) * count
-    return {int: ctypes.c_int64, Int32: ctypes.c_int32, bool: ctypes.c_bool}.get(hint, hint)
+    return _SCALARS.get(hint, hint)

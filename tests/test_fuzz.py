@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 from numba.core.types import int64
 
-from ngramd.daemon.requests import index_slice
+from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.indexer import index_slice
 from ngramd.daemon.serving import has_news, serve_lane
 from ngramd.daemon.state import Limits, WorkerState, new_worker_state
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.lane import locate_lane_end
 from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
+from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.records import APPEND, ASK, DRAFT, FINISH, OPEN
+from ngramd.shm.records import APPEND, ASK, DRAFT, FINISH, OPEN_NGRAM, OPEN_SUFFIX, SCORED_DRAFT
 from ngramd.shm.segment import Segment
 from tests.processes import run
 
@@ -47,7 +49,7 @@ class Forger:
         rng = self.rng
         record = [(len(fields) + 1) << 8 | kind, *fields]
         if rng.random() < 0.03:
-            position = rng.randrange(min(6, len(record)))
+            position = rng.randrange(min(8, len(record)))
             nearby = record[position] + rng.choice([-256, -1, 1, 256])
             odd = [nearby, rng.choice(ODD_WORDS), -(2**31), rng.randrange(-(2**31), 2**31)]
             record[position] = rng.choice(odd)
@@ -74,8 +76,19 @@ def read_past_the_ring(address):
     return ring[len(ring)]
 
 
+def opening(slot, rng):
+    if rng.random() < 0.5:
+        shortest = rng.choice([1, 2, 5, 20])
+        return OPEN_NGRAM, slot, rng.choice([0, 2000]), shortest, shortest + 9, rng.randrange(2)
+    lengths = sorted(rng.choices([0, 5, 2000], k=3))
+    namespace = rng.choice([(), namespace_words("a"), namespace_words("b" * 255)])
+    flags = rng.choices([0, 1], k=2)
+    return OPEN_SUFFIX, slot, lengths[2], *lengths[:2], 0, *flags, *namespace
+
+
 def fuzz_worker(segment, rng):
-    state = new_worker_state(segment, 0, Limits(1 << 20, 1 << 62))
+    corpus = CorpusMemory(1 << 20)
+    state = new_worker_state(segment, corpus, 0, Limits(1 << 20, 1 << 62))
     address = ctypes.addressof(state)
     with pytest.raises(IndexError):  # So the checks really are on.
         compile_entry(read_past_the_ring, int64)(address)
@@ -90,10 +103,7 @@ def fuzz_worker(segment, rng):
         for _ in range(rng.randint(1, 3)):
             slot = rng.choice([0, 0, 0, REQUESTS_MAX - 1])
             if slot not in open_slots or rng.random() < 0.01:
-                shortest = rng.choice([1, 2, 5, 20])
-                forger.write(
-                    OPEN, slot, rng.choice([0, 2000]), shortest, shortest + 9, rng.randrange(2)
-                )
+                forger.write(*opening(slot, rng))
                 open_slots.add(slot)
             elif rng.random() < 0.01:
                 forger.write(FINISH, slot)
@@ -103,8 +113,12 @@ def fuzz_worker(segment, rng):
             else:
                 forger.write(ASK, slot, 1, 0, rng.randint(0, 20), *forger.tokens(5))
         serve(address)
+        for _ in range(100):  # A patient request's ASK waits for the indexer.
+            if forger.peer.head < forger.own.tail:
+                serve(address)
         indexed += state.requests[0].index.ends_indexed > 0
     assert min(counters.drafts, counters.malformed_records, indexed) > 200
+    assert corpus.header.blocks_taken > 3 * corpus.block_count
     forger.restart(forger.own.epoch + 1)
     serve(address)
     assert counters.requests == counters.memory_bytes == 0
@@ -113,7 +127,8 @@ def fuzz_worker(segment, rng):
 def fuzz_client(segment, rng):
     forger = Forger(segment, True, rng)
     client = Client(segment, deadline_ms=0.01)
-    requests = [client.open([1, 2], DraftOptions(vocab_size=500)) for _ in range(3)]
+    drafters = ("ngram", "suffix", "ngram")
+    requests = [client.open([1, 2], DraftOptions(drafter=d, vocab_size=500)) for d in drafters]
     lane = client._state.lanes[0]
     drafted = resets = 0
     for _ in range(ROUNDS):
@@ -124,9 +139,13 @@ def fuzz_client(segment, rng):
         k = rng.randint(0, 9)
         client.submit(requests, [[]] * 3, k)
         for row in rng.sample(range(3), 3):
-            forger.write(DRAFT, client._state.step, row, *forger.tokens(k))
+            tokens = forger.tokens(k)
+            scores = [rng.randrange(-(2**31), 2**31) for _ in tokens[::2]]
+            kind, rest = rng.choice([(DRAFT, tokens), (SCORED_DRAFT, tokens + scores)])
+            forger.write(kind, client._state.step, row, *rest)
         drafts = client.collect()
         assert all(len(row) <= k and all(0 <= t < 500 for t in row) for row in drafts.tolist())
+        assert ((drafts.confidences >= 0) & (drafts.confidences <= 1)).all()
         drafted += drafts.lengths.any()
         lane.is_stuck = lane.is_behind and lane.is_open  # Sooner than the client would.
     assert min(drafted, resets) > 200

@@ -4,9 +4,9 @@ from typing import Final
 
 from ngramd.daemon.ngram.index import Index, look_up
 from ngramd.daemon.ngram.scan import scan_for_earliest, scan_for_latest
-from ngramd.daemon.ngram.vectors import BLOCK_LEN
+from ngramd.daemon.vectors import BLOCK_LEN
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array, prefetch
+from ngramd.shm.native.memory import Int32Array, prefetch, word_address
 
 # Shorter histories are only scanned. `benchmarks/scan_threshold.py` measures the break-even.
 INDEXED_LEN_MIN: Final = 1024
@@ -32,7 +32,7 @@ def find_continuation(index: Index, tokens: Int32Array, length: int) -> int:
 def prefetch_tail(tokens: Int32Array, length: int) -> None:
     """Start loading the end of the history, which every draft reads."""
     for position in range(length - UNINDEXED_LEN_MAX - BLOCK_LEN, length + BLOCK_LEN, BLOCK_LEN):
-        prefetch(tokens, position)
+        prefetch(word_address(tokens, position))
 
 
 @kernel

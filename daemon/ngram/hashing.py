@@ -1,13 +1,10 @@
 """Hash an n-gram: its last few tokens (its root) by a rolling hash, then the rest backwards."""
 
-from typing import Final
-
 import numpy as np
 
+from ngramd.daemon.arithmetic import MULTIPLIER, add_multiply
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array
-
-_MULTIPLIER: Final = 0x2545F4914F6CDD1D
 
 
 @kernel
@@ -23,15 +20,15 @@ def oldest_weight(root_len: int) -> int:
     """For `roll_root`: what a root's first token has been multiplied by."""
     weight = 1
     for _ in range(root_len):
-        weight = _add_multiply(weight, 0, _MULTIPLIER)
+        weight = add_multiply(weight, 0, MULTIPLIER)
     return weight
 
 
 @kernel
 def roll_root(root_hash: int, tokens: Int32Array, end: int, root_len: int, weight: int) -> int:
     """From the hash of the root at `end` to that of the root at `end + 1`."""
-    minus_oldest = _add_multiply(-_token_at(tokens, end - root_len), -1, weight)
-    return _mix(_add_multiply(root_hash, minus_oldest, 1), tokens, end)
+    minus_oldest = add_multiply(-_token_at(tokens, end - root_len), -1, weight)
+    return _mix(add_multiply(root_hash, minus_oldest, 1), tokens, end)
 
 
 @kernel
@@ -43,15 +40,9 @@ def extend_hash(gram_hash: int, tokens: Int32Array, end: int, old_len: int, new_
 
 @kernel
 def _mix(gram_hash: int, tokens: Int32Array, position: int) -> int:
-    return _add_multiply(gram_hash, _token_at(tokens, position) + 1, _MULTIPLIER)
+    return add_multiply(gram_hash, _token_at(tokens, position) + 1, MULTIPLIER)
 
 
 @kernel
 def _token_at(tokens: Int32Array, position: int) -> int:
     return int(np.int64(tokens[np.uint64(position)]))  # Unsigned: no test for a negative index.
-
-
-@kernel
-def _add_multiply(left: int, right: int, factor: int) -> int:
-    """Modulo 2**64. numba lets LLVM assume that signed arithmetic never overflows."""
-    return int(np.int64((np.uint64(left) + np.uint64(right)) * np.uint64(factor)))

@@ -14,13 +14,14 @@ from typing import Final
 
 import numpy as np
 
+from ngramd.daemon.arithmetic import scale_hash
 from ngramd.daemon.ngram.hashing import extend_hash, hash_root, oldest_weight, roll_root
-from ngramd.daemon.ngram.vectors import BLOCK_LEN, match_len
+from ngramd.daemon.vectors import BLOCK_LEN, match_len
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
-from ngramd.shm.native.memory import Int32Array, Span, prefetch, words
+from ngramd.shm.native.memory import Int32Array, Span, prefetch, word_address, words
 from ngramd.shm.structs import Struct, struct
 
 # An entry is an end and a tag; 0 is no entry. The tag is a hash of the n-gram's last `len_min`
@@ -71,7 +72,7 @@ def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
     """Start loading the first cell that a look-up at `end` reads."""
     if index.ends_indexed > index.len_min:
         gram_hash = hash_root(tokens, end, index.len_min)
-        prefetch(words(index.table), _home_cell(index, gram_hash))
+        prefetch(word_address(words(index.table), _home_cell(index, gram_hash)))
 
 
 @kernel
@@ -82,7 +83,7 @@ def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
         found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
         if found:
             for position in (found - BLOCK_LEN, found, found + BLOCK_LEN - 1):
-                prefetch(tokens, position)
+                prefetch(word_address(tokens, position))
 
 
 @kernel
@@ -138,7 +139,7 @@ def _insert_ends(index: Index, tokens: Int32Array, first_end: int, stop_end: int
     weight = oldest_weight(index.len_min)
     root_hash = ahead_hash = hash_root(tokens, first_end, index.len_min)
     for end in range(first_end, stop_end):
-        prefetch(words(index.table), _home_cell(index, ahead_hash))
+        prefetch(word_address(words(index.table), _home_cell(index, ahead_hash)))
         ahead_hash = roll_root(ahead_hash, tokens, end, index.len_min, weight)
     repeated_end = 0  # Where the n-gram before this one had occurred in full, or 0.
     for end in range(first_end, stop_end):
@@ -224,7 +225,7 @@ def _store(index: Index, cell: int, end: int, gram_len: int, tag_base: int) -> N
 
 @kernel
 def _home_cell(index: Index, gram_hash: int) -> int:
-    return ((gram_hash >> 32 & 0xFFFFFFFF) * index.table.size) >> 32
+    return scale_hash(gram_hash, index.table.size)
 
 
 @kernel

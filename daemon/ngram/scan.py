@@ -5,7 +5,7 @@ match that would still be an improvement. Both scans cover at least the ends fro
 and return the match's end, or 0.
 """
 
-from ngramd.daemon.ngram.vectors import BLOCK_LEN, highest_bit, lowest_bit, match_len, token_mask
+from ngramd.daemon.vectors import BLOCK_LEN, highest_bit, lowest_bit, match_len, token_mask
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array
 

@@ -116,8 +116,8 @@ class Attachment:
             state.lanes[worker] = Lane(end=end)
         self.placement = Placement(segment.workers, first_worker=self._seat % segment.workers)
         for request in state.requests[: state.slots_used]:
-            request.epoch = request.sent = request.finish_owed = 0
-            request.worker = self.placement.place() if request.handle else 0
+            request.epoch = request.finish_owed = 0
+            request.worker = self.placement.place(request.load) if request.handle else 0
 
 
 def _disown_inherited() -> None:

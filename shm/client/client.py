@@ -2,28 +2,35 @@
 
 import ctypes
 import itertools
+import math
 import operator
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Final, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ngramd.shm import arguments
 from ngramd.shm.client import intake
 from ngramd.shm.client.attachment import LIVENESS_CHECK_S, Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
+from ngramd.shm.client.placement import LOADS
 from ngramd.shm.client.state import CLOSED, SUBMITTED, Request
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import (
     DEFAULT_DEADLINE_MS,
     DRAFT_LEN_MAX,
     HISTORY_LEN_MAX,
+    PADDING,
     REQUESTS_MAX,
     TOKEN_MAX,
 )
+from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.options import DraftOptions
+from ngramd.shm.records import MIN_CONFIDENCE_SCALE
 from ngramd.shm.segment import DEFAULT_NAME, Segment
 from ngramd.shm.token_buffer import TokenBuffer
 
@@ -83,13 +90,18 @@ class Client:
         request = self._state.requests[slot]
         try:
             self._fill(request.history, prompt_tokens, "prompt_tokens")
+            if options.prediction:
+                self._put_prediction_first(request.history, options.prediction)
+            if options.namespace is not None:
+                self._fill(request.namespace, list(namespace_words(options.namespace)), "namespace")
             if options.stop_tokens:
                 self._fill(request.stop_tokens, list(options.stop_tokens), "stop_tokens")
         except BaseException:
             self._free_slot(slot)
             raise
         _apply_options(request, options)
-        request.worker = self._attachment.placement.place()
+        self._state.has_confidences |= request.is_suffix
+        request.worker = self._attachment.placement.place(request.load)
         request.handle = handle = next(_serials) * REQUESTS_MAX + slot
         self._attachment.entries.sync_slot(self._address, slot)
         return handle
@@ -125,7 +137,7 @@ class Client:
         if handle == 0 or entry.handle != handle:
             raise _unknown_handle(handle)
         entry.handle = 0
-        self._attachment.placement.remove(entry.worker)
+        self._attachment.placement.remove(entry.worker, entry.load)
         self._free_slot(slot)
 
     def close(self) -> None:
@@ -161,6 +173,13 @@ class Client:
         arguments.check_history_len(len(array), what)
         if not entries.fill_from_array(ctypes.addressof(buffer), array.ctypes.data, len(array)):
             raise MemoryError(f"no memory for the {len(array)} tokens of {what}")
+
+    def _put_prediction_first(self, history: TokenBuffer, prediction: Collection[int]) -> None:
+        """To the drafter it is earlier text, fenced off by tokens that no draft holds."""
+        prompt = ctypes.string_at(history.span.address, history.length * WORD_BYTES)
+        fenced = np.array([PADDING, *prediction, PADDING], np.int32)
+        tokens = np.concatenate([fenced, np.frombuffer(prompt, np.int32)])
+        self._fill(history, tokens, "the prompt with its prediction")
 
     def _convert_and_submit(self, requests: Any, new_tokens: Any, k: Any) -> None:
         self._check_open()
@@ -228,7 +247,13 @@ def _apply_options(request: Request, options: DraftOptions) -> None:
     request.lookup_min = options.prompt_lookup_min
     request.lookup_max = options.prompt_lookup_max
     request.latest = options.tie == "latest"
-    request.max_model_len = options.max_model_len or TOKEN_MAX
+    request.load = LOADS[options.drafter]
+    request.is_suffix = options.drafter == "suffix"
+    request.prompt_len = request.stored_len = request.history.length
+    request.min_confidence = math.ceil(options.min_confidence * MIN_CONFIDENCE_SCALE)
+    request.has_prediction = bool(options.prediction)
+    fenced_len = len(options.prediction) + 2 * request.has_prediction
+    request.max_model_len = (options.max_model_len or TOKEN_MAX) + fenced_len
     request.vocab_size = options.vocab_size or TOKEN_MAX + 1
 
 

@@ -21,6 +21,7 @@ from ngramd.shm.native.cpython import (
     to_object,
 )
 from ngramd.shm.native.memory import read_at
+from ngramd.shm.records import CONFIDENCE_SCALE
 
 
 class Drafts:
@@ -36,7 +37,21 @@ class Drafts:
         """int32 `[batch, k]`, padded with -1."""
         packed = np.frombuffer(self._packed, np.int32)
         batch, k = packed[:PACKED_HEADER_WORDS].tolist()
-        return packed[PACKED_HEADER_WORDS + batch :].reshape(batch, k)
+        first = PACKED_HEADER_WORDS + batch
+        return packed[first : first + batch * k].reshape(batch, k)
+
+    @property
+    def confidences(self) -> NDArray[np.float32]:
+        """float32 `[batch, k]`: each token's chance of being right if those before it are.
+
+        Padding is 0, and so are the rows of the `ngram` drafter, which gives none.
+        """
+        packed = np.frombuffer(self._packed, np.int32)
+        batch, k = packed[:PACKED_HEADER_WORDS].tolist()
+        scaled = packed[PACKED_HEADER_WORDS + batch + batch * k :]
+        if len(scaled) == 0:
+            return np.zeros((batch, k), np.float32)
+        return np.divide(scaled, CONFIDENCE_SCALE, dtype=np.float32).reshape(batch, k)
 
     @property
     def lengths(self) -> NDArray[np.int32]:

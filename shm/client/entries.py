@@ -8,7 +8,7 @@ from numba.core.types import int64
 from ngramd.shm.client.epochs import sync_lane
 from ngramd.shm.client.intake import ACCEPTED, take_step
 from ngramd.shm.client.sending import add_to_backlog, send_backlog
-from ngramd.shm.client.state import SUBMITTED, ClientState
+from ngramd.shm.client.state import SUBMITTED, ClientState, release_buffers
 from ngramd.shm.client.step import await_drafts, begin_step, end_step
 from ngramd.shm.doorbell import sleep
 from ngramd.shm.layout import WORD_BYTES, Doorbell
@@ -91,8 +91,7 @@ def sync_slot(address: int, slot: int) -> None:
         if request.epoch:
             request.finish_owed |= 1 << request.worker
         request.epoch = request.sent = request.draft_len = 0
-        release(request.history)
-        release(request.stop_tokens)
+        release_buffers(request)
     add_to_backlog(lane, slot)
     send_backlog(state, request.worker)
 
@@ -108,8 +107,7 @@ def count_open_lanes(address: int) -> int:
 def free_memory(address: int) -> None:
     state = struct_at(ClientState, address)
     for slot in range(state.slots_used):
-        release(state.requests[slot].history)
-        release(state.requests[slot].stop_tokens)
+        release_buffers(state.requests[slot])
     release(state.packed_drafts)
 
 

@@ -91,7 +91,7 @@ def _take_rows(state: ClientState, handles: int, lists: int) -> int:
         row.handle = handle
         row.worker = request.worker
         row.new_tokens = count
-    if not reserve(state.packed_drafts, PACKED_HEADER_WORDS + state.batch * (state.k + 1)):
+    if not reserve(state.packed_drafts, PACKED_HEADER_WORDS + state.batch * (2 * state.k + 1)):
         return OUT_OF_MEMORY
     for index in range(state.batch):
         row = state.rows[index]

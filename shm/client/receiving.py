@@ -5,7 +5,16 @@ from ngramd.shm.lane import take
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
-from ngramd.shm.records import DRAFT, DRAFT_WORDS, STEP_MASK, take_header
+from ngramd.shm.records import (
+    CONFIDENCE_BITS,
+    CONFIDENCE_SCALE,
+    DRAFT,
+    DRAFT_WORDS,
+    SCORED_DRAFT,
+    STEP_MASK,
+    scored_draft_len,
+    take_header,
+)
 
 
 @kernel
@@ -16,8 +25,10 @@ def receive_drafts(state: ClientState, worker: int) -> bool:
     while end.read < end.read_limit:
         start = end.read
         kind, size = take_header(end)
-        if kind != DRAFT or size < DRAFT_WORDS or lane.asks_in_flight == 0:
+        is_scored = kind == SCORED_DRAFT
+        if not (kind == DRAFT or is_scored) or size < DRAFT_WORDS or lane.asks_in_flight == 0:
             return False
+        count = scored_draft_len(size) if is_scored else size - DRAFT_WORDS
         lane.asks_in_flight -= 1
         step = take(end)
         index = take(end)
@@ -25,10 +36,13 @@ def receive_drafts(state: ClientState, worker: int) -> bool:
             if step != state.step & STEP_MASK or not 0 <= index < state.batch:
                 return False
             row = state.rows[index]
-            if row.worker != worker or size - DRAFT_WORDS > state.k:
+            if row.worker != worker or count > state.k:
                 return False
             if row.awaited:
-                _store_draft(state, lane, index, size - DRAFT_WORDS)
+                _store_draft(state, lane, index, count)
+                if is_scored:
+                    end.read = start + DRAFT_WORDS + count
+                    _store_confidences(state, lane, index)
                 stop_awaiting(state, row)
         end.read = start + size
     return True
@@ -60,6 +74,16 @@ def _store_draft(state: ClientState, lane: Lane, index: int, count: int) -> None
             break
     packed[PACKED_HEADER_WORDS + index] = length
     request.draft_len = length
+
+
+@kernel
+def _store_confidences(state: ClientState, lane: Lane, index: int) -> None:
+    packed = words(state.packed_drafts.span)
+    first = PACKED_HEADER_WORDS + state.batch + (state.batch + index) * state.k
+    pair = 0
+    for position in range(packed[PACKED_HEADER_WORDS + index]):
+        pair = pair >> CONFIDENCE_BITS if position & 1 else take(lane.end)
+        packed[first + position] = pair & CONFIDENCE_SCALE
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Final
 from ngramd.shm.client.epochs import sync_lane
 from ngramd.shm.client.receiving import stop_awaiting
 from ngramd.shm.client.state import NO_ROW, ClientState, Lane, Request
-from ngramd.shm.lane import peer_cpu, publish, put, put_all, room, wake_peer
+from ngramd.shm.lane import LaneEnd, peer_cpu, publish, put, put_all, room, wake_peer
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
@@ -14,14 +14,16 @@ from ngramd.shm.records import (
     APPEND_WORDS,
     ASK,
     ASK_WORDS,
-    DRAFT_WORDS,
     FINISH,
     FINISH_WORDS,
-    OPEN,
-    OPEN_WORDS,
+    OPEN_NGRAM,
+    OPEN_NGRAM_WORDS,
+    OPEN_SUFFIX,
+    OPEN_SUFFIX_WORDS,
     RECORDS_PER_PUBLISH,
     STEP_MASK,
     put_header,
+    scored_draft_words,
 )
 
 ASK_TOKENS_MAX: Final = 128  # More go ahead of the ASK, in chunks.
@@ -36,7 +38,7 @@ def send_asks(state: ClientState, lane: Lane) -> None:
     # On another core the worker can start on the first rows. On ours it would only interrupt.
     is_parallel = not shares_cpu(state, lane)
     # Every reply has its room beforehand, so a worker never waits for a client.
-    asks_max = end.incoming.size // (DRAFT_WORDS + state.k)
+    asks_max = end.incoming.size // scored_draft_words(state.k)
     asks = 0
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
         row = state.rows[lane.unasked_row]
@@ -46,7 +48,7 @@ def send_asks(state: ClientState, lane: Lane) -> None:
             stop_awaiting(state, row)
         if row.awaited:
             is_far_ahead = request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX
-            if is_far_ahead and not _send_history(lane, request, slot):
+            if is_far_ahead and not _send_history(state, lane, slot):
                 break
             count = unsent(request)
             if room(end) < ASK_WORDS + count:
@@ -101,7 +103,7 @@ def send_backlog(state: ClientState, worker: int) -> None:
             put_header(lane.end, FINISH, FINISH_WORDS)
             put(lane.end, slot)
             request.finish_owed &= ~(1 << worker)
-        if request.handle and request.worker == worker and not _send_history(lane, request, slot):
+        if request.handle and request.worker == worker and not _send_history(state, lane, slot):
             break
         lane.backlog_start += 1
     if lane.end.written != written:
@@ -115,21 +117,17 @@ def unsent(request: Request) -> int:
 
 
 @kernel
-def _send_history(lane: Lane, request: Request, slot: int) -> bool:
+def _send_history(state: ClientState, lane: Lane, slot: int) -> bool:
     """Return whether the worker has now been sent the whole history."""
-    end = lane.end
+    end, request = lane.end, state.requests[slot]
     if request.epoch != lane.epoch:
-        if room(end) < OPEN_WORDS:
+        if room(end) < OPEN_SUFFIX_WORDS + request.namespace.length:  # The larger of the two.
             return False
-        put_header(end, OPEN, OPEN_WORDS)
-        put(end, slot)
-        put(end, request.history.length)
-        put(end, request.lookup_min)
-        put(end, request.lookup_max)
-        put(end, request.latest)
+        request.stored_len = max(request.stored_len, request.sent)
+        _put_open(end, request, slot, state.is_patient)
         request.epoch = lane.epoch
         request.sent = 0
-        request.finish_owed &= ~(1 << request.worker)  # OPEN replaces the slot's former request.
+        request.finish_owed &= ~(1 << request.worker)  # Opening replaces the slot's former request.
     while unsent(request):
         count = min(unsent(request), end.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS)
         if room(end) < APPEND_WORDS + count:
@@ -141,3 +139,24 @@ def _send_history(lane: Lane, request: Request, slot: int) -> bool:
         if unsent(request):
             publish(end)
     return True
+
+
+@kernel
+def _put_open(end: LaneEnd, request: Request, slot: int, is_patient: bool) -> None:
+    if request.is_suffix:
+        put_header(end, OPEN_SUFFIX, OPEN_SUFFIX_WORDS + request.namespace.length)
+    else:
+        put_header(end, OPEN_NGRAM, OPEN_NGRAM_WORDS)
+    put(end, slot)
+    put(end, request.history.length)
+    if request.is_suffix:
+        put(end, request.prompt_len)
+        put(end, request.stored_len)
+        put(end, request.min_confidence)
+        put(end, int(request.has_prediction))
+        put(end, int(is_patient))
+        put_all(end, words(request.namespace.span), 0, request.namespace.length)
+    else:
+        put(end, request.lookup_min)
+        put(end, request.lookup_max)
+        put(end, request.latest)

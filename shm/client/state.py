@@ -4,9 +4,10 @@ from typing import Annotated, Final
 
 from ngramd.shm.lane import LaneEnd
 from ngramd.shm.limits import REQUESTS_MAX, WORKERS_MAX
+from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.cpython import PyBuffer
 from ngramd.shm.structs import Struct, struct
-from ngramd.shm.token_buffer import TokenBuffer
+from ngramd.shm.token_buffer import TokenBuffer, release
 
 NO_ROW: Final = -1
 
@@ -15,7 +16,8 @@ IDLE: Final = 0
 SUBMITTED: Final = 1
 CLOSED: Final = 2
 
-# The drafts of a step are packed as: batch, k, each row's length, each row's k tokens.
+# The drafts of a step are packed as: batch, k, each row's length, each row's k tokens, and, if
+# any request may have them, each row's k confidences.
 PACKED_HEADER_WORDS: Final = 2
 
 
@@ -28,14 +30,21 @@ class Request(Struct):
     last_step: int
     history: TokenBuffer  # Its latest draft lies just past its end, to count what is accepted.
     draft_len: int
-    epoch: int  # The lane's when OPEN was sent. Under any other, the worker knows nothing.
+    epoch: int  # The lane's when it was opened. Under any other, the worker knows nothing.
     sent: int  # Tokens of the history that were sent under that epoch.
     max_model_len: int
     vocab_size: int
     stop_tokens: TokenBuffer
+    load: int  # What it counts for in the placement.
+    is_suffix: bool
     lookup_min: int
     lookup_max: int
     latest: int
+    prompt_len: int  # With the prediction, which lies before the prompt in `history`.
+    stored_len: int  # Tokens up to here were sent once, and must not enter the corpus again.
+    min_confidence: int
+    has_prediction: bool
+    namespace: TokenBuffer  # See `namespace_words`.
     finish_owed: int  # A bit for each worker that still holds a former request in this slot.
 
 
@@ -75,6 +84,7 @@ class ClientState(Struct):
     slots_used: int  # No slot from here on was ever taken.
     wait_ns_max: int  # For one step.
     is_patient: bool  # It waits for lanes that are behind, too.
+    has_confidences: bool  # It has opened a `suffix` request.
 
     cpu: int
     step: int
@@ -95,3 +105,10 @@ class ClientState(Struct):
     lanes: Annotated[list[Lane], WORKERS_MAX]
     rows: Annotated[list[Row], REQUESTS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]
+
+
+@kernel
+def release_buffers(request: Request) -> None:
+    release(request.history)
+    release(request.stop_tokens)
+    release(request.namespace)

@@ -140,9 +140,11 @@ def _clear_drafts(state: ClientState) -> None:
     packed[0] = state.batch
     packed[1] = state.k
     first_token = PACKED_HEADER_WORDS + state.batch
-    state.packed_drafts.length = first_token + state.batch * state.k
+    first_confidence = first_token + state.batch * state.k
+    state.packed_drafts.length = first_confidence + state.has_confidences * state.batch * state.k
     packed[PACKED_HEADER_WORDS:first_token] = 0
-    packed[first_token : state.packed_drafts.length] = PADDING
+    packed[first_token:first_confidence] = PADDING
+    packed[first_confidence : state.packed_drafts.length] = 0
 
 
 @kernel

@@ -40,11 +40,13 @@ def store_release(_typer: Any, record: Any, field: Any, _value: Any) -> Any:
 
 @primitive
 def increment(_typer: Any, record: Any, field: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        builder.atomic_rmw("add", pointer, ir.IntType(64)(1), "seq_cst")
+    """Return the value before."""
 
-    return types.void(record, field), emit
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
+        return builder.atomic_rmw("add", pointer, ir.IntType(64)(1), "seq_cst")
+
+    return types.int64(record, field), emit
 
 
 @primitive

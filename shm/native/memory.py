@@ -11,7 +11,7 @@ from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 from ngramd.shm.layout import WORD_BYTES
-from ngramd.shm.native.compiler import primitive
+from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.structs import Struct, struct
 
 Int32Array: TypeAlias = NDArray[np.int32]
@@ -84,18 +84,32 @@ def read_at(_typer: Any, number: Any, _address: Any) -> Any:
 
 
 @primitive
-def prefetch(_typer: Any, tokens: Any, _position: Any) -> Any:
-    """Start loading an array element's cache line. Any position is safe."""
+def prefetch(_typer: Any, _address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
 
-    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        data = context.make_array(tokens)(context, builder, arguments[0]).data
-        pointer = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
         int32 = ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, int32, int32, int32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(function, [pointer, int32(0), int32(3), int32(1)])  # Read, keep, data.
 
-    return types.void(tokens, types.int64), emit
+    return types.void(types.int64), emit
+
+
+@primitive
+def clear(_typer: Any, _address: Any, _size_bytes: Any) -> Any:
+    """A memset to zero that the compiler can unroll."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@kernel
+def word_address(array: Int32Array, position: int) -> int:
+    return int(address_of(array) + position * WORD_BYTES)
 
 
 def field_pointer(builder: Any, record_type: Any, record: Any, field: str) -> Any:

@@ -1,0 +1,1 @@
+"""The corpus: earlier responses, in one bounded memory that all workers share."""

@@ -1,0 +1,57 @@
+"""What the drafter keeps for each request, and for each worker."""
+
+from typing import Annotated
+
+from ngramd.daemon.corpus.blocks import Namespace, Response
+from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.suffix.candidates import Candidates
+from ngramd.daemon.suffix.scorer import Scorer, load_weights
+from ngramd.daemon.suffix.sources import Sources
+from ngramd.daemon.suffix.table import Bucket, Table
+from ngramd.daemon.suffix.trail import Trail
+from ngramd.daemon.suffix.window import Window
+from ngramd.shm.limits import DRAFT_LEN_MAX
+from ngramd.shm.structs import Int32, Struct, struct
+
+
+@struct
+class HistoryIndex(Struct):
+    table: Table
+    allocation: int  # The address to free. The buckets start at the next cache line.
+    buckets_cleared: int
+    length: int  # The history's tokens up to here are counted.
+
+
+@struct
+class SuffixRequest(Struct):
+    """Positions are the history's, which here starts with the prediction."""
+
+    index: HistoryIndex
+    trail: Trail
+    followed_len: int  # The trail has moved past the tokens up to here.
+    stored_len: int  # Those up to here are in the corpus, or must not be.
+    prompt_len: int
+    min_confidence: float
+    response: Response
+    namespace: Namespace
+
+
+@struct
+class Workspace(Struct):
+    """Scratch for one draft at a time."""
+
+    scorer: Scorer  # First, to start on a cache line.
+    empty_bucket: Bucket  # Stands in for a table that is not ready.
+    candidates: Candidates
+    window: Window
+    sources: Sources
+    trail: Trail  # The request's, moved along the draft.
+    prompt_len: int
+    response_len: int
+    tokens: Annotated[list[Int32], DRAFT_LEN_MAX]
+    confidences: Annotated[list[Int32], DRAFT_LEN_MAX]  # Out of CONFIDENCE_SCALE.
+
+
+def prepare_workspace(space: Workspace, corpus: CorpusMemory) -> None:
+    space.sources.corpus = corpus.view()
+    load_weights(space.scorer)
