@@ -6,6 +6,7 @@ import click
 
 from ngramd.cli.daemon_commands import start, status, stop
 from ngramd.cli.replay_commands import demo, replay
+from ngramd.cli.terminal import printable
 from ngramd.cli.vllm_commands import vllm_config
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.shm import DaemonError
@@ -16,14 +17,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (DaemonError, ReplayError) as error:
-            raise click.ClickException(_printable(str(error))) from error
-
-
-def _printable(message: str) -> str:
-    """A message may quote a file or its name, which must not steer the terminal."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message
-    )
+            raise click.ClickException(printable(str(error))) from error
 
 
 def _with_variables(command: click.Command) -> click.Command:

@@ -3,14 +3,14 @@
 import contextlib
 import importlib.util
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import click
 from click.core import ParameterSource
 
+from ngramd.cli.log_options import log_options, read_log
 from ngramd.cli.parameters import (
     DEFAULT_K,
     LOOKUP_LEN,
@@ -21,16 +21,19 @@ from ngramd.cli.parameters import (
     parsed_by,
 )
 from ngramd.cli.reports import format_figures
+from ngramd.cli.terminal import progress_bar
 from ngramd.integration.replay import engine
 from ngramd.integration.replay.errors import missing_extra
-from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER
-from ngramd.integration.replay.traces import RecordedRequest, read_trace
 from ngramd.shm import DraftOptions
 from ngramd.shm.control import is_usable
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.options import DRAFTERS, TIES
 from ngramd.shm.private_daemon import PRIVATE_WORKERS, PrivateDaemon
 from ngramd.shm.segment import DEFAULT_NAME
+
+if TYPE_CHECKING:
+    from ngramd.integration.replay.spool import Spool
+    from ngramd.integration.replay.traces import Log
 
 _DEFAULTS: Final = DraftOptions()
 _RANKS_MAX: Final = 64
@@ -39,7 +42,7 @@ _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 
 
 @click.command()
-@click.argument("trace", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@log_options
 @click.option("--drafter", type=click.Choice(DRAFTERS), default=_DEFAULTS.drafter)
 @click.option(
     "--prompt-lookup-min",
@@ -63,18 +66,14 @@ _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 @click.option(
     "--concurrency", type=click.IntRange(1, REQUESTS_MAX), default=1, help="Requests in a batch."
 )
-@click.option(
-    "--tokenizer", default=DEFAULT_TOKENIZER, help="For text: a hub name, a folder or a file."
-)
 @click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
 @click.option("--workers", type=WORKERS, help="Use a private daemon with this many workers.")
 @json_option
 def replay(
-    trace: Path,
+    log: "Log",
     k: int,
     tp: int,
     concurrency: int,
-    tokenizer: str,
     name: str | None,
     workers: int | None,
     as_json: bool,
@@ -82,8 +81,8 @@ def replay(
 ) -> None:
     """Decode recorded traffic speculatively, and show how much was drafted right.
 
-    TRACE has one JSON record a line: {"prompt", "response"}, {"messages": [{"role", "content"}]}
-    or {"prompt_token_ids", "response_token_ids"}.
+    LOG holds API calls, a batch's input and output, conversations, prompts with responses, or
+    token ids: as JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not. - is standard input.
 
     With neither --name nor --workers, it uses the default daemon if that runs, or a private one.
     """
@@ -94,20 +93,26 @@ def replay(
         raise click.UsageError(str(error)) from None
     if tp > 1 and importlib.util.find_spec("torch") is None:
         raise missing_extra("torch", "torch", f"--tp {tp}")
-    requests = read_trace(trace, tokenizer)
     if not name and not workers and is_usable(DEFAULT_NAME):
         name = DEFAULT_NAME
-    with _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
+    with read_log(log) as requests, _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
         figures = _replay_with_progress(daemon_name, tp, requests, settings)
+    if log.on_bad:
+        figures["skipped_records"] = log.bad_records
     click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
 
 
 @click.command()
 def demo() -> None:
     """Replay a small model's recorded answers through a private daemon."""
-    requests = read_trace(_DEMO_TRACE)
+    from ngramd.integration.replay.spool import spooled
+    from ngramd.integration.replay.traces import read_trace
+
     settings = engine.ReplaySettings(_DEMO_OPTIONS, DEFAULT_K, concurrency=1)
-    with _daemon(None, PRIVATE_WORKERS) as daemon_name:
+    with (
+        spooled(read_trace(_DEMO_TRACE)) as requests,
+        _daemon(None, PRIVATE_WORKERS) as daemon_name,
+    ):
         figures = _replay_with_progress(daemon_name, 1, requests, settings)
     click.echo(format_figures(figures))
     click.echo(
@@ -138,10 +143,9 @@ def _daemon(name: str | None, private_workers: int) -> Iterator[str]:
 
 
 def _replay_with_progress(
-    daemon_name: str, ranks: int, requests: list[RecordedRequest], settings: engine.ReplaySettings
+    daemon_name: str, ranks: int, requests: "Spool", settings: engine.ReplaySettings
 ) -> dict[str, Any]:
-    label = f"replaying {len(requests)} requests"
-    with click.progressbar(length=len(requests), label=label, file=sys.stderr) as bar:
+    with progress_bar(f"replaying {requests.requests} requests", requests.requests) as bar:
         # Imported late: only the first needs torch, and other commands need no numba.
         if ranks > 1:
             from ngramd.integration.replay.ranks import replay_in_ranks

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from ngramd.integration.replay import json_lines
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.integration.replay.traces import read_trace
 
@@ -74,12 +73,12 @@ def test_encodings_and_line_ends_change_nothing(read, encoding, line_end):
         (b'{"prompt": "a", ', "not JSON"),
         (b"[1, 2]", "a record must have"),
         (b'{"prompt": "a"}', "a record must have"),
-        (b'{"prompt": "a", "response": [1]}', "a record must have"),
+        (b'{"prompt": "a", "response": [1]}', "the response must be text"),
         (b'{"messages": [{"role": "user"}]}', "each message must have"),
         (b'{"prompt": [1.5], "response": [1]}', r"prompt\[0\] must be an integer"),
         (b'{"prompt": [1], "response": [4294967296]}', r"response\[0\] must be from"),
         (b'{"prompt": [1], "response": [5, -1]}', "negative id"),
-        (b'{"prompt": "caf\xe9", "response": "b"}', "column 16 is not UTF-8"),
+        (b'{"prompt": "caf\xe9", "response": "b"}', "character 16 of the line is not UTF-8"),
         (b'{"prompt": "\\ud800", "response": "b"}', "surrogate"),
         (b"[" * 100_000, "nested too deeply"),
         (b"9" * 5000, "too many digits"),
@@ -91,10 +90,9 @@ def test_a_bad_record_is_reported_with_its_file_line_and_cause(read, line, cause
         read(PAIR.encode() + b"\n\n" + line)
 
 
-def test_a_line_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(json_lines, "LINE_CHARS_MAX", 100)
-    with pytest.raises(ReplayError, match=":1: the line is longer than 100"):
-        read(" " * 200 + PAIR)
+def test_a_line_past_the_limit_is_refused(read):
+    with pytest.raises(ReplayError, match=":1: the line is longer than 67108864"):
+        read(PAIR + " " * (64 << 20))
 
 
 def test_an_empty_trace_is_refused(read):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ngramd.integration.replay.figures import Counts, Outcome
-from ngramd.integration.replay.traces import RecordedRequest
+from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.shm import DraftOptions
 
 
@@ -79,7 +79,7 @@ def _step(proposer: Proposer, running: list[_Running], k: int, outcome: Outcome)
     new_tokens = [request.new_tokens for request in running]
     began_ns = time.perf_counter_ns()
     drafts = proposer.propose(handles, new_tokens, k).tolist()
-    outcome.latencies_ns.append(time.perf_counter_ns() - began_ns)
+    outcome.add_latency(time.perf_counter_ns() - began_ns)
     for request, draft in zip(running, drafts, strict=True):
         request.verify(draft, outcome.counts)
 

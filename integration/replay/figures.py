@@ -1,9 +1,10 @@
 """What a replay counts, and the figures that follow from the counts."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
-import numpy as np
+_LATENCY_BITS: Final = 10  # Latencies are tallied to 0.2%, so that their memory is bounded.
 
 
 @dataclass
@@ -29,12 +30,15 @@ class Counts:
 @dataclass
 class Outcome:
     counts: Counts
-    latencies_ns: list[int] = field(default_factory=list)  # One for each batch.
+    latencies_ns: Counter[int] = field(default_factory=Counter)  # One for each batch.
+
+    def add_latency(self, latency_ns: int) -> None:
+        dropped_bits = max(0, latency_ns.bit_length() - _LATENCY_BITS)
+        self.latencies_ns[latency_ns >> dropped_bits << dropped_bits] += 1
 
     def figures(self) -> dict[str, Any]:
         counts = self.counts
         accepted = sum(counts.accepted_by_position)
-        median_ns, p99_ns = np.percentile(self.latencies_ns or [0], [50, 99]).tolist()
         return {
             "requests": counts.requests,
             "steps": counts.steps,
@@ -49,10 +53,19 @@ class Outcome:
                 _ratio(count, counts.drafts) for count in counts.accepted_by_position
             ],
             "step_latency_us": {
-                "median": round(median_ns / 1000, 2),
-                "p99": round(p99_ns / 1000, 2),
+                "median": round(_quantile(self.latencies_ns, 0.5) / 1000, 2),
+                "p99": round(_quantile(self.latencies_ns, 0.99) / 1000, 2),
             },
         }
+
+
+def _quantile(tally: Counter[int], share: float) -> int:
+    remaining = share * tally.total()
+    for value in sorted(tally):
+        remaining -= tally[value]
+        if remaining <= 0:
+            return value
+    return 0
 
 
 def _ratio(count: int, total: int) -> float:

@@ -16,7 +16,7 @@ from ngramd.integration.group import GroupProposer
 from ngramd.integration.replay.engine import ReplaySettings, replay
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.integration.replay.figures import Outcome
-from ngramd.integration.replay.traces import RecordedRequest
+from ngramd.integration.replay.spool import Spool
 
 _PROGRESS_INTERVAL_S: Final = 0.1
 
@@ -24,23 +24,23 @@ _PROGRESS_INTERVAL_S: Final = 0.1
 class _Job(NamedTuple):
     daemon_name: str
     ranks: int
+    requests: Spool
     settings: ReplaySettings
-    folder: Path  # Private to this user: the requests, the rendezvous and the outcomes.
+    folder: Path  # Private to this user: the rendezvous and the outcomes.
     requests_finished: ctypes.c_int64
 
 
 def replay_in_ranks(
     daemon_name: str,
     ranks: int,
-    requests: list[RecordedRequest],
+    requests: Spool,
     settings: ReplaySettings,
     on_progress: Callable[[int], None],
 ) -> Outcome:
     """Return rank 0's outcome, having checked that every rank counted the same."""
     with tempfile.TemporaryDirectory(prefix="ngramd-replay-") as folder:
         finished = multiprocessing.RawValue(ctypes.c_int64)
-        job = _Job(daemon_name, ranks, settings, Path(folder), finished)
-        (job.folder / "requests").write_bytes(pickle.dumps(requests))
+        job = _Job(daemon_name, ranks, requests, settings, Path(folder), finished)
         _run_ranks(job, on_progress)
         outcomes: list[Outcome] = [
             pickle.loads((job.folder / f"outcome-{rank}").read_bytes()) for rank in range(ranks)
@@ -78,12 +78,11 @@ def _run_rank(rank: int, job: _Job) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # The ranks share this host, so listen nowhere else.
     rendezvous = f"file://{job.folder / 'rendezvous'}"
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.ranks)
-    requests = pickle.loads((job.folder / "requests").read_bytes())
     settings = job.settings
     with GroupProposer(
         batch_max=settings.concurrency, k_max=settings.k, name=job.daemon_name, deadline_ms=None
     ) as proposer:
-        outcome = replay(proposer, requests, settings, note_progress)
+        outcome = replay(proposer, job.requests, settings, note_progress)
     (job.folder / f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
     dist.barrier()
     dist.destroy_process_group()

@@ -1,89 +1,119 @@
-"""Turn a trace's records into requests."""
+"""Turn logs into requests, one at a time."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ngramd.integration.replay.errors import ReplayError
-from ngramd.integration.replay.json_lines import read_json_lines
-from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, load_encoder
-from ngramd.shm.arguments import as_token_list, check_history_len
+from ngramd.integration.replay.chat_template import ChatTemplate
+from ngramd.integration.replay.chatml import frame_in_chatml
+from ngramd.integration.replay.errors import BadRecordError, ReplayError
+from ngramd.integration.replay.logs.batches import BatchJoin
+from ngramd.integration.replay.logs.exchanges import Completion, Exchange
+from ngramd.integration.replay.logs.fields import FieldNames
+from ngramd.integration.replay.logs.files import read_records
+from ngramd.integration.replay.logs.records import BadRecord, Record
+from ngramd.integration.replay.logs.shapes import parse_record, unbundle
+from ngramd.integration.replay.logs.streams import display_name
+from ngramd.integration.replay.recorded import RecordedRequest
+from ngramd.integration.replay.tokenizer import Tokenizer
+from ngramd.shm.arguments import check_history_len
+
+__all__ = ["Log", "RecordedRequest", "read_trace"]
 
 
-class RecordedRequest(NamedTuple):
-    prompt_parts: list[NDArray[np.int32]]  # The requests of one conversation share these.
-    response: list[int]
+def read_trace(path: Path, tokenizer: str | None = None) -> Iterator[RecordedRequest]:
+    return iter(Log([path], Tokenizer(tokenizer)))
+
+
+@dataclass
+class Log:
+    """The requests in some files, in order. Iterating raises `ReplayError` at a bad record."""
+
+    paths: Sequence[Path]
+    tokenizer: Tokenizer
+    use_chat_template: bool = False
+    fields: FieldNames = field(default_factory=FieldNames)
+    encoding: str | None = None
+    requests_max: int | None = None
+    on_bad: Callable[[str], None] | None = None  # If given, it is told, and the reading goes on.
+    bad_records: int = field(default=0, init=False)
+    unanswered_records: int = field(default=0, init=False)  # Such as calls that failed.
 
     @property
-    def prompt(self) -> NDArray[np.int32]:
-        return np.concatenate(self.prompt_parts)
+    def name(self) -> str:
+        return ", ".join(map(display_name, self.paths))
 
+    def __iter__(self) -> Iterator[RecordedRequest]:
+        self.bad_records = self.unanswered_records = 0
+        is_empty = True
+        with contextlib.closing(BatchJoin()) as batches:
+            requests = itertools.chain.from_iterable(map(self._requests_in, self._records(batches)))
+            for request in itertools.islice(requests, self.requests_max):
+                is_empty = False
+                yield request
+        if is_empty:
+            raise ReplayError(f"{self.name} has no response to replay{self._describe_unused()}")
 
-def read_trace(path: Path, tokenizer: str = DEFAULT_TOKENIZER) -> list[RecordedRequest]:
-    """The tokenizer is loaded only if a record holds text."""
-    encoder = functools.cache(lambda: load_encoder(tokenizer))
-    requests = []
-    for place, record in read_json_lines(path):
+    def _describe_unused(self) -> str:
+        if not self.bad_records and not self.unanswered_records:
+            return ""
+        return f": {self.bad_records} record(s) are bad, and {self.unanswered_records} have none"
+
+    def _records(self, batches: BatchJoin) -> Iterator[Record | BadRecord]:
+        for path in self.paths:
+            for bundle in read_records(path, self.fields, self.encoding):
+                if isinstance(bundle, BadRecord):
+                    yield bundle
+                    continue
+                for record in unbundle(bundle, self.fields):
+                    try:
+                        if self.fields.given or not batches.take(record):
+                            yield record
+                    except ValueError as error:
+                        yield BadRecord(record.place, str(error))
+        yield from batches.joined()
+
+    def _requests_in(self, record: Record | BadRecord) -> Iterator[RecordedRequest]:
+        if isinstance(record, BadRecord):
+            self._reject(record)
+            return
+        is_answered = False
         try:
-            for request in _parse_record(record, lambda text: encoder()(text)):
-                length = sum(map(len, request.prompt_parts)) + len(request.response)
-                check_history_len(length, "the request")
-                requests.append(request)
+            for exchange in parse_record(record, self.fields):
+                for request in self._tokenize(exchange):
+                    length = sum(map(len, request.prompt_parts)) + len(request.response)
+                    check_history_len(length, "the request")
+                    if request.response:
+                        is_answered = True
+                        yield request
         except (TypeError, ValueError) as error:
-            raise ReplayError(f"{place}: {error}") from error
-    if not requests:
-        raise ReplayError(f"{path} has no response to replay")
-    return requests
+            self._reject(BadRecord(record.place, str(error)))
+        else:
+            self.unanswered_records += not is_answered
 
+    def _tokenize(self, exchange: Exchange) -> Iterator[RecordedRequest]:
+        if isinstance(exchange, Completion):
+            prompt, response = (
+                self.tokenizer.encode(part) if isinstance(part, str) else part for part in exchange
+            )
+            yield RecordedRequest([np.array(prompt, np.int32)], response)
+        elif self.use_chat_template:
+            yield from self._template.frame(exchange)
+        else:
+            yield from frame_in_chatml(exchange, self.tokenizer)
 
-def _parse_record(record: Any, encode: Callable[[str], list[int]]) -> Iterator[RecordedRequest]:
-    match record:
-        case {"prompt_token_ids": prompt, "response_token_ids": response}:
-            return _parse_token_ids(prompt, response, "_token_ids")
-        case {"prompt": list(prompt), "response": list(response)}:
-            return _parse_token_ids(prompt, response, "")
-        case {"messages": list(messages)}:
-            return _parse_conversation([_parse_message(message) for message in messages], encode)
-        case {"prompt": str(prompt), "response": str(response)}:
-            return _parse_conversation([("user", prompt), ("assistant", response)], encode)
-    raise ValueError(
-        'a record must have "prompt" and "response" (both text, or both lists of token ids), '
-        'a list of "messages", or "prompt_token_ids" and "response_token_ids"'
-    )
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
-
-def _parse_token_ids(prompt: Any, response: Any, key_suffix: str) -> Iterator[RecordedRequest]:
-    prompt_ids = np.array(as_token_list(prompt, f"prompt{key_suffix}"), np.int32)
-    response_ids = as_token_list(response, f"response{key_suffix}")
-    if min(response_ids, default=0) < 0:
-        raise ValueError(f"response{key_suffix} holds a negative id, {min(response_ids)}")
-    if response_ids:
-        yield RecordedRequest([prompt_ids], response_ids)
-
-
-def _parse_message(message: Any) -> tuple[str, str]:
-    match message:
-        case {"role": str(role), "content": str() | None as content}:
-            return role.strip().lower(), content or ""
-    raise ValueError('each message must have a "role" and a "content" that are text')
-
-
-def _parse_conversation(
-    messages: list[tuple[str, str]], encode: Callable[[str], list[int]]
-) -> Iterator[RecordedRequest]:
-    """Every assistant message that isn't empty is a request. Messages are framed in ChatML."""
-    earlier: list[NDArray[np.int32]] = []
-    for role, content in messages:
-        framed = f"<|im_start|>{role}\n{content}<|im_end|>\n"
-        try:
-            framed.encode()
-        except UnicodeEncodeError:
-            raise ValueError("a message holds half of a surrogate pair") from None
-        if role == "assistant" and content and (response := encode(content)):
-            cue = np.array(encode("<|im_start|>assistant\n"), np.int32)
-            yield RecordedRequest([*earlier, cue], response)
-        earlier.append(np.array(encode(framed), np.int32))
+    def _reject(self, record: BadRecord) -> None:
+        message = f"{record.place}: {record.cause}"
+        if self.on_bad is None:
+            raise BadRecordError(message)
+        self.bad_records += 1
+        self.on_bad(message)

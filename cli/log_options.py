@@ -1,0 +1,136 @@
+"""The argument and the flags of every command that reads a log."""
+
+import contextlib
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+import click
+
+from ngramd.cli.parameters import parsed_by
+from ngramd.cli.terminal import note, progress_bar
+from ngramd.integration.replay.errors import BadRecordError, ReplayError
+from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer
+
+if TYPE_CHECKING:
+    from ngramd.integration.replay.spool import Spool
+    from ngramd.integration.replay.traces import Log
+
+_BAD_RECORDS_SHOWN: Final = 10
+
+
+def _parse_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f"{name[:40]!a} is not a text encoding, such as cp1252") from None
+    return name
+
+
+_PARAMETERS: Final = (
+    click.argument(
+        "paths",
+        metavar="LOG...",
+        nargs=-1,
+        required=True,
+        type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    ),
+    click.option(
+        "--tokenizer",
+        show_default=DEFAULT_TOKENIZER,
+        help="For text: a hub name, a folder or a tokenizer.json.",
+    ),
+    click.option(
+        "--chat-template",
+        is_flag=True,
+        help="Frame messages with the model's template, not ChatML.",
+    ),
+    click.option(
+        "--prompt-field",
+        metavar="FIELD",
+        multiple=True,
+        help="The prompt's field or column, such as q or call.input. Several are joined.",
+    ),
+    click.option("--response-field", metavar="FIELD", help="The response's field or column."),
+    click.option("--messages-field", metavar="FIELD", help="The conversation's field or column."),
+    click.option(
+        "--encoding",
+        callback=parsed_by(_parse_encoding),
+        help="For a file that is not in UTF-8, UTF-16 or UTF-32.",
+    ),
+    click.option("--skip-bad", is_flag=True, help="Go on past bad records, and count them."),
+    click.option(
+        "--max-requests",
+        type=click.IntRange(1, 1 << 62),
+        metavar="N",
+        help="Read only the first N.",
+    ),
+)
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add LOG... and the flags for reading it. The command gets them all as `log`, a `Log`."""
+
+    @functools.wraps(command)
+    def with_log(
+        *,
+        paths: tuple[Path, ...],
+        tokenizer: str | None,
+        chat_template: bool,
+        prompt_field: tuple[str, ...],
+        response_field: str | None,
+        messages_field: str | None,
+        encoding: str | None,
+        skip_bad: bool,
+        max_requests: int | None,
+        **others: Any,
+    ) -> None:
+        # Imported late, like all that only these commands need: `ngramd status` must stay quick.
+        from ngramd.integration.replay.logs.fields import FieldNames
+        from ngramd.integration.replay.traces import Log
+
+        try:
+            fields = FieldNames(prompt_field, response_field, messages_field)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        on_bad = _show_first_few() if skip_bad else None
+        log = Log(
+            paths, Tokenizer(tokenizer), chat_template, fields, encoding, max_requests, on_bad
+        )
+        command(log=log, **others)
+
+    decorated: Callable[..., None] = with_log
+    for parameter in reversed(_PARAMETERS):
+        decorated = parameter(decorated)
+    return decorated
+
+
+@contextlib.contextmanager
+def read_log(log: "Log") -> Iterator["Spool"]:
+    """Read all of the log, with progress, so that a bad record is found before any work is done."""
+    from ngramd.integration.replay.spool import spooled
+
+    with contextlib.ExitStack() as resources:
+        try:
+            with progress_bar(f"reading {log.name}", items=log) as requests:
+                spool = resources.enter_context(spooled(requests))
+        except BadRecordError as error:
+            raise ReplayError(f"{error}\n--skip-bad goes on past bad records.") from None
+        if log.bad_records:
+            note(f"skipped {log.bad_records} bad record(s)")
+        if log.unanswered_records:
+            note(f"left out {log.unanswered_records} record(s) with a failed or empty response")
+        yield spool
+
+
+def _show_first_few() -> Callable[[str], None]:
+    shown = itertools.count()
+
+    def show(message: str) -> None:
+        if next(shown) < _BAD_RECORDS_SHOWN:
+            note(f"skipping {message}")
+
+    return show

@@ -1,0 +1,39 @@
+"""What a record of any shape comes down to."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # JSON, as the model spelled it.
+    id: str = ""
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+
+    @property
+    def is_response(self) -> bool:
+        return self.role == "assistant" and bool(self.content or self.reasoning or self.tool_calls)
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: Sequence[Any] = ()
+    # Assistant messages before this one were sent, not generated, as in a logged API call.
+    first_generated: int = 0
+
+
+class Completion(NamedTuple):
+    """Text or token ids that the model saw as they are, with no chat framing."""
+
+    prompt: str | list[int]
+    response: str | list[int]
+
+
+Exchange: TypeAlias = Chat | Completion

@@ -1,0 +1,15 @@
+"""One request of a log, as tokens."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class RecordedRequest(NamedTuple):
+    prompt_parts: list[NDArray[np.int32]]  # The requests of one conversation share these.
+    response: list[int]
+
+    @property
+    def prompt(self) -> NDArray[np.int32]:
+        return np.concatenate(self.prompt_parts)
