@@ -122,7 +122,9 @@ def read_log(log: "Log") -> Iterator["Spool"]:
         if log.bad_records:
             note(f"skipped {log.bad_records} bad record(s)")
         if log.unanswered_records:
-            note(f"left out {log.unanswered_records} record(s) with a failed or empty response")
+            note(
+                f"left out {log.unanswered_records} record(s) with no response, such as failed calls"
+            )
         yield spool
 
 

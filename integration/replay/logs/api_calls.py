@@ -15,6 +15,7 @@ from ngramd.integration.replay.logs.messages import (
 from ngramd.integration.replay.logs.stream_chunks import join_chunks
 from ngramd.integration.replay.logs.token_ids import is_ids, parse_id_pair, parse_ids
 
+_CHOICE_FIELDS: Final = ("message", "finishreason", "index", "tokenids")
 _EVENT: Final = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 
 
@@ -25,16 +26,23 @@ def as_request_body(value: Any) -> Fields | None:
 
 def as_response_body(value: Any) -> Fields | None:
     """The response may be whole, a list of chunks, or the text of server-sent events."""
-    if isinstance(value, str):
-        if "choices" not in value:
-            return None
-        is_events = value.lstrip().startswith("data:")
-        value = list(map(parse_json, _EVENT.findall(value))) if is_events else value
+    is_text = isinstance(value, str)
+    if is_text and "choices" not in value:
+        return None
+    if is_text and value.lstrip().startswith("data:"):
+        value = list(map(parse_json, _EVENT.findall(value)))
     value = embedded_or_text(value)
     if isinstance(value, list) and value and isinstance(value[0], dict) and "choices" in value[0]:
         value = join_chunks(value)
     body = _body(value)
-    return body if body and body["choices"] is not None else None
+    choices = body and embedded_or_text(body["choices"])
+    if not isinstance(choices, list):
+        return None
+    if not choices:
+        return None if is_text else body
+    # A quiz has choices too, and a model may have written one.
+    marks = _CHOICE_FIELDS if is_text else (*_CHOICE_FIELDS, "text")
+    return body if isinstance(choices[0], dict) and Fields(choices[0]).has_any(marks) else None
 
 
 def parse_call(request: Any, response: Any) -> list[Exchange]:
@@ -65,6 +73,8 @@ def _body(value: Any) -> Fields | None:
 
 def _has_failed(response: Any) -> bool:
     response = embedded_or_text(response)
+    if isinstance(response, list):  # OpenAI's parallel processor lists the error of each try.
+        return all(isinstance(error, str) or (error and _has_failed(error)) for error in response)
     if not isinstance(response, dict):
         return not response
     body = _body(response)

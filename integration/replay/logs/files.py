@@ -17,7 +17,7 @@ from ngramd.integration.replay.logs.streams import DAMAGE_ERRORS, display_name, 
 from ngramd.integration.replay.logs.table_records import find_header, read_table
 
 _JSON_START: Final = re.compile(r"\s*(\{|\[\s*[\[\]{]|\[?\s*\Z)")
-_JSON_LINE: Final = re.compile(r'^[ \t]*\{"', re.MULTILINE)
+_JSON_LINE: Final = re.compile(r'^[ \t]*(\{"|\[\s*["0-9])', re.MULTILINE)
 _UNREAD_FORMATS: Final = {
     b"PK\x03\x04": "a zip file or an Excel workbook: unpack it, or save it as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: pipe it in through `zstd -dc`",

@@ -1,7 +1,9 @@
 """Parse the messages of a conversation, in OpenAI's form or ShareGPT's."""
 
 import json
+import re
 import reprlib
+import unicodedata
 from typing import Any, Final
 
 from ngramd.integration.replay.logs.exchanges import Message, ToolCall
@@ -13,6 +15,7 @@ _CONTENT: Final = ("content", "value", "text", "parts", "refusal")
 _REASONING: Final = ("reasoningcontent", "reasoning", "thinking")
 _CALLS: Final = ("toolcalls", "functioncall")
 _CALLING_ROLES: Final = ("function_call", "tool_call")
+_NOT_TEXT: Final = re.compile("image|audio|video|file|document|inline|redacted")
 _ROLE_ALIASES: Final = {
     "human": "user",
     "observation": "tool",
@@ -45,7 +48,8 @@ def parse_message(value: Any, default_role: str | None = None) -> Message:
     if not isinstance(value, dict) or not (default_role or is_message(value)):
         raise ValueError('each message must have a "role" and a "content", or "from" and "value"')
     fields = Fields(value)
-    role = as_text(fields.first(_ROLE) or default_role, "the role").strip().lower()
+    spelled = as_text(fields.first(_ROLE) or default_role, "the role")
+    role = unicodedata.normalize("NFKC", spelled).strip().rstrip(".:").lower()
     content = fields.first(_CONTENT)
     if not role:
         raise ValueError("the role is empty")
@@ -101,14 +105,17 @@ def _parse_content(content: Any) -> tuple[str, str, tuple[ToolCall, ...]]:
     calls: list[ToolCall] = []
     for part in content:
         fields = Fields(part if isinstance(part, dict) else {"text": part})
-        if fields["type"] in ("thinking", "reasoning"):
-            thoughts.append(fields.first((*_REASONING, "text")))
-        elif fields["type"] == "tool_use":
-            calls.append(_parse_call(part))
-        elif fields["type"] == "tool_result":
-            texts.append(_parse_content(fields["content"])[0])
-        elif (text := fields.first(("text", "refusal"))) is not None:
-            texts.append(text)
+        kind, value = fields["type"], fields.first(("text", "value", "content", "refusal"))
+        if kind in ("thinking", "reasoning"):
+            thoughts.append(fields.first(_REASONING) or value)
+        elif kind in ("tool_use", "tool_call"):
+            calls += _parse_calls(value or part)
+        elif kind == "tool_result":
+            texts.append(_parse_content(value)[0])
+        elif value is not None and not _NOT_TEXT.search(str(kind)):
+            texts.append(value)
+        elif "text" not in fields and not _NOT_TEXT.search(f"{kind} {fields.describe()}"):
+            raise ValueError(f"a content part has no text: {reprlib.repr(part)}")
     return _join(texts), _join(thoughts), tuple(calls)
 
 

@@ -51,8 +51,8 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
         ids = fields.first(usual.PROMPT_IDS), fields.first(usual.RESPONSE_IDS)
         if None not in ids:
             return [parse_id_pair(*ids)]
-        if fields["choices"] is not None and as_request_body(value) and _has_objects(fields):
-            return parse_call(value, {"choices": fields["choices"]})
+        if fields["choices"] and as_request_body(value) and _is_flat_call(fields):
+            return parse_call(value, value)
     messages = fields.at(names.messages) if names.messages else fields.first(usual.MESSAGES)
     if names.messages or (not names.prompt and is_conversation(embedded_or_text(messages))):
         return _parse_conversation(messages, fields, names)
@@ -67,19 +67,18 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
 
 def _is_call(value: Any) -> bool:
     """[request, response], as OpenAI's parallel processor writes it, perhaps with metadata."""
-    if not isinstance(value, list) or len(value) not in (2, 3) or not isinstance(value[0], dict):
+    if not isinstance(value, list) or len(value) not in (2, 3):
         return False
-    asks = "messages" in value[0] or "prompt" in value[0]
-    return asks and (
-        isinstance(value[1], list) or (type(value[1]) is dict and "choices" in value[1])
+    asks = [isinstance(part, dict) and ("messages" in part or "prompt" in part) for part in value]
+    is_answer = isinstance(value[1], list) or (type(value[1]) is dict and "choices" in value[1])
+    return asks[0] and not asks[1] and is_answer
+
+
+def _is_flat_call(fields: Fields) -> bool:
+    """A request's fields beside its response's. A quiz with an answer has choices too."""
+    return not fields.has_any(usual.RESPONSE) and bool(
+        as_response_body({"choices": fields["choices"]})
     )
-
-
-def _has_objects(fields: Fields) -> bool:
-    """The choices of an API's response are objects, and those of a quiz are text."""
-    choices = embedded_or_text(fields["choices"])
-    is_list = isinstance(choices, list) and bool(choices) and isinstance(choices[0], dict)
-    return is_list and Fields(choices[0]).has_any(("message", "text"))
 
 
 def _has_response(fields: Fields, names: FieldNames) -> bool:
@@ -118,6 +117,8 @@ def _parse_pair(fields: Fields, names: FieldNames, is_row_of_text: bool) -> list
             prompt, response = inner, response_ids
         elif is_conversation(inner) or (isinstance(inner, dict) and as_request_body(inner)):
             prompt = inner
+            if is_conversation(turns := embedded_or_text(response)):
+                response = turns
     if is_ids(prompt) and (response is None or is_ids(response)):
         return [parse_id_pair(prompt, response)]
     if isinstance(prompt, dict):

@@ -78,7 +78,10 @@ def _next_row(rows: Iterator[list[str]], lines: "_Lines", header: Header) -> lis
         # Many programs write TSV with no quoting, so a quote at a cell's start is only text.
         cells = lines.of_row[0].rstrip("\r\n").split("\t")
         if header.separator != "\t" or len(cells) != len(header.columns):
-            raise ValueError(f"a quote is not closed, or not doubled ({error})") from None
+            extent = f"the row's {len(lines.of_row)} line(s)"
+            raise ValueError(
+                f"a quote is not closed, or not doubled, in {extent} ({error})"
+            ) from None
         lines.keep_only_first()
     return cells and [lines.restore_line_ends(cell) for cell in cells]
 
