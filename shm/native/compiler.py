@@ -11,20 +11,16 @@ from typing import Any, Final, TypeVar, cast
 
 import numba
 from numba.core import config, types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from ngramd.shm.log import logger
+from ngramd.shm.native.kernels import kernel as kernel
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # Without its runtime numba counts no references and allocates nothing behind our back.
 _OPTIONS: Final = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SHM_FOLDER: Final = Path(__file__).parents[1]
-
-
-def kernel(function: FunctionT) -> FunctionT:
-    """Mark a function that compiled code calls. It is compiled along with its callers."""
-    return cast(FunctionT, register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
