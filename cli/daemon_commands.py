@@ -19,6 +19,7 @@ from ngramd.cli.parameters import (
     parsed_by,
 )
 from ngramd.cli.reports import format_status
+from ngramd.cli.terminal import note
 from ngramd.daemon.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.daemon.systemd import notify_ready
 from ngramd.shm.config import (
@@ -101,16 +102,12 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         notify_ready()
 
     if detach:
-        announce(launch(config, log_file or subprocess.DEVNULL, _warn).pid)
+        announce(launch(config, log_file or subprocess.DEVNULL, lambda text: note(f"Warning: {text}")).pid)
         return
     from ngramd.daemon.supervisor import Supervisor, log_to  # The other commands need no numba.
 
     log_to(log_file, config.name)
     Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))
-
-
-def _warn(warning: str) -> None:
-    click.echo(f"Warning: {warning}", err=True)
 
 
 @click.command()

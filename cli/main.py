@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ngramd.cli.corpus_commands import corpus
 from ngramd.cli.daemon_commands import start, status, stop
 from ngramd.cli.replay_commands import demo, replay
 from ngramd.cli.terminal import printable
@@ -26,12 +27,15 @@ def _with_variables(command: click.Command) -> click.Command:
         if isinstance(option, click.Option):
             option.envvar = "NGRAMD_" + option.opts[0].lstrip("-").replace("-", "_").upper()
             option.show_envvar = True
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            _with_variables(subcommand)
     return command
 
 
 @click.group(
     cls=_Commands,
-    commands=list(map(_with_variables, [start, stop, status, replay, demo, vllm_config])),
+    commands=list(map(_with_variables, [start, stop, status, corpus, replay, demo, vllm_config])),
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ngramd", message="ngramd %(version)s")

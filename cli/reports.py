@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from ngramd.shm.corpus_control import NamespaceSize
 from ngramd.shm.status import DaemonStatus, Traffic
 
 _TRAFFIC_HEADINGS = ("steps", "hits", "misses", "timeouts", "drafted", "accepted")
@@ -27,8 +28,18 @@ def format_status(status: DaemonStatus, problems: list[str]) -> str:
         f"ngramd {status.name!r} is {health}: pid {status.pid}, up {status.uptime_s} s\n"
         f"memory: {_mebibytes(status.memory_bytes)} of {_mebibytes(status.memory_limit_bytes)}, "
         f"and a segment of {_mebibytes(status.segment_bytes)}\n"
+        f"corpus: {_mebibytes(status.corpus_bytes)}, given {status.stored_tokens} tokens so far\n"
         f"step latency: {latency or 'no steps yet'}\n\n{workers}\n\n{clients}"
     )
+
+
+def format_namespaces(sizes: Sequence[NamespaceSize]) -> str:
+    if not sizes:
+        return "the corpus is empty"
+    numbers = _table(("responses", "tokens"), [size[1:] for size in sizes]).splitlines()
+    # Escaped, so that a name can neither steer the terminal nor pass for another row.
+    names = ["namespace", *(repr(size.namespace)[1:-1] for size in sizes)]
+    return "\n".join(f"{row}  {name}" for row, name in zip(numbers, names, strict=True))
 
 
 def _traffic(traffic: Traffic) -> list[int]:

@@ -81,6 +81,10 @@ class _SegmentCollector(Collector):
         yield GaugeMetricFamily(
             "ngramd_memory_limit_bytes", "For all workers together.", status.memory_limit_bytes
         )
+        yield GaugeMetricFamily("ngramd_corpus_bytes", "The corpus's size.", status.corpus_bytes)
+        yield CounterMetricFamily(
+            "ngramd_stored_tokens", "Tokens put into the corpus.", status.stored_tokens
+        )
         families = ((CounterMetricFamily, _WORKER_COUNTERS), (GaugeMetricFamily, _WORKER_GAUGES))
         for family, meanings in families:
             for name, meaning in meanings.items():

@@ -1,7 +1,8 @@
 """Commands for a daemon, and their answers, through its segment.
 
 Unlike a socket, the segment already reaches across containers and has the right permissions. One
-caller at a time holds the mailbox's lock. An answer comes in parts, each asked for in turn.
+caller at a time holds the mailbox's lock. An answer comes in parts, each asked for in turn
+under the next serial. A refusal has the negative of the command's serial.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from ngramd.shm.segment import Segment
 ANSWER_TIMEOUT_S: Final = 300.0  # A large snapshot may be under way.
 _CALLER_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.0005
-_LAST_SERIAL: Final = -1
+_LAST_SERIAL: Final = 1
 _NEXT_PART: Final = b"+"
 # The first byte of an answer's letter.
 _PART: Final = b"P"
@@ -35,9 +36,15 @@ def ask(name: str, command: dict[str, Any]) -> Iterator[bytes]:
         mailbox = segment.control.mailbox
         _await(segment, lambda: segment.locks.try_lock(MAILBOX_LOCK_BYTE))
         serial, question = secrets.randbits(62), json.dumps(command).encode()
+        first_serial = serial
+
+        def read_answer() -> bytes | None:
+            refusal = _read(mailbox.answer, -first_serial)
+            return refusal or _read(mailbox.answer, serial)
+
         while True:
             _post(mailbox.question, serial, question)
-            answer = _await(segment, lambda serial=serial: _read(mailbox.answer, serial))  # type: ignore[misc]
+            answer = _await(segment, read_answer)
             if answer.startswith(_FAILURE):
                 raise DaemonError(answer[1:].decode(errors="replace"))
             if answer.startswith(_END):
@@ -71,9 +78,9 @@ def answer(segment: Segment, serial: int, pieces: Iterable[bytes | memoryview]) 
 
 
 def refuse(segment: Segment, serial: int, reason: str) -> None:
-    """For the daemon, in place of `answer`."""
+    """For the daemon, in place of `answer` or of its rest. `serial` is the command's."""
     text = reason.encode(errors="backslashreplace")[: LETTER_BYTES - 1]
-    _post(segment.control.mailbox.answer, serial, _FAILURE + text)
+    _post(segment.control.mailbox.answer, -serial, _FAILURE + text)
 
 
 def post_last_words(segment: Segment, reason: str) -> None:
@@ -82,7 +89,7 @@ def post_last_words(segment: Segment, reason: str) -> None:
 
 
 def read_last_words(segment: Segment) -> str | None:
-    letter = _read(segment.control.mailbox.answer, _LAST_SERIAL)
+    letter = _read(segment.control.mailbox.answer, -_LAST_SERIAL)
     return letter[1:].decode(errors="replace") if letter else None
 
 

@@ -52,6 +52,8 @@ class DaemonStatus(Traffic):
     memory_bytes: int
     memory_limit_bytes: int
     segment_bytes: int
+    corpus_bytes: int
+    stored_tokens: int  # Ever put into the corpus, by a snapshot too.
     latency_us: dict[str, float | None]
     workers: list[WorkerStatus]
     clients: list[ClientStatus]
@@ -83,11 +85,17 @@ def take_status(segment: Segment) -> DaemonStatus:
         memory_bytes=sum(worker.memory_bytes for worker in workers),
         memory_limit_bytes=control.header.memory_limit_bytes,
         segment_bytes=segment.geometry.segment_bytes,
+        corpus_bytes=control.header.corpus_bytes,
+        stored_tokens=count_stored_tokens(segment),
         latency_us={f"p{percent}": percentile_us(buckets, percent) for percent in (50, 90, 99)},
         workers=workers,
         clients=[_client_status(block, names) for block in control.clients if block.pid],
         **{name: sum(getattr(block.traffic, name) for block in control.clients) for name in names},
     )
+
+
+def count_stored_tokens(segment: Segment) -> int:
+    return sum(block.counters.stored_tokens for block in segment.control.workers)
 
 
 def latency_buckets(segment: Segment) -> list[int]:

@@ -25,6 +25,7 @@ from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.segment import Segment
+from ngramd.shm.status import count_stored_tokens
 
 _JOB_NICENESS: Final = 10
 
@@ -36,7 +37,7 @@ class CorpusKeeper:
         self._interval_s = config.snapshot_interval_s
         self._next_save_s = time.monotonic() + self._interval_s
         self._is_loaded = False  # Until it is, a save would replace the snapshot with less.
-        self._saved_tokens: int | None = 0  # `_tokens_stored` at the last save; None if it failed.
+        self._saved_tokens: int | None = 0  # The count at the last save; None if it failed.
         self._served_serial = 0
         self._job_pid = 0
         self._job_serial: int | None = None
@@ -50,7 +51,7 @@ class CorpusKeeper:
             with Client(Segment.attach(self._segment.name, ready=False), None) as client:
                 sizes = store_responses(client, found.responses())
             logger.info("loaded %d responses of %d tokens from the snapshot", *sizes)
-        self._is_loaded, self._saved_tokens = True, self._tokens_stored()
+        self._is_loaded, self._saved_tokens = True, count_stored_tokens(self._segment)
         return [found] if isinstance(found, str) else []
 
     def tend(self) -> None:
@@ -63,7 +64,7 @@ class CorpusKeeper:
             self._start_job(functools.partial(self._serve, *found), found[0])
         elif time.monotonic() >= self._next_save_s and self._needs_save():
             self._next_save_s = time.monotonic() + self._interval_s
-            self._saved_tokens = self._tokens_stored()
+            self._saved_tokens = count_stored_tokens(self._segment)
             self._start_job(self._save, None)
 
     def stop(self) -> None:
@@ -75,11 +76,8 @@ class CorpusKeeper:
             self._save()
 
     def _needs_save(self) -> bool:
-        is_changed = self._saved_tokens != self._tokens_stored()
+        is_changed = self._saved_tokens != count_stored_tokens(self._segment)
         return self._state_dir is not None and self._is_loaded and is_changed
-
-    def _tokens_stored(self) -> int:
-        return sum(block.counters.stored_tokens for block in self._segment.control.workers)
 
     def _start_job(self, job: Callable[[], None], serial: int | None) -> None:
         def run() -> None:
@@ -115,8 +113,7 @@ class CorpusKeeper:
         if cause is not None:
             logger.warning("a corpus job failed: %s", cause)
             if self._job_serial is not None:
-                serial = self._segment.control.mailbox.question.serial  # It may be a later part's.
-                mailbox.refuse(self._segment, serial, f"the daemon's job failed: {cause}")
+                mailbox.refuse(self._segment, self._job_serial, f"the daemon's job failed: {cause}")
 
     def _save(self) -> None:
         if self._state_dir:

@@ -74,6 +74,7 @@ def _store_draft(state: ClientState, lane: Lane, index: int, count: int) -> None
             break
     packed[PACKED_HEADER_WORDS + index] = length
     request.draft_len = length
+    request.stored_len = request.history.length
 
 
 @kernel

@@ -123,7 +123,6 @@ def _send_history(state: ClientState, lane: Lane, slot: int) -> bool:
     if request.epoch != lane.epoch:
         if room(end) < OPEN_SUFFIX_WORDS + request.namespace.length:  # The larger of the two.
             return False
-        request.stored_len = max(request.stored_len, request.sent)
         _put_open(end, request, slot, state.is_patient)
         request.epoch = lane.epoch
         request.sent = 0

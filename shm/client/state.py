@@ -41,7 +41,7 @@ class Request(Struct):
     lookup_max: int
     latest: int
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
-    stored_len: int  # Tokens up to here were sent once, and must not enter the corpus again.
+    stored_len: int  # A worker has had the tokens up to here, so they must not be stored again.
     min_confidence: int
     has_prediction: bool
     namespace: TokenBuffer  # See `namespace_words`.

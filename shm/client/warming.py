@@ -1,15 +1,10 @@
 """Put finished responses into the corpus, by the path that an engine's take."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
-from typing import Final
 
 from ngramd.shm.client.client import Client
-from ngramd.shm.client.placement import LOAD_BEFORE_SPILL, LOADS
 from ngramd.shm.options import DraftOptions
-
-_BATCH: Final = LOAD_BEFORE_SPILL // LOADS["suffix"]  # For one worker, which keeps their order.
 
 
 def store_responses(
@@ -19,15 +14,13 @@ def store_responses(
 
     The client must have no deadline.
     """
-    waiting = iter(responses)
     count = tokens = 0
-    while batch := list(itertools.islice(waiting, _BATCH)):
-        requests = [client.open([], _options_for(namespace)) for namespace, _ in batch]
-        client.propose(requests, [response for _, response in batch], 0)
-        for request in requests:
-            client.finish(request)
-        count += len(batch)
-        tokens += sum(len(response) for _, response in batch)
+    for namespace, response in responses:  # One at a time, which keeps their order.
+        request = client.open([], _options_for(namespace))
+        client.propose([request], [response], 0)
+        client.finish(request)
+        count += 1
+        tokens += len(response)
     return count, tokens
 
 

@@ -1,0 +1,151 @@
+"""`ngramd corpus list`, `import`, `export` and `forget`."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ngramd.cli.log_options import log_options, read_log
+from ngramd.cli.parameters import json_option, name_option, parse_namespace, parsed_by
+from ngramd.cli.reports import format_namespaces
+from ngramd.cli.terminal import note, progress_bar
+from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR, scope_namespace
+from ngramd.shm.control import read_status
+from ngramd.shm.corpus_control import export_corpus, forget_namespace, list_namespaces
+
+if TYPE_CHECKING:
+    from ngramd.integration.replay.traces import Log
+
+
+@click.group()
+def corpus() -> None:
+    """Manage the responses that a running daemon drafts from."""
+
+
+@corpus.command("list")
+@name_option
+@json_option
+def list_command(name: str, as_json: bool) -> None:
+    """Show each namespace, and how much of it the corpus holds."""
+    sizes = list_namespaces(name)
+    if as_json:
+        click.echo(json.dumps([size._asdict() for size in sizes], indent=2))
+    else:
+        click.echo(format_namespaces(sizes))
+
+
+@corpus.command("import")
+@log_options
+@name_option
+@click.option(
+    "--namespace",
+    callback=parsed_by(parse_namespace),
+    help="Where a log's responses go. A snapshot's keep their own.",
+)
+@click.option(
+    "--unscoped",
+    is_flag=True,
+    help="Don't tie the namespace to the tokenizer, as the vLLM shims do. For your own Client.",
+)
+def import_command(log: "Log", name: str, namespace: str | None, unscoped: bool) -> None:
+    """Add the responses of a log, or of a file from `export`. Prompts are not stored."""
+    from ngramd.daemon.corpus.snapshot import is_snapshot
+
+    read_status(name)  # Fail now if there is no daemon, and not after a long read.
+    try:
+        snapshots = [path for path in log.paths if is_snapshot(path)]
+    except OSError as error:
+        raise click.FileError(error.filename, error.strerror) from None
+    if snapshots and (namespace is not None or len(snapshots) < len(log.paths)):
+        raise click.UsageError("import snapshots with no log and no --namespace")
+    if snapshots:
+        _import_snapshots(name, snapshots)
+    elif namespace is None:
+        raise click.UsageError(f"{log.name} is not a snapshot, so it needs a --namespace")
+    else:
+        _import_log(name, log, namespace, unscoped)
+
+
+@corpus.command()
+@click.argument("path", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path))
+@name_option
+@click.option("--namespace", callback=parsed_by(parse_namespace), help="Export only this one.")
+def export(path: Path, name: str, namespace: str | None) -> None:
+    """Write the corpus as a snapshot, for `import` or a --state-dir."""
+    from ngramd.daemon.corpus.snapshot import write_atomically
+
+    if path.exists() and not path.is_file():
+        raise click.BadParameter(f"{str(path)!a} is not a regular file", param_hint="FILE")
+    only = None if namespace is None else _with_every_scope(name, namespace)
+    if only == []:
+        raise _no_such_namespace(namespace)
+    try:
+        write_atomically(path.resolve(), export_corpus(name, only))
+    except OSError as error:
+        raise click.ClickException(f"cannot write {str(path)!a}: {error.strerror}") from None
+    note(f"wrote {path.stat().st_size} bytes to {path}")
+
+
+@corpus.command()
+@click.argument("namespace", callback=parsed_by(parse_namespace))
+@name_option
+def forget(namespace: str, name: str) -> None:
+    """Erase a namespace, under every tokenizer, from the corpus and its snapshot."""
+    found = _with_every_scope(name, namespace)
+    for scoped in found or [namespace]:  # The snapshot may hold what the corpus no longer does.
+        forget_namespace(name, scoped)
+    if not found:
+        raise _no_such_namespace(namespace)
+    for scoped in found:
+        note(f"forgot {scoped!r}")
+
+
+def _with_every_scope(name: str, namespace: str) -> list[str]:
+    pattern = f"{re.escape(namespace)}({SEPARATOR}[0-9a-f]{{{DIGEST_LEN}}})?"
+    names = (size.namespace for size in list_namespaces(name))
+    return [found for found in names if re.fullmatch(pattern, found)]
+
+
+def _no_such_namespace(namespace: str | None) -> click.ClickException:
+    return click.ClickException(
+        f"the corpus holds nothing of {namespace!r}: see `ngramd corpus list`"
+    )
+
+
+def _import_snapshots(name: str, paths: Sequence[Path]) -> None:
+    from ngramd.daemon.corpus.snapshot import SnapshotError, read_snapshot
+
+    for path in paths:
+        try:
+            contents = read_snapshot(path)
+        except SnapshotError as error:
+            raise click.ClickException(f"{str(path)!a} is damaged: {error}") from None
+        _store(name, contents.responses(), str(path))
+
+
+def _import_log(name: str, log: "Log", namespace: str, unscoped: bool) -> None:
+    with read_log(log) as spool:
+        if log.tokenizer.is_known and not unscoped:
+            namespace = scope_namespace(namespace, log.tokenizer.vocabulary())
+            try:
+                parse_namespace(namespace)
+            except ValueError as error:
+                raise click.UsageError(f"with its tokenizer's digest, {error}") from None
+        elif not unscoped:
+            note("the log has only token ids: give --tokenizer if vLLM is to draft from it")
+        _store(name, ((namespace, request.response) for request in spool), f"into {namespace!r}")
+
+
+def _store(name: str, responses: Iterable[tuple[str, Sequence[int]]], label: str) -> None:
+    from ngramd.shm.client.client import Client
+    from ngramd.shm.client.warming import store_responses
+
+    with (
+        Client.connect(name, deadline_ms=None) as client,
+        progress_bar(f"importing {label}", items=responses) as counted,
+    ):
+        count, tokens = store_responses(client, counted)
+    click.echo(f"imported {count} responses of {tokens} tokens")

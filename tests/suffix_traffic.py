@@ -1,0 +1,47 @@
+"""Short ways to feed and to question the `suffix` drafter."""
+
+import random
+
+from ngramd.shm import DraftOptions
+
+
+def suffix(namespace=None, **options):
+    return DraftOptions(drafter="suffix", namespace=namespace, **{"min_confidence": 0} | options)
+
+
+def novel_text(length, seed=0, lowest=1000):
+    """No token comes twice, so each has one right successor."""
+    return random.Random(seed).sample(range(lowest, lowest + 1_000_000), length)
+
+
+def respond(client, namespace, response, prompt=(1, 2, 3)):
+    request = client.open(list(prompt), suffix(namespace))
+    client.propose([request], [response], 0)
+    client.finish(request)
+
+
+def draft_after(client, namespace, prompt, k=8):
+    request = client.open(prompt, suffix(namespace))
+    (draft,) = client.propose([request], [[]], k).tolist()
+    client.finish(request)
+    return draft
+
+
+def knows(client, namespace, text):
+    return draft_after(client, namespace, text[:12]) == text[12:20]
+
+
+def decode(client, options, prompt, response, k=8):
+    """Return the drafts, and how many of the response's tokens came from them."""
+    request = client.open(prompt, options)
+    new_tokens, position, accepted, drafts = response[:1], 1, 0, []
+    while position < len(response):
+        drafts += client.propose([request], [new_tokens], k).tolist()
+        pairs = zip(drafts[-1], response[position:], strict=False)
+        right = next((n for n, (a, b) in enumerate([*pairs, (0, 1)]) if a != b))
+        new_tokens = response[position : position + right + 1]
+        position += len(new_tokens)
+        accepted += right
+    client.propose([request], [new_tokens], 0)
+    client.finish(request)
+    return drafts, accepted

@@ -1,0 +1,93 @@
+"""The corpus's kernels against brute force, and against a writer that is far too late."""
+
+import ctypes
+import random
+
+import numpy as np
+import pytest
+from numba.core.types import int64
+
+from ngramd.daemon.corpus import blocks
+from ngramd.daemon.corpus.contents import read_contents
+from ngramd.daemon.corpus.layout import BLOCK_CELLS, CorpusMemory
+from ngramd.daemon.suffix.sources import CORPUS, Sources, compare_context, token_at
+from ngramd.daemon.suffix.window import LEAD_LEN, MATCH_LEN_MAX, Window
+from ngramd.shm.namespaces import namespace_words
+from ngramd.shm.native.compiler import compile_entry
+from ngramd.shm.native.memory import struct_at
+
+
+def write(sources_address, response_address, token, may_restart):
+    sources = struct_at(Sources, sources_address)
+    namespace = struct_at(blocks.Namespace, sources.namespace)
+    response = struct_at(blocks.Response, response_address)
+    if may_restart:
+        blocks.resume_response(sources.corpus, namespace, response)
+    blocks.write_value(sources.corpus, namespace, response, token)
+    return response.last_position
+
+
+def read(sources_address, position, window_address):
+    sources = struct_at(Sources, sources_address)
+    blocks.refresh(sources.corpus)
+    token = token_at(sources, CORPUS, position)
+    if token < 0:
+        return token, 0
+    return token, compare_context(sources, CORPUS, position, struct_at(Window, window_address))[0]
+
+
+class Party:
+    """One worker's view, for one namespace."""
+
+    def __init__(self, corpus, name):
+        words = namespace_words(name)
+        self.namespace = blocks.Namespace(size=len(words))
+        self.namespace.words[: len(words)] = words
+        self.sources = Sources(namespace=ctypes.addressof(self.namespace), corpus=corpus.view())
+        self.response = blocks.Response()
+
+    def write(self, token, may_restart=True):
+        addresses = map(ctypes.addressof, (self.sources, self.response))
+        return compile_entry(write, *[int64] * 4)(*addresses, token, may_restart)
+
+    def read(self, position, context=()):
+        window = Window(end=LEAD_LEN)
+        window.tokens[:LEAD_LEN] = [*[-9] * LEAD_LEN, *context][-LEAD_LEN:]
+        sources, window_address = map(ctypes.addressof, (self.sources, window))
+        return compile_entry(read, *[int64] * 3)(sources, position, window_address)
+
+
+@pytest.mark.parametrize("blocks_before", [0, 2**31 - 900, 2**32 - 900])
+def test_interleaved_responses_read_back_with_their_true_match_lengths(blocks_before):
+    rng, corpus = random.Random(0), CorpusMemory(1 << 20)
+    corpus.header.blocks_taken += blocks_before
+    names = ["a", "b" * 200, "c" * 255]
+    parties = [Party(corpus, name) for name in names]
+    texts, positions = [[], [], []], [[], [], []]
+    for _ in range(9000):
+        number = rng.randrange(3)
+        texts[number].append(rng.choice([0, 2**31 - 1]))
+        positions[number].append(parties[number].write(texts[number][-1]))
+    for _ in range(2000):
+        number = rng.randrange(3)
+        text = texts[number]
+        end = rng.choice([rng.randrange(len(text)), rng.randrange(70)])
+        matched = min(end, rng.randrange(60))
+        found = parties[number].read(positions[number][end], [5, *text[end - matched : end]])
+        assert found == (text[end], min(matched, MATCH_LEN_MAX))
+        assert parties[number - 1].read(positions[number][end])[0] < 0
+    assert dict(read_contents(corpus).responses()) == dict(zip(names, texts, strict=True))
+
+
+def test_what_a_writer_that_slept_through_a_lap_writes_is_no_one_elses_token():
+    corpus = CorpusMemory(1 << 20)
+    sleeper, other = Party(corpus, "sleeper"), Party(corpus, "other")
+    stale_position = sleeper.write(666)
+    positions = [other.write(1) for _ in range(corpus.block_count * BLOCK_CELLS)]
+    for _ in range(30):
+        sleeper.write(666, may_restart=False)  # It had passed its check before it slept.
+    ring = np.frombuffer(corpus.memory, np.int32)
+    assert (ring == 666).sum() >= 30
+    assert {other.read(position)[0] for position in positions} == {-1, 1}
+    assert sleeper.read(stale_position)[0] < 0
+    assert set(read_contents(corpus).tokens) == {1}
