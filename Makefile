@@ -6,6 +6,7 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 BIN := $(VENV)/bin
 VLLM_VENV := build/vllm/venv
+GPU_VENV := build/gpu/venv
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
 .SHELLFLAGS := -o pipefail -c
@@ -16,7 +17,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-models test-peer test-install test-vllm lint bench clean
+.PHONY: demo install test test-models test-peer test-install test-vllm test-gpu lint bench clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -39,6 +40,11 @@ test-install: install
 
 test-vllm: install $(VLLM_VENV)/ngramd
 	$(BIN)/pytest tests/real_vllm
+
+test-gpu: install
+	$(BIN)/pytest tests/gpu
+	$(MAKE) $(GPU_VENV)/ngramd
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_step $(TRACES)
 
 lint: install
 	$(BIN)/ruff check .
@@ -80,4 +86,9 @@ $(VLLM_VENV)/vllm:
 
 $(VLLM_VENV)/ngramd: pyproject.toml $(VLLM_VENV)/vllm
 	$(VLLM_VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+$(GPU_VENV)/ngramd: pyproject.toml
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet vllm==0.35.0 --editable .
 	touch $@

@@ -15,9 +15,16 @@ class RequestState:
 
 
 def new_vllm_config(options: dict[str, Any], k: int, max_num_seqs: int, max_model_len: int) -> Any:
+    """It has the options in the places of both generations."""
     return SimpleNamespace(
         additional_config={"ngramd": options},
-        speculative_config=SimpleNamespace(num_speculative_tokens=k),
+        speculative_config=SimpleNamespace(
+            num_speculative_tokens=k,
+            speculator_options=options,
+            prompt_lookup_min=None,
+            prompt_lookup_max=None,
+            enable_adaptive_verification=False,
+        ),
         scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs),
         parallel_config=SimpleNamespace(tensor_parallel_size=1),
         model_config=SimpleNamespace(

@@ -1,16 +1,25 @@
 """Carry rank 0's drafts to the rest of its group, in one tensor of a fixed shape."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from ngramd.integration.transfers import CACHED_VIEWS_MAX, HOST, Upload, new_buffer
 from ngramd.shm import DaemonError
 from ngramd.shm.limits import PADDING
 
+if TYPE_CHECKING:
+    from ngramd.shm import Drafts
+
 _FAILURE_BYTES_MAX: Final = 1024
+
+# The rows of a batch that were drafted for, or None for all of them, and their drafts.
+RowDrafts: TypeAlias = "tuple[list[int] | None, Drafts]"
 
 
 class GroupDrafts(NamedTuple):
@@ -31,39 +40,55 @@ class DraftBroadcast:
         self._group = group if group is not None and group.size() > 1 else None
         self._source = 0 if self._group is None else dist.get_global_rank(self._group, 0)
         self.is_leader = group is None or group.rank() == 0
-        self._drafts = torch.full((batch_max, k_max), PADDING, dtype=torch.int32, device=device)
-        self._host_drafts = self._drafts.cpu()  # The same tensor, on a CPU.
-        self.host_array = self._host_drafts.numpy()
+        self._message = message = new_buffer((batch_max, k_max), torch.int32, device)
+        self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
+            lambda batch, k: GroupDrafts(message[:batch, :k])
+        )
+        self._upload = Upload(message, device) if self.is_leader and device != HOST else None
+        if self.is_leader:
+            self._host_tokens = self._upload.array if self._upload else message.numpy()
 
     @contextlib.contextmanager
     def shared_failure(self) -> Iterator[None]:
         """For start-up: if rank 0 raises inside, every rank raises, and with the reason."""
-        failure = torch.zeros(_FAILURE_BYTES_MAX, dtype=torch.uint8)
+        failure = new_buffer((_FAILURE_BYTES_MAX,), torch.uint8, HOST)
         try:
             yield
         except BaseException as error:
             reason = f"{type(error).__name__}: {error}".encode(errors="replace")[: len(failure)]
-            failure[: len(reason)] = torch.tensor(list(reason), dtype=torch.uint8)
+            failure.numpy()[: len(reason)] = list(reason)
             raise
         finally:
-            failure = failure.to(self._drafts.device)
+            failure = failure.to(self._message.device)
             self._broadcast(failure)
         if reason := bytes(failure.tolist()).rstrip(b"\0"):
             raise DaemonError(f"rank 0 has no daemon. {reason.decode(errors='replace')}")
 
-    def __enter__(self) -> None:
-        """Inside, rank 0 writes the step's drafts into `host_array`."""
-        if self.is_leader:
-            self.host_array.fill(PADDING)
+    def share(self, row_drafts: "RowDrafts | None") -> None:
+        """Every rank calls this in every step. Rank 0 passes its drafts, if it has any."""
+        try:
+            if self.is_leader:
+                self._load(row_drafts)
+        finally:  # No rank may wait alone.
+            self._broadcast(self._message)
 
-    def __exit__(self, *_exception: object) -> None:
-        """Broadcast, even if something was raised, so that no rank waits alone."""
-        if self.is_leader and self._drafts is not self._host_drafts:
-            self._drafts.copy_(self._host_drafts)
-        self._broadcast(self._drafts)
+    def _load(self, row_drafts: "RowDrafts | None") -> None:
+        if self._upload is None:
+            self._write(row_drafts)
+        elif row_drafts and np.count_nonzero(row_drafts[1].lengths):
+            self._upload.wait()
+            self._write(row_drafts)
+            self._upload.send()
+        else:
+            self._message.fill_(PADDING)
 
-    def drafts(self, batch: int, k: int) -> GroupDrafts:
-        return GroupDrafts(self._drafts[:batch, :k])
+    def _write(self, row_drafts: "RowDrafts | None") -> None:
+        self._host_tokens.fill(PADDING)
+        if row_drafts:
+            rows, drafts = row_drafts
+            tokens = drafts.tokens
+            batch, k = tokens.shape
+            self._host_tokens[slice(batch) if rows is None else rows, :k] = tokens
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         if self._group is not None:

@@ -24,7 +24,8 @@ class GroupProposer:
     Only rank 0 reads tokens and options, so the other ranks may pass None for them.
 
     Each step is one broadcast of an int32 `[batch_max, k_max]` tensor on `device`, which is by
-    default the current GPU if the group uses NCCL, and the CPU otherwise.
+    default the current GPU if the group uses NCCL, and the CPU otherwise. With a GPU, give
+    the new tokens as one contiguous tensor there: rank 0 alone then waits for it, once a step.
     """
 
     def __init__(
@@ -44,15 +45,19 @@ class GroupProposer:
             raise ValueError("this process is not a member of the group")
         if device is None:
             device = "cuda" if dist.get_backend(group) == dist.Backend.NCCL else "cpu"
+        device = torch.device(device)
         self._broadcast = DraftBroadcast(
-            group or dist.group.WORLD, self._batch_max, self._k_max, torch.device(device)
+            group or dist.group.WORLD, self._batch_max, self._k_max, device
         )
         self._handles = itertools.count(1)
         self._open_requests: set[int] = set()
         self._leader: Leader | None = None
         with self._broadcast.shared_failure():
             if self._broadcast.is_leader:
-                self._leader = Leader(Connection(name, workers, deadline_ms))
+                new_tokens_max = self._batch_max * (self._k_max + 1)
+                self._leader = Leader(
+                    Connection(name, workers, deadline_ms), new_tokens_max, device
+                )
 
     @property
     def daemon_name(self) -> str | None:
@@ -68,7 +73,7 @@ class GroupProposer:
         request = next(self._handles)
         self._open_requests.add(request)
         if self._leader:
-            self._leader.open(request, _on_host(prompt_tokens), options)
+            self._leader.open(request, prompt_tokens, options)
         return request
 
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> GroupDrafts:
@@ -77,10 +82,13 @@ class GroupProposer:
         Every call takes part in the broadcast, even one that raises. If rank 0's does, the other
         ranks get empty drafts.
         """
-        with self._broadcast:
-            self._check_step(requests, k)
+        row_drafts = None
+        try:
+            k = self._check_step(requests, k)
             if self._leader:
-                self._leader.draft(requests, _on_host(new_tokens), k, self._broadcast.host_array)
+                row_drafts = self._leader.draft(requests, new_tokens, k)
+        finally:
+            self._broadcast.share(row_drafts)
         if self._leader:
             self._leader.raise_open_error()
         return self._broadcast.drafts(len(requests), k)
@@ -102,16 +110,15 @@ class GroupProposer:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _check_step(self, requests: Sequence[int], k: int) -> None:
-        as_int_in_range(k, "k (see k_max)", 0, self._k_max)
-        as_int_in_range(len(requests), "the batch's size (see batch_max)", 0, self._batch_max)
+    def _check_step(self, requests: Sequence[int], k: int) -> int:
+        """Return `k` as a plain int."""
+        if type(k) is not int or not 0 <= k <= self._k_max or len(requests) > self._batch_max:
+            k = as_int_in_range(k, "k (see k_max)", 0, self._k_max)
+            as_int_in_range(len(requests), "the batch's size (see batch_max)", 0, self._batch_max)
         self._check_open(requests)
+        return k
 
     def _check_open(self, requests: Sequence[int]) -> None:
         if not self._open_requests.issuperset(requests):
             unknown = next(request for request in requests if request not in self._open_requests)
             raise ValueError(f"{unknown!r} is not an open request: finished, or never opened")
-
-
-def _on_host(tokens: Any) -> Any:
-    return tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens

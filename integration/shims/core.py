@@ -2,21 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts
+from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.connection import Connection
 from ngramd.integration.shims.options import ShimOptions
 from ngramd.integration.shims.tracker import RequestTracker, Step, logger
-from ngramd.shm import DaemonError
 from ngramd.shm.control import is_usable
 from ngramd.shm.segment import DEFAULT_NAME
-
-if TYPE_CHECKING:
-    from ngramd.shm import Drafts
 
 
 class ShimCore:
@@ -33,22 +29,26 @@ class ShimCore:
         self.k_max: int = vllm_config.speculative_config.num_speculative_tokens
         batch_max = vllm_config.scheduler_config.max_num_seqs
         self._broadcast = DraftBroadcast(group, batch_max, self.k_max, device)
+        self.is_leader = self._broadcast.is_leader
         self._connection: Connection | None = None
         self._tracker: RequestTracker | None = None
         with self._broadcast.shared_failure():
-            if self._broadcast.is_leader:
-                draft_options = dataclasses.replace(
+            if self.is_leader:
+                self._draft_options = dataclasses.replace(
                     options.draft,
                     max_model_len=max_model_len,
                     vocab_size=vllm_config.model_config.get_vocab_size(),
                 )
                 self._connection = _connect(options)
-                self._tracker = RequestTracker(self._connection.client, draft_options)
+                self._tracker = RequestTracker(self._connection.client)
 
-    def open(self, key: Hashable, history: Any) -> None:
-        """Optional: a request that a step brings unannounced is opened then."""
+    def is_open(self, key: Hashable) -> bool:
+        return self._tracker is not None and self._tracker.is_open(key)
+
+    def open(self, key: Hashable, prompt: Any) -> None:
+        """Call before a request's first step, and whenever it gets a new prompt."""
         if self._tracker:
-            self._tracker.open(key, history)
+            self._tracker.open(key, prompt, self._draft_options)
 
     def finish(self, key: Hashable) -> None:
         if self._tracker:
@@ -60,19 +60,17 @@ class ShimCore:
 
     def draft_alone(self, read_step: Callable[[], Step], batch: int) -> list[list[int]]:
         """Rank 0 gets the drafts, and the other ranks empty ones."""
-        rows, drafts = self._draft(read_step)
-        if drafts is not None and len(rows) == batch:
-            return drafts.tolist()
-        by_row = dict(zip(rows, drafts.tolist(), strict=True)) if drafts is not None else {}
+        by_row = {}
+        if row_drafts := self._draft(read_step):
+            rows, drafts = row_drafts
+            if rows is None:
+                return drafts.tolist()
+            by_row = dict(zip(rows, drafts.tolist(), strict=True))
         return [by_row.get(row, []) for row in range(batch)]
 
     def draft_together(self, read_step: Callable[[], Step], batch: int) -> GroupDrafts:
         """Every rank gets the drafts, as `[batch, k_max]`."""
-        with self._broadcast:
-            rows, drafts = self._draft(read_step)
-            if drafts is not None:
-                tokens = drafts.tokens
-                self._broadcast.host_array[rows, : tokens.shape[1]] = tokens
+        self._broadcast.share(self._draft(read_step))
         return self._broadcast.drafts(batch, self.k_max)
 
     def close(self) -> None:
@@ -80,17 +78,13 @@ class ShimCore:
         if self._connection:
             self._connection.close()
 
-    def _draft(self, read_step: Callable[[], Step]) -> tuple[list[int], "Drafts | None"]:
+    def _draft(self, read_step: Callable[[], Step]) -> "RowDrafts | None":
         """A step with no drafts is only slower, but an exception would end the engine."""
-        if self._tracker is None:
-            return [], None
         try:
-            return self._tracker.draft(read_step())
-        except Exception as error:
-            if not isinstance(error, DaemonError):  # Then the step's tokens may not have arrived.
-                self._tracker.finish_all()
+            return self._tracker.draft(read_step()) if self._tracker else None
+        except Exception:
             logger.exception("ngramd has no drafts for this step")
-            return [], None
+            return None
 
 
 def _connect(options: ShimOptions) -> Connection:

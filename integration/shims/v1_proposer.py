@@ -1,22 +1,24 @@
 """The shim for vLLM's V1 model runner: `method="custom_class"`."""
 
+import operator
 import threading
 import weakref
 from typing import Any, Final
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ngramd.integration.shims.core import ShimCore
+from ngramd.integration.shims.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.shims.generations import METHOD, Generation, UnsupportedVllmError
 from ngramd.integration.shims.options import parse_options
 from ngramd.integration.shims.tracker import Step
-from ngramd.integration.shims.v1_runner import check_runner, find_runner, find_scheduled_k
+from ngramd.integration.transfers import HOST
 
 _PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp")
+_get_prompt_len: Final = operator.attrgetter("num_prompt_tokens")
 
 
 class VllmProposer:
@@ -42,7 +44,7 @@ class VllmProposer:
             and parallel.distributed_executor_backend not in _ONE_SCHEDULER_BACKENDS
         )
         max_model_len = vllm_config.model_config.max_model_len
-        self._core = ShimCore(vllm_config, options, group, torch.device("cpu"), max_model_len)
+        self._core = ShimCore(vllm_config, options, group, HOST, max_model_len)
         # A request's key is the `id` of the runner's state for it: request ids can come again.
         self._prompt_lens: dict[int, int] = {}
         self._ended_keys: list[int] = []
@@ -63,7 +65,8 @@ class VllmProposer:
             return self._read_step(sampled_token_ids, num_tokens_no_spec, token_ids_cpu)
 
         with self._lock:
-            self._finish_ended()
+            if self._ended_keys:
+                self._finish_ended()
             if self._must_broadcast:
                 return self._core.draft_together(read_step, len(sampled_token_ids)).tolist()
             return self._core.draft_alone(read_step, len(sampled_token_ids))
@@ -71,28 +74,30 @@ class VllmProposer:
     def _read_step(
         self, new_tokens: list[list[int]], lengths: NDArray[np.int32], tokens: NDArray[np.int32]
     ) -> Step:
-        requests = self._runner.requests
-        states = [requests[request_id] for request_id in self._runner.input_batch.req_ids]
+        runner = self._runner
+        states = list(map(runner.requests.__getitem__, runner.input_batch.req_ids))
         keys = list(map(id, states))
-        for key, state in zip(keys, states, strict=True):
-            if self._prompt_lens.get(key) != state.num_prompt_tokens:
-                self._adopt(key, state)
-        return Step(
-            keys,
-            lengths[: len(keys)].tolist(),
-            new_tokens,
-            find_scheduled_k() if self._has_dynamic_k else self._core.k_max,
-            lambda row, length: _hide_embeddings(states[row], tokens[row, :length]),
-        )
 
-    def _adopt(self, key: int, state: Any) -> None:
+        def read_history(row: int, length: int) -> NDArray[np.int32]:
+            return _hide_embeddings(states[row], tokens[row, :length])
+
+        if list(map(self._prompt_lens.get, keys)) != list(map(_get_prompt_len, states)):
+            for row, state in enumerate(states):
+                if self._prompt_lens.get(id(state)) != state.num_prompt_tokens:
+                    self._adopt(state, read_history(row, state.num_prompt_tokens))
+        k = find_scheduled_k() if self._has_dynamic_k else self._core.k_max
+        history_lens = lengths[: len(keys)].tolist()
+        return Step(keys, history_lens, list(map(len, new_tokens)), new_tokens, k, read_history)
+
+    def _adopt(self, state: Any, prompt: NDArray[np.int32]) -> None:
         """Take on a new request, or one that streamed input has given a new prompt."""
+        key = id(state)
         if key not in self._prompt_lens:
             # The hook never says that a request is over, and an idle engine never calls it. But
             # the runner drops its state then, and keeps it through a preemption.
             weakref.finalize(state, self._note_end, key).atexit = False
         self._prompt_lens[key] = state.num_prompt_tokens
-        self._core.finish(key)
+        self._core.open(key, prompt)
 
     def _note_end(self, key: int) -> None:
         """The garbage collector may call this from any thread, and inside `propose`."""

@@ -5,7 +5,6 @@ torchrun --nproc-per-node=4 -m tests.distributed.test_chaos 1000000
 
 import collections
 import contextlib
-import datetime
 import os
 import random
 import signal
@@ -20,6 +19,7 @@ import torch.distributed as dist
 from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.control import read_status
+from tests.distributed.ranks import join_group
 from tests.processes import LOOPBACK, torchrun
 
 K = 6
@@ -99,7 +99,7 @@ class Decoder:
 
 def main(steps):
     os.environ.update(LOOPBACK)
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))  # Or it is a hang.
+    join_group()
     stop, faults = threading.Event(), collections.Counter()
     with GroupProposer(batch_max=BATCH, k_max=K) as proposer:
         for _ in range(PARKED):

@@ -1,6 +1,5 @@
 """No rank waits alone, whatever goes wrong on rank 0. The scenarios run in three real ranks."""
 
-import datetime
 import os
 import signal
 from unittest import mock
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.control import read_status
+from tests.distributed.ranks import run_scenarios
 from tests.processes import has_ended, mapped_segments, torchrun, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
@@ -110,10 +110,4 @@ def test_scenario(passed, scenario):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    for scenario in SCENARIOS:
-        scenario()
-        dist.barrier()
-        if is_leader():
-            print(scenario.__name__, flush=True)
-    dist.destroy_process_group()
+    run_scenarios(SCENARIOS)

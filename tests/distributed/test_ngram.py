@@ -1,15 +1,19 @@
 """Every rank holds the oracle's drafts, and only rank 0 attaches.
 
 VLLM_TEST_SAME_HOST=1 torchrun --nproc-per-node=2 -m tests.distributed.test_ngram
+
+With the argument `cuda`, the ranks use NCCL and a GPU each.
 """
 
 import os
+import sys
 from pathlib import Path
 
 import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
 from ngramd.shm.control import read_status
+from tests.distributed.ranks import join_group
 from tests.processes import LOOPBACK, mapped_segments, segments, torchrun
 from tests.traffic import Traffic
 
@@ -23,10 +27,10 @@ def gather(value):
     return values
 
 
-def check_hosts(expect_same_host):
+def gather_hosts():
     """Ranks share a host if they run on one kernel and see one /dev/shm."""
-    host = (Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/dev/shm").st_dev)
-    assert (len(set(gather(host))) == 1) == expect_same_host, "VLLM_TEST_SAME_HOST is wrong"
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return gather((boot_id, os.stat("/dev/shm").st_dev))
 
 
 def check_drafts():
@@ -43,16 +47,19 @@ def check_drafts():
         else:
             assert name is None
             assert mapped_segments() == set()
+        hosts, leaders_name = gather_hosts(), gather(name)[0]
+        assert bool(segments(leaders_name)) == (hosts[dist.get_rank()] == hosts[0])
+        dist.barrier()  # The daemon must outlive that check.
     assert name is None or segments(name) == set()
 
 
-def main():
+def main(device="cpu"):
     same_host = os.environ.get("VLLM_TEST_SAME_HOST")
     if same_host == "1":
         os.environ.update(LOOPBACK)
-    dist.init_process_group("gloo")
+    join_group(device)
     if same_host is not None:
-        check_hosts(expect_same_host=same_host == "1")
+        assert (len(set(gather_hosts())) == 1) == (same_host == "1"), "VLLM_TEST_SAME_HOST is wrong"
     check_drafts()
     dist.barrier()  # No rank gets past this if another has failed.
     if dist.get_rank() == 0:
@@ -66,4 +73,4 @@ def test_three_ranks_hold_the_oracles_drafts():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,8 +1,4 @@
-"""Reach the V1 model runner, which the hook does not hand over. No other file looks at frames.
-
-The runner alone knows which request is in which row: samples of one prompt can share their length
-and their last tokens.
-"""
+"""Take from vLLM's calling frames what its hooks do not hand over. No other file looks at them."""
 
 import inspect
 from collections.abc import Iterator
@@ -10,26 +6,30 @@ from typing import Any, Final
 
 from ngramd.integration.shims.generations import UnsupportedVllmError
 
-_FIX: Final = (
+_V1_FIX: Final = (
     "ngramd.integration.VllmProposer needs the V1 model runner of vLLM 0.22 to 0.33. "
     "`ngramd vllm-config` prints the flags for the vLLM that is installed."
 )
 
 
 def find_runner(vllm_config: Any) -> Any:
-    """Call while the runner is building its proposer."""
+    """Call while the V1 runner is building its proposer.
+
+    The runner alone knows which request is in which row: samples of one prompt can share their
+    length and their last tokens.
+    """
     for variables in _callers_variables():
         owner = variables.get("self")
         if getattr(owner, "vllm_config", None) is vllm_config and hasattr(owner, "max_num_reqs"):
             return owner
-    raise UnsupportedVllmError(f"no model runner is building this proposer. {_FIX}")
+    raise UnsupportedVllmError(f"no model runner is building this proposer. {_V1_FIX}")
 
 
 def check_runner(runner: Any) -> None:
     """Call once the runner is built."""
     has_rows = hasattr(getattr(runner, "input_batch", None), "req_ids")
     if not has_rows or not isinstance(getattr(runner, "requests", None), dict):
-        raise UnsupportedVllmError(f"{type(runner).__name__} does not list its requests. {_FIX}")
+        raise UnsupportedVllmError(f"{type(runner).__name__} does not list its requests. {_V1_FIX}")
 
 
 def find_scheduled_k() -> int:
@@ -37,7 +37,15 @@ def find_scheduled_k() -> int:
     for variables in _callers_variables():
         if "scheduler_output" in variables:
             return int(variables["scheduler_output"].num_spec_tokens_to_schedule)
-    raise UnsupportedVllmError(f"no scheduler output led to this call. {_FIX}")
+    raise UnsupportedVllmError(f"no scheduler output led to this call. {_V1_FIX}")
+
+
+def find_new_request() -> Any:
+    """Call inside the V2 shim's `add_request`: the data that vLLM passes from 0.35 on."""
+    for variables in _callers_variables():
+        if "new_req_data" in variables:
+            return variables["new_req_data"]
+    raise UnsupportedVllmError("this vLLM tells ngramd nothing of its requests. Upgrade both.")
 
 
 def _callers_variables() -> Iterator[dict[str, Any]]:

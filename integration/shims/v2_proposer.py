@@ -1,0 +1,90 @@
+"""The shim for vLLM's V2 model runner: `method="ngramd"`. This has not run on a GPU.
+
+It imports nothing of vLLM. `v2_speculator` makes it the class that vLLM wants.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ngramd.integration.shims.core import ShimCore
+from ngramd.integration.shims.frames import find_new_request
+from ngramd.integration.shims.options import read_v2_options
+from ngramd.integration.shims.v2_rows import RowReader
+from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
+
+
+class V2Proposer:
+    """Every TP rank of the last pipeline stage has one. Keys are request ids."""
+
+    def __init__(
+        self,
+        vllm_config: Any,
+        device: torch.device,
+        req_states: Any,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        options = read_v2_options(vllm_config.speculative_config)
+        # No length limit: all k places are filled anyway, and the scheduler cuts them.
+        self._core = ShimCore(vllm_config, options, group, device, None)
+        batch_max, k_max = vllm_config.scheduler_config.max_num_seqs, self._core.k_max
+        self._rows = RowReader(req_states, batch_max, k_max, device)
+        drafts = new_buffer((batch_max, k_max), torch.int64, device)
+        is_empty = new_buffer((batch_max, k_max), torch.bool, device)
+        last_tokens = new_buffer((batch_max, 1), torch.int64, device)
+        self._views = functools.lru_cache(CACHED_VIEWS_MAX)(
+            lambda batch: (drafts[:batch], is_empty[:batch], last_tokens[:batch])
+        )
+
+    def add_request(self, req_index: int, new_req_data: Any = None) -> None:
+        """A new request, one with streamed input, or one that is back from preemption."""
+        if not self._core.is_leader:
+            return
+        request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
+        has_response = len(request.prefill_token_ids) > request.prompt_len
+        if not (has_response and self._core.is_open(request.req_id)):
+            # The daemon indexes the prompt during the prefill. It comes as an `array.array`.
+            self._core.open(request.req_id, np.array(request.prefill_token_ids, np.int32))
+
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        for request_id in finished_req_ids:
+            self._core.finish(request_id)
+
+    def reset_state(self) -> None:
+        self._core.finish_all()
+
+    def shutdown(self) -> None:
+        self._core.close()
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: Any,
+        slot_mappings: Any,
+        last_hidden_states: Any,
+        aux_hidden_states: Any,
+        num_sampled: torch.Tensor,
+        num_rejected: Any,
+        last_sampled: torch.Tensor,
+        *_unused: Any,
+        dummy_run: bool = False,
+        num_speculative_tokens: int | None = None,
+        **_also_unused: Any,
+    ) -> torch.Tensor:
+        batch = input_batch.num_reqs
+        drafts, is_empty, last_tokens = self._views(batch)
+        if dummy_run:
+            return drafts
+        # Now, while the device is still busy: after the wait for it, each call leaves it idle.
+        torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
+        k = self._core.k_max if num_speculative_tokens is None else num_speculative_tokens
+        shared = self._core.draft_together(
+            lambda: self._rows.read_step(input_batch, num_sampled, k), batch
+        )
+        drafts.copy_(shared.tokens)
+        # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
+        torch.signbit(drafts, out=is_empty)
+        return torch.where(is_empty, last_tokens, drafts, out=drafts)

@@ -1,0 +1,27 @@
+"""What the tests do inside each rank that `torchrun` starts."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+HANG = datetime.timedelta(seconds=120)
+
+
+def join_group(device="cpu"):
+    """With "cuda", over NCCL and with a GPU for each rank."""
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=HANG)
+
+
+def run_scenarios(scenarios, device="cpu"):
+    """Print the name of each one that passed on every rank."""
+    join_group(device)
+    for scenario in scenarios:
+        scenario()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(scenario.__name__, flush=True)
+    dist.destroy_process_group()

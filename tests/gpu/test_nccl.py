@@ -1,0 +1,28 @@
+"""The tests of a group, over NCCL and with a GPU for each rank."""
+
+import pytest
+import torch
+
+from tests.distributed.test_transfers import check_scenarios
+from tests.processes import torchrun
+
+_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU a rank")
+ranks = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=_two_gpus)])
+
+
+@pytest.fixture(autouse=True)
+def _on_loopback(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+
+
+@ranks
+def test_every_rank_holds_the_oracles_drafts(ranks):
+    result = torchrun(
+        ranks, "tests.distributed.test_ngram", "cuda", env={"VLLM_TEST_SAME_HOST": "1"}
+    )
+    assert "successfully passed!" in result.stdout
+
+
+@ranks
+def test_the_counts_of_copies_waits_and_allocations(ranks):
+    check_scenarios(ranks, "cuda")
