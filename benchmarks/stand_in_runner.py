@@ -14,6 +14,18 @@ class RequestState:
     prompt_is_token_ids: list[bool] | None = None
 
 
+class InputBatch:
+    req_ids: list[str]
+
+    def __init__(self) -> None:
+        self.req_ids = []
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """To set `req_ids` is to change the batch, after which vLLM makes its metadata anew."""
+        super().__setattr__(name, value)
+        super().__setattr__("sampling_metadata", object())
+
+
 def new_vllm_config(options: dict[str, Any], k: int, max_num_seqs: int, max_model_len: int) -> Any:
     """It has the options in the places of both generations."""
     return SimpleNamespace(
@@ -42,5 +54,5 @@ class StandInRunner:
         self.max_num_reqs = vllm_config.scheduler_config.max_num_seqs
         self.drafter = VllmProposer(vllm_config)
         self.requests: dict[str, RequestState] = {}
-        self.input_batch = SimpleNamespace(req_ids=[])
+        self.input_batch = InputBatch()
         self.drafter.load_model(None)

@@ -31,9 +31,11 @@ class Engine(StandInRunner):
         self.histories[request_id] = list(prompt)
         state = {"prompt_token_ids": prompt, "num_prompt_tokens": len(prompt)} | state
         self.requests[request_id] = RequestState(**state)
+        self.input_batch.req_ids = []
 
     def step(self, **sampled):
-        self.input_batch.req_ids = list(sampled)
+        if self.input_batch.req_ids != list(sampled):
+            self.input_batch.req_ids = list(sampled)
         tokens = np.full((ROWS, MAX_MODEL_LEN), 1, np.int32)
         lengths = np.zeros(ROWS, np.int32)
         for row, (request_id, new_tokens) in enumerate(sampled.items()):
@@ -66,8 +68,9 @@ def test_drafts_are_the_oracles_however_rows_and_requests_change(new_engine, dae
     rng = random.Random(seed)
     engine = new_engine(name=daemon.name)
     shared_prompt = rng.choices(range(3), k=20)
-    for _ in range(400):
-        batch = rng.sample("abcdefgh", rng.randint(1, ROWS))
+    batch = ["a"]
+    for _ in range(600):
+        batch = rng.choice([batch, rng.sample("abcdefgh", rng.randint(1, ROWS))])
         for request_id in batch:
             history = engine.histories.get(request_id)
             event = rng.choice(["reuse id", "skipped step", "rewind", "stream", *["none"] * 20])
@@ -82,6 +85,7 @@ def test_drafts_are_the_oracles_however_rows_and_requests_change(new_engine, dae
             elif event == "stream":  # The last sampled token gives way to the new input.
                 history[-1] += 1
                 engine.requests[request_id].num_prompt_tokens += 1
+                engine.input_batch.req_ids = []
         sampled = {name: rng.choices(range(3), k=rng.choice([0, 1, 1, 2, 6])) for name in batch}
         assert engine.step(**sampled) == [
             oracle_draft(engine.histories[name], OPTIONS, K) if new_tokens else []

@@ -59,8 +59,9 @@ def test_drafts_are_the_oracles_however_slots_and_requests_change(new_engine, da
     rng = random.Random(seed)
     engine = new_engine(**LOOKUP)
     histories, prompt_lens = {}, {}
+    batch = ["a"]
     for _ in range(400):
-        batch = rng.sample("abcdef", rng.randint(1, ROWS))
+        batch = rng.choice([batch, rng.sample("abcdef", rng.randint(1, ROWS))])
         for name in batch:
             history = histories.get(name)
             event = rng.choice(["end", "resume", "resume short", "stream", *["none"] * 12])

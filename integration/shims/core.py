@@ -58,33 +58,26 @@ class ShimCore:
         if self._tracker:
             self._tracker.finish_all()
 
-    def draft_alone(self, read_step: Callable[[], Step], batch: int) -> list[list[int]]:
-        """Rank 0 gets the drafts, and the other ranks empty ones."""
-        by_row = {}
-        if row_drafts := self._draft(read_step):
-            rows, drafts = row_drafts
-            if rows is None:
-                return drafts.tolist()
-            by_row = dict(zip(rows, drafts.tolist(), strict=True))
-        return [by_row.get(row, []) for row in range(batch)]
+    def draft(self, read_step: Callable[[], Step]) -> "RowDrafts | None":
+        """Only rank 0 reads the step, and gets drafts.
 
-    def draft_together(self, read_step: Callable[[], Step], batch: int) -> GroupDrafts:
-        """Every rank gets the drafts, as `[batch, k_max]`."""
-        self._broadcast.share(self._draft(read_step))
+        A step with no drafts is only slower, but an exception would end the engine.
+        """
+        try:
+            return self._tracker.draft(read_step()) if self._tracker else None
+        except Exception:
+            logger.exception("ngramd has no drafts for this step")
+            return None
+
+    def share(self, row_drafts: "RowDrafts | None", batch: int) -> GroupDrafts:
+        """Give every rank what `draft` returned on rank 0, as `[batch, k_max]`."""
+        self._broadcast.share(row_drafts)
         return self._broadcast.drafts(batch, self.k_max)
 
     def close(self) -> None:
         self._tracker = None
         if self._connection:
             self._connection.close()
-
-    def _draft(self, read_step: Callable[[], Step]) -> "RowDrafts | None":
-        """A step with no drafts is only slower, but an exception would end the engine."""
-        try:
-            return self._tracker.draft(read_step()) if self._tracker else None
-        except Exception:
-            logger.exception("ngramd has no drafts for this step")
-            return None
 
 
 def _connect(options: ShimOptions) -> Connection:

@@ -6,8 +6,9 @@ the daemon knows what may enter the corpus.
 
 import operator
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Final
 
 from ngramd.integration.broadcast import RowDrafts
 from ngramd.shm import DaemonError, DraftOptions
@@ -21,10 +22,11 @@ logger = rate_limited_logger("vllm.ngramd")  # Under vLLM's, to share its handle
 _UNKNOWN_LEN: Final = sys.maxsize  # Longer than any history, so the request is started over.
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """A batch as vLLM has it. The first four have an item for each row."""
 
-    keys: Sequence[Hashable]  # Which request the row holds.
+    keys: list[Any]  # Which request the row holds. The tracker keeps this list.
     history_lens: list[int]  # With the new tokens.
     new_counts: list[int]  # 0 in an unfinished prefill, which gets no draft.
     new_tokens: Any  # Lists, or an array padded with -1.
@@ -35,11 +37,14 @@ class Step(NamedTuple):
 class RequestTracker:
     def __init__(self, client: "Client") -> None:
         self._client = client
-        # A dict for each field lets a step go through its rows without a loop in Python. Only the
-        # last has the requests that are past one of ngramd's limits.
-        self._handles: dict[Hashable, int] = {}
+        # A dict for each field lets a step go through its rows without a loop in Python.
+        self._handles: dict[Hashable, int] = {}  # Not those that are past one of ngramd's limits.
         self._options: dict[Hashable, DraftOptions] = {}
         self._history_lens: dict[Hashable, int] = {}
+        # The last batch, which is often the next too. Its lengths are newer than those above.
+        self._batch_keys: list[Hashable] = []
+        self._batch_handles: list[Any] = []
+        self._batch_lens: list[Any] = []
 
     def is_open(self, key: Hashable) -> bool:
         return key in self._handles
@@ -56,36 +61,50 @@ class RequestTracker:
         self._history_lens[key] = len(history)
 
     def finish(self, key: Hashable) -> None:
+        self._enter_batch([])
         self._history_lens.pop(key, None)
         if key in self._handles:
             del self._options[key]
             self._client.finish(self._handles.pop(key))
 
     def finish_all(self) -> None:
+        self._enter_batch([])
         for key in list(self._history_lens):
             self.finish(key)
 
     def draft(self, step: Step) -> RowDrafts:
-        keys, history_lens, new_counts, new_tokens, k, _ = step
         try:
-            old_lens = list(map(operator.sub, history_lens, new_counts))
-            if old_lens != list(map(self._history_lens.get, keys)):
+            if step.keys != self._batch_keys:
+                self._enter_batch(step.keys)
+            old_lens = list(map(operator.sub, step.history_lens, step.new_counts))
+            if old_lens != self._batch_lens:
                 self._catch_up(step, old_lens)
-            self._history_lens.update(zip(keys, history_lens, strict=True))
-            handles: list[Any] = list(map(self._handles.get, keys))
-            if all(handles) and all(new_counts):
-                return None, self._client.propose(handles, new_tokens, k)
-            rows = [row for row, handle in enumerate(handles) if handle and new_counts[row]]
-            tokens = [new_tokens[r] for r in rows] if type(new_tokens) is list else new_tokens[rows]
-            return rows, self._client.propose([handles[row] for row in rows], tokens, k)
+            self._batch_lens = step.history_lens
+            if all(self._batch_handles) and all(step.new_counts):
+                return None, self._client.propose(self._batch_handles, step.new_tokens, step.k)
+            return self._draft_some_rows(step)
         except DaemonError:  # The client has taken the tokens, and sends them when it can.
             raise
         except Exception:
-            self._history_lens.update(dict.fromkeys(keys, _UNKNOWN_LEN))
+            self._enter_batch([])
+            self._history_lens.update(dict.fromkeys(step.keys, _UNKNOWN_LEN))
             raise
+
+    def _draft_some_rows(self, step: Step) -> RowDrafts:
+        handles, tokens = self._batch_handles, step.new_tokens
+        rows = [row for row, count in enumerate(step.new_counts) if count and handles[row]]
+        tokens = [tokens[row] for row in rows] if isinstance(tokens, list) else tokens[rows]
+        return rows, self._client.propose([handles[row] for row in rows], tokens, step.k)
+
+    def _enter_batch(self, keys: list[Hashable]) -> None:
+        self._history_lens.update(zip(self._batch_keys, self._batch_lens, strict=True))
+        self._batch_keys = keys
+        self._batch_handles = list(map(self._handles.get, keys))
+        self._batch_lens = list(map(self._history_lens.get, keys))
 
     def _catch_up(self, step: Step, old_lens: list[int]) -> None:
         """vLLM skips the proposer in some steps, and takes tokens back in others."""
+        self._enter_batch([])
         missed = {}
         for row, (key, old_len) in enumerate(zip(step.keys, old_lens, strict=True)):
             if key not in self._handles:
@@ -96,5 +115,6 @@ class RequestTracker:
                 history = step.read_history(row, old_len)
                 missed[self._handles[key]] = history[self._history_lens[key] :].tolist()
                 self._history_lens[key] = old_len
+        self._enter_batch(step.keys)
         if missed:
             self._client.propose(list(missed), list(missed.values()), 0)

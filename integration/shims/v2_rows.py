@@ -51,10 +51,8 @@ class RowReader:
             slot = int(input_batch.idx_mapping_np[row])
             return self._states.all_token_ids.gpu[slot, :length].cpu().numpy()
 
-        history_lens = packed[:batch].tolist()
-        return Step(
-            input_batch.req_ids, history_lens, new_counts.tolist(), new_tokens, k, read_history
-        )
+        keys, history_lens = list(input_batch.req_ids), packed[:batch].tolist()
+        return Step(keys, history_lens, new_counts.tolist(), new_tokens, k, read_history)
 
     def _pack(self, slots: torch.Tensor, num_sampled: torch.Tensor, batch: int) -> torch.Tensor:
         """These are queued behind the forward pass, so they add little to the wait for it."""
