@@ -35,7 +35,13 @@ class StandInV2Runner:
         )
         self.speculator = build(vllm_config, device, req_states)
 
-    def add(self, request_id: str, tokens: list[int], prompt_len: int | None = None) -> None:
+    def add(
+        self,
+        request_id: str,
+        tokens: list[int],
+        prompt_len: int | None = None,
+        extra_args: Any = None,
+    ) -> None:
         """With a `prompt_len`, the rest of the tokens are a response from before a preemption."""
         self.preempt(request_id)
         self.slots[request_id] = slot = self._free_slots.pop()
@@ -45,6 +51,7 @@ class StandInV2Runner:
             req_id=request_id,
             prefill_token_ids=array.array("i", tokens),
             prompt_len=len(tokens) if prompt_len is None else prompt_len,
+            sampling_params=SimpleNamespace(extra_args=extra_args),
         )
         self.speculator.add_request(slot, new_req_data)
 

@@ -31,7 +31,10 @@ from ngramd.shm.segment import Segment
 
 K: Final = 8
 CASES: Final = ((1, 550), (32, 2048), (256, 2048), (64, 32 * 1024), (8, 128 * 1024))
-DRAFTER_OPTIONS: Final[dict[str, dict[str, Any]]] = {"ngram": LOOKUP}
+DRAFTER_OPTIONS: Final[dict[str, dict[str, Any]]] = {
+    "ngram": LOOKUP,
+    "suffix": {"namespace": "bench"},
+}
 
 
 class Figures(NamedTuple):

@@ -1,6 +1,6 @@
 """As much of vLLM's V1 model runner as the V1 shim sees, for running the shim without a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +12,8 @@ class RequestState:
     prompt_token_ids: list[int] | None
     num_prompt_tokens: int
     prompt_is_token_ids: list[bool] | None = None
+    sampling_params: Any = field(default_factory=lambda: SimpleNamespace(extra_args=None))
+    output_token_ids: list[int] = field(default_factory=list)
 
 
 class InputBatch:
@@ -41,6 +43,8 @@ def new_vllm_config(options: dict[str, Any], k: int, max_num_seqs: int, max_mode
         parallel_config=SimpleNamespace(tensor_parallel_size=1),
         model_config=SimpleNamespace(
             max_model_len=max_model_len,
+            tokenizer="stand-in",
+            skip_tokenizer_init=True,
             is_hybrid=False,
             is_attention_free=False,
             get_vocab_size=lambda: 1 << 17,

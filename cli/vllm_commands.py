@@ -15,9 +15,13 @@ from ngramd.shm.options import DRAFTERS, TIES
 @click.command("vllm-config")
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
 @click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
-@click.option("--drafter", type=click.Choice(DRAFTERS))
-@click.option("--prompt-lookup-min", type=LOOKUP_LEN, help="The shortest suffix to look up.")
-@click.option("--prompt-lookup-max", type=LOOKUP_LEN, help="The longest suffix to look up.")
+@click.option(
+    "--drafter", type=click.Choice(DRAFTERS), help="By default suffix, or ngram with its options."
+)
+@click.option("--namespace", help="Share responses with the engines that name the same one.")
+@click.option("--min-confidence", type=float, help="End a suffix draft below this chance.")
+@click.option("--prompt-lookup-min", type=LOOKUP_LEN, help="The shortest n-gram to look up.")
+@click.option("--prompt-lookup-max", type=LOOKUP_LEN, help="The longest n-gram to look up.")
 @click.option("--tie", type=click.Choice(TIES), help="Which occurrence to copy from.")
 @click.option("--deadline-ms", type=float, help="The longest that a step waits for its drafts.")
 @click.option("--workers", type=WORKERS, help="For a private daemon.")

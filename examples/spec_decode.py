@@ -1,9 +1,10 @@
-"""Answer MT-bench's questions in vLLM with n-gram drafts, and print how many were accepted.
+"""Answer MT-bench's questions in vLLM with speculation, and print how many were accepted.
 
     python examples/spec_decode.py --method ngramd --model-dir meta-llama/Llama-3.1-8B-Instruct \\
         --prompt-lookup-min 5 --prompt-lookup-max 15 --num-spec-tokens 15
 
-`--method ngram` runs vLLM's own proposer instead. Flags take dashes or underscores.
+Without the lookup flags ngramd uses its suffix drafter, and with `--namespace` it also drafts from
+earlier answers. `--method ngram` runs vLLM's own proposer. Flags take dashes or underscores.
 """
 
 import argparse
@@ -13,7 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from ngramd.integration.shims.flags import engine_arguments
-from ngramd.integration.shims.generations import installed_generation
+from ngramd.integration.shims.generations import UnsupportedVllmError, installed_generation
+from ngramd.shm.options import DRAFTERS
+
+LOOKUP_DEFAULTS = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}  # As in vLLM's example.
+NGRAMD_OPTIONS = ("drafter", "namespace", "min_confidence")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,8 +32,11 @@ def parse_arguments() -> argparse.Namespace:
 
     add("method", choices=["ngram", "ngramd"], default="ngramd")
     add("model-dir", default="meta-llama/Llama-3.1-8B-Instruct", help="a hub name or a folder")
-    add("prompt-lookup-min", type=int, default=2)
-    add("prompt-lookup-max", type=int, default=5)
+    add("prompt-lookup-min", type=int)
+    add("prompt-lookup-max", type=int)
+    add("drafter", choices=DRAFTERS)
+    add("namespace")
+    add("min-confidence", type=float)
     add("num-spec-tokens", type=int, default=2)
     add("dataset-name", choices=["hf", "spec_bench", "custom"], default="hf")
     add("dataset-path", default="philschmid/mt-bench", help="a hub name, or a JSON Lines file")
@@ -64,14 +72,19 @@ def read_questions(dataset_name: str, path: str) -> list[str]:
 
 def speculation_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     k = arguments.num_spec_tokens
-    lookup = {
-        "prompt_lookup_min": arguments.prompt_lookup_min,
-        "prompt_lookup_max": arguments.prompt_lookup_max,
-    }
+    values = {name: getattr(arguments, name) for name in (*LOOKUP_DEFAULTS, *NGRAMD_OPTIONS)}
+    options = {name: value for name, value in values.items() if value is not None}
+    if "ngram" in (arguments.method, arguments.drafter) or options.keys() & LOOKUP_DEFAULTS.keys():
+        options = LOOKUP_DEFAULTS | options
     if arguments.method == "ngram":
-        return {"speculative_config": {"method": "ngram", "num_speculative_tokens": k, **lookup}}
-    # No deadline, so that the figures do not depend on how busy the machine is.
-    return engine_arguments(installed_generation(), k, {**lookup, "deadline_ms": None})
+        if options.keys() & set(NGRAMD_OPTIONS):
+            sys.exit("--drafter, --namespace and --min-confidence need --method ngramd")
+        return {"speculative_config": {"method": "ngram", "num_speculative_tokens": k, **options}}
+    try:
+        # No deadline, so that the figures do not depend on how busy the machine is.
+        return engine_arguments(installed_generation(), k, options | {"deadline_ms": None})
+    except (UnsupportedVllmError, ValueError) as error:
+        sys.exit(str(error))
 
 
 def print_acceptance(metrics: list[Any]) -> None:
@@ -93,6 +106,7 @@ def main() -> None:
     arguments = parse_arguments()
     questions = read_questions(arguments.dataset_name, arguments.dataset_path)
     questions = questions[: arguments.num_prompts]
+    speculation = speculation_arguments(arguments)
 
     from vllm import LLM, SamplingParams  # Slow, so only once the arguments are good.
 
@@ -103,7 +117,7 @@ def main() -> None:
         max_model_len=arguments.max_model_len,
         enforce_eager=arguments.enforce_eager,
         disable_log_stats=False,
-        **speculation_arguments(arguments),
+        **speculation,
     )
     sampling = SamplingParams(temperature=arguments.temp, max_tokens=arguments.output_len)
     if llm.get_tokenizer().chat_template:

@@ -34,19 +34,30 @@ class GroupDrafts(NamedTuple):
 
 class DraftBroadcast:
     def __init__(
-        self, group: dist.ProcessGroup | None, batch_max: int, k_max: int, device: torch.device
+        self,
+        group: dist.ProcessGroup | None,
+        batch_max: int,
+        k_max: int,
+        device: torch.device,
+        has_confidences: bool = False,
     ) -> None:
         """A `group` of None is this process alone."""
         self._group = group if group is not None and group.size() > 1 else None
         self._source = 0 if self._group is None else dist.get_global_rank(self._group, 0)
         self.is_leader = group is None or group.rank() == 0
-        self._message = message = new_buffer((batch_max, k_max), torch.int32, device)
+        # The tokens, and below them the bits of their confidences.
+        self._message = new_buffer(((1 + has_confidences) * batch_max, k_max), torch.int32, device)
+        self._tokens = tokens = self._message[:batch_max]
+        self.confidences = self._message[batch_max:].view(torch.float32)
+        self._has_confidences = has_confidences
         self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
-            lambda batch, k: GroupDrafts(message[:batch, :k])
+            lambda batch, k: GroupDrafts(tokens[:batch, :k])
         )
-        self._upload = Upload(message, device) if self.is_leader and device != HOST else None
         if self.is_leader:
-            self._host_tokens = self._upload.array if self._upload else message.numpy()
+            self._upload = None if device == HOST else Upload(self._message, device)
+            host_message = self._upload.array if self._upload else self._message.numpy()
+            self._host_tokens = host_message[:batch_max]
+            self._host_confidences = host_message[batch_max:].view(np.float32)
 
     @contextlib.contextmanager
     def shared_failure(self) -> Iterator[None]:
@@ -80,15 +91,22 @@ class DraftBroadcast:
             self._write(row_drafts)
             self._upload.send()
         else:
-            self._message.fill_(PADDING)
+            self._tokens.fill_(PADDING)
+            if self._has_confidences:
+                self.confidences.zero_()
 
     def _write(self, row_drafts: "RowDrafts | None") -> None:
         self._host_tokens.fill(PADDING)
+        if self._has_confidences:
+            self._host_confidences.fill(0)
         if row_drafts:
             rows, drafts = row_drafts
             tokens = drafts.tokens
             batch, k = tokens.shape
-            self._host_tokens[slice(batch) if rows is None else rows, :k] = tokens
+            places = (slice(batch) if rows is None else rows, slice(k))
+            self._host_tokens[places] = tokens
+            if self._has_confidences:
+                self._host_confidences[places] = drafts.confidences
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         if self._group is not None:

@@ -1,62 +1,28 @@
 """The V1 shim under a stand-in runner that is rougher with its rows than vLLM."""
 
+import contextlib
 import logging
 import random
 
-import numpy as np
 import pytest
 
-from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
 from ngramd.integration import VllmProposer
 from ngramd.integration.shims import core
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.control import read_status
 from tests.oracle import oracle_draft
 from tests.processes import has_ended, segments, wait_until
+from tests.stand_in_engines import LOOKUP, MAX_MODEL_LEN, ROWS, K, V1Engine, new_config
 
-K = 5
-ROWS = 6
-MAX_MODEL_LEN = 200
-LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 6}
 OPTIONS = DraftOptions(**LOOKUP, max_model_len=MAX_MODEL_LEN, vocab_size=1 << 17)
-
-
-class Engine(StandInRunner):
-    def __init__(self, **options):
-        options = {"deadline_ms": None, **LOOKUP, **options}
-        super().__init__(new_vllm_config(options, K, ROWS, MAX_MODEL_LEN))
-        self.histories = {}
-
-    def add(self, request_id, prompt, **state):
-        self.histories[request_id] = list(prompt)
-        state = {"prompt_token_ids": prompt, "num_prompt_tokens": len(prompt)} | state
-        self.requests[request_id] = RequestState(**state)
-        self.input_batch.req_ids = []
-
-    def step(self, **sampled):
-        if self.input_batch.req_ids != list(sampled):
-            self.input_batch.req_ids = list(sampled)
-        tokens = np.full((ROWS, MAX_MODEL_LEN), 1, np.int32)
-        lengths = np.zeros(ROWS, np.int32)
-        for row, (request_id, new_tokens) in enumerate(sampled.items()):
-            history = self.histories[request_id]
-            history += new_tokens
-            tokens[row, : len(history)] = history
-            lengths[row] = len(history)
-        return self.drafter.propose(list(sampled.values()), lengths, tokens, slot_mappings=None)
 
 
 @pytest.fixture
 def new_engine():
-    engines = []
-
-    def build(**options):
-        engines.append(Engine(**options))
-        return engines[-1]
-
-    yield build
-    for engine in engines:
-        engine.drafter._core.close()
+    with contextlib.ExitStack() as engines:
+        yield lambda **options: engines.enter_context(
+            contextlib.closing(V1Engine(new_config(**LOOKUP, **options)))
+        )
 
 
 def open_requests(name):
@@ -147,7 +113,7 @@ def test_with_no_name_it_takes_the_default_daemon_or_else_a_private_one(
     assert f"started a private daemon '{private}'" in caplog.text
     status = read_status(private)
     assert len(status.workers) == 1
-    alone.drafter._core.close()
+    alone.close()
     assert has_ended(status.pid)
 
     start_daemon(1)
@@ -158,17 +124,17 @@ def test_with_no_name_it_takes_the_default_daemon_or_else_a_private_one(
 
 def test_a_named_daemon_must_be_running(name):
     with pytest.raises(DaemonError, match=f"ngramd start --name {name}"):
-        Engine(name=name)
+        V1Engine(new_config(name=name))
 
 
 @pytest.mark.parametrize("trait", ["is_hybrid", "is_attention_free"])
 def test_a_recurrent_model_is_refused(trait):
-    config = new_vllm_config({}, K, ROWS, MAX_MODEL_LEN)
+    config = new_config()
     setattr(config.model_config, trait, True)
     with pytest.raises(RuntimeError, match=r"39273.*Upgrade to vLLM 0\.34"):
-        StandInRunner(config)
+        V1Engine(config)
 
 
 def test_without_a_runner_it_names_the_fix():
     with pytest.raises(RuntimeError, match="ngramd vllm-config"):
-        VllmProposer(new_vllm_config({}, K, ROWS, MAX_MODEL_LEN))
+        VllmProposer(new_config())

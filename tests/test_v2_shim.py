@@ -1,33 +1,17 @@
 """The V2 shim under a stand-in runner. tests/gpu runs these again on a GPU."""
 
-import functools
+import contextlib
 import random
 
 import pytest
 import torch
 
-from benchmarks.gpu_runner import StandInV2Runner
-from benchmarks.stand_in_runner import new_vllm_config
-from ngramd.integration.shims.v2_proposer import V2Proposer
 from ngramd.shm import DraftOptions
 from ngramd.shm.control import read_status
 from tests.device_calls import STAND_IN
 from tests.oracle import oracle_draft
 from tests.processes import wait_until
-
-K = 5
-ROWS = 6
-MAX_MODEL_LEN = 64
-LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 6}
-
-
-class Engine(StandInV2Runner):
-    def step(self, k=None, **sampled):
-        planned = self.plan_step(sampled)
-        self.sample(planned)
-        drafts = self.propose(planned, num_speculative_tokens=k)
-        assert drafts.dtype == torch.int64
-        return drafts.tolist()
+from tests.stand_in_engines import LOOKUP, MAX_MODEL_LEN, ROWS, K, V2Engine, new_config
 
 
 @pytest.fixture(params=[torch.device("cpu"), STAND_IN], ids=str)
@@ -37,17 +21,13 @@ def device(request):
 
 @pytest.fixture
 def new_engine(device, daemon):
-    engines = []
+    def build(is_adaptive=False, **options):
+        config = new_config(name=daemon.name, **options)
+        config.speculative_config.enable_adaptive_verification = is_adaptive
+        return engines.enter_context(contextlib.closing(V2Engine(config, device)))
 
-    def build(**options):
-        options = {"name": daemon.name, "deadline_ms": None, **options}
-        config = new_vllm_config(options, K, ROWS, MAX_MODEL_LEN)
-        engines.append(Engine(config, device, functools.partial(V2Proposer, group=None)))
-        return engines[-1]
-
-    yield build
-    for engine in engines:
-        engine.speculator.shutdown()
+    with contextlib.ExitStack() as engines:
+        yield build
 
 
 def filled(draft, history):
@@ -91,19 +71,19 @@ def test_drafts_are_the_oracles_however_slots_and_requests_change(new_engine, da
 
 def test_the_last_slot_can_fill_up(new_engine):
     engine = new_engine(**LOOKUP)
-    engine.add("a", [1, 2, 3] * (MAX_MODEL_LEN // 3))
+    engine.add("a", [0, *[1, 2, 3] * (MAX_MODEL_LEN // 3)])
     assert engine.slots["a"] == ROWS - 1
     assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
 
 
-def test_a_request_is_found_where_vllm_passes_only_its_slot(new_engine):
+def test_a_request_is_found_where_vllm_passes_only_its_slot(new_engine, caplog):
     engine = new_engine(**LOOKUP)
     add_request = engine.speculator.add_request
     engine.speculator.add_request = lambda slot, _data: add_request(slot)
     engine.add("a", [1, 2, 3])
     assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
-    with pytest.raises(RuntimeError, match="Upgrade both"):
-        add_request(0)
+    add_request(0)  # Not from a runner that has the data.
+    assert "Upgrade both" in caplog.text
 
 
 def test_a_shim_built_in_inference_mode_works_outside_it(new_engine):
@@ -113,3 +93,27 @@ def test_a_shim_built_in_inference_mode_works_outside_it(new_engine):
         planned = engine.plan_step({"a": [1]})
         engine.sample(planned)
     assert engine.propose(planned).tolist() == [[2, 3, 1, 1, 1]]
+
+
+def test_suffix_drafts_all_k_unless_told_to_stop_early(new_engine):
+    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    for options, expected in [({}, [2, 3, 4, 5, 6]), ({"min_confidence": 1}, [1] * K)]:
+        engine = new_engine(**options)
+        engine.add("a", prompt)
+        assert engine.step(a=[1]) == [expected]
+
+
+def test_adaptive_verification_gets_each_rows_confidences(new_engine, client):
+    engine = new_engine(is_adaptive=True)
+    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    request = client.open(prompt, DraftOptions(drafter="suffix", min_confidence=0))
+    (expected,) = client.propose([request], [[1]], 3).confidences.tolist()
+    assert all(0 < confidence < 1 for confidence in expected)
+    engine.add("a", prompt)
+    engine.add("prefilling", prompt)
+    engine.step(3, prefilling=[], a=[1])
+    assert engine.speculator.enable_adaptive_verification
+    confidences = engine.speculator.draft_token_confidence_probs
+    assert confidences[:2].tolist() == [[0] * K, [*expected, 0, 0]]
+    engine.step(0, prefilling=[], a=[2])
+    assert not confidences.any()

@@ -3,10 +3,10 @@
 import json
 import shlex
 import sys
-from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.stand_in_runner import new_vllm_config
 from ngramd.integration.shims.generations import Generation
 from ngramd.integration.shims.options import parse_options, read_v2_options
 from tests.processes import ngramd, run
@@ -37,8 +37,10 @@ def test_flags_for_v2(vllm_with):
     environment = vllm_with(Generation.V2)
     plain = {"method": "ngramd", "num_speculative_tokens": 8}
     assert printed_flags(environment) == {"--speculative-config": plain}
-    assert printed_flags(environment, "--name", "shared") == {
-        "--speculative-config": plain | {"speculator_options": {"name": "shared"}}
+    options = {"name": "shared", "namespace": "our team", "min_confidence": 0.2}
+    arguments = ["--name", "shared", "--namespace", "our team", "--min-confidence", 0.2]
+    assert printed_flags(environment, *arguments) == {
+        "--speculative-config": plain | {"speculator_options": options}
     }
 
 
@@ -75,7 +77,7 @@ assert not {"numba", "numpy", "torch"} & set(sys.modules)
 @pytest.mark.parametrize(
     ("given", "lookup"),
     [
-        (None, (5, 5)),
+        ({"drafter": "ngram"}, (5, 5)),
         ({"prompt_lookup_min": 2}, (2, 2)),
         ({"prompt_lookup_max": 9, "prompt_lookup_min": None}, (9, 9)),
         ({"prompt_lookup_min": 2, "prompt_lookup_max": 9}, (2, 9)),
@@ -98,6 +100,13 @@ def test_defaults_are_those_of_each_generations_own_ngram(given, lookup):
         ({"deadline_ms": 0}, 8, "deadline_ms"),
         ({"tie": "first"}, 8, "tie must be one of"),
         ({"prompt_lookup_min": 9, "prompt_lookup_max": 2}, 8, "is above"),
+        ({"drafter": "tree"}, 8, "drafter must be one of"),
+        ({"namespace": ""}, 8, "namespace must be 1 to 100 bytes"),
+        ({"namespace": 7}, 8, "namespace must be a string"),
+        ({"namespace": "a/b"}, 8, "namespace cannot hold '/'"),
+        ({"min_confidence": 2}, 8, "min_confidence must be from 0 to 1"),
+        ({"namespace": "a", "tie": "latest"}, 8, "not an option of the ngram drafter, which tie"),
+        ({"drafter": "suffix", "prompt_lookup_max": 3}, 8, "not an option of the suffix drafter"),
         ({}, 257, "num_speculative_tokens"),
         ({}, None, "num_speculative_tokens"),
     ],
@@ -107,15 +116,32 @@ def test_a_bad_option_is_named(given, k, cause):
         parse_options(given, k, Generation.V1)
 
 
+@pytest.mark.parametrize("generation", Generation)
+@pytest.mark.parametrize(
+    ("given", "drafter"),
+    [
+        (None, "suffix"),
+        ({"namespace": "team", "prompt_lookup_min": None}, "suffix"),
+        ({"prompt_lookup_max": 3}, "ngram"),
+        ({"tie": "latest"}, "ngram"),
+    ],
+)
+def test_the_drafter_is_suffix_unless_ngram_options_are_given(generation, given, drafter):
+    assert parse_options(given, 8, generation).draft.drafter == drafter
+
+
 def test_on_v2_the_top_level_bounds_count_but_may_not_conflict():
-    config = SimpleNamespace(
-        num_speculative_tokens=8,
-        prompt_lookup_min=2,
-        prompt_lookup_max=None,
-        speculator_options={"prompt_lookup_max": 7},
-    )
+    config = new_vllm_config({"prompt_lookup_max": 7}, 8, 1, 100).speculative_config
+    config.prompt_lookup_min = 2
     draft = read_v2_options(config).draft
     assert (draft.prompt_lookup_min, draft.prompt_lookup_max) == (2, 7)
     config.prompt_lookup_max = 8
     with pytest.raises(ValueError, match="Give it once"):
+        read_v2_options(config)
+
+
+def test_adaptive_verification_is_refused_where_there_are_no_confidences():
+    config = new_vllm_config({"drafter": "ngram"}, 8, 1, 100).speculative_config
+    config.enable_adaptive_verification = True
+    with pytest.raises(ValueError, match="only the suffix drafter"):
         read_v2_options(config)

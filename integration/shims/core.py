@@ -1,6 +1,5 @@
 """What both shims do: attach on TP rank 0, draft without ever raising, and broadcast."""
 
-import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.connection import Connection
 from ngramd.integration.shims.options import ShimOptions
+from ngramd.integration.shims.request_options import RequestOptions
 from ngramd.integration.shims.tracker import RequestTracker, Step, logger
 from ngramd.shm.control import is_usable
 from ngramd.shm.segment import DEFAULT_NAME
@@ -25,30 +25,37 @@ class ShimCore:
         group: dist.ProcessGroup | None,
         device: torch.device,
         max_model_len: int | None,
+        has_confidences: bool = False,
     ) -> None:
         self.k_max: int = vllm_config.speculative_config.num_speculative_tokens
         batch_max = vllm_config.scheduler_config.max_num_seqs
-        self._broadcast = DraftBroadcast(group, batch_max, self.k_max, device)
+        self._broadcast = DraftBroadcast(group, batch_max, self.k_max, device, has_confidences)
         self.is_leader = self._broadcast.is_leader
+        self.confidences = self._broadcast.confidences  # Of the drafts that were last shared.
         self._connection: Connection | None = None
         self._tracker: RequestTracker | None = None
         with self._broadcast.shared_failure():
             if self.is_leader:
-                self._draft_options = dataclasses.replace(
-                    options.draft,
-                    max_model_len=max_model_len,
-                    vocab_size=vllm_config.model_config.get_vocab_size(),
-                )
+                model_config = vllm_config.model_config
+                self._request_options = RequestOptions(options, model_config, max_model_len)
                 self._connection = _connect(options)
                 self._tracker = RequestTracker(self._connection.client)
 
     def is_open(self, key: Hashable) -> bool:
         return self._tracker is not None and self._tracker.is_open(key)
 
-    def open(self, key: Hashable, prompt: Any) -> None:
+    def open(self, key: Hashable, prompt: Any, sampling_params: Any) -> None:
         """Call before a request's first step, and whenever it gets a new prompt."""
         if self._tracker:
-            self._tracker.open(key, prompt, self._draft_options)
+            self._tracker.open(key, prompt, self._request_options.choose(sampling_params))
+
+    def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
+        """Call before `finish` if the request's last steps may not have reached `draft`."""
+        try:
+            if self._tracker:
+                self._tracker.complete(key, prompt_len, response)
+        except Exception:
+            logger.exception("ngramd could not store the end of a response")
 
     def finish(self, key: Hashable) -> None:
         if self._tracker:

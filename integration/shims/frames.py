@@ -41,11 +41,11 @@ def find_scheduled_k() -> int:
 
 
 def find_new_request() -> Any:
-    """Call inside the V2 shim's `add_request`: the data that vLLM passes from 0.35 on."""
+    """Call inside the V2 shim's `add_request`: the data that vLLM passes from 0.35 on, or None."""
     for variables in _callers_variables():
         if "new_req_data" in variables:
             return variables["new_req_data"]
-    raise UnsupportedVllmError("this vLLM tells ngramd nothing of its requests. Upgrade both.")
+    return None
 
 
 def _callers_variables() -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from ngramd.integration.shims.generations import Generation
@@ -12,10 +12,22 @@ from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.segment_file import check_name
 
-LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
-OPTION_NAMES: Final = ("name", "drafter", *LOOKUP_OPTIONS, "tie", "deadline_ms", "workers")
+_LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
+_NGRAM_OPTIONS: Final = (*_LOOKUP_OPTIONS, "tie")
+_SUFFIX_OPTIONS: Final = ("namespace", "min_confidence")
+_OPTION_NAMES: Final = (
+    "name",
+    "drafter",
+    *_SUFFIX_OPTIONS,
+    *_NGRAM_OPTIONS,
+    "deadline_ms",
+    "workers",
+)
 
-# The defaults are those of each generation's own `ngram`.
+NESTING: Final = "/"  # Between the engine's namespace and a request's.
+_NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
+
+# The n-gram defaults are those of each generation's own `ngram`.
 _DEFAULT_LOOKUP_LEN: Final = 5
 _DEFAULT_TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}
 _PLACES: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "speculator_options"}
@@ -26,6 +38,7 @@ class ShimOptions:
     name: str | None
     workers: int
     deadline_ms: float | None
+    namespace: str | None  # As given, so not yet scoped to the tokenizer.
     draft: DraftOptions
 
 
@@ -42,34 +55,60 @@ def _parse(given: Any, generation: Generation) -> ShimOptions:
     if not isinstance(given, Mapping):
         raise TypeError(f"expected a JSON object, not {type(given).__name__}")
     for option in given:
-        if option not in OPTION_NAMES:
-            guesses = difflib.get_close_matches(str(option), OPTION_NAMES, n=1)
+        if option not in _OPTION_NAMES:
+            guesses = difflib.get_close_matches(str(option), _OPTION_NAMES, n=1)
             hint = f"Did you mean {guesses[0]!r}? " if guesses else ""
             raise ValueError(
-                f"unknown option {option!r}. {hint}The options are: {', '.join(OPTION_NAMES)}"
+                f"unknown option {option!r}. {hint}The options are: {', '.join(_OPTION_NAMES)}"
             )
     name = given.get("name")
     if name is not None:
         check_name(name)
     deadline_ms = given.get("deadline_ms", DEFAULT_DEADLINE_MS)
     check_deadline(deadline_ms)
-    # As in vLLM, one bound alone sets both.
-    bounds = [given[option] for option in LOOKUP_OPTIONS if given.get(option) is not None]
-    bounds = bounds or [_DEFAULT_LOOKUP_LEN]
-    draft = DraftOptions(
-        drafter=given.get("drafter", "ngram"),
-        prompt_lookup_min=bounds[0],
-        prompt_lookup_max=bounds[-1],
-        tie=given.get("tie", _DEFAULT_TIES[generation]),
-    )
+    namespace = given.get("namespace")
+    if namespace is not None:
+        check_namespace_part(namespace, "namespace")
+        if NESTING in namespace:
+            raise ValueError(f"namespace cannot hold {NESTING!r}, which marks a request's own")
     workers = as_int_in_range(given.get("workers", PRIVATE_WORKERS), "workers", 1, WORKERS_MAX)
-    return ShimOptions(name, workers, deadline_ms, draft)
+    present = {option: value for option, value in given.items() if value is not None}
+    return ShimOptions(name, workers, deadline_ms, namespace, _parse_drafter(present, generation))
+
+
+def _parse_drafter(given: dict[str, Any], generation: Generation) -> DraftOptions:
+    for_ngram = [option for option in _NGRAM_OPTIONS if option in given]
+    for_suffix = [option for option in _SUFFIX_OPTIONS if option in given]
+    draft = DraftOptions(drafter=given.get("drafter", "ngram" if for_ngram else "suffix"))
+    if misplaced := (for_ngram if draft.drafter == "suffix" else for_suffix):
+        reason = "drafter" if "drafter" in given else for_ngram[0]
+        raise ValueError(
+            f"{misplaced[0]} is not an option of the {draft.drafter} drafter, which {reason} "
+            "selects. Leave one of them out."
+        )
+    if draft.drafter == "suffix":
+        # V2 verifies all k places anyway, or trims them itself by their confidences.
+        default = 0.0 if generation is Generation.V2 else draft.min_confidence
+        return replace(draft, min_confidence=given.get("min_confidence", default))
+    # As in vLLM, one bound alone sets both.
+    bounds = [given[option] for option in _LOOKUP_OPTIONS if option in given]
+    bounds = bounds or [_DEFAULT_LOOKUP_LEN]
+    tie = given.get("tie", _DEFAULT_TIES[generation])
+    return replace(draft, prompt_lookup_min=bounds[0], prompt_lookup_max=bounds[-1], tie=tie)
+
+
+def check_namespace_part(part: Any, what: str) -> None:
+    """It is printed on operators' terminals. The error leaves it out, since it may be a secret."""
+    if not isinstance(part, str):
+        raise TypeError(f"{what} must be a string, not {type(part).__name__}")
+    if not part.isprintable() or not 1 <= len(part.encode()) <= _NAMESPACE_PART_BYTES_MAX:
+        raise ValueError(f"{what} must be 1 to {_NAMESPACE_PART_BYTES_MAX} bytes of printable text")
 
 
 def read_v2_options(speculative_config: Any) -> ShimOptions:
     """On V2, vLLM's top-level lookup bounds count as well as `speculator_options`."""
     given = dict(speculative_config.speculator_options or {})
-    for option in LOOKUP_OPTIONS:
+    for option in _LOOKUP_OPTIONS:
         outer, inner = getattr(speculative_config, option), given.get(option)
         if outer is not None and inner not in (None, outer):
             raise ValueError(
@@ -77,4 +116,10 @@ def read_v2_options(speculative_config: Any) -> ShimOptions:
                 "speculator_options. Give it once."
             )
         given[option] = inner if outer is None else outer
-    return parse_options(given, speculative_config.num_speculative_tokens, Generation.V2)
+    options = parse_options(given, speculative_config.num_speculative_tokens, Generation.V2)
+    if speculative_config.enable_adaptive_verification and options.draft.drafter != "suffix":
+        raise ValueError(
+            "ngramd: enable_adaptive_verification needs confidences, which only the suffix "
+            "drafter gives. Leave out that or the n-gram options."
+        )
+    return options

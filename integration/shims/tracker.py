@@ -60,6 +60,13 @@ class RequestTracker:
             self._options[key] = options
         self._history_lens[key] = len(history)
 
+    def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
+        """Send the corpus the end of a response, if no step has."""
+        if key in self._handles and self._options[key].namespace:
+            self._enter_batch([])
+            if missed := response[max(self._history_lens[key] - prompt_len, 0) :]:
+                self._client.propose([self._handles[key]], [missed], 0)
+
     def finish(self, key: Hashable) -> None:
         self._enter_batch([])
         self._history_lens.pop(key, None)

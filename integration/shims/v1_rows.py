@@ -24,7 +24,7 @@ class RowReader:
         self._core = core
         self._has_dynamic_k = has_dynamic_k
         self._prompt_lens: dict[int, int] = {}
-        self._ended_keys: list[int] = []
+        self._ended: list[tuple[int, list[int]]] = []  # Keys, with their responses.
         # These are of the last batch.
         self._metadata: object = None
         self._request_ids: list[str] = []
@@ -35,7 +35,7 @@ class RowReader:
         self, new_tokens: list[list[int]], lengths: NDArray[np.int32], tokens: NDArray[np.int32]
     ) -> Step:
         self._tokens = tokens
-        if self._ended_keys:
+        if self._ended:
             self._finish_ended()
         batch = self._runner.input_batch
         # vLLM makes its metadata anew whenever a request is added, moved or given a new prompt.
@@ -67,9 +67,10 @@ class RowReader:
         if key not in self._prompt_lens:
             # The hook never says that a request is over, and an idle engine never calls it. But
             # the runner drops its state then, and keeps it through a preemption.
-            weakref.finalize(state, self._note_end, key).atexit = False
+            weakref.finalize(state, self._note_end, key, state.output_token_ids).atexit = False
         self._prompt_lens[key] = state.num_prompt_tokens
-        self._core.open(key, self._read_history(row, state.num_prompt_tokens))
+        prompt = self._read_history(row, state.num_prompt_tokens)
+        self._core.open(key, prompt, state.sampling_params)
 
     def _read_history(self, row: int, length: int) -> NDArray[np.int32]:
         """Under a prompt of embeddings, the row still holds the tokens of its former request."""
@@ -83,9 +84,9 @@ class RowReader:
         prompt[slice(None) if is_token is None else np.logical_not(is_token)] = _PLACEHOLDER
         return history
 
-    def _note_end(self, key: int) -> None:
+    def _note_end(self, key: int, response: list[int]) -> None:
         """The garbage collector may call this from any thread, and inside a step."""
-        self._ended_keys.append(key)
+        self._ended.append((key, response))
         if self.lock.acquire(blocking=False):
             try:
                 self._finish_ended()
@@ -94,7 +95,8 @@ class RowReader:
 
     def _finish_ended(self) -> None:
         self._metadata = None
-        while self._ended_keys:
-            key = self._ended_keys.pop()
-            del self._prompt_lens[key]
+        while self._ended:
+            key, response = self._ended.pop()
+            # vLLM calls no proposer while any request of the batch is near `max_model_len`.
+            self._core.complete(key, self._prompt_lens.pop(key), response)
             self._core.finish(key)

@@ -13,11 +13,13 @@ class NgramdConfig(NgramSpeculatorConfig):  # type: ignore[misc]
     speculator_class = "ngramd.integration.shims.v2_speculator.NgramdSpeculator"
     supported_options = frozenset({"speculator_options"})
     prefer_dense_token_history = False  # Only new tokens are read, so spare the GPU's memory.
+    adaptive_verification_uses_draft_logits = False
 
     @classmethod
     def configure(cls, spec: Any) -> None:
         """Bad options stop the start here, before any model is loaded."""
-        draft = read_v2_options(spec).draft
-        spec.prompt_lookup_min = draft.prompt_lookup_min
-        spec.prompt_lookup_max = draft.prompt_lookup_max
+        read_v2_options(spec)
+        bounds = spec.prompt_lookup_min, spec.prompt_lookup_max
         super().configure(spec)
+        # It has filled them in, and they would then select the n-gram drafter.
+        spec.prompt_lookup_min, spec.prompt_lookup_max = bounds

@@ -4,7 +4,8 @@ It imports nothing of vLLM. `v2_speculator` makes it the class that vLLM wants.
 """
 
 import functools
-from typing import Any
+import re
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -13,8 +14,12 @@ import torch.distributed as dist
 from ngramd.integration.shims.core import ShimCore
 from ngramd.integration.shims.frames import find_new_request
 from ngramd.integration.shims.options import read_v2_options
+from ngramd.integration.shims.tracker import logger
 from ngramd.integration.shims.v2_rows import RowReader
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
+
+# `reset_state` cannot mark the warm-up's end, since it is not called where there is none.
+_WARM_UP_ID: Final = re.compile("_.*warmup")
 
 
 class V2Proposer:
@@ -28,8 +33,12 @@ class V2Proposer:
         group: dist.ProcessGroup | None,
     ) -> None:
         options = read_v2_options(vllm_config.speculative_config)
+        is_adaptive = vllm_config.speculative_config.enable_adaptive_verification
         # No length limit: all k places are filled anyway, and the scheduler cuts them.
-        self._core = ShimCore(vllm_config, options, group, device, None)
+        self._core = ShimCore(vllm_config, options, group, device, None, is_adaptive)
+        # vLLM reads these two.
+        self.enable_adaptive_verification = is_adaptive
+        self.draft_token_confidence_probs = self._core.confidences
         batch_max, k_max = vllm_config.scheduler_config.max_num_seqs, self._core.k_max
         self._rows = RowReader(req_states, batch_max, k_max, device)
         drafts = new_buffer((batch_max, k_max), torch.int64, device)
@@ -44,10 +53,16 @@ class V2Proposer:
         if not self._core.is_leader:
             return
         request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
+        if request is None:
+            logger.error("ngramd cannot see this vLLM's requests, and drafts none. Upgrade both.")
+            return
         has_response = len(request.prefill_token_ids) > request.prompt_len
-        if not (has_response and self._core.is_open(request.req_id)):
-            # The daemon indexes the prompt during the prefill. It comes as an `array.array`.
-            self._core.open(request.req_id, np.array(request.prefill_token_ids, np.int32))
+        if has_response and self._core.is_open(request.req_id):
+            return
+        sampling_params = None if _WARM_UP_ID.match(request.req_id) else request.sampling_params
+        # The daemon indexes the prompt during the prefill. It comes as an `array.array`.
+        prompt = np.array(request.prefill_token_ids, np.int32)
+        self._core.open(request.req_id, prompt, sampling_params)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         for request_id in finished_req_ids:

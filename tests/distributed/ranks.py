@@ -16,6 +16,12 @@ def join_group(device="cpu"):
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=HANG)
 
 
+def gather(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def run_scenarios(scenarios, device="cpu"):
     """Print the name of each one that passed on every rank."""
     join_group(device)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.control import read_status
-from tests.distributed.ranks import join_group
+from tests.distributed.ranks import gather, join_group
 from tests.processes import LOOPBACK, torchrun
 
 K = 6
@@ -92,9 +92,7 @@ class Decoder:
         return is_whole
 
     def compare_ranks(self):
-        digests = [None] * dist.get_world_size()
-        dist.all_gather_object(digests, self.digest)
-        assert len(set(digests)) == 1, "the ranks disagree"
+        assert len(set(gather(self.digest))) == 1, "the ranks disagree"
 
 
 def main(steps):

@@ -13,18 +13,12 @@ import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
 from ngramd.shm.control import read_status
-from tests.distributed.ranks import join_group
+from tests.distributed.ranks import gather, join_group
 from tests.processes import LOOPBACK, mapped_segments, segments, torchrun
 from tests.traffic import Traffic
 
 STEPS = 300
 OPEN_REQUESTS = 12
-
-
-def gather(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def gather_hosts():

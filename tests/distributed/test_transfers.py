@@ -17,7 +17,7 @@ from ngramd.integration import GroupProposer
 from ngramd.integration.shims.v2_proposer import V2Proposer
 from ngramd.shm import DraftOptions
 from tests.device_calls import STAND_IN, DeviceCalls
-from tests.distributed.ranks import run_scenarios
+from tests.distributed.ranks import gather, run_scenarios
 from tests.processes import torchrun
 
 LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 8}
@@ -53,12 +53,17 @@ def a_group_step_copies_once_each_way_and_up_only_for_a_draft():
             assert drafts.tokens.device.type == device().type
 
 
-def a_v2_step_copies_once_each_way_and_up_only_for_a_draft():
-    calls = DeviceCalls(device())
-    config = new_vllm_config({"deadline_ms": None, **LOOKUP}, 2, 4, 32)
+def new_v2_runner(calls, options, is_adaptive=False):
+    config = new_vllm_config({"deadline_ms": None, **options}, 2, 4, 32)
+    config.speculative_config.enable_adaptive_verification = is_adaptive
     with calls.noting_pinned_memory():
         build = functools.partial(V2Proposer, group=dist.group.WORLD)
-        runner = StandInV2Runner(config, device(), build)
+        return StandInV2Runner(config, device(), build)
+
+
+def a_v2_step_copies_once_each_way_and_up_only_for_a_draft():
+    calls = DeviceCalls(device())
+    runner = new_v2_runner(calls, LOOKUP)
     runner.add("a", [1, 2])
     runner.add("b", [5, 6])
     runner.add("c", [8, 8])
@@ -77,6 +82,22 @@ def a_v2_step_copies_once_each_way_and_up_only_for_a_draft():
     with calls.counting() as counts:
         runner.propose(step, dummy_run=True)
     assert counts == {}
+    runner.speculator.shutdown()
+
+
+def confidences_reach_every_rank_in_the_same_copy_and_broadcast():
+    calls = DeviceCalls(device())
+    runner = new_v2_runner(calls, {}, is_adaptive=True)
+    runner.add("a", [1, 2, 3, 4])
+    step = runner.plan_step({"a": [1]})
+    runner.sample(step)
+    with calls.counting() as counts:
+        drafts = runner.propose(step)
+    assert counts == expected_calls(has_draft=True)
+    assert drafts.tolist() == [[2, 3]]
+    confidences = runner.speculator.draft_token_confidence_probs[0].tolist()
+    assert all(0 < confidence < 1 for confidence in confidences)
+    assert all(other == confidences for other in gather(confidences))
     runner.speculator.shutdown()
 
 
@@ -116,6 +137,7 @@ def tensors_that_the_pinned_memory_cannot_take_are_read_or_refused_as_ever():
 SCENARIOS = [
     a_group_step_copies_once_each_way_and_up_only_for_a_draft,
     a_v2_step_copies_once_each_way_and_up_only_for_a_draft,
+    confidences_reach_every_rank_in_the_same_copy_and_broadcast,
     rank_0_waits_for_its_last_upload_before_it_writes_over_it,
     tensors_that_the_pinned_memory_cannot_take_are_read_or_refused_as_ever,
 ]

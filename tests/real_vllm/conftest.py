@@ -30,14 +30,17 @@ def run_engine(daemon, tmp_path_factory):
     """Engines are slow to start, so each runs all its workloads once, for many tests."""
 
     @functools.cache
-    def run_once(version, method, tp=1, workloads=WORKLOADS, dynamic_k=False, torchrun=False):
+    def run_once(
+        version, method, tp=1, workloads=WORKLOADS, dynamic_k=False, torchrun=False, **options
+    ):
+        """`method` is None, vLLM's "ngram", or "ngramd" with `options`, by default for n-grams."""
+        # No deadline: here the model keeps every core busy, and counts must be exact.
+        options = {"name": daemon.name, "deadline_ms": None, **(options or LOOKUP)}
         engine = ENGINE | {"tensor_parallel_size": tp}
         if method == "ngram":
             engine["speculative_config"] = {"method": method, "num_speculative_tokens": K, **LOOKUP}
         elif method == "ngramd":
             generation = Generation.V2 if rig.is_v2(version) else Generation.V1
-            # No deadline: here the model keeps every core busy, and counts must be exact.
-            options = {"name": daemon.name, "deadline_ms": None, **LOOKUP}
             engine |= engine_arguments(generation, K, options)
         if dynamic_k:
             schedule = [(1, 1, K), (2, 2, 1), (3, 3, 0)]
@@ -50,7 +53,7 @@ def run_engine(daemon, tmp_path_factory):
         job = {
             "engine": engine,
             "workloads": workloads,
-            "daemon": daemon.name if method == "ngramd" else None,
+            "daemon": options["name"] if method == "ngramd" else None,
             "out": str(out),
         }
         command = [rig.PROGRAMS / "python", *launcher, "-m", "tests.real_vllm.engine"]

@@ -21,6 +21,9 @@ PROMPTS = [
     "red green blue red green yellow red green blue red green yellow red",
     "Q: What is 1 + 1? A: 2. Q: What is 2 + 2? A: 4. Q: What is",
 ]
+# GPT-2 does not repeat itself in this many tokens after these, so it needs others' text to draft.
+NOVEL_PROMPTS = ["The history of the city begins in", "Scientists have found that the ocean"]
+NOVEL_TOKENS = 16
 COUNTERS = {
     "drafts": "vllm:spec_decode_num_drafts",
     "drafted": "vllm:spec_decode_num_draft_tokens",
@@ -92,6 +95,30 @@ def embedded(llm):
         table = tensors.get_tensor("wte.weight")
     prompt = {"prompt_embeds": table[llm.get_tokenizer().encode(PROMPTS[0])]}
     return generate(llm, [prompt], greedy(24))
+
+
+def novel(llm, prompt, **extra_args):
+    return generate(llm, NOVEL_PROMPTS[prompt], greedy(NOVEL_TOKENS, extra_args=extra_args))
+
+
+def in_the_engines_namespace(llm):
+    return novel(llm, 0)
+
+
+def in_the_tenants_namespace(llm):
+    return novel(llm, 1, ngramd_namespace="tenant")
+
+
+def the_tenants_prompt_as_a_stranger(llm):
+    return novel(llm, 1, ngramd_namespace="stranger")
+
+
+def the_tenants_prompt_in_the_engines_namespace(llm):
+    return novel(llm, 1)
+
+
+def with_bad_values(llm):
+    return novel(llm, 0, ngramd_namespace=[7], ngramd_prediction=["x"])
 
 
 def read_counters(llm):

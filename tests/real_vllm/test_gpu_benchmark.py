@@ -13,4 +13,5 @@ def test_it_compares_the_drafters(tmp_path):
     benchmark = [rig.PROGRAMS / "python", "-m", "benchmarks.gpu_step", tmp_path, *flags]
     printed = run(*benchmark, env=rig.environment("0.35.0")).stdout
     assert "| 2 x 40 | ngram |" in printed
+    assert "| 2 x 40 | suffix |" in printed
     assert "was the same from both" in printed

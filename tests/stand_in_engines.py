@@ -1,0 +1,73 @@
+"""Engines with no model around each shim. A test says what they sample."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from benchmarks.gpu_runner import StandInV2Runner
+from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
+from ngramd.integration.shims.v2_proposer import V2Proposer
+from ngramd.integration.transfers import HOST
+
+K = 5
+ROWS = 6
+MAX_MODEL_LEN = 200
+LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 6}
+
+
+def new_config(**options):
+    return new_vllm_config({"deadline_ms": None, **options}, K, ROWS, MAX_MODEL_LEN)
+
+
+class V1Engine(StandInRunner):
+    def __init__(self, config):
+        super().__init__(config)
+        self.histories = {}
+
+    def add(self, request_id, prompt, extra_args=None, **state):
+        self.histories[request_id] = list(prompt)
+        state = {"prompt_token_ids": prompt, "num_prompt_tokens": len(prompt)} | state
+        sampling_params = SimpleNamespace(extra_args=extra_args)
+        self.requests[request_id] = RequestState(**state, sampling_params=sampling_params)
+        self.input_batch.req_ids = []
+
+    def sample(self, **sampled):
+        """A step in which vLLM calls no proposer."""
+        for request_id, new_tokens in sampled.items():
+            self.histories[request_id] += new_tokens
+            self.requests[request_id].output_token_ids += new_tokens
+
+    def step(self, **sampled):
+        if self.input_batch.req_ids != list(sampled):
+            self.input_batch.req_ids = list(sampled)
+        self.sample(**sampled)
+        tokens = np.full((ROWS, MAX_MODEL_LEN), 1, np.int32)
+        lengths = np.zeros(ROWS, np.int32)
+        for row, request_id in enumerate(sampled):
+            history = self.histories[request_id]
+            tokens[row, : len(history)] = history
+            lengths[row] = len(history)
+        return self.drafter.propose(list(sampled.values()), lengths, tokens, slot_mappings=None)
+
+    def finish(self, request_id):
+        del self.requests[request_id]
+
+    def close(self):
+        self.drafter._core.close()
+
+
+class V2Engine(StandInV2Runner):
+    def __init__(self, config, device=HOST):
+        super().__init__(config, device, functools.partial(V2Proposer, group=None))
+
+    def step(self, k=None, **sampled):
+        planned = self.plan_step(sampled)
+        self.sample(planned)
+        drafts = self.propose(planned, num_speculative_tokens=k)
+        assert drafts.dtype == torch.int64
+        return drafts.tolist()
+
+    def close(self):
+        self.speculator.shutdown()
