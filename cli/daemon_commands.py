@@ -102,7 +102,8 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         notify_ready()
 
     if detach:
-        announce(launch(config, log_file or subprocess.DEVNULL, lambda text: note(f"Warning: {text}")).pid)
+        log = log_file or subprocess.DEVNULL
+        announce(launch(config, log, on_warning=lambda text: note(f"Warning: {text}")).pid)
         return
     from ngramd.daemon.supervisor import Supervisor, log_to  # The other commands need no numba.
 
