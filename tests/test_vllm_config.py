@@ -145,3 +145,23 @@ def test_adaptive_verification_is_refused_where_there_are_no_confidences():
     config.enable_adaptive_verification = True
     with pytest.raises(ValueError, match="only the suffix drafter"):
         read_v2_options(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "outcome"),
+    [
+        ("--namespace team", "{'namespace': 'team', 'deadline_ms': None}"),
+        ("--prompt_lookup_max 9", "{'prompt_lookup_min': 2, 'prompt_lookup_max': 9, 'deadline"),
+        ("--method ngram --min-confidence 0.2", "need --method ngramd"),
+        ("--namespace team --prompt-lookup-min 3", "not an option of the ngram drafter"),
+    ],
+)
+def test_the_example_passes_its_options_on_or_says_why_not(vllm_with, tmp_path, flags, outcome):
+    environment = vllm_with(Generation.V2)
+    engine = "SamplingParams = None\ndef LLM(**arguments): raise SystemExit(arguments)"
+    (tmp_path / "vllm" / "__init__.py").write_text(engine)
+    (tmp_path / "questions").write_text('{"prompt": "Why?"}')
+    example = [sys.executable, "examples/spec_decode.py", "--dataset-path", tmp_path / "questions"]
+    complaint = run(*example, *flags.split(), env=environment, check=False).stderr
+    assert outcome in complaint
+    assert "Traceback" not in complaint

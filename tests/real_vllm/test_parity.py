@@ -62,13 +62,6 @@ def test_one_rank_attaches_and_no_request_leaks(run_engine, version, tp):
         assert sum(worker["requests"] for worker in status["workers"]) == 0, workload
 
 
-@generations
-def test_a_k_that_changes_from_step_to_step_is_followed(run_engine, version):
-    ours, theirs = (run_engine(version, m, 1, SHORT, dynamic_k=True) for m in ("ngramd", "ngram"))
-    assert_same_drafts(ours, theirs, SHORT)
-    assert ours["crowded"]["counts"] != run_engine(version, "ngram")["crowded"]["counts"]
-
-
 def test_ranks_with_schedulers_of_their_own_all_get_the_drafts(run_engine):
     both = run_engine(V1, "ngramd", 2, SHORT, torchrun=True)
     assert len(both) == 2
@@ -76,8 +69,12 @@ def test_ranks_with_schedulers_of_their_own_all_get_the_drafts(run_engine):
         assert_same_drafts(rank, run_engine(V1, "ngram"), SHORT)
 
 
-@pytest.mark.parametrize("version", ["0.33.0", "0.34.0"])
-def test_the_releases_on_either_side_of_the_change_work_too(run_engine, version):
-    ours, theirs = (run_engine(version, method, 1, SHORT) for method in ("ngramd", "ngram"))
-    assert_same_drafts(ours, theirs, SHORT)
+@pytest.mark.parametrize(("version", "sibling"), [("0.33.0", V1), ("0.34.0", V2)])
+def test_the_releases_on_either_side_of_the_change_follow_a_changing_k(
+    run_engine, version, sibling
+):
+    """One engine checks both things, and its generation's other release is the yardstick."""
+    ours = run_engine(version, "ngramd", 1, SHORT, dynamic_k=True)
+    assert_same_drafts(ours, run_engine(sibling, "ngram", 1, SHORT, dynamic_k=True), SHORT)
+    assert ours["crowded"]["counts"] != run_engine(sibling, "ngram")["crowded"]["counts"]
     assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0

@@ -5,9 +5,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from tokenizers import Tokenizer
 
 from ngramd.integration.namespaces import scope_namespace
+from ngramd.integration.replay.tokenizer import Tokenizer
 from tests.processes import segments, wait_until
 from tests.real_vllm import rig
 from tests.real_vllm.engine import NOVEL_PROMPTS, NOVEL_TOKENS, PROMPTS
@@ -98,6 +98,6 @@ def test_but_not_across_namespaces(runs, workload):
     assert runs.second[workload]["counts"]["accepted"] <= FEW
 
 
-def test_the_namespace_has_the_scope_that_other_tools_give_it(runs):
-    vocabulary = Tokenizer.from_pretrained(rig.MODEL).get_vocab()
+def test_the_namespace_has_the_scope_that_corpus_import_gives_it(runs):
+    vocabulary = Tokenizer(rig.MODEL).vocabulary()
     assert repr(scope_namespace("team", vocabulary)) in runs.log
