@@ -122,9 +122,7 @@ def read_log(log: "Log") -> Iterator["Spool"]:
         if log.bad_records:
             note(f"skipped {log.bad_records} bad record(s)")
         if log.unanswered_records:
-            note(
-                f"left out {log.unanswered_records} record(s) with no response, such as failed calls"
-            )
+            note(f"left out {log.unanswered_records} failed or unanswered record(s)")
         yield spool
 
 

@@ -8,6 +8,7 @@ from ngramd.cli.corpus_commands import corpus
 from ngramd.cli.daemon_commands import start, status, stop
 from ngramd.cli.replay_commands import demo, replay
 from ngramd.cli.terminal import printable
+from ngramd.cli.tune_command import tune
 from ngramd.cli.vllm_commands import vllm_config
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.shm import DaemonError
@@ -35,7 +36,9 @@ def _with_variables(command: click.Command) -> click.Command:
 
 @click.group(
     cls=_Commands,
-    commands=list(map(_with_variables, [start, stop, status, corpus, replay, demo, vllm_config])),
+    commands=list(
+        map(_with_variables, [start, stop, status, corpus, replay, tune, demo, vllm_config])
+    ),
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ngramd", message="ngramd %(version)s")

@@ -1,6 +1,7 @@
 """`ngramd replay` and `demo`."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 from collections.abc import Iterator
@@ -10,6 +11,13 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 from click.core import ParameterSource
 
+from ngramd.cli.comparison import (
+    check_report_path,
+    compare_drafters,
+    concurrency_option,
+    no_corpus_option,
+    report_option,
+)
 from ngramd.cli.log_options import log_options, read_log
 from ngramd.cli.parameters import (
     DEFAULT_K,
@@ -20,18 +28,19 @@ from ngramd.cli.parameters import (
     parse_name,
     parsed_by,
 )
+from ngramd.cli.replaying import private_daemon, replay_with_progress
 from ngramd.cli.reports import format_figures
-from ngramd.cli.terminal import progress_bar
-from ngramd.integration.replay import engine
+from ngramd.cli.terminal import note
 from ngramd.integration.replay.errors import missing_extra
+from ngramd.integration.shims.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.control import is_usable
-from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.options import DRAFTERS, TIES
-from ngramd.shm.private_daemon import PRIVATE_WORKERS, PrivateDaemon
+from ngramd.shm.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.segment import DEFAULT_NAME
 
 if TYPE_CHECKING:
+    from ngramd.integration.replay.figures import Outcome
     from ngramd.integration.replay.spool import Spool
     from ngramd.integration.replay.traces import Log
 
@@ -59,23 +68,35 @@ _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 @click.option(
     "--tie", type=click.Choice(TIES), default=_DEFAULTS.tie, help="Which occurrence to copy from."
 )
+@click.option(
+    "--min-confidence",
+    type=click.FloatRange(0, 1),
+    default=_DEFAULTS.min_confidence,
+    help="For suffix: end a draft where the chance that it is right falls below this.",
+)
+@click.option(
+    "--namespace",
+    help="For suffix: read and feed this part of a running daemon's corpus, not a fresh one.",
+)
+@no_corpus_option
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
 @click.option(
     "--tp", type=click.IntRange(1, _RANKS_MAX), default=1, help="Ranks; more than 1 needs torch."
 )
-@click.option(
-    "--concurrency", type=click.IntRange(1, REQUESTS_MAX), default=1, help="Requests in a batch."
-)
+@concurrency_option
 @click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
 @click.option("--workers", type=WORKERS, help="Use a private daemon with this many workers.")
+@report_option
 @json_option
 def replay(
     log: "Log",
+    no_corpus: bool,
     k: int,
     tp: int,
     concurrency: int,
     name: str | None,
     workers: int | None,
+    report: Path | None,
     as_json: bool,
     **draft_options: Any,
 ) -> None:
@@ -86,34 +107,41 @@ def replay(
 
     With neither --name nor --workers, it uses the default daemon if that runs, or a private one.
     """
+    from ngramd.integration.replay.report.responses import choose_requests
+    from ngramd.integration.replay.settings import ReplaySettings
+
     name, workers = _choose_daemon(name, workers)
-    try:
-        settings = engine.ReplaySettings(DraftOptions(**draft_options), k, concurrency)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    if tp > 1 and importlib.util.find_spec("torch") is None:
-        raise missing_extra("torch", "torch", f"--tp {tp}")
     if not name and not workers and is_usable(DEFAULT_NAME):
         name = DEFAULT_NAME
-    with read_log(log) as requests, _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
-        figures = _replay_with_progress(daemon_name, tp, requests, settings)
-    if log.on_bad:
-        figures["skipped_records"] = log.bad_records
-    click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
+    options = _check_options(draft_options, no_corpus, name, log)
+    check_report_path(report, log)
+    if tp > 1 and importlib.util.find_spec("torch") is None:
+        raise missing_extra("torch", "torch", f"--tp {tp}")
+    is_fresh = options.drafter == "suffix" and options.namespace is None and not no_corpus
+    with read_log(log) as requests:
+        settings = ReplaySettings(options, k, concurrency, choose_requests(requests.requests))
+        with _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
+            outcome = replay_with_progress(
+                daemon_name, requests, settings, ranks=tp, fresh_corpus=is_fresh
+            )
+        figures = outcome.figures()
+        if log.on_bad:
+            figures["skipped_records"] = log.bad_records
+        click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
+        if report:
+            _report(report, log, requests, outcome, with_corpus=not no_corpus)
 
 
 @click.command()
 def demo() -> None:
     """Replay a small model's recorded answers through a private daemon."""
+    from ngramd.integration.replay.settings import ReplaySettings
     from ngramd.integration.replay.spool import spooled
     from ngramd.integration.replay.traces import read_trace
 
-    settings = engine.ReplaySettings(_DEMO_OPTIONS, DEFAULT_K, concurrency=1)
-    with (
-        spooled(read_trace(_DEMO_TRACE)) as requests,
-        _daemon(None, PRIVATE_WORKERS) as daemon_name,
-    ):
-        figures = _replay_with_progress(daemon_name, 1, requests, settings)
+    settings = ReplaySettings(_DEMO_OPTIONS, DEFAULT_K, concurrency=1)
+    with spooled(read_trace(_DEMO_TRACE)) as requests, private_daemon(PRIVATE_WORKERS) as name:
+        figures = replay_with_progress(name, requests, settings).figures()
     click.echo(format_figures(figures))
     click.echo(
         f"\nWith these drafts, SmolLM2-135M-Instruct writes its {figures['tokens']} tokens in "
@@ -131,27 +159,50 @@ def _choose_daemon(name: str | None, workers: int | None) -> tuple[str | None, i
     return None, workers
 
 
+def _check_options(
+    given: dict[str, Any], no_corpus: bool, daemon_name: str | None, log: "Log"
+) -> DraftOptions:
+    from ngramd.integration.namespaces import scope_namespace
+
+    try:
+        options = DraftOptions(**given)
+        if options.namespace is None:
+            return options
+        if no_corpus:
+            raise ValueError("--namespace picks a corpus and --no-corpus asks for none: give one")
+        if daemon_name is None:
+            raise ValueError("--namespace needs a running daemon: a private one ends with the run")
+        scoped = scope_namespace(options.namespace, log.tokenizer.vocabulary())
+        return dataclasses.replace(options, namespace=scoped)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 @contextlib.contextmanager
 def _daemon(name: str | None, private_workers: int) -> Iterator[str]:
     if name:
-        click.echo(f"using the daemon {name!r}", err=True)
+        note(f"using the daemon {name!r}")
         yield name
     else:
-        click.echo("starting a private daemon (the first start compiles it)", err=True)
-        with PrivateDaemon(private_workers) as daemon:
-            yield daemon.name
+        with private_daemon(private_workers) as private_name:
+            yield private_name
 
 
-def _replay_with_progress(
-    daemon_name: str, ranks: int, requests: "Spool", settings: engine.ReplaySettings
-) -> dict[str, Any]:
-    with progress_bar(f"replaying {requests.requests} requests", requests.requests) as bar:
-        # Imported late: only the first needs torch, and other commands need no numba.
-        if ranks > 1:
-            from ngramd.integration.replay.ranks import replay_in_ranks
+def _report(
+    path: Path, log: "Log", requests: "Spool", outcome: "Outcome", with_corpus: bool
+) -> None:
+    from ngramd.integration.replay.report.page import render_report, write_report
 
-            return replay_in_ranks(daemon_name, ranks, requests, settings, bar.update).figures()
-        from ngramd.shm import Client
-
-        with Client.connect(daemon_name, deadline_ms=None) as client:
-            return engine.replay(client, requests, settings, bar.update).figures()
+    settings = outcome.settings
+    generation = Generation.V1 if settings.options.tie == "earliest" else Generation.V2
+    with private_daemon() as daemon_name:  # The comparison must not load a daemon that is in use.
+        surveys = compare_drafters(
+            daemon_name,
+            requests,
+            [generation],
+            k_max=settings.k,
+            concurrency=settings.concurrency,
+            with_corpus=with_corpus,
+        )
+    write_report(path, render_report(log, outcome, surveys))
+    note(f"wrote {path}")

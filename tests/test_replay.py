@@ -1,15 +1,20 @@
 """`ngramd replay` and `ngramd demo`."""
 
+import gzip
 import json
 import random
 import sys
 
 import pytest
 
+from ngramd.integration.namespaces import scope_namespace
+from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.shm import DraftOptions
 from ngramd.shm.control import read_status
+from ngramd.shm.corpus_control import list_namespaces
+from tests.logs import FORMATS, SHAPES, as_batch, as_jsonl, write_byte_tokenizer
 from tests.oracle import knotty_tokens, oracle_draft
-from tests.processes import ngramd, run
+from tests.processes import NGRAMD, ngramd, run
 
 LOOKUP = ["--prompt-lookup-min", 1, "--prompt-lookup-max", 4]
 
@@ -103,6 +108,12 @@ def test_figures_depend_on_neither_ranks_nor_concurrency_nor_workers(knotty_trac
         ("--name test-absent", "no daemon named 'test-absent'"),
         ("--name test-absent --tp 2", "no daemon named 'test-absent'"),
         ("-k 0", "-k"),
+        ("--min-confidence nan", "min_confidence"),
+        ("--namespace a --name test-absent", "namespace"),
+        ("--drafter suffix --namespace a --no-corpus", "give one"),
+        ("--drafter suffix --namespace a --workers 1", "needs a running daemon"),
+        ("--prompt-field a --messages-field b", "give one"),
+        ("--encoding hex", "not a text encoding"),
     ],
 )
 def test_bad_flags_get_a_message_and_no_traceback(knotty_trace, flags, cause):
@@ -110,6 +121,64 @@ def test_bad_flags_get_a_message_and_no_traceback(knotty_trace, flags, cause):
     assert result.returncode != 0
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("format_", ["jsonl", "array", "csv", "parquet"])
+def test_standard_input_may_be_gzipped_and_of_any_format(knotty_trace, daemon, format_, tmp_path):
+    content = FORMATS[format_](list(map(json.loads, knotty_trace.read_text().splitlines())))
+    packed = tmp_path / "log.gz"
+    packed.write_bytes(gzip.compress(content if format_ == "parquet" else content.encode()))
+    pipe = ["sh", "-c", 'log=$1; shift; cat "$log" | "$@"', "sh", packed]
+    printed = run(*pipe, *NGRAMD, "replay", "-", "--json", *LOOKUP, "--name", daemon.name).stdout
+    assert json.loads(printed)["steps"] == replay(knotty_trace, "--name", daemon.name)["steps"]
+
+
+def test_a_batch_is_two_files_and_flags_name_other_fields(tmp_path, daemon):
+    pairs = [("one two three", "one two four"), ("ab ab", "ab ab ab")]
+    inputs, outputs = as_batch(SHAPES["chat call"](*pair) for pair in pairs)
+    for name, records in [
+        ("in", inputs),
+        ("out", outputs),
+        ("odd", [{"p": p, "r": r} for p, r in pairs]),
+    ]:
+        (tmp_path / name).write_text(as_jsonl(records))
+    flags = ["--tokenizer", write_byte_tokenizer(tmp_path), "--name", daemon.name]
+    figures = replay(tmp_path / "in", tmp_path / "out", *flags)
+    assert figures == replay(tmp_path / "odd", "--prompt-field=p", "--response-field=r", *flags)
+    assert figures["tokens"] == 18
+
+
+def test_skip_bad_counts_all_bad_records_and_shows_the_first(tmp_path, knotty_trace, daemon):
+    log = tmp_path / "log"
+    log.write_text(knotty_trace.read_text() + '{"\\u001b": 1}\n' * 30)
+    assert "--skip-bad" in ngramd("replay", log, check=False).stderr
+    expected = replay(knotty_trace, "--name", daemon.name) | {"skipped_records": 30}
+    assert replay(log, "--skip-bad", "--name", daemon.name) == expected
+    notes = ngramd("replay", log, "--skip-bad", "--name", daemon.name).stderr
+    assert (notes.count("skipping"), notes.count("skipped 30 bad")) == (10, 1)
+    assert "log:151: a record must have" in notes
+    assert "\x1b" not in notes
+
+
+def test_each_run_has_a_fresh_corpus_unless_it_names_one(tmp_path, name, start_daemon):
+    start_daemon(2)
+    trace = write_trace(tmp_path / "log", [([1], list(range(100)))] * 2)
+    flags = ["--drafter=suffix", "--name", name, "--tokenizer", write_byte_tokenizer(tmp_path)]
+    alone, fresh = replay(trace, *flags, "--no-corpus"), replay(trace, *flags)
+    assert (alone["accepted_tokens"], alone["steps"]) == (0, 198)
+    assert 99 < fresh["steps"] < 130
+    assert replay(trace, *flags, "--tp", 2) == fresh
+    assert list_namespaces(name) == []
+    assert replay(trace, *flags, "--namespace=kept") == fresh
+    assert replay(trace, *flags, "--namespace=kept")["steps"] < 50
+    (kept,) = list_namespaces(name)
+    assert kept.namespace == scope_namespace("kept", Tokenizer(str(tmp_path)).vocabulary())
+
+
+def test_min_confidence_shortens_drafts(knotty_trace, daemon):
+    flags = ["--drafter=suffix", "--name", daemon.name, "--min-confidence"]
+    bold, careful = (replay(knotty_trace, *flags, floor) for floor in (0, 0.5))
+    assert careful["drafted_per_step"] < bold["drafted_per_step"]
 
 
 def test_an_error_cannot_steer_the_terminal(tmp_path):
@@ -121,7 +190,7 @@ def test_an_error_cannot_steer_the_terminal(tmp_path):
 def run_without_extras(*arguments, **options):
     program = """
 import sys
-sys.modules.update(torch=None, tokenizers=None)
+sys.modules.update(torch=None, tokenizers=None, pyarrow=None, jinja2=None)
 from ngramd.cli.main import main
 main()
 """
@@ -140,3 +209,11 @@ def test_a_missing_extra_is_named(tmp_path, knotty_trace):
     assert "pip install tokenizers" in run_without_extras("replay", text, check=False).stderr
     result = run_without_extras("replay", knotty_trace, "--tp", 2, check=False)
     assert "pip install torch" in result.stderr
+    text.write_bytes(FORMATS["parquet"]([{"prompt": [1], "response": [2]}]))
+    assert "pip install pyarrow" in run_without_extras("replay", text, check=False).stderr
+
+
+def test_other_commands_do_not_wait_for_what_reads_logs():
+    program = "import sys, ngramd.cli.main; print(*sys.modules)"
+    loaded = set(run(sys.executable, "-c", program).stdout.split())
+    assert not loaded & {"numba", "sqlite3", "tokenizers", "ngramd.integration.replay.traces"}

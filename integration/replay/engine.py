@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ngramd.integration.replay.figures import Counts, Outcome
+from ngramd.integration.replay.figures import Counts, Outcome, Sample
 from ngramd.integration.replay.recorded import RecordedRequest
+from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.shm import DraftOptions
 
 
@@ -18,19 +18,13 @@ class Proposer(Protocol):
     def finish(self, request: int) -> None: ...
 
 
-@dataclass(frozen=True)
-class ReplaySettings:
-    options: DraftOptions
-    k: int
-    concurrency: int
-
-
 class _Running:
     def __init__(self, handle: int, response: list[int]) -> None:
         self.handle = handle
         self.response = response
         self.new_tokens = response[:1]  # The prefill gives the first token, which is not counted.
         self.position = 1
+        self.was_drafted = [False] * len(response)
 
     @property
     def is_done(self) -> bool:
@@ -43,6 +37,7 @@ class _Running:
         for drafted, right in zip(draft, expected, strict=False):
             if drafted != right:
                 break
+            self.was_drafted[self.position + accepted] = True
             accepted += 1
         self.new_tokens = expected[: accepted + 1]
         self.position += len(self.new_tokens)
@@ -56,13 +51,16 @@ def replay(
     on_progress: Callable[[int], None],
 ) -> Outcome:
     """`on_progress` is told how many more requests have finished."""
-    outcome = Outcome(Counts(accepted_by_position=[0] * settings.k))
-    waiting = iter(requests)
+    outcome = Outcome(settings, Counts(accepted_by_position=[0] * settings.k))
+    waiting = enumerate(requests)
     running: list[_Running] = []
     while True:
-        while len(running) < settings.concurrency and (request := next(waiting, None)):
-            handle = proposer.open(request.prompt, settings.options)
-            running.append(_Running(handle, request.response))
+        while len(running) < settings.concurrency and (next_up := next(waiting, None)):
+            number, recorded = next_up
+            handle = proposer.open(recorded.prompt, settings.options)
+            running.append(_Running(handle, recorded.response))
+            if number in settings.sampled:
+                outcome.samples.append(Sample(number, recorded.response, running[-1].was_drafted))
         if not running:
             return outcome
         if done := [request for request in running if request.is_done]:

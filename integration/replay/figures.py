@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
+
+from ngramd.integration.replay.settings import ReplaySettings
 
 _LATENCY_BITS: Final = 10  # Latencies are tallied to 0.2%, so that their memory is bounded.
 
@@ -27,9 +29,17 @@ class Counts:
             self.accepted_by_position[position] += 1
 
 
+class Sample(NamedTuple):
+    number: int  # The request's, from 0.
+    response: list[int]
+    was_drafted: list[bool]  # For each token.
+
+
 @dataclass
 class Outcome:
+    settings: ReplaySettings
     counts: Counts
+    samples: list[Sample] = field(default_factory=list)
     latencies_ns: Counter[int] = field(default_factory=Counter)  # One for each batch.
 
     def add_latency(self, latency_ns: int) -> None:

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from ngramd.integration.group import GroupProposer
-from ngramd.integration.replay.engine import ReplaySettings, replay
+from ngramd.integration.replay.engine import replay
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.integration.replay.figures import Outcome
+from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.spool import Spool
 
 _PROGRESS_INTERVAL_S: Final = 0.1

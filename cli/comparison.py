@@ -1,0 +1,71 @@
+"""What `ngramd tune` and `--report` share: comparing drafters, and the report's file."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+import click
+
+from ngramd.cli.terminal import progress_bar
+from ngramd.integration.shims.generations import Generation
+from ngramd.shm.limits import REQUESTS_MAX
+
+if TYPE_CHECKING:
+    from ngramd.integration.replay.spool import Spool
+    from ngramd.integration.replay.traces import Log
+    from ngramd.integration.replay.tuning.survey import Survey
+
+report_option: Final = click.option(
+    "--report",
+    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    metavar="FILE.html",
+    help="Also write a page of charts. It quotes a few responses.",
+)
+concurrency_option: Final = click.option(
+    "--concurrency", type=click.IntRange(1, REQUESTS_MAX), default=1, help="Requests in a batch."
+)
+no_corpus_option: Final = click.option(
+    "--no-corpus", is_flag=True, help="Draft from each request's own history alone."
+)
+
+
+def check_report_path(report: Path | None, log: "Log") -> None:
+    """Before the work, not after it."""
+    if report is None:
+        return
+    if not report.exists() and not os.access(report.parent / ".", os.W_OK | os.X_OK):
+        fault = "its folder does not exist, or is not writable"
+    elif report.exists() and any(path.exists() and report.samefile(path) for path in log.paths):
+        fault = "it is the log itself"
+    elif report.is_file() and report.stat().st_size and report.suffix not in (".html", ".htm"):
+        fault = "it exists and is not an .html file"  # As after `--report *.jsonl`.
+    else:
+        return
+    raise click.BadParameter(f"cannot write {str(report)!a}: {fault}", param_hint="--report")
+
+
+def compare_drafters(
+    daemon_name: str,
+    requests: "Spool",
+    generations: list[Generation],
+    *,
+    k_max: int,
+    concurrency: int,
+    with_corpus: bool,
+) -> list["Survey"]:
+    """The daemon must be a private one: its corpus starts empty, and is not cleared."""
+    from ngramd.integration.replay.tuning.drafters import drafters_for
+    from ngramd.integration.replay.tuning.survey import run_survey
+    from ngramd.shm import Client
+
+    drafters = drafters_for(generations, with_corpus)
+    surveys = []
+    with Client.connect(daemon_name, deadline_ms=None) as client:
+        for number, drafter in enumerate(drafters, start=1):
+            label = f"[{number}/{len(drafters)}] {drafter.label}"
+            label += f" ({drafter.options.tie})" if drafter.is_vllms else ""
+            with progress_bar(label, requests.requests) as bar:
+                surveys.append(
+                    run_survey(client, requests, drafter, k_max, concurrency, bar.update)
+                )
+    return surveys

@@ -1,0 +1,87 @@
+"""The cost model, and the settings that are best under it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Final
+
+from ngramd.integration.replay.tuning.survey import Point, Survey
+from ngramd.integration.shims.generations import Generation
+
+# Speculating has fixed costs that the model leaves out, so a smaller gain is not worth having.
+WORTHWHILE_SPEEDUP: Final = 1.05
+_OTHER_VERIFY_COSTS: Final = (0.01, 0.05, 0.2, 0.5)
+_K_SLACK: Final = 0.995  # A smaller k is preferred if it keeps this much of the speed-up.
+_CORPUS_GAIN_MIN: Final = 1.01  # Sharing users' text should be advised only for a reason.
+
+VERSIONS: Final = {Generation.V1: "0.22 to 0.33", Generation.V2: "0.34 and later"}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    point: Point
+    generation: Generation
+    verify_cost: float
+
+    @property
+    def verified_per_step(self) -> float:
+        """The V2 runner verifies all k places, filled or not."""
+        return self.point.k if self.generation is Generation.V2 else self.point.drafted_per_step
+
+    @property
+    def speedup(self) -> float:
+        return self.point.tokens_per_step / (1 + self.verify_cost * self.verified_per_step)
+
+    @property
+    def pays(self) -> bool:
+        return self.speedup >= WORTHWHILE_SPEEDUP
+
+    @property
+    def min_confidence(self) -> float | None:
+        """None where the setting has no effect."""
+        has_effect = self.generation is Generation.V1 and not self.point.drafter.is_vllms
+        return self.point.min_confidence if has_effect else None
+
+    def engine_arguments(self) -> dict[str, Any]:
+        point = self.point
+        return point.drafter.engine_arguments(self.generation, point.k, self.min_confidence)
+
+
+@dataclass(frozen=True)
+class Advice:
+    """For one generation of vLLM."""
+
+    surveys: list[Survey]
+    generation: Generation
+    verify_cost: float
+
+    @property
+    def versions(self) -> str:
+        return VERSIONS[self.generation]
+
+    def estimates(self, survey: Survey) -> list[Estimate]:
+        """On V2 a shorter draft saves nothing, so the shim drafts all k."""
+        return [
+            Estimate(point, self.generation, self.verify_cost)
+            for point in survey.points()
+            if self.generation is Generation.V1 or point.min_confidence == 0
+        ]
+
+    def best_of_each(self) -> list[Estimate]:
+        usable = [survey for survey in self.surveys if survey.drafter.runs_on(self.generation)]
+        return [_shortest_near_best(self.estimates(survey)) for survey in usable]
+
+    def best(self) -> Estimate:
+        def merit(estimate: Estimate) -> float:
+            return estimate.speedup / (_CORPUS_GAIN_MIN if estimate.point.drafter.has_corpus else 1)
+
+        return max(self.best_of_each(), key=merit)
+
+    def best_at_other_costs(self) -> list[Estimate]:
+        costs = (cost for cost in _OTHER_VERIFY_COSTS if cost != self.verify_cost)
+        return [Advice(self.surveys, self.generation, cost).best() for cost in costs]
+
+
+def _shortest_near_best(estimates: Iterable[Estimate]) -> Estimate:
+    ranked = sorted(estimates, key=lambda estimate: -estimate.speedup)
+    near = [estimate for estimate in ranked if estimate.speedup >= ranked[0].speedup * _K_SLACK]
+    return min(near, key=lambda estimate: estimate.point.k)

@@ -1,0 +1,123 @@
+"""Find what a drafter gives at every k and `min_confidence`, in one pass over a log."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from ngramd.integration.replay.recorded import RecordedRequest
+from ngramd.integration.replay.spool import Spool
+from ngramd.integration.replay.tuning.counting import count_steps
+from ngramd.integration.replay.tuning.drafters import Drafter
+from ngramd.shm import Client
+
+FLOORS: Final = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
+_PERIODS_MAX: Final = 20
+_BATCH_WITHOUT_CORPUS: Final = 32  # Requests cannot help each other, so this is only for speed.
+_STRETCH_STEPS_MAX: Final = 256
+
+
+class Point(NamedTuple):
+    """What a replay with these settings would show."""
+
+    drafter: Drafter
+    k: int
+    min_confidence: float
+    tokens_per_step: float
+    drafted_per_step: float
+
+
+class Survey:
+    """Counts by period, an equal share of the log's requests, then by floor, then by k."""
+
+    def __init__(self, drafter: Drafter, requests: int, k_max: int) -> None:
+        self.drafter = drafter
+        self.floors = (0.0,) if drafter.is_vllms else FLOORS
+        self._all_requests = requests
+        periods = min(requests, _PERIODS_MAX)
+        self._requests = np.zeros(periods, np.int64)
+        self._tokens = np.zeros(periods, np.int64)
+        self._steps = np.zeros((periods, len(self.floors), k_max), np.int64)
+        self._drafted = np.zeros_like(self._steps)
+
+    def add(self, request: "_Running") -> None:
+        period = request.number * len(self._requests) // self._all_requests
+        self._requests[period] += 1
+        self._tokens[period] += len(request.response) - 1
+        counts = self._steps[period], self._drafted[period]
+        floors = np.array(self.floors)
+        count_steps(request.response, request.drafts, request.confidences, floors, *counts)
+
+    def points(self) -> Iterator[Point]:
+        tokens = int(self._tokens.sum())
+        steps, drafted = self._steps.sum(axis=0), self._drafted.sum(axis=0)
+        for floor, column in np.ndindex(steps.shape):
+            divisor = max(1, int(steps[floor, column]))
+            rates = tokens / divisor, int(drafted[floor, column]) / divisor
+            yield Point(self.drafter, column + 1, self.floors[floor], *rates)
+
+    def over_time(self, k: int, min_confidence: float) -> list[tuple[int, float]]:
+        """For each period: the requests up to its end, and the tokens per step within it."""
+        steps = self._steps[:, self.floors.index(min_confidence), k - 1].tolist()
+        periods = zip(self._requests.cumsum().tolist(), self._tokens.tolist(), steps, strict=True)
+        return [(requests, tokens / count) for requests, tokens, count in periods if count]
+
+
+class _Running:
+    def __init__(self, number: int, handle: int, request: RecordedRequest, k_max: int) -> None:
+        self.number = number
+        self.handle = handle
+        self.response = np.array(request.response, np.int32)
+        self.drafts = np.empty((len(self.response), k_max), np.int32)
+        self.confidences = np.empty(self.drafts.shape, np.float32)
+        self.position = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self.response) - self.position
+
+
+def run_survey(
+    client: Client,
+    requests: Spool,
+    drafter: Drafter,
+    k_max: int,
+    concurrency: int,
+    on_progress: Callable[[int], None],
+) -> Survey:
+    """Responses are fed a token at a time. `on_progress` is told of more that have finished."""
+    survey = Survey(drafter, requests.requests, k_max)
+    batch = concurrency if drafter.has_corpus else _BATCH_WITHOUT_CORPUS
+    waiting = enumerate(requests)
+    running: list[_Running] = []
+    while True:
+        for number, request in itertools.islice(waiting, batch - len(running)):
+            handle = client.open(request.prompt, drafter.options)
+            running.append(_Running(number, handle, request, k_max))
+        if not running:
+            return survey
+        _draft_a_stretch(client, running, k_max)
+        for done in running:
+            if not done.remaining:
+                client.finish(done.handle)
+                survey.add(done)
+                on_progress(1)
+        running = [unfinished for unfinished in running if unfinished.remaining]
+
+
+def _draft_a_stretch(client: Client, running: list[_Running], k_max: int) -> None:
+    """Steps in which the batch stays the same, so that their drafts can be moved in bulk."""
+    length = min(_STRETCH_STEPS_MAX, *(request.remaining for request in running))
+    handles = [request.handle for request in running]
+    tokens = np.stack([request.response[request.position :][:length] for request in running], 1)
+    steps = [
+        client.propose(handles, new_tokens, k_max) for new_tokens in tokens[..., None].tolist()
+    ]
+    drafts = np.array([step.tokens for step in steps])
+    confidences = np.array([step.confidences for step in steps])
+    for row, request in enumerate(running):
+        stretch = slice(request.position, request.position + length)
+        request.drafts[stretch] = drafts[:, row]
+        request.confidences[stretch] = confidences[:, row]
+        request.position += length

@@ -1,0 +1,80 @@
+"""Advice as sentences and tables, which the terminal and the report both show."""
+
+import json
+import shlex
+from typing import Final
+
+from ngramd.integration.replay.tuning.advice import WORTHWHILE_SPEEDUP, Advice, Estimate
+from ngramd.integration.shims.generations import Generation
+
+HEADINGS: Final = (
+    "drafter",
+    "k",
+    "min confidence",
+    "tokens per step",
+    "verified per step",
+    "speed-up",
+)
+_VERIFIED: Final = {Generation.V1: "only what is drafted", Generation.V2: "all k places"}
+
+
+def cost_model(verify_cost: float) -> str:
+    return (
+        "Speed-ups are estimates of decoding speed, not measurements. A step without drafts costs "
+        f"1, and each token that it verifies adds {verify_cost:g} (--verify-cost). The fuller your "
+        "GPU's batches, the higher that cost is."
+    )
+
+
+def caption(advice: Advice) -> str:
+    return (
+        f"Each drafter at its best on vLLM {advice.versions}, which verifies "
+        f"{_VERIFIED[advice.generation]}"
+    )
+
+
+def rows(advice: Advice) -> list[list[str]]:
+    return [
+        [
+            estimate.point.drafter.label,
+            str(estimate.point.k),
+            "-" if estimate.min_confidence is None else f"{estimate.min_confidence:g}",
+            f"{estimate.point.tokens_per_step:.3f}",
+            f"{estimate.verified_per_step:.2f}",
+            f"{estimate.speedup:.2f}x",
+        ]
+        for estimate in advice.best_of_each()
+    ]
+
+
+def other_costs(advice: Advice) -> str:
+    bests = ", ".join(
+        f"{estimate.speedup:.2f}x at {estimate.verify_cost:g} (k = {estimate.point.k})"
+        for estimate in advice.best_at_other_costs()
+    )
+    return f"The best at other costs: {bests}."
+
+
+def verdict(advice: Advice) -> str:
+    best = advice.best()
+    if not best.pays:
+        return (
+            f"On vLLM {advice.versions}, speculation won't pay on this traffic: the best estimate "
+            f"is {best.speedup:.2f}x, and less than {WORTHWHILE_SPEEDUP}x is lost to its fixed "
+            "costs. Run vLLM with no speculation."
+        )
+    sharing = (
+        " Its namespace lets all of the engine's users draft from each other's responses; if they "
+        "must not, tune with --no-corpus."
+    )
+    return (
+        f"On vLLM {advice.versions}, {best.point.drafter.label} gives an estimated "
+        f"{best.speedup:.2f}x.{sharing if best.point.drafter.has_corpus else ''}"
+    )
+
+
+def flags(estimate: Estimate) -> str:
+    return " ".join(
+        shlex.join([f"--{name.replace('_', '-')}", json.dumps(value)])
+        for name, value in estimate.engine_arguments().items()
+    )

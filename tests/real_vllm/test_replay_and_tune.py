@@ -1,0 +1,122 @@
+"""Replay foretells what real vLLM counts, and tune's flags start it."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from ngramd.integration.namespaces import scope_suffix
+from ngramd.integration.replay.tokenizer import Tokenizer
+from ngramd.integration.replay.traces import Log
+from ngramd.integration.shims.flags import engine_arguments
+from ngramd.integration.shims.generations import Generation
+from tests.logs import as_jsonl, message
+from tests.processes import ngramd, run
+from tests.real_vllm import rig
+from tests.real_vllm.engine import COUNTERS, PROMPTS
+from tests.real_vllm.test_serving import serving
+
+pytestmark = pytest.mark.timeout(1800)
+
+K = 4
+RESPONSE_LEN = 40
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+NGRAM_FLAGS = ["--prompt-lookup-min=2", "--prompt-lookup-max=4"]
+
+
+def complete(ask, prompt, tokens):
+    """Return the call as a proxy would log it."""
+    request = {"model": rig.MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    request |= {"ignore_eos": True, "return_token_ids": True}
+    return {"request": request, "response": json.loads(ask("/v1/completions", request))}
+
+
+def vllms_counts(ask):
+    metrics = ask("/metrics")
+    names = (COUNTERS[counter] for counter in ("drafts", "drafted", "accepted"))
+    return [int(float(re.search(rf"{name}_total\{{.*\}} (\S+)", metrics)[1])) for name in names]
+
+
+def serving_with(arguments, tmp_path):
+    flags = [f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in arguments.items()]
+    return serving("0.32.0", flags, tmp_path / "server.log")
+
+
+@pytest.fixture
+def replay(tmp_path, daemon):
+    def counts(records, *flags):
+        (tmp_path / "log").write_text(as_jsonl(records))
+        command = ["replay", tmp_path / "log", "--json", "-k", K, "--name", daemon.name, *flags]
+        figures = json.loads(ngramd(*command).stdout)
+        return [figures[key] for key in ("drafts", "drafted_tokens", "accepted_tokens", "steps")]
+
+    return counts
+
+
+def test_replay_counts_what_vllms_own_ngram_counts(replay, tmp_path):
+    config = {"method": "ngram", "num_speculative_tokens": K, **LOOKUP}
+    with serving_with({"speculative_config": config}, tmp_path) as ask:
+        calls = [complete(ask, prompt, RESPONSE_LEN) for prompt in PROMPTS]
+        drafts, drafted, accepted = vllms_counts(ask)
+        longer = [complete(ask, prompt, RESPONSE_LEN + K) for prompt in PROMPTS]
+    ours = replay(calls, *NGRAM_FLAGS)
+    print("vLLM:", drafts, drafted, accepted, "replay:", ours)
+    assert ours[:2] == [drafts, drafted]
+    assert 0 < ours[2] <= accepted
+
+    # vLLM also counts what its last step accepted past the response's end, which no log holds.
+    def through_the_last_step(call):
+        choice = call["response"]["choices"][0]
+        cuts = [
+            {"prompt": choice["prompt_token_ids"], "response": choice["token_ids"][:length]}
+            for length in range(RESPONSE_LEN, RESPONSE_LEN + K + 1)
+        ]
+        steps = [replay([cut], *NGRAM_FLAGS)[3] for cut in cuts]
+        return cuts[steps.count(steps[0]) - 1]
+
+    whole_steps = map(through_the_last_step, longer)
+    assert replay(list(whole_steps), *NGRAM_FLAGS)[:3] == [drafts, drafted, accepted]
+
+
+def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(replay, tmp_path):
+    options = {"drafter": "suffix", "namespace": "n", "min_confidence": 0.1, "deadline_ms": None}
+    with serving_with(engine_arguments(Generation.V1, K, options), tmp_path) as ask:
+        calls = [complete(ask, prompt, RESPONSE_LEN) for prompt in PROMPTS + PROMPTS[4:]]
+        drafts, drafted, accepted = vllms_counts(ask)
+    ours = replay(calls, "--drafter=suffix", "--min-confidence=0.1")
+    print("vLLM:", drafts, drafted, accepted, "replay:", ours)
+    assert ours[:2] == [drafts, drafted]
+    assert 0 <= accepted - ours[2] < K * len(calls)
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+def test_the_last_line_of_tune_starts_vllm(version, tmp_path):
+    (tmp_path / "log").write_text(as_jsonl([{"prompt": [1], "response": list(range(200))}] * 10))
+    tune = [rig.PROGRAMS / "ngramd", "tune", tmp_path / "log"]
+    flags = shlex.split(run(*tune, env=rig.environment(version)).stdout.splitlines()[-1])
+    assert "namespace" in flags[-1]
+    with serving(version, [*flags, "--max-num-batched-tokens=128"], tmp_path / "server.log") as ask:
+        answer = complete(ask, PROMPTS[0], 20)["response"]["choices"][0]["text"]
+        assert answer.startswith(" three four, one two three four")
+        assert vllms_counts(ask)[2] >= 10
+
+
+def test_the_chat_template_and_the_namespace_scope_are_those_of_vllms_tokenizer(tmp_path):
+    sent = [message("user", "Größe? 🙂"), message("assistant", " a\n"), message("user", "b")]
+    program = """
+import json, sys
+from transformers import AutoTokenizer
+from ngramd.integration.namespaces import scope_suffix
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+messages = json.loads(sys.argv[2])
+chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+print(json.dumps([chat["input_ids"], scope_suffix(tokenizer.get_vocab())]))
+"""
+    command = [rig.PROGRAMS / "python", "-c", program, CHAT_MODEL, json.dumps(sent)]
+    theirs = json.loads(run(*command, env=rig.environment("0.32.0")).stdout)
+    (tmp_path / "log").write_text(json.dumps({"messages": sent, "response": "c"}))
+    log = Log([tmp_path / "log"], Tokenizer(CHAT_MODEL), use_chat_template=True)
+    (request,) = log
+    assert [request.prompt.tolist(), scope_suffix(log.tokenizer.vocabulary())] == theirs
