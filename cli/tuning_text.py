@@ -60,7 +60,7 @@ def _grid(advice: Advice) -> str:
         for floor, cells in rows.items()
     ]
     table = _table(["k", *map(str, ks)], labelled)
-    return f"The speed-up of {best.point.drafter.label}, by its settings:\n{table}"
+    return f"The estimated speed-up of {best.point.drafter.label}, by its settings:\n{table}"
 
 
 def advice_as_json(advice: list[Advice], log: Log, requests: Spool) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def test_text_stays_text_and_the_drafted_spans_are_marked(tmp_path):
     assert page.texts("class", "response") == [
         'é🙂 abcd?</div><script>alert("&amp;")</script>\\x1b[2J\\u202e'
     ]
-    assert page.texts("tag", "mark")[0] == "🙂 abcd"
+    assert page.texts("tag", "mark")[0] == "é🙂 abcd"  # The prefill gave only half of the é.
     assert page.texts("tag", "h1") == ["Speculation on <img src=x>\\x07.jsonl"]
     assert not {"script", "img"} & {element["tag"] for element in page.elements}
 

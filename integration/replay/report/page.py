@@ -80,8 +80,8 @@ def _describe_run(log: Log, settings: ReplaySettings, figures: dict[str, Any]) -
         drafter = f"{options.drafter} {corpus} a corpus, min confidence {options.min_confidence:g}"
     skipped = f" {log.bad_records:,} bad record(s) were skipped." if log.bad_records else ""
     return (
-        f"This run replayed {figures['requests']:,} requests, {settings.concurrency} at a time, "
-        f"with the drafter {drafter}, and k = {settings.k}.{skipped}"
+        f"This run replayed {figures['requests']:,} requests, {settings.concurrency} at a time. "
+        f"Drafter: {drafter}, k = {settings.k}.{skipped}"
     )
 
 

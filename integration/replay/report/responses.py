@@ -17,7 +17,7 @@ def choose_requests(requests: int) -> frozenset[int]:
 
 
 def highlighted_responses(samples: list[Sample], tokenizer: Tokenizer) -> Markup:
-    explanation = "Highlighted tokens came from drafts. The model wrote the others one a step."
+    explanation = "Highlighted tokens came from drafts. Each of the others took a step."
     if not tokenizer.is_known:
         explanation += " The log holds token ids: give --tokenizer to see them as text."
     cards = (_card(sample, tokenizer) for sample in sorted(samples))

@@ -1,4 +1,8 @@
-"""Find what a drafter gives at every k and `min_confidence`, in one pass over a log."""
+"""Find what a drafter gives at every k and `min_confidence`, in one pass over a log.
+
+For `ngram` this is exact. `suffix` remembers where its last draft came from, and here it drafts
+after every token, so a few of its drafts differ from those of a replay.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -13,7 +13,7 @@ HEADINGS: Final = (
     "min confidence",
     "tokens per step",
     "verified per step",
-    "speed-up",
+    "est. speed-up",
 )
 _VERIFIED: Final = {Generation.V1: "only what is drafted", Generation.V2: "all k places"}
 
