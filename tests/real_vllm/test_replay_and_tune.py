@@ -11,7 +11,9 @@ from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.integration.replay.traces import Log
 from ngramd.integration.shims.flags import engine_arguments
 from ngramd.integration.shims.generations import Generation
+from ngramd.shm import DraftOptions
 from tests.logs import as_jsonl, message
+from tests.oracle import oracle_draft
 from tests.processes import ngramd, run
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
@@ -50,7 +52,7 @@ def replay(tmp_path, daemon):
         (tmp_path / "log").write_text(as_jsonl(records))
         command = ["replay", tmp_path / "log", "--json", "-k", K, "--name", daemon.name, *flags]
         figures = json.loads(ngramd(*command).stdout)
-        return [figures[key] for key in ("drafts", "drafted_tokens", "accepted_tokens", "steps")]
+        return [figures[key] for key in ("drafts", "drafted_tokens", "accepted_tokens")]
 
     return counts
 
@@ -69,15 +71,17 @@ def test_replay_counts_what_vllms_own_ngram_counts(replay, tmp_path):
     # vLLM also counts what its last step accepted past the response's end, which no log holds.
     def through_the_last_step(call):
         choice = call["response"]["choices"][0]
-        cuts = [
-            {"prompt": choice["prompt_token_ids"], "response": choice["token_ids"][:length]}
-            for length in range(RESPONSE_LEN, RESPONSE_LEN + K + 1)
-        ]
-        steps = [replay([cut], *NGRAM_FLAGS)[3] for cut in cuts]
-        return cuts[steps.count(steps[0]) - 1]
+        prompt, response = choice["prompt_token_ids"], choice["token_ids"]
+        done = 1
+        while done < RESPONSE_LEN:
+            draft = oracle_draft(prompt + response[:done], DraftOptions(**LOOKUP), K)
+            while draft != response[done : done + len(draft)]:
+                draft.pop()
+            done += len(draft) + 1
+        return {"prompt": prompt, "response": response[:done]}
 
     whole_steps = map(through_the_last_step, longer)
-    assert replay(list(whole_steps), *NGRAM_FLAGS)[:3] == [drafts, drafted, accepted]
+    assert replay(list(whole_steps), *NGRAM_FLAGS) == [drafts, drafted, accepted]
 
 
 def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(replay, tmp_path):

@@ -1,5 +1,6 @@
 """Find a record's fields, by the usual names or by those that the user gave."""
 
+import functools
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from ngramd.integration.replay.logs.json_text import embedded_or_text
 FIELDS_HINT: Final = "Name the fields with --prompt-field and --response-field, or --messages-field"
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def plain_name(name: object) -> str:
     """The same for "Prompt token-ids", "promptTokenIds" and "prompt_token_ids"."""
     return re.sub(r"[\s_-]+", "", str(name)).lower()

@@ -16,7 +16,7 @@ from ngramd.integration.replay.logs.records import MARK_UNDECODABLE, BadRecord, 
 from ngramd.integration.replay.logs.streams import DAMAGE_ERRORS, display_name, open_bytes
 from ngramd.integration.replay.logs.table_records import find_header, read_table
 
-_JSON_START: Final = re.compile(r"\s*(\{|\[\s*[\[\]{]|\[?\s*\Z)")
+_JSON_START: Final = re.compile(r"\{|\[\s*([\[\]{]|\Z)|\Z")
 _JSON_LINE: Final = re.compile(r'^[ \t]*(\{"|\[\s*["0-9])', re.MULTILINE)
 _UNREAD_FORMATS: Final = {
     b"PK\x03\x04": "a zip file or an Excel workbook: unpack it, or save it as CSV",
@@ -51,7 +51,7 @@ def _read_text(
 ) -> Iterator[Record | BadRecord]:
     encoding = encoding or json.detect_encoding(head)
     start = head.decode(encoding, "replace").removeprefix("\ufeff")
-    is_json = _JSON_START.match(start)
+    is_json = _JSON_START.match(start.lstrip())
     if not is_json and (header := find_header(start, fields.are_among)):
         with io.TextIOWrapper(stream, encoding, MARK_UNDECODABLE, newline="") as text:
             yield from read_table(text, header, name)
