@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import click
 
-from ngramd.cli.parameters import parsed_by
+from ngramd.cli.parameters import parse_namespace, parsed_by
 from ngramd.cli.terminal import note, progress_bar
 from ngramd.integration.replay.errors import BadRecordError, ReplayError
 from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer
@@ -124,6 +124,19 @@ def read_log(log: "Log") -> Iterator["Spool"]:
         if log.unanswered_records:
             note(f"left out {log.unanswered_records} failed or unanswered record(s)")
         yield spool
+
+
+def scope_to_log(namespace: str, log: "Log") -> str:
+    """The name that vLLM would use. Call it once the log is read, and its tokenizer known."""
+    from ngramd.integration.namespaces import scope_namespace
+
+    if not log.tokenizer.is_known:
+        note("the log has only token ids: give --tokenizer to share the namespace with vLLM")
+        return namespace
+    try:
+        return parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
+    except ValueError as error:
+        raise click.UsageError(f"with its tokenizer's digest, {error}") from None
 
 
 def _show_first_few() -> Callable[[str], None]:

@@ -1,7 +1,6 @@
 """`ngramd replay` and `demo`."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import json
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from ngramd.cli.comparison import (
     no_corpus_option,
     report_option,
 )
-from ngramd.cli.log_options import log_options, read_log
+from ngramd.cli.log_options import log_options, read_log, scope_to_log
 from ngramd.cli.parameters import (
     DEFAULT_K,
     LOOKUP_LEN,
@@ -113,13 +112,15 @@ def replay(
     name, workers = _choose_daemon(name, workers)
     if not name and not workers and is_usable(DEFAULT_NAME):
         name = DEFAULT_NAME
-    options = _check_options(draft_options, no_corpus, name, log)
+    options = _check_options(draft_options, no_corpus, name)
     check_report_path(report, log)
     if tp > 1 and importlib.util.find_spec("torch") is None:
         raise missing_extra("torch", "torch", f"--tp {tp}")
     is_fresh = options.drafter == "suffix" and options.namespace is None and not no_corpus
     with read_log(log) as requests:
         settings = ReplaySettings(options, k, concurrency, choose_requests(requests.requests))
+        if options.namespace:
+            settings = settings.with_namespace(scope_to_log(options.namespace, log))
         with _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
             outcome = replay_with_progress(
                 daemon_name, requests, settings, ranks=tp, fresh_corpus=is_fresh
@@ -159,23 +160,18 @@ def _choose_daemon(name: str | None, workers: int | None) -> tuple[str | None, i
     return None, workers
 
 
-def _check_options(
-    given: dict[str, Any], no_corpus: bool, daemon_name: str | None, log: "Log"
-) -> DraftOptions:
-    from ngramd.integration.namespaces import scope_namespace
-
+def _check_options(given: dict[str, Any], no_corpus: bool, daemon_name: str | None) -> DraftOptions:
     try:
         options = DraftOptions(**given)
-        if options.namespace is None:
-            return options
-        if no_corpus:
-            raise ValueError("--namespace picks a corpus and --no-corpus asks for none: give one")
-        if daemon_name is None:
-            raise ValueError("--namespace needs a running daemon: a private one ends with the run")
-        scoped = scope_namespace(options.namespace, log.tokenizer.vocabulary())
-        return dataclasses.replace(options, namespace=scoped)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if options.namespace and no_corpus:
+        raise click.UsageError("--namespace picks a corpus and --no-corpus asks for none: give one")
+    if options.namespace and daemon_name is None:
+        raise click.UsageError(
+            "--namespace needs a running daemon: a private one ends with the run"
+        )
+    return options
 
 
 @contextlib.contextmanager

@@ -173,6 +173,8 @@ def test_each_run_has_a_fresh_corpus_unless_it_names_one(tmp_path, name, start_d
     assert replay(trace, *flags, "--namespace=kept")["steps"] < 50
     (kept,) = list_namespaces(name)
     assert kept.namespace == scope_namespace("kept", Tokenizer(str(tmp_path)).vocabulary())
+    ngramd("corpus", "import", trace, "--name", name, "--namespace=ids")
+    assert replay(trace, "--drafter=suffix", "--name", name, "--namespace=ids")["steps"] < 50
 
 
 def test_min_confidence_shortens_drafts(knotty_trace, daemon):
