@@ -17,7 +17,7 @@ from tests.oracle import oracle_draft
 from tests.processes import ngramd, run
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
-from tests.real_vllm.test_serving import serving
+from tests.real_vllm.server import serving
 
 pytestmark = pytest.mark.timeout(1800)
 
