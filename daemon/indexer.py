@@ -6,6 +6,7 @@ from ngramd.daemon.ngram.drafter import wants_indexing
 from ngramd.daemon.ngram.index import extend_index, may_need_table
 from ngramd.daemon.requests import counters_of, spare_bytes, suffix_of
 from ngramd.daemon.state import ServedRequest, WorkerState
+from ngramd.daemon.suffix.counting import BATCH_LEN
 from ngramd.daemon.suffix.indexing import (
     extend_table,
     index_bytes,
@@ -61,7 +62,7 @@ def is_far_behind(request: ServedRequest) -> bool:
 
 @kernel
 def catch_up(state: WorkerState, request: ServedRequest) -> None:
-    while _has_work(request):
+    while suffix_of(request).index.length < request.history.length and not request.is_scan_only:
         index_some(state, request)
 
 
@@ -70,7 +71,8 @@ def _has_work(request: ServedRequest) -> bool:
     if request.is_scan_only:
         return False
     if request.suffix:
-        return suffix_of(request).index.length < request.history.length
+        # Only whole batches, so that a draft does not depend on how its prompt's chunks came.
+        return request.history.length - suffix_of(request).index.length >= BATCH_LEN
     return wants_indexing(request.index, request.history.length)
 
 
@@ -103,7 +105,7 @@ def _index_suffix(state: WorkerState, request: ServedRequest) -> bool:
         if not replace_table(index, planned_len, size_bytes + _spare_index_bytes(state)):
             return False
         counters_of(state).memory_bytes += index_bytes(index) - size_bytes
-    extend_table(index, state.workspace.window, words(history.span), history.length)
+    extend_table(index, state.workspace.batch, words(history.span), history.length)
     return True
 
 

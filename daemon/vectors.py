@@ -7,7 +7,7 @@ bits of what lies outside.
 from typing import Any, Final
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from ngramd.shm.layout import WORD_BYTES
@@ -36,6 +36,15 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
 def as_mask(builder: Any, truths: Any) -> Any:
     """For primitives: a vector of truth values as the bits of an int64."""
     return builder.zext(builder.bitcast(truths, ir.IntType(truths.type.count)), ir.IntType(64))
+
+
+def call_llvm(
+    builder: Any, name: str, result: Any, operands: list[Any], fastmath: tuple[str, ...] = ()
+) -> Any:
+    """For primitives: call one of LLVM's own functions."""
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, operands, fastmath=fastmath)
 
 
 def _load_block(builder: Any, address: Any, stride_bytes: Any) -> Any:

@@ -40,6 +40,7 @@ class Candidate(Struct):
 class Candidates(Struct):
     tags: Annotated[list[Int32], BLOCK_LEN]
     situation: Situation
+    longest_contexts: Annotated[list[int], SOURCES]  # That each table has seen, in tokens.
     count: int
     items: Annotated[list[Candidate], CANDIDATES_MAX]
 
@@ -50,7 +51,7 @@ _SITUATION_BYTES: Final = ctypes.sizeof(Situation)
 
 @kernel
 def clear_candidates(candidates: Candidates) -> None:
-    candidates.count = 0
+    candidates.count = candidates.longest_contexts[0] = candidates.longest_contexts[1] = 0
     clear(address_of(candidates.situation), _SITUATION_BYTES)
 
 

@@ -12,12 +12,13 @@ from ngramd.daemon.suffix.candidates import (
     candidate_at,
     clear_candidates,
 )
-from ngramd.daemon.suffix.from_tables import add_successors, check_hints, prefetch_buckets
-from ngramd.daemon.suffix.from_trail import add_current_copy, add_resumptions
+from ngramd.daemon.suffix.checking import check_hints, describe_tokens
+from ngramd.daemon.suffix.copies import add_current_copy, add_resumptions
 from ngramd.daemon.suffix.indexing import aim_at_corpus
 from ngramd.daemon.suffix.scorer import score, set_situation
 from ngramd.daemon.suffix.sources import CORPUS, HISTORY
 from ngramd.daemon.suffix.state import SuffixRequest, Workspace
+from ngramd.daemon.suffix.successors import add_successors, prefetch_buckets
 from ngramd.daemon.suffix.table import Table
 from ngramd.daemon.suffix.trail import Trail, follow, set_copy
 from ngramd.daemon.suffix.window import LEAD_LEN, MATCH_LEN_MAX, open_window, push
@@ -127,10 +128,12 @@ def _gather(space: Workspace, drafted: int, running: float) -> None:
     else:
         add_resumptions(candidates, space.trail, sources, window)
         add_successors(candidates, sources, window, space.response_len + drafted)
-        check_hints(candidates, sources, window, space.prompt_len)
+        check_hints(candidates, sources, window)
+        describe_tokens(candidates, sources, space.trail.broken, space.prompt_len)
     situation.candidates = magnitude(candidates.count)
-    situation.response_len = magnitude(min(space.response_len + drafted, 1024)) / 2
-    situation.history_len = magnitude(min(sources.history_len, 16384)) / 4
+    situation.response_len = magnitude(min(space.response_len + drafted, 1024)) / float32(2)
+    situation.history_len = magnitude(min(sources.history_len, 16384)) / float32(4)
+    situation.usual_copy_len = space.trail.usual_len
     situation.has_corpus = sources.count - 1
 
 

@@ -1,4 +1,4 @@
-"""Score candidates with a network of one hidden layer. `scripts/fit_scorer.py` fits it."""
+"""Score candidates with a network of one hidden layer. `scripts/scorer/fit.py` fits it."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Annotated, Any, Final
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 
 from ngramd.daemon.suffix.evidence import EVIDENCE_LEN, SITUATION_LEN, Evidence, Situation
-from ngramd.daemon.vectors import load_vector, splat
+from ngramd.daemon.vectors import call_llvm, load_vector, splat
 from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.memory import address_of
 from ngramd.shm.structs import Struct, struct
@@ -54,12 +54,6 @@ def score(scorer: Scorer, evidence: Evidence) -> float:
     return _rectified_dot(address_of(scorer.sums), address_of(scorer.output_weights))  # type: ignore[no-any-return]
 
 
-def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
-    signature = ir.FunctionType(result, [operand.type for operand in operands])
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
-    return builder.call(function, operands, fastmath=("reassoc",))
-
-
 @primitive
 def _layer(_typer: Any, _sums: Any, _start: Any, _weights: Any, _inputs: Any, count: Any) -> Any:
     """sums = start + inputs @ weights, at addresses."""
@@ -73,7 +67,7 @@ def _layer(_typer: Any, _sums: Any, _start: Any, _weights: Any, _inputs: Any, co
             row = builder.add(weights, weights.type(offset * HIDDEN_LEN))
             terms = [splat(builder, value, HIDDEN_LEN), load_vector(builder, row, _HIDDEN)]
             name = f"llvm.fmuladd.v{HIDDEN_LEN}f32"
-            partial.append(_call(builder, name, _HIDDEN, [*terms, partial.pop(0)]))
+            partial.append(call_llvm(builder, name, _HIDDEN, [*terms, partial.pop(0)]))
         while len(partial) > 1:
             partial.append(builder.fadd(partial.pop(0), partial.pop(0)))
         builder.store(partial[0], builder.inttoptr(sums, _HIDDEN.as_pointer()), align=_FLOAT_BYTES)
@@ -88,6 +82,6 @@ def _rectified_dot(_typer: Any, _sums: Any, _weights: Any) -> Any:
         hidden = builder.select(builder.fcmp_ordered(">", sums, _HIDDEN(0.0)), sums, _HIDDEN(0.0))
         name = f"llvm.vector.reduce.fadd.v{HIDDEN_LEN}f32"
         terms = builder.fmul(hidden, weights)
-        return _call(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), terms])
+        return call_llvm(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), terms], ("reassoc",))
 
     return types.float32(types.int64, types.int64), emit

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ngramd.daemon.arithmetic import float32, magnitude
 from ngramd.daemon.suffix.sources import Sources, position_after, token_at
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.structs import Struct, struct
@@ -9,6 +10,7 @@ from ngramd.shm.structs import Struct, struct
 EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is forgotten.
 _COPY_LEN_MIN: Final = 3  # A shorter one is not worth resuming.
 _COPY_LEN_SURE: Final = 8  # One this long displaces any broken before it.
+_USUAL_SPAN: Final = 32  # In tokens.
 
 
 @struct
@@ -22,6 +24,7 @@ class Copy(Struct):
 class Trail(Struct):
     current: Copy
     broken: Copy
+    usual_len: float  # A running mean of the current copy's magnitude.
     edit_len: int  # Tokens since the break.
     aligned: int  # Where the broken copy would be if each of them had replaced one token.
 
@@ -47,6 +50,8 @@ def follow(trail: Trail, sources: Sources, token: int) -> None:
             trail.edit_len = 0
             trail.aligned = current.position
         set_copy(current, 0, 0, 0)
+    recent_len = magnitude(min(current.length, _USUAL_SPAN))
+    trail.usual_len += (recent_len - trail.usual_len) / float32(_USUAL_SPAN)
     if trail.edit_len == EDIT_LEN_MAX:
         set_copy(broken, 0, 0, 0)
     if broken.position:

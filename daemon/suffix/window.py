@@ -12,15 +12,22 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, address_of
 from ngramd.shm.structs import Int32, Struct, struct
 
-# The length of each level's contexts. Changing these needs new weights.
-CONTEXT_LENS: Final = (1, 2, 3, 4, 6, 12)
-LEVELS: Final = len(CONTEXT_LENS)
-CONTEXT_LEN_MAX: Final = CONTEXT_LENS[-1]
+# The kinds of context. Changing them needs new weights. The first are levels: the last n tokens.
+LEVEL_LENS: Final = (1, 2, 4)
+LEVELS: Final = len(LEVEL_LENS)
+GAPPED: Final = LEVELS  # The two tokens before the last.
+AFTER_NEW_TOKEN: Final = LEVELS + 1  # Any token that had not occurred before.
+RESPONSE_START: Final = LEVELS + 2  # All of a response so far, while that is short.
+CONTEXTS: Final = LEVELS + 3
+
+AFTER_NEW_TOKEN_HASH: Final = MULTIPLIER >> 2
+GAPPED_LEN: Final = 3
+CONTEXT_LEN_MAX: Final = 6
 MATCH_LEN_MAX: Final = 48
 LEAD_LEN: Final = MATCH_LEN_MAX + BLOCK_LEN  # What a window holds before any push.
 PUSHES_MAX: Final = DRAFT_LEN_MAX
 
-_LENS: Final = np.array(CONTEXT_LENS)
+_LENS: Final = np.array(LEVEL_LENS)
 _MINUS_POWERS: Final = np.array(
     [-pow(MULTIPLIER, n, 1 << 64) % (1 << 64) for n in range(CONTEXT_LEN_MAX + 1)], np.uint64
 )
@@ -40,38 +47,54 @@ def open_window(window: Window, tokens: Int32Array, end: int, lead_len: int) -> 
     for back in range(1, lead_len + 1):
         token = tokens[np.uint64(end - back)] if back <= end else TOKEN_MIN
         window.tokens[np.uint64(LEAD_LEN - back)] = token
-    window.end = LEAD_LEN - CONTEXT_LEN_MAX
-    window.sums[window.end] = 0
+    running = window.sums[LEAD_LEN - CONTEXT_LEN_MAX] = 0
     for index in range(LEAD_LEN - CONTEXT_LEN_MAX, LEAD_LEN):
-        push(window, window.tokens[index])
+        running = add_multiply(running, window.tokens[index] + 1, MULTIPLIER)
+        window.sums[index + 1] = running
+    window.end = LEAD_LEN
 
 
 @kernel
 def push(window: Window, token: int) -> None:
-    end = max(window.end, 0)  # The compiler then knows that it needs no wrap-around.
+    end = np.uint64(window.end)
     window.tokens[end] = token
-    window.sums[end + 1] = add_multiply(window.sums[end], token + 1, MULTIPLIER)
-    window.end = end + 1
+    window.end += 1
+    window.sums[np.uint64(window.end)] = add_multiply(window.sums[end], token + 1, MULTIPLIER)
 
 
 @kernel
-def context_len(level: int) -> int:
-    return int(_LENS[level])
+def level_len(level: int) -> int:
+    return int(_LENS[np.uint64(level)])
 
 
 @kernel
-def context_hash(window: Window, end: int, length: int) -> int:
-    minus_earlier = add_multiply(window.sums[max(end - length, 0)], 0, _MINUS_POWERS[length])
-    return add_multiply(window.sums[max(end, 0)], minus_earlier, 1)
+def level_hash(window: Window, end: int, level: int) -> int:
+    return _hash(window, end, level_len(level))
+
+
+@kernel
+def token_hash(token: int) -> int:
+    """Level 0's, for a context that is not in a window."""
+    return add_multiply(token, 1, MULTIPLIER)
+
+
+@kernel
+def gapped_hash(window: Window, end: int) -> int:
+    return add_multiply(_hash(window, end - 1, GAPPED_LEN - 1), MULTIPLIER >> 3, MULTIPLIER)
 
 
 @kernel
 def start_hash(window: Window, end: int, length: int) -> int:
-    """For a context that is all of a response so far."""
-    return add_multiply(context_hash(window, end, length), MULTIPLIER >> 1, MULTIPLIER)
+    return add_multiply(_hash(window, end, length), MULTIPLIER >> 1, MULTIPLIER)
 
 
 @kernel
 def block_before(window: Window, distance: int) -> int:
     """The address of the block of tokens that ends `distance` before the window's end."""
     return int(address_of(window.tokens) + (window.end - distance - BLOCK_LEN) * WORD_BYTES)
+
+
+@kernel
+def _hash(window: Window, end: int, length: int) -> int:
+    earlier, weight = window.sums[np.uint64(end - length)], _MINUS_POWERS[np.uint64(length)]
+    return add_multiply(window.sums[np.uint64(end)], add_multiply(earlier, 0, weight), 1)
