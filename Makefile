@@ -7,6 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 VLLM_VENV := build/vllm/venv
 GPU_VENV := build/gpu/venv
+ARCTIC_VENV := build/arctic/venv
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
 .SHELLFLAGS := -o pipefail -c
@@ -52,12 +53,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/mypy benchmarks examples scripts
 
-bench: install
-	$(BIN)/python -m benchmarks.step_latency $(TRACES)
-	$(BIN)/python -m benchmarks.prompt_cost $(TRACES)
-	$(BIN)/python -m benchmarks.scan_threshold $(TRACES)
-	$(BIN)/python -m benchmarks.draft_quality $(TRACES)
-	$(BIN)/python -m benchmarks.operations
+# Every benchmark runs, even after one has missed a target.
+bench: install $(ARCTIC_VENV)/ngramd
+	missed=0; \
+	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
+		draft_quality corpus_scale; do \
+		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
+	done; \
+	for name in suffix_quality suffix_speed; do \
+		$(ARCTIC_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
+	done; \
+	$(BIN)/python -m benchmarks.operations && exit $$missed
 
 clean:
 	rm -rf $(VENV) build *.egg-info
@@ -91,4 +97,15 @@ $(VLLM_VENV)/ngramd: pyproject.toml $(VLLM_VENV)/vllm
 $(GPU_VENV)/ngramd: pyproject.toml
 	$(PYTHON) -m venv $(GPU_VENV)
 	$(GPU_VENV)/bin/pip install --quiet vllm==0.35.0 --editable .
+	touch $@
+
+$(ARCTIC_VENV)/arctic:
+	$(PYTHON) -m venv $(ARCTIC_VENV)
+	$(ARCTIC_VENV)/bin/pip install --quiet '$(TORCH)' setuptools wheel nanobind cmake ninja grpcio-tools
+	PATH=$(CURDIR)/$(ARCTIC_VENV)/bin:$$PATH \
+		pip install --quiet --no-deps --no-build-isolation arctic-inference==0.3.0
+	touch $@
+
+$(ARCTIC_VENV)/ngramd: pyproject.toml $(ARCTIC_VENV)/arctic
+	$(ARCTIC_VENV)/bin/pip install --quiet --editable '.[tokenizer]'
 	touch $@

@@ -1,8 +1,12 @@
-"""What the benchmarks share: real tokenized text, waiting for the indexer, and tables."""
+"""What the benchmarks share: real tokenized text, daemons, and tables."""
 
+import contextlib
+import math
+import os
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Any, Final, NamedTuple
 
 import click
 import numpy as np
@@ -10,11 +14,39 @@ from numpy.typing import NDArray
 
 from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client
+from ngramd.shm.config import DaemonConfig
+from ngramd.shm.launch import end, launch
 from ngramd.shm.segment import Segment
+
+DAEMON_NAME: Final = f"benchmark-{os.getpid()}"
 
 traces_argument: Final = click.argument(
     "traces", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
+
+
+class Figure(NamedTuple):
+    title: str
+    value: float
+    highest: float = math.inf
+    lowest: float = -math.inf
+
+    @property
+    def target(self) -> str:
+        if math.isfinite(self.highest):
+            return f"at most {self.highest:g}"
+        return f"at least {self.lowest:g}" if math.isfinite(self.lowest) else ""
+
+
+@contextlib.contextmanager
+def running_daemon(workers: int, **settings: Any) -> Iterator[str]:
+    """Yield DAEMON_NAME."""
+    config = DaemonConfig(DAEMON_NAME, workers, owner_pid=os.getpid(), **settings)
+    supervisor = launch(config)
+    try:
+        yield config.name
+    finally:
+        end(supervisor, config.name)
 
 
 def load_text(traces: Path) -> NDArray[np.int32]:
@@ -45,10 +77,19 @@ def await_indexing(client: Client, segment: Segment, requests: list[int]) -> Non
     wait_for_indexers(segment)
 
 
-def wait_for_indexers(segment: Segment) -> None:
+def wait_for_indexers(segment: Segment, pause_s: float = 0.0002) -> None:
     counters = [block.counters for block in segment.control.workers[: segment.workers]]
     while any(counter.unindexed_requests for counter in counters):
-        time.sleep(0.0002)
+        time.sleep(pause_s) if pause_s else os.sched_yield()
+
+
+def report(figures: Sequence[Figure]) -> None:
+    """Print them, and fail if one misses its target."""
+    print_heading("", "measured", "target")
+    for figure in figures:
+        print_row(figure.title, f"{figure.value:.4g}", figure.target)
+    if missed := sum(not one.lowest <= one.value <= one.highest for one in figures):
+        raise click.ClickException(f"{missed} figure(s) missed the target")
 
 
 def print_heading(*headings: str) -> None:

@@ -1,34 +1,27 @@
-"""Measure recovery from faults, idle cost, degenerate text and the arrival of long prompts."""
+"""Measure recovery from faults, start-up, idle cost, degenerate text and long prompts."""
 
-import contextlib
 import os
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final
 
 import click
 import numpy as np
 import psutil
 
-from benchmarks.common import await_indexing, print_heading, print_row
+from benchmarks.common import DAEMON_NAME, Figure, await_indexing, report, running_daemon
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.config import DaemonConfig
 from ngramd.shm.control import read_status
-from ngramd.shm.launch import end, launch
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS
 from ngramd.shm.segment import Segment
 
-CONFIG: Final = DaemonConfig(f"benchmark-{os.getpid()}", workers=8, owner_pid=os.getpid())
+WORKERS: Final = 8
 OPTIONS: Final = DraftOptions(prompt_lookup_min=5, prompt_lookup_max=15)
 CPU_WINDOW_S: Final = 5.0
-
-
-class Figure(NamedTuple):
-    title: str
-    value: float
-    limit: float
 
 
 class Batch:
@@ -53,21 +46,12 @@ class Batch:
         return time.perf_counter() - began_s
 
 
-@contextlib.contextmanager
-def running_daemon() -> Iterator[None]:
-    supervisor = launch(CONFIG)
-    try:
-        yield
-    finally:
-        end(supervisor, CONFIG.name)
-
-
 def workers() -> list[psutil.Process]:
-    return [psutil.Process(worker.pid) for worker in read_status(CONFIG.name).workers]
+    return [psutil.Process(worker.pid) for worker in read_status(DAEMON_NAME).workers]
 
 
 def measure_recovery() -> Iterator[Figure]:
-    with running_daemon(), Client.connect(CONFIG.name) as client:
+    with running_daemon(WORKERS), Client.connect(DAEMON_NAME) as client:
         batch = Batch(client, 512)
         for title, fault, limit_s in (
             ("killed", signal.SIGKILL, 2),
@@ -80,11 +64,11 @@ def measure_recovery() -> Iterator[Figure]:
             yield Figure(
                 f"s to full drafts, all workers {title}", batch.seconds_until_whole(), limit_s
             )
-        os.kill(read_status(CONFIG.name).pid, signal.SIGKILL)
+        os.kill(read_status(DAEMON_NAME).pid, signal.SIGKILL)
         while batch.step():
             pass
         began_s = time.perf_counter()
-        with running_daemon():
+        with running_daemon(WORKERS):
             batch.seconds_until_whole()
             title = "s to full drafts from a new start, supervisor killed"
             yield Figure(title, time.perf_counter() - began_s, 5)
@@ -110,7 +94,7 @@ def measure_cpu(client: Client) -> Iterator[Figure]:
 
 
 def measure_degenerate_text(client: Client) -> Iterator[Figure]:
-    segment = Segment.attach(CONFIG.name)
+    segment = Segment.attach(DAEMON_NAME)
 
     def step_ns(period: int, length: int, tie: str) -> float:
         text = np.arange(length + 400) % period
@@ -151,22 +135,38 @@ def measure_long_prompt(client: Client) -> Iterator[Figure]:
     yield Figure(f"steps of 10,000 that lost a draft {title}", lost, 0)
 
 
+def measure_start() -> Iterator[Figure]:
+    """Whole commands, with compiled code in the cache."""
+
+    def seconds_for(*arguments: str) -> float:
+        began_s = time.perf_counter()
+        command = [sys.executable, "-m", "ngramd.cli", *arguments, "--name", DAEMON_NAME]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began_s
+
+    starts_s, statuses_s = [], []
+    for _ in range(5):
+        starts_s.append(seconds_for("start", "--detach", "--workers", str(WORKERS)))
+        try:
+            statuses_s.append(seconds_for("status"))
+        finally:
+            seconds_for("stop")
+    yield Figure("s for `ngramd start --detach`", float(np.median(starts_s)), 2)
+    yield Figure("s for `ngramd status`", float(np.median(statuses_s)), 0.3)
+
+
 def measure_all() -> Iterator[Figure]:
     yield from measure_recovery()
-    with running_daemon():
+    yield from measure_start()
+    with running_daemon(WORKERS):
         for measure in (measure_cpu, measure_degenerate_text, measure_long_prompt):
-            with Client.connect(CONFIG.name) as client:
+            with Client.connect(DAEMON_NAME) as client:
                 yield from measure(client)
 
 
 @click.command(help=__doc__)
 def main() -> None:
-    figures = list(measure_all())
-    print_heading("", "measured", "limit")
-    for title, value, limit in figures:
-        print_row(title, f"{value:.2g}", f"{limit:g}")
-    if missed := sum(figure.value > figure.limit for figure in figures):
-        raise click.ClickException(f"{missed} figure(s) are past their limits")
+    report(list(measure_all()))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,6 @@ from ngramd.shm.private_daemon import PrivateDaemon
 from ngramd.shm.segment import Segment
 
 TOKEN_NS_MAX: Final = 50
-TOKEN_BYTES_MAX: Final = 24
 SHAPES: Final = ((256, 2048), (64, 32 * 1024), (8, 128 * 1024))
 TARGET_OPTIONS: Final = DraftOptions(prompt_lookup_min=5, prompt_lookup_max=15)
 OTHER_OPTIONS: Final = (
@@ -35,6 +34,8 @@ OTHER_OPTIONS: Final = (
     DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8),
     DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8, tie="latest"),
 )
+SUFFIX_OPTIONS: Final = DraftOptions(drafter="suffix")
+TOKEN_BYTES_MAX: Final = {TARGET_OPTIONS: 24, SUFFIX_OPTIONS: 40}
 
 
 def measure(prompts: NDArray[np.int32], options: DraftOptions) -> list[float]:
@@ -64,19 +65,19 @@ def main(traces: Path, rounds: int) -> None:
     text = load_text(traces)
     rng = np.random.default_rng(0)
     missed = 0
-    print_heading("prompts x tokens", "lookup", "tie", "ns in open", "ns until indexed", "bytes")
-    cases = [(shape, TARGET_OPTIONS) for shape in SHAPES]
+    print_heading("prompts x tokens", "drafter", "ns in open", "ns until indexed", "bytes")
+    cases = [(shape, options) for options in TOKEN_BYTES_MAX for shape in SHAPES]
     for shape, options in cases + [(SHAPES[-1], options) for options in OTHER_OPTIONS]:
         results = [measure(cut_windows(text, *shape, rng), options) for _ in range(rounds)]
         costs = np.median(results, axis=0)
-        if options is TARGET_OPTIONS:
-            missed += costs[1] > TOKEN_NS_MAX or costs[2] > TOKEN_BYTES_MAX
-        lookup = f"{options.prompt_lookup_min} to {options.prompt_lookup_max}"
-        print_row("{} x {}".format(*shape), lookup, options.tie, *(f"{c:.1f}" for c in costs))
+        if options in TOKEN_BYTES_MAX:
+            missed += costs[1] > TOKEN_NS_MAX or costs[2] > TOKEN_BYTES_MAX[options]
+        title = f"`{options.drafter}`"
+        if options.drafter == "ngram":
+            title += f", {options.prompt_lookup_min} to {options.prompt_lookup_max}, {options.tie}"
+        print_row("{} x {}".format(*shape), title, *(f"{cost:.1f}" for cost in costs))
     if missed:
-        raise click.ClickException(
-            f"{missed} case(s) cost more than {TOKEN_NS_MAX} ns or {TOKEN_BYTES_MAX} bytes a token"
-        )
+        raise click.ClickException(f"{missed} case(s) missed a target")
 
 
 if __name__ == "__main__":

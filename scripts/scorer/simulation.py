@@ -68,8 +68,13 @@ def simulate(
         is_recorded = rng.random(len(text)) < recorded_share
         steps += _decode(addresses, text, len(prompt), is_recorded, examples, filled)
     tokens = sum(len(response) - 1 for _, response in trace)
-    situations, *rows = examples
-    return tokens / steps, Examples(situations[: filled[0]], *(part[: filled[1]] for part in rows))
+    choices, rows = filled
+    return tokens / steps, Examples(
+        examples.situations[:choices],
+        examples.evidence[:rows],
+        examples.choices[:rows],
+        examples.is_right[:rows],
+    )
 
 
 @numba.njit(error_model="numpy")  # type: ignore[untyped-decorator]
