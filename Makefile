@@ -18,7 +18,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-models test-peer test-install test-vllm test-gpu lint bench clean
+.PHONY: demo install test test-models test-peer test-install test-vllm test-gpu lint bench plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -50,6 +50,7 @@ test-gpu: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy benchmarks examples scripts
 
@@ -64,6 +65,10 @@ bench: install $(ARCTIC_VENV)/ngramd
 		$(ARCTIC_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	$(BIN)/python -m benchmarks.operations && exit $$missed
+
+plot: install
+	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python -m benchmarks.plot_steps $(TRACES) docs/steps.svg
 
 clean:
 	rm -rf $(VENV) build *.egg-info

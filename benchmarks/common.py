@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client
 from ngramd.shm.config import DaemonConfig
+from ngramd.shm.control import read_status
 from ngramd.shm.launch import end, launch
 from ngramd.shm.segment import Segment
 
@@ -47,6 +48,12 @@ def running_daemon(workers: int, **settings: Any) -> Iterator[str]:
         yield config.name
     finally:
         end(supervisor, config.name)
+
+
+def workers_cpu_ns(name: str) -> int:
+    """The scheduler's own count: psutil's moves in steps of 10 ms."""
+    paths = (Path(f"/proc/{worker.pid}/schedstat") for worker in read_status(name).workers)
+    return sum(int(path.read_text().split()[0]) for path in paths)
 
 
 def load_text(traces: Path) -> NDArray[np.int32]:

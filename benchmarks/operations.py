@@ -6,14 +6,20 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Final
 
 import click
 import numpy as np
 import psutil
 
-from benchmarks.common import DAEMON_NAME, Figure, await_indexing, report, running_daemon
+from benchmarks.common import (
+    DAEMON_NAME,
+    Figure,
+    await_indexing,
+    report,
+    running_daemon,
+    workers_cpu_ns,
+)
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.control import read_status
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS
@@ -75,15 +81,11 @@ def measure_recovery() -> Iterator[Figure]:
 
 
 def workers_cpu_percent(tick: Callable[[], object], period_s: float) -> float:
-    def used_ns() -> int:  # The scheduler's own count: psutil's moves in steps of 10 ms.
-        paths = (Path(f"/proc/{worker.pid}/schedstat") for worker in workers())
-        return sum(int(path.read_text().split()[0]) for path in paths)
-
-    before_ns, began_s = used_ns(), time.perf_counter()
+    before_ns, began_s = workers_cpu_ns(DAEMON_NAME), time.perf_counter()
     while time.perf_counter() < began_s + CPU_WINDOW_S:
         time.sleep(period_s)
         tick()
-    return (used_ns() - before_ns) / 1e7 / (time.perf_counter() - began_s)
+    return (workers_cpu_ns(DAEMON_NAME) - before_ns) / 1e7 / (time.perf_counter() - began_s)
 
 
 def measure_cpu(client: Client) -> Iterator[Figure]:

@@ -1,6 +1,7 @@
 """Time a whole step beside vLLM's own proposer: through a `Client`, and through the V1 shim."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -32,14 +33,16 @@ class Case(NamedTuple):
     batch: int
     history_len: int
     target_speedups: tuple[float, float, float]  # For each mode; 0 is no target.
+    rounds_share: float = 1
 
 
 CLIENT_CASES: Final = (
-    Case(1, 550, (3, 1.2, 0)),
-    Case(32, 2048, (6, 2.5, 0)),
-    Case(256, 2048, (7, 5, 0)),
-    Case(64, 32 * 1024, (40, 20, 0)),
-    Case(8, 128 * 1024, (80, 15, 0)),
+    Case(1, 550, (4.5, 1.8, 0)),
+    Case(32, 2048, (9, 3.75, 0)),
+    Case(256, 2048, (10.5, 7.5, 0)),
+    Case(64, 32 * 1024, (60, 30, 0)),
+    Case(8, 128 * 1024, (120, 22.5, 0)),
+    Case(512, 128 * 1024, (0, 0, 0), rounds_share=0.2),
 )
 SHIM_CASES: Final = (Case(32, 2048, (4, 0, 0)), Case(64, 32 * 1024, (25, 0, 0)))
 
@@ -81,8 +84,9 @@ def print_table(
     times = ("vLLM median", "p99", "ngramd median", "p99")
     print_heading("requests x history", "mode", *times, "speed-up", "target")
     for mode, (name, pauses_s) in enumerate(PAUSES_S.items()):
-        for batch, history_len, targets in cases:
-            work = [plan_round(text, batch, history_len, pauses_s, rng) for _ in range(rounds)]
+        for batch, history_len, targets, rounds_share in cases:
+            count = math.ceil(rounds * rounds_share)
+            work = [plan_round(text, batch, history_len, pauses_s, rng) for _ in range(count)]
             times_us = compare(time_ours, work)
             speedup = times_us[0] / times_us[2]
             missed += speedup < targets[mode]

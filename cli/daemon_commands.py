@@ -43,6 +43,11 @@ from ngramd.shm.launch import launch
 )
 @click.option("--cpus", callback=parsed_by(parse_cpus), help="Run only on these, as in 0-3,8.")
 @click.option(
+    "--busy-poll",
+    is_flag=True,
+    help="Spare steps the wake-up: a worker that has requests spins, and takes a whole core.",
+)
+@click.option(
     "--memory-limit",
     "memory_limit_bytes",
     metavar="SIZE",

@@ -3,6 +3,7 @@
 from typing import Final
 
 from ngramd.daemon.cores import is_crowded, step_aside
+from ngramd.daemon.requests import counters_of
 from ngramd.daemon.serving import close_quiet_lanes, has_news
 from ngramd.daemon.state import WorkerState
 from ngramd.shm.doorbell import announce_nap, end_nap, note_cpu, sleep
@@ -25,12 +26,16 @@ def idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
     if now_ns >= state.next_sweep_ns:
         state.next_sweep_ns = now_ns + NAP_NS_MAX // 2
         close_quiet_lanes(state, now_ns)
+    is_polling = state.limits.busy_poll and counters_of(state).requests > 0
+    wants_a_core = is_polling or state.short_naps >= _SHORT_NAPS_BEFORE_MOVE
     if not is_crowded(state, last_seat, doorbell.cpu):
         state.short_naps = 0
-    elif state.short_naps >= _SHORT_NAPS_BEFORE_MOVE and now_ns > state.next_move_ns:
+    elif wants_a_core and now_ns > state.next_move_ns:
         state.next_move_ns = now_ns + _MOVE_INTERVAL_NS
         step_aside(state, last_seat)
     if _spin(state, doorbell, last_seat, now_ns + SPIN_NS):
+        return
+    if is_polling and not is_crowded(state, last_seat, doorbell.cpu):
         return
     seat = _next_expected_seat(state, now_ns)
     if seat < 0:

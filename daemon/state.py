@@ -22,6 +22,7 @@ CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 class Limits(Struct):
     memory_bytes: int  # For all workers together.
     idle_ns: int  # A lane that is quiet for longer loses its requests.
+    busy_poll: bool  # A worker that has requests never sleeps, if it has a core to itself.
 
 
 @struct

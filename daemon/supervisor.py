@@ -74,7 +74,7 @@ class Supervisor:
             self._children.append(Exporter(segment, config.metrics_host, config.metrics_port))
         memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
         segment.control.header.memory_limit_bytes = memory_bytes
-        limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9))
+        limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
         self._keeper = keeper = CorpusKeeper(config, segment)
         loop = compile_loop()  # Before the forks, so that no worker ever compiles.
         if self._should_stop():

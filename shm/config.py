@@ -16,6 +16,7 @@ class DaemonConfig:
     name: str
     workers: int
     cpus: list[int] | None = None
+    busy_poll: bool = False
     group_id: int | None = None
     memory_limit_bytes: int | None = None  # None: follow the host's memory.
     corpus_bytes: int = DEFAULT_CORPUS_BYTES

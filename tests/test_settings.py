@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import time
 
 import click
 import pytest
@@ -11,7 +12,9 @@ import pytest
 from ngramd.cli.main import main
 from ngramd.cli.parameters import parse_cpus, parse_size
 from ngramd.daemon.host import default_memory_limit_bytes, default_workers
-from tests.processes import NGRAMD, ROOT, ngramd, segments
+from ngramd.shm import Client
+from ngramd.shm.segment import Segment
+from tests.processes import NGRAMD, ROOT, ngramd, segments, wait_until
 
 
 def test_every_option_has_a_variable():
@@ -114,3 +117,22 @@ def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(
             finally:
                 daemon.terminate()
     assert (len(status["workers"]), daemon.returncode) == (1, 0)
+
+
+def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name):
+    start_daemon(1, busy_poll=True)
+    block = Segment.attach(name).control.workers[0]
+    with Client.connect(name, None) as client:
+        request = client.open([1, 2, 3])
+        client.propose([request], [[]], 1)
+
+        def goes_round_with_no_nap():
+            client.propose([request], [[]], 1)
+            naps, beats = block.doorbell.nap, block.counters.heartbeat
+            time.sleep(0.05)
+            return block.doorbell.nap == naps and block.counters.heartbeat > beats + 20
+
+        if len(os.sched_getaffinity(0)) > 1:  # Or it must sleep, to let its client run.
+            wait_until(goes_round_with_no_nap)
+        client.finish(request)
+        wait_until(lambda: block.doorbell.nap & 1)

@@ -34,7 +34,7 @@ FIRST_VALUE: Final = KEY_WORDS + 3
 TOKENS_FOLLOW: Final = -1
 
 BUCKET_BYTES: Final = 64
-_RING_PERCENT: Final = 40  # The index takes the rest.
+_RING_PERCENT: Final = 33  # The index takes the rest.
 _HEADER_BYTES: Final = mmap.PAGESIZE
 
 
