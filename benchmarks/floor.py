@@ -64,7 +64,8 @@ def _pong(address: int, trips: int, sleeps: bool) -> None:
 
 def round_trips_us(trips: int, peer_sleeps: bool, pause_s: float) -> list[float]:
     """The median and the p99, between two cores. The caller spins for the answer."""
-    ping, pong = (compile_entry(side, int64, int64, boolean) for side in (_ping, _pong))
+    ping = compile_entry(_ping, int64, int64, boolean)
+    pong = compile_entry(_pong, int64, int64, boolean)
     table = _Table.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Table)))
     address, cpus = ctypes.addressof(table), sorted(os.sched_getaffinity(0))
     if (pid := os.fork()) == 0:

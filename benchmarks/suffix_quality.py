@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Final
@@ -101,13 +102,13 @@ def rate_after_restart(requests: Requests, is_warm: bool) -> float:
 
 def print_sharing(workloads: Workloads) -> None:
     print_heading("", *workloads, "mean")
-    for title, measure, setting in (
-        ("four engines, four daemons", rate_of_engines, ENGINES),
-        ("four engines, one daemon", rate_of_engines, 1),
-        ("after a cold restart", rate_after_restart, False),
-        ("after a warm restart", rate_after_restart, True),
+    for title, measure in (
+        ("four engines, four daemons", partial(rate_of_engines, daemons=ENGINES)),
+        ("four engines, one daemon", partial(rate_of_engines, daemons=1)),
+        ("after a cold restart", partial(rate_after_restart, is_warm=False)),
+        ("after a warm restart", partial(rate_after_restart, is_warm=True)),
     ):
-        rates = [measure(trace, setting) for trace in workloads.values()]  # type: ignore[operator]
+        rates = [measure(trace) for trace in workloads.values()]
         print_row(title, *(f"{rate:.3f}" for rate in (*rates, geometric_mean(rates))))
 
 
