@@ -7,6 +7,7 @@ from typing import Any, Final
 import click
 
 _ITEMS_A_REDRAW: Final = 64
+_BAR_CHARS: Final = 14  # With its label it must fit a line, or each redraw leaves one behind.
 
 
 def printable(message: str) -> str:
@@ -27,6 +28,7 @@ def progress_bar(label: str, length: int | None = None, items: Iterable[Any] | N
         length,
         printable(label),
         file=sys.stderr,
+        width=_BAR_CHARS,
         show_pos=length is None,
         update_min_steps=1 if length else _ITEMS_A_REDRAW,
     )

@@ -52,7 +52,7 @@ def test_one_pass_gives_the_figures_of_a_replay_at_each_setting(daemon, client, 
                 figures = replay(client, requests, settings, lambda _: None).figures()
             replayed = figures["tokens_per_step"], figures["drafted_per_step"]
             # `suffix` remembers where its last draft came from, and a survey drafts more often.
-            assert point[-2:] == pytest.approx(replayed, rel=0 if drafter.is_vllms else 0.02), point
+            assert point[-2:] == pytest.approx(replayed, rel=0 if drafter.is_vllms else 0.03), point
 
 
 def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():

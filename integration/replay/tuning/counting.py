@@ -5,7 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-@numba.njit  # type: ignore[untyped-decorator]
+# With its types given it compiles on import, and not inside the first progress bar.
+@numba.njit("(i4[::1], i4[:, ::1], f4[:, ::1], f8[::1], i8[:, ::1], i8[:, ::1])")  # type: ignore[untyped-decorator]
 def count_steps(
     response: NDArray[np.int32],
     drafts: NDArray[np.int32],  # [position, k_max]: the draft that follows that token.
