@@ -72,7 +72,7 @@ class Child(abc.ABC):
             raise DaemonError(f"{self.title} cannot boot: {cause}")
 
 
-def fork_child(title: str, run: Callable[[], None]) -> int:
+def fork_child(title: str, run: Callable[[], object]) -> int:
     """Return the pid of a process that dies with this one. It exits with 0 if `run` returns."""
     supervisor_pid = os.getpid()
     if pid := os.fork():

@@ -6,7 +6,7 @@ from ngramd.daemon.ngram.drafter import wants_indexing
 from ngramd.daemon.ngram.index import extend_index, may_need_table
 from ngramd.daemon.requests import counters_of, spare_bytes, suffix_of
 from ngramd.daemon.state import ServedRequest, WorkerState
-from ngramd.daemon.suffix.counting import BATCH_LEN
+from ngramd.daemon.suffix.counting import SLICE_LEN
 from ngramd.daemon.suffix.indexing import (
     extend_table,
     index_bytes,
@@ -18,7 +18,6 @@ from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, struct_at, words
 
-SLICE_LEN: Final = 64  # Tokens indexed between two looks at the lanes: about a microsecond.
 _CATCH_UP_LEN_MAX: Final = 256  # So many are indexed within a step, for the `suffix` drafter.
 # Indexes stop at this much of the limit: without one a draft is slow, without a history empty.
 _INDEX_PERCENT_MAX: Final = 75
@@ -71,8 +70,8 @@ def _has_work(request: ServedRequest) -> bool:
     if request.is_scan_only:
         return False
     if request.suffix:
-        # Only whole batches, so that a draft does not depend on how its prompt's chunks came.
-        return request.history.length - suffix_of(request).index.length >= BATCH_LEN
+        # Only whole slices, so that a draft does not depend on how its prompt's chunks came.
+        return request.history.length - suffix_of(request).index.length >= SLICE_LEN
     return wants_indexing(request.index, request.history.length)
 
 
@@ -105,7 +104,7 @@ def _index_suffix(state: WorkerState, request: ServedRequest) -> bool:
         if not replace_table(index, planned_len, size_bytes + _spare_index_bytes(state)):
             return False
         counters_of(state).memory_bytes += index_bytes(index) - size_bytes
-    extend_table(index, state.workspace.batch, words(history.span), history.length)
+    extend_table(index, state.workspace.tally, words(history.span), history.length)
     return True
 
 

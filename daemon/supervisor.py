@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Final
 
-from ngramd.daemon.child import Child
+from ngramd.daemon.child import Child, fork_child
 from ngramd.daemon.corpus.keeper import CorpusKeeper
 from ngramd.daemon.host import default_memory_limit_bytes
 from ngramd.daemon.janitor import start_janitor
@@ -18,6 +18,7 @@ from ngramd.daemon.probe import Probe
 from ngramd.daemon.state import Limits
 from ngramd.daemon.worker import Worker
 from ngramd.shm import mailbox
+from ngramd.shm.client.entries import compile_entries
 from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
@@ -76,7 +77,7 @@ class Supervisor:
         segment.control.header.memory_limit_bytes = memory_bytes
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
         self._keeper = keeper = CorpusKeeper(config, segment)
-        loop = compile_loop()  # Before the forks, so that no worker ever compiles.
+        loop = _compile()  # Before the forks, so that no worker ever compiles.
         if self._should_stop():
             return []
         self._workers = [
@@ -84,7 +85,6 @@ class Supervisor:
         ]
         self._children += self._workers
         self._keep_children_running()
-        # The probe also leaves the client's code in the cache, for the engines to load.
         with contextlib.closing(Probe(config.name)) as probe:
             deadline = time.monotonic() + BOOT_TIMEOUT_S
             while not probe.try_round_trip() and not self._should_stop():
@@ -155,6 +155,18 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             os.close(write_fd)
             os.close(self._wakeup_fd)
+
+
+def _compile() -> Callable[[int], None]:
+    """Return the worker loop. Meanwhile, another process puts the client's code in the cache."""
+    helper_pid = 0
+    with contextlib.suppress(OSError):  # The probe compiles whatever the cache lacks.
+        helper_pid = fork_child("compiling the client", compile_entries)
+    try:
+        return compile_loop()
+    finally:
+        if helper_pid:
+            os.waitpid(helper_pid, 0)
 
 
 def _pin(cpus: list[int] | None) -> None:

@@ -1,6 +1,6 @@
-"""Compare 16 tokens at a time. Bit i of a mask is for the i-th token of a block.
+"""Compare 16 tokens at a time. Bit i of a mask is for the i-th token of a vector.
 
-A block may overhang its history by up to the guard words of a `TokenBuffer`. Callers discard the
+A vector may overhang its history by up to the guard words of a `TokenBuffer`. Callers discard the
 bits of what lies outside.
 """
 
@@ -15,10 +15,10 @@ from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.memory import Int32Array, word_address
 from ngramd.shm.token_buffer import GUARD_WORDS
 
-BLOCK_LEN: Final = GUARD_WORDS
-_FULL_MASK: Final = (1 << BLOCK_LEN) - 1
+VECTOR_LEN: Final = GUARD_WORDS
+_FULL_MASK: Final = (1 << VECTOR_LEN) - 1
 INT32: Final = ir.IntType(32)
-_BLOCK: Final = ir.VectorType(INT32, BLOCK_LEN)
+_VECTOR: Final = ir.VectorType(INT32, VECTOR_LEN)
 
 
 def load_vector(builder: Any, address: Any, vector_type: Any) -> Any:
@@ -47,33 +47,35 @@ def call_llvm(
     return builder.call(function, operands, fastmath=fastmath)
 
 
-def _load_block(builder: Any, address: Any, stride_bytes: Any) -> Any:
-    wide_type = ir.VectorType(ir.IntType(8 * stride_bytes.literal_value), BLOCK_LEN)
-    block = load_vector(builder, address, wide_type)
-    return block if wide_type == _BLOCK else builder.trunc(block, _BLOCK)
+def _load_tokens(builder: Any, address: Any, stride_bytes: Any) -> Any:
+    wide_type = ir.VectorType(ir.IntType(8 * stride_bytes.literal_value), VECTOR_LEN)
+    vector = load_vector(builder, address, wide_type)
+    return vector if wide_type == _VECTOR else builder.trunc(vector, _VECTOR)
 
 
 @primitive
 def mask_of_token(_typer: Any, _address: Any, stride_bytes: Any, _token: Any) -> Any:
-    """Where a block holds `token`. With a stride of 8, tokens are the low halves of int64s."""
+    """Where a vector holds `token`. With a stride of 8, tokens are the low halves of int64s."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         address, _, token = arguments
-        block = _load_block(builder, address, stride_bytes)
-        return as_mask(builder, builder.icmp_signed("==", block, splat(builder, token, BLOCK_LEN)))
+        vector = _load_tokens(builder, address, stride_bytes)
+        return as_mask(
+            builder, builder.icmp_signed("==", vector, splat(builder, token, VECTOR_LEN))
+        )
 
     return types.int64(types.int64, stride_bytes, types.int32), emit
 
 
 @primitive
 def mask_of_agreement(_typer: Any, _address: Any, stride_bytes: Any, _other_address: Any) -> Any:
-    """Where a block equals another, which is of plain int32s."""
+    """Where a vector equals another, which is of plain int32s."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         address, _, other_address = arguments
-        block = _load_block(builder, address, stride_bytes)
-        other = load_vector(builder, other_address, _BLOCK)
-        return as_mask(builder, builder.icmp_signed("==", block, other))
+        vector = _load_tokens(builder, address, stride_bytes)
+        other = load_vector(builder, other_address, _VECTOR)
+        return as_mask(builder, builder.icmp_signed("==", vector, other))
 
     return types.int64(types.int64, stride_bytes, types.int64), emit
 
@@ -104,8 +106,8 @@ def highest_bit(mask: int) -> int:
 
 @kernel
 def agreeing_tail(agreement: int) -> int:
-    """How many tokens at a block's end all agree."""
-    return BLOCK_LEN - 1 - highest_bit(agreement ^ _FULL_MASK)
+    """How many tokens at a vector's end all agree."""
+    return VECTOR_LEN - 1 - highest_bit(agreement ^ _FULL_MASK)
 
 
 @kernel
@@ -114,10 +116,10 @@ def match_len(tokens: Int32Array, earlier_end: int, end: int, len_max: int) -> i
     limit = min(len_max, earlier_end)
     matched = 0
     while matched < limit:
-        earlier = word_address(tokens, earlier_end - matched - BLOCK_LEN)
-        later = word_address(tokens, end - matched - BLOCK_LEN)
+        earlier = word_address(tokens, earlier_end - matched - VECTOR_LEN)
+        later = word_address(tokens, end - matched - VECTOR_LEN)
         agreement = mask_of_agreement(earlier, WORD_BYTES, later)
         if agreement != _FULL_MASK:
             return min(limit, matched + agreeing_tail(agreement))
-        matched += BLOCK_LEN
+        matched += VECTOR_LEN
     return limit

@@ -8,7 +8,7 @@ REQUESTS_MAX: Final = 16_384  # Open at once, for each client.
 HISTORY_LEN_MAX: Final = (1 << 22) - 1  # The index packs a position into 22 bits.
 LOOKUP_LEN_MAX: Final = 1024  # The index packs an n-gram's length into the other 10.
 DRAFT_LEN_MAX: Final = 256  # One draft must fit the smallest ring.
-CORPUS_BYTES_MAX: Final = 32 << 30  # Its index keeps 31 bits of a position.
+CORPUS_BYTES_MAX: Final = 8 << 30  # A larger one could not be saved within a stop's time.
 DEADLINE_MS_MAX: Final = 3_600_000
 DEFAULT_DEADLINE_MS: Final = 10.0
 

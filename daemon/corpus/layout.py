@@ -12,6 +12,7 @@ The values of a response, block after block, are: the length of its namespace's 
 name, TOKENS_FOLLOW, and its tokens.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -80,6 +81,8 @@ class CorpusMemory:
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
         self.memory.madvise(mmap.MADV_DONTDUMP)
+        with contextlib.suppress(OSError):  # Look-ups are bound by misses in the TLB.
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.header = CorpusHeader.from_buffer(self.memory)
         self.header.blocks_taken = self.block_count
         self.ring_offset = _HEADER_BYTES

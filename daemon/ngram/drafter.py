@@ -4,7 +4,7 @@ from typing import Final
 
 from ngramd.daemon.ngram.index import Index, look_up
 from ngramd.daemon.ngram.scan import scan_for_earliest, scan_for_latest
-from ngramd.daemon.vectors import BLOCK_LEN
+from ngramd.daemon.vectors import VECTOR_LEN
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, prefetch, word_address
 
@@ -31,7 +31,7 @@ def find_continuation(index: Index, tokens: Int32Array, length: int) -> int:
 @kernel
 def prefetch_tail(tokens: Int32Array, length: int) -> None:
     """Start loading the end of the history, which every draft reads."""
-    for position in range(length - UNINDEXED_LEN_MAX - BLOCK_LEN, length + BLOCK_LEN, BLOCK_LEN):
+    for position in range(length - UNINDEXED_LEN_MAX - VECTOR_LEN, length + VECTOR_LEN, VECTOR_LEN):
         prefetch(word_address(tokens, position))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ngramd.daemon.arithmetic import scale_hash
 from ngramd.daemon.ngram.hashing import extend_hash, hash_root, oldest_weight, roll_root
-from ngramd.daemon.vectors import BLOCK_LEN, match_len
+from ngramd.daemon.vectors import VECTOR_LEN, match_len
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
 from ngramd.shm.native.compiler import kernel
@@ -82,7 +82,7 @@ def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
         gram_hash = hash_root(tokens, end, index.len_min)
         found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
         if found:
-            for position in (found - BLOCK_LEN, found, found + BLOCK_LEN - 1):
+            for position in (found - VECTOR_LEN, found, found + VECTOR_LEN - 1):
                 prefetch(word_address(tokens, position))
 
 

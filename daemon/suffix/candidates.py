@@ -9,7 +9,7 @@ from ngramd.daemon.suffix.evidence import Evidence, Situation
 from ngramd.daemon.suffix.sources import SOURCES
 from ngramd.daemon.suffix.table import token_tag
 from ngramd.daemon.suffix.trail import Copy, set_copy
-from ngramd.daemon.vectors import BLOCK_LEN, lowest_bit, mask_of_token
+from ngramd.daemon.vectors import VECTOR_LEN, lowest_bit, mask_of_token
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, clear
@@ -38,7 +38,7 @@ class Candidate(Struct):
 
 @struct
 class Candidates(Struct):
-    tags: Annotated[list[Int32], BLOCK_LEN]
+    tags: Annotated[list[Int32], VECTOR_LEN]
     situation: Situation
     longest_contexts: Annotated[list[int], SOURCES]  # That each table has seen, in tokens.
     count: int

@@ -5,7 +5,7 @@ from typing import Final
 from ngramd.daemon.arithmetic import LOW_32_BITS
 from ngramd.daemon.corpus.blocks import Namespace, refresh, resume_response, write_value
 from ngramd.daemon.corpus.layout import BLOCK_SHIFT, BUCKET_BYTES, CorpusView
-from ngramd.daemon.suffix.counting import BATCH_LEN, Batch, count_batch, count_response_start
+from ngramd.daemon.suffix.counting import SLICE_LEN, Tally, count_response_start, count_slice
 from ngramd.daemon.suffix.sources import CORPUS, Sources
 from ngramd.daemon.suffix.state import HistoryIndex, SuffixRequest
 from ngramd.daemon.suffix.table import Table, salt_table
@@ -58,7 +58,7 @@ def drop_table(index: HistoryIndex) -> None:
 
 
 @kernel
-def extend_table(index: HistoryIndex, batch: Batch, tokens: Int32Array, length: int) -> None:
+def extend_table(index: HistoryIndex, tally: Tally, tokens: Int32Array, length: int) -> None:
     """Do a few microseconds' work towards having all `length` tokens counted."""
     table = index.table
     if index.buckets_cleared < table.bucket_count:
@@ -66,11 +66,11 @@ def extend_table(index: HistoryIndex, batch: Batch, tokens: Int32Array, length: 
         clear(table.buckets + index.buckets_cleared * BUCKET_BYTES, count * BUCKET_BYTES)
         index.buckets_cleared += count
         return
-    start, count = index.length, min(length - index.length, BATCH_LEN)
+    start, count = index.length, min(length - index.length, SLICE_LEN)
     for offset in range(count):
-        batch.positions[offset] = start + offset
+        tally.positions[offset] = start + offset
     table.end = start + count
-    count_batch(table, batch, tokens, start, count, start)
+    count_slice(table, tally, tokens, start, count, start)
     index.length += count
 
 
@@ -87,7 +87,7 @@ def aim_at_corpus(table: Table, corpus: CorpusView, namespace: Namespace) -> Non
 @kernel
 def store_tokens(
     sources: Sources,
-    batch: Batch,
+    tally: Tally,
     request: SuffixRequest,
     tokens: Int32Array,
     start: int,
@@ -96,13 +96,13 @@ def store_tokens(
     """Add these tokens to the request's response, whose earlier ones lie just before them."""
     corpus, table = sources.corpus, sources.tables[CORPUS]
     namespace, response = request.namespace, request.response
-    for first in range(start, stop, BATCH_LEN):
-        count = min(stop - first, BATCH_LEN)
+    for first in range(start, stop, SLICE_LEN):
+        count = min(stop - first, SLICE_LEN)
         resume_response(corpus, namespace, response)
         for offset in range(count):
             write_value(corpus, namespace, response, tokens[first + offset])
-            batch.positions[offset] = response.last_position
+            tally.positions[offset] = response.last_position
         aim_at_corpus(table, corpus, namespace)
-        count_batch(table, batch, tokens, first, count, response.length)
-        count_response_start(table, batch, count, response.length)
+        count_slice(table, tally, tokens, first, count, response.length)
+        count_response_start(table, tally, count, response.length)
         response.length += count

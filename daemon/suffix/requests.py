@@ -42,7 +42,7 @@ def store_response(space: Workspace, request: SuffixRequest, history: TokenBuffe
     if request.namespace.size == 0 or start >= stop:
         return 0
     sources, tokens = space.sources, words(history.span)
-    store_tokens(sources, space.batch, request, tokens, start, stop)
+    store_tokens(sources, space.tally, request, tokens, start, stop)
     request.stored_len = stop
     return stop - start
 

@@ -12,9 +12,9 @@ from ngramd.daemon.corpus.layout import (
     CorpusView,
 )
 from ngramd.daemon.suffix.table import Table
-from ngramd.daemon.suffix.window import MATCH_LEN_MAX, Window, block_before
+from ngramd.daemon.suffix.window import MATCH_LEN_MAX, Window, vector_before
 from ngramd.daemon.vectors import (
-    BLOCK_LEN,
+    VECTOR_LEN,
     agreeing_tail,
     count_bits,
     mask_of_agreement,
@@ -61,10 +61,10 @@ def prefetch_around(sources: Sources, source: int, position: int) -> None:
     """Start loading what `token_at` and `compare_context` will read."""
     if source == HISTORY:
         prefetch(word_address(words(sources.history), position))
-        prefetch(word_address(words(sources.history), position - BLOCK_LEN))
+        prefetch(word_address(words(sources.history), position - VECTOR_LEN))
     else:
         prefetch(cell_address(sources.corpus, position & ~CELL_MASK))
-        for back in range(0, BLOCK_LEN + 1, BLOCK_LEN // 2):
+        for back in range(0, VECTOR_LEN + 1, VECTOR_LEN // 2):
             prefetch(cell_address(sources.corpus, position) - back * CELL_BYTES)
 
 
@@ -83,11 +83,15 @@ def compare_context(
             if previous == 0:
                 return matched, 0
             position = (previous + 1) << BLOCK_SHIFT
-        agreement, length = _compare_block(sources, source, position, block_before(window, matched))
+        agreement, length = _compare_vector(
+            sources, source, position, vector_before(window, matched)
+        )
         tail = min(agreeing_tail(agreement), length)
         matched += tail
         if tail < length or length == 0 or matched >= MATCH_LEN_MAX:
-            return min(matched, MATCH_LEN_MAX), count_bits(agreement >> (BLOCK_LEN - length)) - tail
+            return min(matched, MATCH_LEN_MAX), count_bits(
+                agreement >> (VECTOR_LEN - length)
+            ) - tail
         position -= length
 
 
@@ -95,10 +99,10 @@ def compare_context(
 def find_token(sources: Sources, source: int, position: int, token: int) -> tuple[int, int]:
     """A mask of where `token` lies in the next few positions, and how many those are."""
     if source == HISTORY:
-        length = min(BLOCK_LEN, sources.history_len - position)
+        length = min(VECTOR_LEN, sources.history_len - position)
         mask = token_mask(words(sources.history), position, token) if length > 0 else 0
     elif holds(sources.corpus, position >> BLOCK_SHIFT):
-        length = min(BLOCK_LEN, BLOCK_CELLS - (position & CELL_MASK))
+        length = min(VECTOR_LEN, BLOCK_CELLS - (position & CELL_MASK))
         mask = mask_of_token(cell_address(sources.corpus, position), CELL_BYTES, token)
     else:
         mask = length = 0
@@ -106,12 +110,12 @@ def find_token(sources: Sources, source: int, position: int, token: int) -> tupl
 
 
 @kernel
-def _compare_block(sources: Sources, source: int, end: int, other: int) -> tuple[int, int]:
-    """The agreement of the block before `end`, and how much of that block is the text's."""
+def _compare_vector(sources: Sources, source: int, end: int, other: int) -> tuple[int, int]:
+    """The agreement of the vector before `end`, and how much of that vector is the text's."""
     if source == HISTORY:
-        address = word_address(words(sources.history), end - BLOCK_LEN)
-        return mask_of_agreement(address, WORD_BYTES, other), min(end, BLOCK_LEN)
+        address = word_address(words(sources.history), end - VECTOR_LEN)
+        return mask_of_agreement(address, WORD_BYTES, other), min(end, VECTOR_LEN)
     last = end - 1
     length = (last & CELL_MASK) + 1 - FIRST_VALUE
-    address = cell_address(sources.corpus, last) - (BLOCK_LEN - 1) * CELL_BYTES
-    return mask_of_agreement(address, CELL_BYTES, other), min(length, BLOCK_LEN)
+    address = cell_address(sources.corpus, last) - (VECTOR_LEN - 1) * CELL_BYTES
+    return mask_of_agreement(address, CELL_BYTES, other), min(length, VECTOR_LEN)

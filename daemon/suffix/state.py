@@ -5,7 +5,7 @@ from typing import Annotated
 from ngramd.daemon.corpus.blocks import Namespace, Response
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.suffix.candidates import Candidates
-from ngramd.daemon.suffix.counting import Batch
+from ngramd.daemon.suffix.counting import Tally
 from ngramd.daemon.suffix.scorer import Scorer, load_weights
 from ngramd.daemon.suffix.sources import Sources
 from ngramd.daemon.suffix.table import Bucket, Table
@@ -45,7 +45,7 @@ class Workspace(Struct):
     empty_bucket: Bucket  # Stands in for a table that is not ready.
     candidates: Candidates
     window: Window
-    batch: Batch
+    tally: Tally
     sources: Sources
     trail: Trail  # The request's, moved along the draft.
     prompt_len: int

@@ -5,7 +5,7 @@ from typing import Annotated, Final
 import numpy as np
 
 from ngramd.daemon.arithmetic import MULTIPLIER, add_multiply
-from ngramd.daemon.vectors import BLOCK_LEN
+from ngramd.daemon.vectors import VECTOR_LEN
 from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MIN
 from ngramd.shm.native.compiler import kernel
@@ -24,7 +24,7 @@ AFTER_NEW_TOKEN_HASH: Final = MULTIPLIER >> 2
 GAPPED_LEN: Final = 3
 CONTEXT_LEN_MAX: Final = 6
 MATCH_LEN_MAX: Final = 48
-LEAD_LEN: Final = MATCH_LEN_MAX + BLOCK_LEN  # What a window holds before any push.
+LEAD_LEN: Final = MATCH_LEN_MAX + VECTOR_LEN  # What a window holds before any push.
 PUSHES_MAX: Final = DRAFT_LEN_MAX
 
 _LENS: Final = np.array(LEVEL_LENS)
@@ -89,9 +89,9 @@ def start_hash(window: Window, end: int, length: int) -> int:
 
 
 @kernel
-def block_before(window: Window, distance: int) -> int:
-    """The address of the block of tokens that ends `distance` before the window's end."""
-    return int(address_of(window.tokens) + (window.end - distance - BLOCK_LEN) * WORD_BYTES)
+def vector_before(window: Window, distance: int) -> int:
+    """The address of the vector of tokens that ends `distance` before the window's end."""
+    return int(address_of(window.tokens) + (window.end - distance - VECTOR_LEN) * WORD_BYTES)
 
 
 @kernel

@@ -99,7 +99,7 @@ def _decode(
         if needs_table(request.index, history.length):
             replace_table(request.index, history.length, 1 << 40)
         while request.index.length < history.length:
-            extend_table(request.index, space.batch, words(history.span), history.length)
+            extend_table(request.index, space.tally, words(history.span), history.length)
         begin_draft(space, request, history)
         accepted, running = 0, 1.0
         for right in text[history.length : history.length + K]:
