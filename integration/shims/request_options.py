@@ -19,8 +19,8 @@ from ngramd.integration.shims.tracker import logger
 from ngramd.shm import DraftOptions
 
 _PREFIX: Final = "ngramd"
-NAMESPACE: Final = f"{_PREFIX}_namespace"
-PREDICTION: Final = f"{_PREFIX}_prediction"
+_NAMESPACE_KEY: Final = f"{_PREFIX}_namespace"
+_PREDICTION_KEY: Final = f"{_PREFIX}_prediction"
 PREDICTION_CHARACTERS_MAX: Final = 65_536  # The whole engine waits while text is tokenized.
 
 
@@ -35,13 +35,9 @@ class RequestOptions:
         self._engine_namespace = options.namespace or ""
         self._prediction_len_max: int = model_config.max_model_len
         # Now, since to load it for a request would stall all the others.
-        self._tokenizer = _load_tokenizer(model_config)
+        self._tokenizer, vocabulary = _load_tokenizer(model_config)
         self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
-        self._scope = scope_suffix(
-            {model_config.tokenizer: vocab_size}
-            if self._tokenizer is None
-            else self._tokenizer.get_vocab()
-        )
+        self._scope = scope_suffix(vocabulary or {model_config.tokenizer: vocab_size})
         if options.namespace:
             namespace = options.namespace + self._scope
             self._default = dataclasses.replace(self._unshared, namespace=namespace)
@@ -62,21 +58,23 @@ class RequestOptions:
         if not given:
             return self._default
         for key in given:
-            if key not in (NAMESPACE, PREDICTION):
-                raise ValueError(f"{reprlib.repr(key)} is neither {NAMESPACE} nor {PREDICTION}")
+            if key not in (_NAMESPACE_KEY, _PREDICTION_KEY):
+                raise ValueError(
+                    f"{reprlib.repr(key)} is neither {_NAMESPACE_KEY} nor {_PREDICTION_KEY}"
+                )
         if self._default.drafter != "suffix":
             raise ValueError(f"{given[0]} needs the suffix drafter, and the engine uses ngram")
         namespace = self._default.namespace
-        if NAMESPACE in extra_args:
-            namespace = self._nest(extra_args[NAMESPACE])
-        prediction = self._read_prediction(extra_args.get(PREDICTION))
+        if _NAMESPACE_KEY in extra_args:
+            namespace = self._nest(extra_args[_NAMESPACE_KEY])
+        prediction = self._read_prediction(extra_args.get(_PREDICTION_KEY))
         return dataclasses.replace(self._unshared, namespace=namespace, prediction=prediction)
 
     def _nest(self, given: Any) -> str | None:
         """Always under the engine's, so that no caller can name what an operator has named."""
         if given is None or given == "":
             return None
-        check_namespace_part(given, NAMESPACE)
+        check_namespace_part(given, _NAMESPACE_KEY)
         return f"{self._engine_namespace}{NESTING}{given}{self._scope}"
 
     def _read_prediction(self, given: Any) -> Any:
@@ -85,26 +83,31 @@ class RequestOptions:
         if given is None:
             return ()
         if not isinstance(given, list | tuple):
-            raise TypeError(f"{PREDICTION} must be text or token ids, not {type(given).__name__}")
+            raise TypeError(
+                f"{_PREDICTION_KEY} must be text or token ids, not {type(given).__name__}"
+            )
         try:
             return np.asarray(array.array("i", given[: self._prediction_len_max]))
         except (TypeError, OverflowError):
-            raise ValueError(f"{PREDICTION} holds something that is not a token id") from None
+            raise ValueError(f"{_PREDICTION_KEY} holds something that is not a token id") from None
 
     def _encode_once(self, text: str) -> Any:
         if self._tokenizer is None:
-            raise ValueError(f"this engine has no tokenizer, so {PREDICTION} must be token ids")
+            raise ValueError(
+                f"this engine has no tokenizer, so {_PREDICTION_KEY} must be token ids"
+            )
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _load_tokenizer(model_config: Any) -> Any:
-    """None under `--skip-tokenizer-init`, or if its files are not on this host."""
+def _load_tokenizer(model_config: Any) -> tuple[Any, Mapping[str, int] | None]:
+    """With its vocabulary. None under `--skip-tokenizer-init`, or if it is not on this host."""
     if model_config.skip_tokenizer_init:
-        return None
+        return None, None
     try:
         from vllm.tokenizers import cached_tokenizer_from_config
 
-        return cached_tokenizer_from_config(model_config)
+        tokenizer = cached_tokenizer_from_config(model_config)
+        return tokenizer, tokenizer.get_vocab()
     except Exception as error:
         logger.warning("ngramd goes on without the tokenizer: %s", error)
-        return None
+        return None, None

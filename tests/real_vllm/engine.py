@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from ngramd.shm.control import read_status
 
@@ -119,6 +120,18 @@ def the_tenants_prompt_in_the_engines_namespace(llm):
 
 def with_bad_values(llm):
     return novel(llm, 0, ngramd_namespace=[7], ngramd_prediction=["x"])
+
+
+def warm_up(llm):
+    """V2's own, which an eager engine leaves out. Its sampling is too much for the interpreter."""
+    from vllm import SamplingParams
+    from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+    with mock.patch.object(SamplingParams, "for_sampler_warmup", return_value=greedy(8)):
+        llm.collective_rpc(
+            lambda rank: warmup_kernels(rank.model_runner, rank.execute_model, rank.sample_tokens)
+        )
+    return []
 
 
 def read_counters(llm):

@@ -1,5 +1,6 @@
 """The default drafter in two real engines: `vllm serve`, and then one more on its daemon."""
 
+import itertools
 import json
 import re
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.tokenizer import Tokenizer
 from tests.processes import segments, wait_until
 from tests.real_vllm import rig
+from tests.real_vllm.conftest import K
 from tests.real_vllm.engine import NOVEL_PROMPTS, NOVEL_TOKENS, PROMPTS
 from tests.real_vllm.server import printed_flags, serving
 
@@ -56,7 +58,7 @@ def runs(version, run_engine, daemon, tmp_path_factory):
             ask, NOVEL_PROMPTS[0], ngramd_namespace="", ngramd_prediction=novel.text
         )
         name = re.search(r"ngramd (?:started|attached).* daemon '(.*)'", log.read_text())[1]
-        workloads = KEPT_APART + SHARED + GREEDY
+        workloads = KEPT_APART + SHARED + GREEDY + (("warm_up",) if rig.is_v2(version) else ())
         second = run_engine(version, "ngramd", 1, workloads, name=name, namespace="team")
     wait_until(lambda: segments() <= before)
     return SimpleNamespace(
@@ -96,6 +98,15 @@ def test_a_response_of_one_engine_is_drafted_in_a_second(runs, workload):
 def test_but_not_across_namespaces(runs, workload):
     assert runs.second[workload]["outputs"] in [runs.second[same]["outputs"] for same in SHARED]
     assert runs.second[workload]["counts"]["accepted"] <= FEW
+
+
+def test_whole_responses_are_stored_and_neither_prompts_nor_the_warm_up(runs):
+    """The last step of a request can accept tokens past its end."""
+    results = [result for workload, result in runs.second.items() if workload != "version"]
+    for before, result in itertools.pairwise(results):
+        stored = result["status"]["stored_tokens"] - before["status"]["stored_tokens"]
+        outputs = result["outputs"]
+        assert 0 <= stored - sum(map(len, outputs)) <= K * len(outputs)
 
 
 def test_the_namespace_has_the_scope_that_corpus_import_gives_it(runs):
