@@ -69,12 +69,16 @@ def test_ranks_with_schedulers_of_their_own_all_get_the_drafts(run_engine):
         assert_same_drafts(rank, run_engine(V1, "ngram"), SHORT)
 
 
-@pytest.mark.parametrize(("version", "sibling"), [("0.33.0", V1), ("0.34.0", V2)])
-def test_the_releases_on_either_side_of_the_change_follow_a_changing_k(
-    run_engine, version, sibling
-):
-    """One engine checks both things, and its generation's other release is the yardstick."""
+@pytest.mark.parametrize(("version", "yardstick"), [(V1, V1), ("0.34.0", V2)])
+def test_a_k_that_changes_from_step_to_step_is_followed(run_engine, version, yardstick):
+    """To spare an engine, this is also the test of the first release with the V2 hook."""
     ours = run_engine(version, "ngramd", 1, SHORT, dynamic_k=True)
-    assert_same_drafts(ours, run_engine(sibling, "ngram", 1, SHORT, dynamic_k=True), SHORT)
-    assert ours["crowded"]["counts"] != run_engine(sibling, "ngram")["crowded"]["counts"]
+    assert_same_drafts(ours, run_engine(yardstick, "ngram", 1, SHORT, dynamic_k=True), SHORT)
+    assert ours["crowded"]["counts"] != run_engine(yardstick, "ngram")["crowded"]["counts"]
+    assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0
+
+
+def test_the_last_release_with_the_v1_hook_works_too(run_engine):
+    ours = run_engine("0.33.0", "ngramd", 1, SHORT)
+    assert_same_drafts(ours, run_engine(V1, "ngram"), SHORT)
     assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0
