@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ngramd.cli.log_options import log_options, read_log
+from ngramd.cli.log_options import log_options, read_log, scope_to_log
 from ngramd.cli.parameters import json_option, name_option, parse_namespace, parsed_by
 from ngramd.cli.reports import format_namespaces
 from ngramd.cli.terminal import note, progress_bar
-from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR, scope_namespace
+from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR
 from ngramd.shm.control import read_status
 from ngramd.shm.corpus_control import export_corpus, forget_namespace, list_namespaces
 
@@ -128,14 +128,8 @@ def _import_snapshots(name: str, paths: Sequence[Path]) -> None:
 
 def _import_log(name: str, log: "Log", namespace: str, unscoped: bool) -> None:
     with read_log(log) as spool:
-        if log.tokenizer.is_known and not unscoped:
-            namespace = scope_namespace(namespace, log.tokenizer.vocabulary())
-            try:
-                parse_namespace(namespace)
-            except ValueError as error:
-                raise click.UsageError(f"with its tokenizer's digest, {error}") from None
-        elif not unscoped:
-            note("the log has only token ids: give --tokenizer if vLLM is to draft from it")
+        if not unscoped:
+            namespace = scope_to_log(namespace, log)
         _store(name, ((namespace, request.response) for request in spool), f"into {namespace!r}")
 
 

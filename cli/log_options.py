@@ -12,6 +12,7 @@ import click
 
 from ngramd.cli.parameters import parse_namespace, parsed_by
 from ngramd.cli.terminal import note, progress_bar
+from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.errors import BadRecordError, ReplayError
 from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 
@@ -128,8 +129,6 @@ def read_log(log: "Log") -> Iterator["Spool"]:
 
 def scope_to_log(namespace: str, log: "Log") -> str:
     """The name that vLLM would use. Call it once the log is read, and its tokenizer known."""
-    from ngramd.integration.namespaces import scope_namespace
-
     if not log.tokenizer.is_known:
         note("the log has only token ids: give --tokenizer to share the namespace with vLLM")
         return namespace
