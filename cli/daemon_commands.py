@@ -30,7 +30,6 @@ from ngramd.shm.config import (
     DaemonConfig,
 )
 from ngramd.shm.control import find_problems, read_status, stop_daemon
-from ngramd.shm.launch import launch
 
 
 @click.command()
@@ -106,11 +105,14 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}")
         notify_ready()
 
+    # Imported late: the other commands need neither numpy nor numba.
     if detach:
+        from ngramd.shm.launch import launch
+
         log = log_file or subprocess.DEVNULL
         announce(launch(config, log, on_warning=lambda text: note(f"Warning: {text}")).pid)
         return
-    from ngramd.daemon.supervisor import Supervisor, log_to  # The other commands need no numba.
+    from ngramd.daemon.supervisor import Supervisor, log_to
 
     log_to(log_file, config.name)
     Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))

@@ -1,20 +1,35 @@
 """The `ngramd` command group."""
 
-from typing import Any
+import pkgutil
+from typing import Any, Final
 
 import click
 
-from ngramd.cli.corpus_commands import corpus
-from ngramd.cli.daemon_commands import start, status, stop
-from ngramd.cli.replay_commands import demo, replay
 from ngramd.cli.terminal import printable
-from ngramd.cli.tune_command import tune
-from ngramd.cli.vllm_commands import vllm_config
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.shm import DaemonError
 
+# Each is imported when it is used, so that `ngramd status` waits for none of the others.
+_COMMANDS: Final = {
+    "start": "daemon_commands:start",
+    "stop": "daemon_commands:stop",
+    "status": "daemon_commands:status",
+    "corpus": "corpus_commands:corpus",
+    "replay": "replay_commands:replay",
+    "tune": "tune_command:tune",
+    "demo": "replay_commands:demo",
+    "vllm-config": "vllm_commands:vllm_config",
+}
+
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        place = _COMMANDS.get(cmd_name)
+        return _with_variables(pkgutil.resolve_name(f"ngramd.cli.{place}")) if place else None
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -36,9 +51,6 @@ def _with_variables(command: click.Command) -> click.Command:
 
 @click.group(
     cls=_Commands,
-    commands=list(
-        map(_with_variables, [start, stop, status, corpus, replay, tune, demo, vllm_config])
-    ),
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ngramd", message="ngramd %(version)s")

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.options import DraftOptions
 
 if TYPE_CHECKING:
     from ngramd.shm.client.client import Client
     from ngramd.shm.client.drafts import Drafts
+    from ngramd.shm.options import DraftOptions
 
 __all__ = ["Client", "DaemonError", "DraftOptions", "Drafts"]
 
-# These import numba, which `ngramd status` and `ngramd stop` should not wait for.
-_LAZY_MODULES = {"Client": "client.client", "Drafts": "client.drafts"}
+# These import numpy or numba, which `ngramd status` and `ngramd stop` should not wait for.
+_LAZY_MODULES = {"Client": "client.client", "Drafts": "client.drafts", "DraftOptions": "options"}
 
 
 def __getattr__(name: str) -> object:

@@ -18,14 +18,22 @@ from tests.processes import NGRAMD, ROOT, ngramd, segments, wait_until
 
 
 def test_every_option_has_a_variable():
+    commands = [main.get_command(None, name) for name in main.list_commands(None)]
     options = [
         option
-        for command in main.commands.values()
+        for command in [*commands, *main.get_command(None, "corpus").commands.values()]
         for option in command.params
         if isinstance(option, click.Option)
     ]
     assert all(option.envvar.startswith("NGRAMD_") for option in options)
     assert {"NGRAMD_MEMORY_LIMIT", "NGRAMD_K", "NGRAMD_JSON"} < {o.envvar for o in options}
+
+
+def test_status_imports_no_slow_library(name):
+    result = ngramd("status", "--name", name, env={"PYTHONPROFILEIMPORTTIME": "1"}, check=False)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "ngramd.shm.status" in imported
+    assert not imported & {"numpy", "numba", "torch"}
 
 
 def test_variables_stand_for_flags_and_cpus_pins_every_worker(name):
