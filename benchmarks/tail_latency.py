@@ -41,7 +41,7 @@ def alone(text: Text, options: DraftOptions, pause_s: float, name: str = DAEMON_
 
 
 def with_long_prompts(text: Text, options: DraftOptions, pause_s: float) -> list[int]:
-    with Client.connect(DAEMON_NAME, deadline_ms=1000) as client:
+    with Client.connect(DAEMON_NAME, None) as client:
         arrived: collections.deque[int] = collections.deque()
 
         def let_one_arrive(step: int) -> None:

@@ -34,8 +34,7 @@ def main(traces: Path) -> None:
         cells = []
         for options in (NGRAM, SUFFIX):
             with running_daemon(workers) as name, Client.connect(name, None) as client:
-                stepper = Stepper(client, name, text, SHAPE, 2 * STEPS, options)
-                stepper.run(STEPS, 0)  # Until the corpus is mapped.
+                stepper = Stepper(client, name, text, SHAPE, STEPS, options)
                 used_before_ns = workers_cpu_ns(name)
                 elapsed_ns = sum(stepper.run(STEPS, 0))
                 used_ns = workers_cpu_ns(name) - used_before_ns

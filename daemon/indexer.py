@@ -1,4 +1,4 @@
-"""Index histories between steps, a slice at a time, so that a long prompt delays nobody."""
+"""Index histories and map the corpus between steps, a slice at a time, so as to delay nobody."""
 
 from typing import Final
 
@@ -14,13 +14,15 @@ from ngramd.daemon.suffix.indexing import (
     replace_table,
     uncounted_len,
 )
-from ngramd.shm.layout import WORD_BYTES
+from ngramd.shm.layout import MADV_POPULATE_WRITE, WORD_BYTES
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import madvise
 from ngramd.shm.native.memory import address_of, struct_at, words
 
 _CATCH_UP_LEN_MAX: Final = 256  # So many are indexed within a step, for the `suffix` drafter.
 # Indexes stop at this much of the limit: without one a draft is slow, without a history empty.
 _INDEX_PERCENT_MAX: Final = 75
+_MAPPED_SLICE_BYTES: Final = 1 << 16
 
 
 @kernel
@@ -44,12 +46,33 @@ def index_slice(state: WorkerState) -> bool:
         return False
     request = struct_at(ServedRequest, state.first_queued)
     if _has_work(request):
-        index_some(state, request)
+        _index_some(state, request)
     if not _has_work(request):
         request.is_queued = False
         state.first_queued = request.next_queued
         counters_of(state).unindexed_requests -= 1
     return True
+
+
+@kernel
+def map_corpus_slice(state: WorkerState) -> bool:
+    """Once the corpus is in use, take its page faults ahead of the steps. False if none is left."""
+    corpus = state.workspace.sources.corpus
+    size_bytes = min(_MAPPED_SLICE_BYTES, corpus.size_bytes - state.corpus_bytes_mapped)
+    if not state.is_corpus_used or size_bytes == 0:
+        return False
+    madvise(corpus.header + state.corpus_bytes_mapped, size_bytes, MADV_POPULATE_WRITE)
+    state.corpus_bytes_mapped += size_bytes
+    return True
+
+
+@kernel
+def prepare_slice(state: WorkerState, request: ServedRequest) -> bool:
+    """Do a little of what a patient `suffix` request waits for. False if nothing is left."""
+    if is_far_behind(request):
+        _index_some(state, request)
+        return True
+    return suffix_of(request).namespace.size > 0 and map_corpus_slice(state)
 
 
 @kernel
@@ -62,7 +85,7 @@ def is_far_behind(request: ServedRequest) -> bool:
 @kernel
 def catch_up(state: WorkerState, request: ServedRequest) -> None:
     while suffix_of(request).index.length < request.history.length and not request.is_scan_only:
-        index_some(state, request)
+        _index_some(state, request)
 
 
 @kernel
@@ -76,7 +99,7 @@ def _has_work(request: ServedRequest) -> bool:
 
 
 @kernel
-def index_some(state: WorkerState, request: ServedRequest) -> None:
+def _index_some(state: WorkerState, request: ServedRequest) -> None:
     if not (_index_suffix(state, request) if request.suffix else _index_ngram(state, request)):
         request.is_scan_only = True
         counters_of(state).memory_refusals += 1

@@ -1,7 +1,7 @@
 """Decode a lane's records and answer them. Every word is checked before it indexes memory."""
 
 from ngramd.daemon.answering import answer_asks
-from ngramd.daemon.indexer import index_some, is_far_behind, queue_if_behind
+from ngramd.daemon.indexer import prepare_slice, queue_if_behind
 from ngramd.daemon.ngram.drafter import prefetch_tail
 from ngramd.daemon.opening import open_ngram, open_suffix
 from ngramd.daemon.requests import append_tokens, close_request, counters_of
@@ -128,8 +128,7 @@ def _serve_record(state: WorkerState, seat: int) -> bool:
         return False
     request = state.requests[seat * REQUESTS_MAX + slot]
     if kind == ASK and size >= ASK_WORDS:
-        if request.is_patient and request.suffix and is_far_behind(request):
-            index_some(state, request)
+        if request.is_patient and request.suffix and prepare_slice(state, request):
             end.read = end.read_limit = start  # Take it up again after the other lanes.
             return True
         return _hold_ask(state, request, end, size - ASK_WORDS)
