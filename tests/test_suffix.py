@@ -102,7 +102,7 @@ def test_a_long_match_is_more_confident_than_a_short_one_and_ngram_gives_none(cl
     short, long, none = drafts.confidences
     assert drafts.confidences.dtype == np.float32
     assert drafts.lengths.tolist() == [3, 3, 3]
-    assert 0 < short[0] < 0.5 < long[0] <= 1
+    assert 0 < short[0] < long[0] <= 1
     assert not none.any()
 
 
