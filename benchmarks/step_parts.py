@@ -31,28 +31,25 @@ from ngramd.shm.client.drafts import Drafts
 SHAPES: Final = ((1, 550), (32, 2048))
 STEPS: Final = 100  # Few enough for a history to keep near its stated length.
 ROUNDS: Final = 10
-_REPLY_WAIT_NS: Final = 60_000  # Long enough for any reply, and too short for a worker to sleep.
+_REPLY_WAIT_NS: Final = 2000  # For each request: long enough for its reply.
 _ABOVE_FLOOR_US_MAX: Final = 3
 
 
-def elapsed_ns(call: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
-    began_ns = time.perf_counter_ns()
-    result = call(*arguments)
-    return time.perf_counter_ns() - began_ns, result
-
-
 def time_parts(stepper: Stepper) -> list[int]:
-    """A step's compiled calls apart from each other, with the wait taken out."""
+    """A step's calls apart from each other, with the wait and the clock's own time taken out."""
     client: Any = stepper.client
-    arguments = (client._address, stepper.requests, stepper.next_tokens(), K)
-    encode_ns, _ = elapsed_ns(client._submit, *arguments)
-    end_ns = time.perf_counter_ns() + _REPLY_WAIT_NS
-    while time.perf_counter_ns() < end_ns:
+    submit, collect, address = client._submit, client._collect, client._address
+    requests, new_tokens, clock = stepper.requests, stepper.next_tokens(), time.perf_counter_ns
+    before_ns, began_ns = clock(), clock()
+    submit(address, requests, new_tokens, K)
+    encoded_ns = clock()
+    while (waited_ns := clock()) < encoded_ns + _REPLY_WAIT_NS * len(requests):
         pass
-    decode_ns, packed = elapsed_ns(client._collect, client._address)
-    packed = packed or client._collect_slowly(None)  # Rare enough for the median to pass over.
-    lists_ns, _ = elapsed_ns(lambda: Drafts(packed).tolist())
-    return [encode_ns, decode_ns, lists_ns]
+    packed = collect(address) or client._collect_slowly(None)
+    decoded_ns = clock()
+    Drafts(packed).tolist()
+    spans_ns = (encoded_ns - began_ns, decoded_ns - waited_ns, clock() - decoded_ns)
+    return [span_ns - (began_ns - before_ns) for span_ns in spans_ns]
 
 
 def median_us(
@@ -85,7 +82,9 @@ def _broadcast_as(rank: int, folder: str) -> None:
         tensor, times_ns = torch.zeros((batch, K), dtype=torch.int32), []
         for _ in range(ROUNDS * STEPS):
             dist.barrier()
-            times_ns.append(elapsed_ns(dist.broadcast, tensor, 0)[0])
+            began_ns = time.perf_counter_ns()
+            dist.broadcast(tensor, 0)
+            times_ns.append(time.perf_counter_ns() - began_ns)
         medians_us.append(np.median(times_ns) / 1000)
     if rank == 0:
         np.save(f"{folder}/medians.npy", medians_us)
@@ -127,7 +126,9 @@ def main(traces: Path) -> None:
         encode_us, decode_us, lists_us = measure(name, time_parts).T
         whole_us = measure(name, Stepper.step_ns)
         rows["encode: check, append and send"] = encode_us
-        rows["wait: both hand-overs and the draft"] = whole_us - encode_us - decode_us - lists_us
+        rows["the rest: both hand-overs, and the draft"] = (
+            whole_us - encode_us - decode_us - lists_us
+        )
         rows["decode: cut and pack the drafts"] = decode_us
         rows["client Python: `Drafts` and its lists"] = lists_us
         rows["**a step, back to back**"] = whole_us

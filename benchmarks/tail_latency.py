@@ -20,6 +20,7 @@ from benchmarks.common import (
     running_daemon,
     traces_argument,
 )
+from benchmarks.floor import round_trips_us
 from benchmarks.stepping import NGRAM, PAUSE_S, Stepper
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.client.warming import store_responses
@@ -101,6 +102,10 @@ def main(traces: Path, workers: int, busy_poll: bool) -> None:
             missed += p99 > TAIL_RATIO_MAX * median
             cells += [f"{figure:.1f}" for figure in (median, p99, p99 / median)]
         print_row(title, *cells)
+    median, p99 = round_trips_us(STEPS, False, PAUSE_S)
+    click.echo(
+        f"\nA bare paced round trip, spinning: median {median:.1f}, p99 {p99:.1f}. All in µs."
+    )
     if missed:
         raise click.ClickException(f"{missed} p99(s) are above {TAIL_RATIO_MAX} times the median")
 

@@ -56,7 +56,7 @@ class CorpusKeeper:
 
     def tend(self) -> None:
         if self._job_pid:
-            self._reap_job(os.WNOHANG)
+            self._reap_job()
         if self._job_pid or not self._is_loaded:
             return
         if found := mailbox.find_command(self._segment, self._served_serial):
@@ -71,7 +71,8 @@ class CorpusKeeper:
         """Call once the workers have ended."""
         if self._job_pid:
             os.kill(self._job_pid, signal.SIGKILL)
-            self._reap_job(0)
+            os.waitpid(self._job_pid, 0)
+            self._note_failure(None)
         if self._needs_save():
             self._save()
 
@@ -96,8 +97,8 @@ class CorpusKeeper:
         except OSError as error:
             self._note_failure(f"fork fails: {error.strerror}")
 
-    def _reap_job(self, options: int) -> None:
-        pid, status = os.waitpid(self._job_pid, options)
+    def _reap_job(self) -> None:
+        pid, status = os.waitpid(self._job_pid, os.WNOHANG)
         if pid:
             self._job_pid = 0
             if os.WIFSIGNALED(status):
@@ -106,7 +107,7 @@ class CorpusKeeper:
                 self._note_failure(None)
 
     def _note_failure(self, cause: str | None) -> None:
-        """`cause` is None if the job has given its own."""
+        """`cause` is None if there is nothing more to tell."""
         self._saved_tokens = None
         if self._state_dir:
             self._state_dir.remove_partial_files()

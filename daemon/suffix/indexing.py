@@ -14,8 +14,8 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import Int32Array, clear
 
-_TOKENS_PER_BUCKET: Final = 2.25  # In a new table.
-_TOKENS_PER_BUCKET_MAX: Final = 3.5  # Then it is replaced.
+_TOKENS_PER_BUCKET: Final = 2.75  # In a new table.
+_TOKENS_PER_BUCKET_MAX: Final = 4  # Then it is replaced.
 _RESPONSE_LEN_PLANNED: Final = 512
 _BUCKETS_CLEARED_AT_ONCE: Final = 256  # Touching a large table's every page would hold up a step.
 

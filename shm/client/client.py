@@ -42,6 +42,7 @@ _OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it tak
 _NAP_NS_MAX: Final = int(LIVENESS_CHECK_S * 1e9)
 _DEFAULT_OPTIONS: Final = DraftOptions()
 
+_new_object: Final = object.__new__
 _serials = itertools.count(1)  # Shared, so that one client's handle means nothing to another.
 
 
@@ -117,7 +118,9 @@ class Client:
         packed = self._collect(self._address)
         if packed is None or self._state.rows_missed:
             packed = self._collect_slowly(packed)
-        return Drafts(packed)
+        drafts = _new_object(Drafts)  # A Python `__init__` would take a tenth of a small step.
+        drafts._packed = packed
+        return drafts
 
     def submit(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> None:
         """The first half of `propose`. It does not wait."""
