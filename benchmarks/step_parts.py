@@ -29,14 +29,14 @@ from ngramd.shm import Client
 from ngramd.shm.client.drafts import Drafts
 
 SHAPES: Final = ((1, 550), (32, 2048))
-STEPS: Final = 100  # Few enough for a history to keep near its stated length.
-ROUNDS: Final = 10
+STEPS: Final = 50  # Few enough for a history to keep near its stated length.
+ROUNDS: Final = 20
 _REPLY_WAIT_NS: Final = 2000  # For each request: long enough for its reply.
 _ABOVE_FLOOR_US_MAX: Final = 3
 
 
 def time_parts(stepper: Stepper) -> list[int]:
-    """A step's calls apart from each other, with the wait and the clock's own time taken out."""
+    """One step's calls apart from each other, then a whole step, less the clock's own time."""
     client: Any = stepper.client
     submit, collect, address = client._submit, client._collect, client._address
     requests, new_tokens, clock = stepper.requests, stepper.next_tokens(), time.perf_counter_ns
@@ -48,7 +48,8 @@ def time_parts(stepper: Stepper) -> list[int]:
     packed = collect(address) or client._collect_slowly(None)
     decoded_ns = clock()
     Drafts(packed).tolist()
-    spans_ns = (encoded_ns - began_ns, decoded_ns - waited_ns, clock() - decoded_ns)
+    spans_ns = [encoded_ns - began_ns, decoded_ns - waited_ns, clock() - decoded_ns]
+    spans_ns.append(stepper.step_ns())
     return [span_ns - (began_ns - before_ns) for span_ns in spans_ns]
 
 
@@ -58,7 +59,7 @@ def median_us(
     times_ns = []
     with Client.connect(name, None) as client:
         for _ in range(ROUNDS):
-            stepper = Stepper(client, name, text, shape, STEPS)
+            stepper = Stepper(client, name, text, shape, 2 * STEPS)
             times_ns += [step(stepper) for _ in range(STEPS)]
             stepper.finish()
     return np.median(times_ns, axis=0) / 1000
@@ -123,8 +124,7 @@ def main(traces: Path) -> None:
         return np.array([median_us(name, text, shape, step) for shape in SHAPES])
 
     with running_daemon(1) as name:
-        encode_us, decode_us, lists_us = measure(name, time_parts).T
-        whole_us = measure(name, Stepper.step_ns)
+        encode_us, decode_us, lists_us, whole_us = measure(name, time_parts).T
         rows["encode: check, append and send"] = encode_us
         rows["the rest: both hand-overs, and the draft"] = (
             whole_us - encode_us - decode_us - lists_us

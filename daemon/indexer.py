@@ -67,9 +67,9 @@ def map_corpus_slice(state: WorkerState) -> bool:
 
 
 @kernel
-def prepare_slice(state: WorkerState, request: ServedRequest) -> bool:
+def prepare_slice(state: WorkerState, request: ServedRequest, k: int) -> bool:
     """Do a little of what a patient `suffix` request waits for. False if nothing is left."""
-    if is_far_behind(request):
+    if k and is_far_behind(request):
         _index_some(state, request)
         return True
     return suffix_of(request).namespace.size > 0 and map_corpus_slice(state)

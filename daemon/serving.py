@@ -121,16 +121,12 @@ def _serve_records(state: WorkerState, seat: int) -> bool:
 def _serve_record(state: WorkerState, seat: int) -> bool:
     lane = state.lanes[seat]
     end = lane.end
-    start = end.read
     kind, size = take_header(end)
     slot = take(end)
     if kind == MALFORMED or not 0 <= slot < REQUESTS_MAX:
         return False
     request = state.requests[seat * REQUESTS_MAX + slot]
     if kind == ASK and size >= ASK_WORDS:
-        if request.is_patient and request.suffix and prepare_slice(state, request):
-            end.read = end.read_limit = start  # Take it up again after the other lanes.
-            return True
         return _hold_ask(state, request, end, size - ASK_WORDS)
     if not answer_asks(state, end):  # This record may change a history that was asked about.
         return False
@@ -164,6 +160,9 @@ def _hold_ask(state: WorkerState, request: ServedRequest, end: LaneEnd, count: i
     ask.step = take(end)
     ask.row = take(end)
     ask.k = take(end)
+    if request.is_patient and request.suffix and prepare_slice(state, request, ask.k):
+        end.read = end.read_limit = end.read - ASK_WORDS  # Take it up again after the other lanes.
+        return True
     state.asks_held += 1
     prefetch_tail(words(request.history.span), request.history.length)
     return 0 <= ask.k <= DRAFT_LEN_MAX and _serve_append(state, request, end, count)
