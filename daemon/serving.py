@@ -14,6 +14,7 @@ from ngramd.shm.lane import (
     peer_epoch,
     poll,
     publish,
+    put_off,
     take,
     wake_peer,
 )
@@ -161,7 +162,7 @@ def _hold_ask(state: WorkerState, request: ServedRequest, end: LaneEnd, count: i
     ask.row = take(end)
     ask.k = take(end)
     if request.is_patient and request.suffix and prepare_slice(state, request, ask.k):
-        end.read = end.read_limit = end.read - ASK_WORDS  # Take it up again after the other lanes.
+        put_off(end, ASK_WORDS)  # The other lanes go first.
         return True
     state.asks_held += 1
     prefetch_tail(words(request.history.span), request.history.length)

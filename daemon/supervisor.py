@@ -159,14 +159,14 @@ class Supervisor:
 
 def _compile() -> Callable[[int], None]:
     """Return the worker loop. Meanwhile, another process puts the client's code in the cache."""
-    helper_pid = 0
+    child_pid = 0
     with contextlib.suppress(OSError):  # The probe compiles whatever the cache lacks.
-        helper_pid = fork_child("compiling the client", compile_entries)
+        child_pid = fork_child("compiling the client", compile_entries)
     try:
         return compile_loop()
     finally:
-        if helper_pid:
-            os.waitpid(helper_pid, 0)
+        if child_pid:
+            os.waitpid(child_pid, 0)
 
 
 def _pin(cpus: list[int] | None) -> None:

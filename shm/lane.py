@@ -114,6 +114,14 @@ def publish(end: LaneEnd) -> None:
 
 
 @kernel
+def put_off(end: LaneEnd, words_read: int) -> None:
+    """Go back to the start of a record, and read no further until the next `poll`."""
+    end.read = end.read_limit = end.read - words_read
+    side = struct_at(LaneSide, end.own_side)
+    store_release(side, "delays", side.delays + 1)
+
+
+@kernel
 def wake_peer(end: LaneEnd) -> None:
     end.peer_nap_rung = wake(struct_at(Doorbell, end.peer_doorbell), end.peer_nap_rung)
 

@@ -124,7 +124,8 @@ class LaneSide(Struct):
     epoch: int
     tail: int  # Of the ring that this party fills.
     head: int  # Of the ring that this party drains.
-    _pad: Annotated[list[int], 13]
+    delays: int  # Moves while a worker prepares for a record, so that the lane won't look stuck.
+    _pad: Annotated[list[int], 12]
 
 
 @struct

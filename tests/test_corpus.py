@@ -77,6 +77,14 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
     assert list_namespaces(name) == [("a", 2, 50)]
 
 
+def test_a_long_wait_for_the_corpus_is_not_taken_for_a_stuck_lane(start_daemon, name, monkeypatch):
+    monkeypatch.setattr("ngramd.shm.client.attachment.STUCK_S", 0.3)
+    start_daemon(1, corpus_bytes=3 << 29)
+    with Client.connect(name, None) as client:
+        respond(client, "a", novel_text(400))
+    assert list_namespaces(name) == [("a", 1, 400)]
+
+
 def test_drafts_do_not_depend_on_the_namespaces_name(start_daemon, name):
     rng = random.Random(0)
     responses = [rng.choices(range(60), k=300) for _ in range(30)]

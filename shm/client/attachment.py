@@ -12,6 +12,7 @@ from ngramd.shm.client.placement import Placement
 from ngramd.shm.client.state import CLOSED, ClientState, Lane
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.lane import locate_lane_end
+from ngramd.shm.layout import lane_number
 from ngramd.shm.log import logger
 from ngramd.shm.seats import take_seat, vacate_seat
 from ngramd.shm.segment import Segment
@@ -71,7 +72,8 @@ class Attachment:
         former, self._positions = self._positions, {}
         for worker, lane in enumerate(self.state.lanes[: self.segment.workers]):
             if lane.is_behind or lane.rows_awaited:
-                self._positions[worker] = (lane.epoch, lane.end.read, lane.end.written)
+                delays = self.segment.control.lanes[lane_number(worker, self._seat)].worker.delays
+                self._positions[worker] = (lane.epoch, lane.end.read, lane.end.written, delays)
                 lane.is_stuck = self._positions[worker] == former.get(worker)
 
     def log_timeout(self) -> None:
