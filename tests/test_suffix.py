@@ -30,6 +30,12 @@ def test_a_passage_of_the_history_is_copied(client, length):
         assert draft_after(client, None, text + text[start:][:6]) == text[start + 6 :][:8]
 
 
+def test_no_passage_is_missed_for_a_bucket_that_overflowed(client):
+    text = novel_text(3000)
+    for start in range(0, 600, 3):
+        assert draft_after(client, None, text + text[start:][:6]) == text[start + 6 :][:8]
+
+
 def test_the_longest_match_beats_a_later_and_shorter_one(client):
     context = novel_text(30)
     history = [*context, 1, *novel_text(50, 1), *context[-2:], 2, *novel_text(50, 2), *context]
@@ -51,17 +57,16 @@ def test_a_loop_is_drafted_past_the_end_of_the_history(client, period):
 @pytest.mark.parametrize("seed", range(5))
 def test_where_a_token_has_had_one_successor_that_is_drafted_and_never_a_stranger(client, seed):
     rng = random.Random(seed)
-    missed, history, request = 0, [], client.open([], suffix())
+    history, request = [], client.open([], suffix())
     for _ in range(400):
         new_tokens = rng.choices(range(300), k=rng.randint(1, 4))
         history += new_tokens
         (draft,) = client.propose([request], [new_tokens], 4).tolist()
         successors = {b for a, b in itertools.pairwise(history) if a == history[-1]}
         assert set(draft) <= set(history)
-        missed += bool(successors and not draft)
+        assert draft or not successors
         if len(successors) == 1 and history.count(history[-1]) > 3:
             assert draft[0] in successors
-    assert missed <= 4  # A full bucket loses an entry now and then.
 
 
 def test_a_growing_history_stays_indexed_as_its_table_is_replaced(client):

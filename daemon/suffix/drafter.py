@@ -19,9 +19,9 @@ from ngramd.daemon.suffix.scorer import score, set_situation
 from ngramd.daemon.suffix.sources import CORPUS, HISTORY
 from ngramd.daemon.suffix.state import SuffixRequest, Workspace
 from ngramd.daemon.suffix.successors import add_successors, prefetch_buckets
-from ngramd.daemon.suffix.table import Table
+from ngramd.daemon.suffix.table import Table, bucket_address, entries_of
 from ngramd.daemon.suffix.trail import Trail, follow, set_copy
-from ngramd.daemon.suffix.window import LEAD_LEN, MATCH_LEN_MAX, open_window, push
+from ngramd.daemon.suffix.window import LEAD_LEN, MATCH_LEN_MAX, open_window, push, token_hash
 from ngramd.daemon.vectors import match_len
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove
@@ -32,6 +32,7 @@ from ngramd.shm.token_buffer import TokenBuffer
 _TRAIL_BYTES: Final = ctypes.sizeof(Trail)
 _TABLE_BYTES: Final = ctypes.sizeof(Table)
 _FOLLOWED_LEN_MAX: Final = 1024  # Of the tokens since the last draft.
+_RESCUE_LEN: Final = 16_384  # So far back is scanned for a token that a full bucket may have lost.
 # Within a draft, the tables are not read while a copy is this long, or the draft this unlikely.
 _SURE_COPY_LEN: Final = 32
 _HOPELESS_CONFIDENCE: Final = 0.02
@@ -75,8 +76,10 @@ def begin_draft(space: Workspace, request: SuffixRequest, history: TokenBuffer) 
     for position in range(max(request.followed_len, length - _FOLLOWED_LEN_MAX), length):
         follow(request.trail, sources, tokens[position])
     request.followed_len = length
-    if request.index.length < length:
-        _scan_for_copy(request, history)
+    if request.index.length < length:  # Until a long prompt is indexed, a scan has to do.
+        _scan_for_copy(request, history, request.index.length)
+    elif length and not _has_successors(sources.tables[HISTORY], tokens[length - 1]):
+        _scan_for_copy(request, history, max(0, length - _RESCUE_LEN))
     memmove(address_of(space.trail), address_of(request.trail), _TRAIL_BYTES)
     space.prompt_len = request.prompt_len
     space.response_len = length - request.prompt_len
@@ -138,10 +141,15 @@ def _gather(space: Workspace, drafted: int, running: float) -> None:
 
 
 @kernel
-def _scan_for_copy(request: SuffixRequest, history: TokenBuffer) -> None:
-    """Until a long prompt is indexed, the longest match in the rest of it has to do."""
+def _has_successors(table: Table, token: int) -> bool:
+    context = token_hash(token)
+    return entries_of(table, bucket_address(table, context), context) != 0
+
+
+@kernel
+def _scan_for_copy(request: SuffixRequest, history: TokenBuffer, first_end: int) -> None:
     tokens, length, current = words(history.span), history.length, request.trail.current
     len_min = current.length + 1 if current.position else 1
-    end = scan_for_latest(tokens, length, request.index.length, len_min, MATCH_LEN_MAX)
+    end = scan_for_latest(tokens, length, first_end, len_min, MATCH_LEN_MAX)
     if end:
         set_copy(current, HISTORY, end, match_len(tokens, end, length, MATCH_LEN_MAX))
