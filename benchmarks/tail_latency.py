@@ -20,6 +20,7 @@ from benchmarks.common import (
     running_daemon,
     traces_argument,
 )
+from benchmarks.decoding import DEFAULT
 from benchmarks.floor import round_trips_us
 from benchmarks.stepping import NGRAM, PAUSE_S, Stepper
 from ngramd.shm import Client, DraftOptions
@@ -31,7 +32,6 @@ ENGINES: Final = 4
 TAIL_RATIO_MAX: Final = 3
 LONG_PROMPT_LEN: Final = 128 * 1024
 STEPS_PER_LONG_PROMPT: Final = 200
-SUFFIX: Final = DraftOptions(drafter="suffix", namespace="benchmark")
 
 Text = NDArray[np.int32]
 
@@ -93,7 +93,7 @@ def main(traces: Path, workers: int, busy_poll: bool) -> None:
     print_heading("", "`ngram` median", "p99", "ratio", "`suffix` median", "p99", "ratio")
     for title, (scene, pause_s) in SCENES.items():
         cells = []
-        for options in (NGRAM, SUFFIX):
+        for options in (NGRAM, DEFAULT):
             with tempfile.TemporaryDirectory() as folder:
                 saving = {"state_dir": folder, "snapshot_interval_s": 1}
                 settings = saving if scene is during_snapshots else {}

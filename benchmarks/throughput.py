@@ -14,12 +14,12 @@ from benchmarks.common import (
     traces_argument,
     workers_cpu_ns,
 )
+from benchmarks.decoding import DEFAULT
 from benchmarks.stepping import NGRAM, Stepper
-from ngramd.shm import Client, DraftOptions
+from ngramd.shm import Client
 
 SHAPE: Final = (1024, 2048)
 STEPS: Final = 100
-SUFFIX: Final = DraftOptions(drafter="suffix", namespace="benchmark")
 
 
 @click.command(help=__doc__)
@@ -32,7 +32,7 @@ def main(traces: Path) -> None:
     )
     for workers in sorted({cores, *(1 << power for power in range(cores.bit_length()))}):
         cells = []
-        for options in (NGRAM, SUFFIX):
+        for options in (NGRAM, DEFAULT):
             with running_daemon(workers) as name, Client.connect(name, None) as client:
                 stepper = Stepper(client, name, text, SHAPE, STEPS, options)
                 used_before_ns = workers_cpu_ns(name)
