@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[1]
 NGRAMD = [sys.executable, "-m", "ngramd.cli"]
@@ -64,6 +66,12 @@ def freeze(pid):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
+        return list(text_string_to_metric_families(response.read().decode()))
 
 
 def unique_name():

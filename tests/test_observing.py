@@ -5,16 +5,14 @@ import logging
 import os
 import signal
 import socket
-import urllib.request
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from ngramd.shm import Client, DaemonError, DraftOptions, log
 from ngramd.shm.control import find_problems, read_status
 from ngramd.shm.latency import BUCKETS, bucket_limit_ns, percentile_us
-from tests.processes import ROOT, free_port, freeze, ngramd, wait_until
+from tests.processes import ROOT, free_port, freeze, ngramd, scrape, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 COUNTS = {
@@ -38,13 +36,6 @@ def make_traffic(name):
         freeze(worker)
         client.propose(requests, [[1], [1]], 4)
         os.kill(worker, signal.SIGCONT)
-
-
-def scrape(port):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 def listening(pid):
@@ -107,7 +98,8 @@ def test_metrics_match_the_status_and_outlive_their_exporter(name, start_daemon)
     (exporter,) = (p for p in supervisor.children() if p.pid != read_status(name).workers[0].pid)
     exporter.kill()
     with socket.create_connection(("127.0.0.1", port)):  # A silent scraper holds up no other.
-        metrics = scrape(port)
+        families = scrape(port)
+    metrics = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
     assert {key: metrics[(f"ngramd_{key}_total",)] for key in COUNTS} == COUNTS
     assert metrics["ngramd_worker_restarts_total", "0"] == 0
     assert metrics["ngramd_step_latency_seconds_bucket", "+Inf"] == 4

@@ -1,0 +1,35 @@
+"""What a release stored opens, whole."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ngramd.shm import Client
+from ngramd.shm.corpus_control import list_namespaces
+from tests.processes import ngramd
+from tests.suffix_traffic import knows
+
+# Format 1: a daemon of daa89de saved it when it stopped.
+SNAPSHOT = Path(__file__).with_name("corpus-daa89de.snapshot")
+RESPONSES = [
+    ("shop", list(range(100, 230))),
+    ("déjà vu/ada@0123456789abcdef", [0, 2**31 - 1, *range(500, 530), -2]),
+    ("é" * 127, list(range(3000, 4000))),
+    ("shop", list(range(900, 800, -1))),
+]
+
+
+@pytest.mark.parametrize("way", ["state folder", "import"])
+def test_a_snapshot_that_the_release_wrote_opens_whole(start_daemon, name, tmp_path, way):
+    if way == "state folder":
+        shutil.copy(SNAPSHOT, tmp_path / "corpus.snapshot")
+    start_daemon(2, state_dir=str(tmp_path))
+    if way == "import":
+        ngramd("corpus", "import", SNAPSHOT, "--name", name)
+    sizes = [(RESPONSES[1][0], 1, 33), ("shop", 2, 230), ("é" * 127, 1, 1000)]
+    assert list_namespaces(name) == sizes
+    with Client.connect(name, None) as client:
+        for namespace, tokens in RESPONSES:
+            assert knows(client, namespace, tokens)
+            assert knows(client, namespace, tokens[-21:])
