@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client
-from ngramd.shm.config import DaemonConfig
-from ngramd.shm.control import read_status
-from ngramd.shm.launch import end, launch
-from ngramd.shm.segment import Segment
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.launch import end, launch
+from ngramd.shm.segment.mapping import Segment
 
 DAEMON_NAME: Final = f"benchmark-{os.getpid()}"
 

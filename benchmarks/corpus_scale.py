@@ -15,9 +15,9 @@ from benchmarks.common import Figure, report, running_daemon, traces_argument
 from benchmarks.decoding import DEFAULT, TimedClient, Workloads, decode, load_workloads
 from ngramd.integration.replay.traces import RecordedRequest
 from ngramd.shm import Client
-from ngramd.shm.config import DEFAULT_CORPUS_BYTES
-from ngramd.shm.control import read_status
-from ngramd.shm.corpus_control import list_namespaces
+from ngramd.shm.admin.config import DEFAULT_CORPUS_BYTES
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import list_namespaces
 
 TOKENS: Final = 100_000_000
 TOKEN_BYTES_MAX: Final = 40

@@ -14,8 +14,8 @@ from ngramd.integration.replay.figures import Counts
 from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.traces import RecordedRequest, read_trace
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.private_daemon import PrivateDaemon
-from ngramd.shm.segment import Segment
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.segment.mapping import Segment
 
 K: Final = 8
 DEFAULT: Final = DraftOptions(drafter="suffix", namespace="benchmark")

@@ -14,7 +14,7 @@ from ngramd.shm.native.atomics import load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.libc import futex_wait, futex_wake, monotonic_ns
 from ngramd.shm.native.memory import address_of, struct_at
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 _NAP_NS: Final = 1_000_000_000
 

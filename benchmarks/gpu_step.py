@@ -26,8 +26,8 @@ from benchmarks.gpu_runner import PlannedStep, StandInV2Runner
 from benchmarks.rounds import LOOKUP, NEW_TOKENS
 from benchmarks.stand_in_runner import new_vllm_config
 from ngramd.integration.shims.v2_proposer import V2Proposer
-from ngramd.shm.private_daemon import PrivateDaemon
-from ngramd.shm.segment import Segment
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.segment.mapping import Segment
 
 K: Final = 8
 CASES: Final = ((1, 550), (32, 2048), (256, 2048), (64, 32 * 1024), (8, 128 * 1024))

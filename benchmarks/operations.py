@@ -21,9 +21,9 @@ from benchmarks.common import (
     workers_cpu_ns,
 )
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
 
 WORKERS: Final = 8
 OPTIONS: Final = DraftOptions(prompt_lookup_min=5, prompt_lookup_max=15)

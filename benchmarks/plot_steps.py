@@ -13,7 +13,7 @@ from benchmarks.common import load_text, running_daemon, traces_argument
 from benchmarks.rounds import compare, plan_round
 from benchmarks.step_latency import PAUSES_S, time_client
 from ngramd.shm import Client
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
 
 BATCH: Final = 32
 HISTORY_LENS: Final = [512 << power for power in range(0, 9, 2)]

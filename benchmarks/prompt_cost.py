@@ -22,9 +22,9 @@ from benchmarks.common import (
     traces_argument,
 )
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.control import read_status
-from ngramd.shm.private_daemon import PrivateDaemon
-from ngramd.shm.segment import Segment
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.segment.mapping import Segment
 
 TOKEN_NS_MAX: Final = 50
 SHAPES: Final = ((256, 2048), (64, 32 * 1024), (8, 128 * 1024))

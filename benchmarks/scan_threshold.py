@@ -18,7 +18,7 @@ from benchmarks.common import cut_windows, load_text, print_heading, print_row, 
 from ngramd.daemon.ngram.drafter import INDEXED_LEN_MIN, UNINDEXED_LEN_MAX, find_continuation
 from ngramd.daemon.ngram.index import Index, drop_index, extend_index
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.token_buffer import GUARD_WORDS
+from ngramd.shm.native.token_buffer import GUARD_WORDS
 
 BATCH: Final = 32
 STEPS: Final = 32

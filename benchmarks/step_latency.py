@@ -21,9 +21,9 @@ from benchmarks.common import (
 from benchmarks.rounds import LOOKUP, STEPS_PER_ROUND, K, Round, Timings, compare, plan_round
 from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
 from ngramd.shm import Client, DraftOptions
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.limits import HISTORY_LEN_MAX
-from ngramd.shm.private_daemon import PrivateDaemon
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
 
 # The shortest and longest sleep between steps. In the last mode no worker can wake ahead.
 PAUSES_S: Final = {"back to back": (0, 0), "paced": (0.005, 0.005), "irregular": (0.001, 0.009)}

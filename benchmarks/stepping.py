@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from benchmarks.common import await_indexing, cut_windows
 from benchmarks.rounds import NEW_TOKENS, K
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
 
 NGRAM: Final = DraftOptions()
 PAUSE_S: Final = 0.005

@@ -31,7 +31,7 @@ from benchmarks.decoding import (
 from ngramd.integration.replay.figures import Counts
 from ngramd.integration.replay.traces import RecordedRequest
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.private_daemon import PrivateDaemon
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 
 ENGINES: Final = 4
 SAMPLES_AT_ONCE: Final = 8

@@ -13,8 +13,8 @@ from ngramd.cli.parameters import json_option, name_option, parse_namespace, par
 from ngramd.cli.reports import format_namespaces
 from ngramd.cli.terminal import note, progress_bar
 from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR
-from ngramd.shm.control import read_status
-from ngramd.shm.corpus_control import export_corpus, forget_namespace, list_namespaces
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.traces import Log

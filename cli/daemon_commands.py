@@ -22,14 +22,14 @@ from ngramd.cli.reports import format_status
 from ngramd.cli.terminal import note
 from ngramd.daemon.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.daemon.systemd import notify_ready
-from ngramd.shm.config import (
+from ngramd.shm.admin.config import (
     DEFAULT_CORPUS_BYTES,
     DEFAULT_IDLE_TIMEOUT_S,
     DEFAULT_METRICS_HOST,
     DEFAULT_SNAPSHOT_INTERVAL_S,
     DaemonConfig,
 )
-from ngramd.shm.control import find_problems, read_status, stop_daemon
+from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 
 
 @click.command()
@@ -107,7 +107,7 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
 
     # Imported late: the other commands need neither numpy nor numba.
     if detach:
-        from ngramd.shm.launch import launch
+        from ngramd.shm.admin.launch import launch
 
         log = log_file or subprocess.DEVNULL
         announce(launch(config, log, on_warning=lambda text: note(f"Warning: {text}")).pid)

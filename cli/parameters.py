@@ -9,8 +9,8 @@ import click
 
 from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import check_namespace
-from ngramd.shm.segment import DEFAULT_NAME
-from ngramd.shm.segment_file import check_name
+from ngramd.shm.segment.file import check_name
+from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 DEFAULT_K: Final = 8
 _SIZE_BYTES_MIN: Final = 1 << 20

@@ -33,10 +33,10 @@ from ngramd.cli.terminal import note
 from ngramd.integration.replay.errors import missing_extra
 from ngramd.integration.shims.generations import Generation
 from ngramd.shm import DraftOptions
-from ngramd.shm.control import is_usable
+from ngramd.shm.admin.control import is_usable
+from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.options import DRAFTERS, TIES
-from ngramd.shm.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.segment import DEFAULT_NAME
+from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.figures import Outcome

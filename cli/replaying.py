@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ngramd.cli.terminal import note, progress_bar
-from ngramd.shm.private_daemon import PrivateDaemon
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.figures import Outcome

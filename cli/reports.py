@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from ngramd.shm.corpus_control import NamespaceSize
-from ngramd.shm.status import DaemonStatus, Traffic
+from ngramd.shm.admin.corpus import NamespaceSize
+from ngramd.shm.admin.status import DaemonStatus, Traffic
 
 _TRAFFIC_HEADINGS = ("steps", "hits", "misses", "timeouts", "drafted", "accepted")
 

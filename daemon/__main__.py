@@ -1,4 +1,4 @@
-"""The background daemon that `ngramd.shm.launch` starts. People use `ngramd start`.
+"""The background daemon that `ngramd.shm.admin.launch` starts. People use `ngramd start`.
 
 It reports on standard output, once: "ready" and a JSON list of warnings, or why it is not.
 """
@@ -9,9 +9,9 @@ import os
 import sys
 
 from ngramd.daemon.supervisor import Supervisor, log_to
-from ngramd.shm.config import DaemonConfig
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.launch import READY
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.launch import READY
 from ngramd.shm.log import logger
 
 

@@ -10,10 +10,10 @@ from ngramd.daemon.ngram.index import prefetch_cell, prefetch_match
 from ngramd.daemon.requests import counters_of, suffix_of
 from ngramd.daemon.state import Ask, ServedRequest, WorkerState
 from ngramd.daemon.suffix.drafter import draft
-from ngramd.shm.lane import LaneEnd, put, put_all, room
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.records import (
+from ngramd.shm.wire.lane import LaneEnd, put, put_all, room
+from ngramd.shm.wire.records import (
     CONFIDENCE_BITS,
     DRAFT,
     DRAFT_WORDS,

@@ -1,12 +1,12 @@
 """Keep a worker from spinning on a core that a client or another worker needs."""
 
 from ngramd.daemon.state import CPU_SET_WORDS, WorkerState
-from ngramd.shm.lane import peer_cpu
-from ngramd.shm.layout import NO_CPU, Control
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import sched_getaffinity, sched_setaffinity
 from ngramd.shm.native.memory import address_of, struct_at
+from ngramd.shm.wire.lane import peer_cpu
+from ngramd.shm.wire.layout import NO_CPU, Control
 
 
 @kernel

@@ -6,12 +6,12 @@ from ngramd.daemon.cores import is_crowded, step_aside
 from ngramd.daemon.requests import counters_of
 from ngramd.daemon.serving import close_quiet_lanes, has_news
 from ngramd.daemon.state import WorkerState
-from ngramd.shm.doorbell import announce_nap, end_nap, note_cpu, sleep
-from ngramd.shm.layout import Doorbell
 from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.atomics import spin_hint
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
+from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
+from ngramd.shm.wire.layout import Doorbell
 
 SPIN_NS: Final = 100_000  # After any work.
 NAP_NS_MAX: Final = 1_000_000_000  # An idle worker still shows a heartbeat.

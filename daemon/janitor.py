@@ -7,7 +7,7 @@ vLLM kills its whole process tree when it shuts down, so the janitor stands outs
 import os
 import signal
 
-from ngramd.shm.segment_file import remove_when_dead
+from ngramd.shm.segment.file import remove_when_dead
 
 
 def start_janitor(name: str) -> None:

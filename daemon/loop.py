@@ -8,12 +8,12 @@ from ngramd.daemon.idling import idle
 from ngramd.daemon.indexer import index_slice, map_corpus_slice
 from ngramd.daemon.serving import disown_lane, has_news, serve_lane
 from ngramd.daemon.state import WorkerState
-from ngramd.shm.doorbell import end_nap, note_cpu
-from ngramd.shm.layout import Control
 from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.atomics import store_release
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at
+from ngramd.shm.wire.doorbell import end_nap, note_cpu
+from ngramd.shm.wire.layout import Control
 
 
 def compile_loop() -> Callable[[int], None]:

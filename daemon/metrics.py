@@ -12,10 +12,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ngramd.daemon.child import Child
+from ngramd.shm.admin.status import latency_buckets, take_status
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.latency import BUCKETS_PER_DOUBLING, bucket_limit_ns
-from ngramd.shm.segment import Segment
-from ngramd.shm.status import latency_buckets, take_status
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.latency import BUCKETS_PER_DOUBLING, bucket_limit_ns
 
 _TRAFFIC_COUNTERS: Final = {
     "steps": "Calls for a batch of drafts.",

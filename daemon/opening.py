@@ -3,11 +3,11 @@
 from ngramd.daemon.requests import make_suffix, open_request, suffix_of
 from ngramd.daemon.state import ServedRequest, WorkerState
 from ngramd.daemon.suffix.requests import start_request
-from ngramd.shm.lane import LaneEnd, take
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
 from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_WORDS_MAX
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.records import MIN_CONFIDENCE_SCALE, OPEN_NGRAM_WORDS, OPEN_SUFFIX_WORDS
+from ngramd.shm.wire.lane import LaneEnd, take
+from ngramd.shm.wire.records import MIN_CONFIDENCE_SCALE, OPEN_NGRAM_WORDS, OPEN_SUFFIX_WORDS
 
 
 @kernel

@@ -5,9 +5,9 @@ from typing import Final
 from ngramd.shm.client.client import Client
 from ngramd.shm.client.placement import LOAD_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import TrafficCounters
 from ngramd.shm.options import DraftOptions
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import TrafficCounters
 
 _PROMPT: Final = [1, 2, 3, 1]
 _DRAFT: Final = [2, 3]

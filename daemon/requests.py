@@ -10,12 +10,12 @@ from ngramd.daemon.suffix.requests import (
     store_response,
 )
 from ngramd.daemon.suffix.state import SuffixRequest
-from ngramd.shm.lane import LaneEnd, take_all
-from ngramd.shm.layout import WORD_BYTES, Control, WorkerCounters
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.token_buffer import grown_size, release, reserve
+from ngramd.shm.native.token_buffer import grown_size, release, reserve
+from ngramd.shm.wire.lane import LaneEnd, take_all
+from ngramd.shm.wire.layout import WORD_BYTES, Control, WorkerCounters
 
 
 @kernel

@@ -7,7 +7,7 @@ passes, which take nearly the same time one after another.
 from typing import Final
 
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 _BURST_NS: Final = 300_000  # Calls closer than this belong to one forward pass.
 # The worker spins from a margin before the predicted time to a margin after it. That costs a

@@ -7,7 +7,16 @@ from ngramd.daemon.opening import open_ngram, open_suffix
 from ngramd.daemon.requests import append_tokens, close_request, counters_of
 from ngramd.daemon.rhythm import note_step
 from ngramd.daemon.state import ServedLane, ServedRequest, WorkerState
-from ngramd.shm.lane import (
+from ngramd.shm.limits import (
+    CLIENTS_MAX,
+    DRAFT_LEN_MAX,
+    HISTORY_LEN_MAX,
+    REQUESTS_MAX,
+)
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import monotonic_ns
+from ngramd.shm.native.memory import address_of, words
+from ngramd.shm.wire.lane import (
     LaneEnd,
     announce_epoch,
     own_epoch,
@@ -18,16 +27,7 @@ from ngramd.shm.lane import (
     take,
     wake_peer,
 )
-from ngramd.shm.limits import (
-    CLIENTS_MAX,
-    DRAFT_LEN_MAX,
-    HISTORY_LEN_MAX,
-    REQUESTS_MAX,
-)
-from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import monotonic_ns
-from ngramd.shm.native.memory import address_of, words
-from ngramd.shm.records import (
+from ngramd.shm.wire.records import (
     APPEND,
     APPEND_WORDS,
     ASK,

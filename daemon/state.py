@@ -8,12 +8,12 @@ from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.ngram.index import Index
 from ngramd.daemon.rhythm import Rhythm
 from ngramd.daemon.suffix.state import Workspace, prepare_workspace
-from ngramd.shm.lane import LaneEnd, locate_lane_end
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
-from ngramd.shm.records import RECORDS_PER_PUBLISH
-from ngramd.shm.segment import Segment
-from ngramd.shm.structs import Struct, struct
-from ngramd.shm.token_buffer import TokenBuffer
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.token_buffer import TokenBuffer
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.lane import LaneEnd, locate_lane_end
+from ngramd.shm.wire.records import RECORDS_PER_PUBLISH
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 

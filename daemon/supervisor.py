@@ -17,13 +17,13 @@ from ngramd.daemon.loop import compile_loop
 from ngramd.daemon.probe import Probe
 from ngramd.daemon.state import Limits
 from ngramd.daemon.worker import Worker
-from ngramd.shm import mailbox
+from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.client.entries import compile_entries
-from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
-from ngramd.shm.seats import vacate_abandoned_seats
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment import mailbox
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.segment.seats import vacate_abandoned_seats
 
 TICK_S: Final = 0.1
 BOOT_TIMEOUT_S: Final = 30.0

@@ -8,7 +8,7 @@ from ngramd.daemon.child import Child
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.state import Limits, new_worker_state
 from ngramd.shm.log import logger
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
 
 SILENCE_S_MAX: Final = 5.0
 

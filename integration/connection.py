@@ -3,7 +3,7 @@
 import contextlib
 
 import ngramd.shm
-from ngramd.shm.private_daemon import PrivateDaemon
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 
 
 class Connection:

@@ -11,9 +11,9 @@ from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts
 from ngramd.integration.connection import Connection
 from ngramd.integration.leader import Leader
 from ngramd.shm import DraftOptions
+from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, REQUESTS_MAX
-from ngramd.shm.private_daemon import PRIVATE_WORKERS
 
 
 class GroupProposer:

@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from ngramd.shm import Client
-from ngramd.shm.config import DaemonConfig
-from ngramd.shm.launch import launch
-from ngramd.shm.private_daemon import PrivateDaemon
-from ngramd.shm.segment_file import remove_if_dead
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.launch import launch
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.segment.file import remove_if_dead
 from tests.processes import segments, unique_name, wait_until
 
 _RUN_MARKER = "TEST_RUN_OF_NGRAMD"

@@ -6,10 +6,10 @@ import llvmlite.binding as llvm
 import numba
 import pytest
 
-from ngramd.shm.doorbell import announce_nap, wake
-from ngramd.shm.lane import LaneEnd, poll, publish
-from ngramd.shm.layout import Doorbell
 from ngramd.shm.native.memory import struct_at
+from ngramd.shm.wire.doorbell import announce_nap, wake
+from ngramd.shm.wire.lane import LaneEnd, poll, publish
+from ngramd.shm.wire.layout import Doorbell
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 

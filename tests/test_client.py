@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ngramd.shm import Client, DaemonError, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from ngramd.shm.limits import CLIENTS_MAX, DRAFT_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from tests.oracle import knotty_tokens, oracle_draft
 from tests.processes import wait_until

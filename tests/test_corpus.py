@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ngramd.shm import Client, DaemonError
-from ngramd.shm.control import read_status
-from ngramd.shm.corpus_control import forget_namespace, list_namespaces
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
 from tests.processes import unique_name, wait_until
 from tests.suffix_traffic import decode, draft_after, knows, novel_text, respond, suffix
 

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from ngramd.shm import Client, DaemonError, DraftOptions
-from ngramd.shm.control import read_status
-from ngramd.shm.layout import lane_number
-from ngramd.shm.segment import Segment
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import lane_number
 from tests.processes import freeze, has_ended, run, wait_until
 from tests.traffic import Traffic
 
@@ -151,7 +151,7 @@ def test_a_forked_child_cannot_use_or_harm_its_parents_client(daemon):
     program = f"""
 import os, sys
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 client = Client.connect({daemon.name!r}, None)
 request = client.open([1, 2, 3], DraftOptions(prompt_lookup_min=1))
 if os.fork() == 0:

@@ -16,13 +16,21 @@ from ngramd.daemon.indexer import index_slice
 from ngramd.daemon.serving import has_news, serve_lane
 from ngramd.daemon.state import Limits, WorkerState, new_worker_state
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.lane import locate_lane_end
 from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.records import APPEND, ASK, DRAFT, FINISH, OPEN_NGRAM, OPEN_SUFFIX, SCORED_DRAFT
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.lane import locate_lane_end
+from ngramd.shm.wire.records import (
+    APPEND,
+    ASK,
+    DRAFT,
+    FINISH,
+    OPEN_NGRAM,
+    OPEN_SUFFIX,
+    SCORED_DRAFT,
+)
 from tests.processes import run
 
 ROUNDS = 30_000

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ngramd.shm import Client, DaemonError
-from ngramd.shm.control import is_usable, read_status
+from ngramd.shm.admin.control import is_usable, read_status
 from tests.processes import NGRAMD, ngramd, run, segments, wait_until
 from tests.traffic import check_it_drafts
 
@@ -26,7 +26,9 @@ def as_user(uid, group=None):
 
 
 def try_to_attach(name, user):
-    program = f"from ngramd.shm.segment import Segment; Segment.attach({name!r}).check_trust()"
+    program = (
+        f"from ngramd.shm.segment.mapping import Segment; Segment.attach({name!r}).check_trust()"
+    )
     return run(*user, sys.executable, "-c", program, check=False).stderr
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from ngramd.shm import Client, DaemonError
-from ngramd.shm.control import read_status
-from ngramd.shm.layout import Geometry
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.limits import WORKERS_MAX
-from ngramd.shm.private_daemon import PrivateDaemon
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import Geometry
 from tests.processes import NGRAMD, ROOT, freeze, has_ended, ngramd, run, segments, wait_until
 from tests.traffic import Traffic, check_it_drafts
 
@@ -115,7 +115,7 @@ KILL_TREE = "[p.kill() for p in (*psutil.Process().children(recursive=True), psu
 def test_a_private_daemon_ends_with_its_owner_and_not_with_its_thread(ending):
     program = f"""
 import concurrent.futures, os, psutil, sys
-from ngramd.shm.private_daemon import PrivateDaemon
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 with concurrent.futures.ThreadPoolExecutor() as pool:
     daemon = pool.submit(PrivateDaemon).result()
 print(daemon.name, flush=True)

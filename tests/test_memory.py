@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from tests.processes import ROOT, freeze, wait_until
 from tests.traffic import Traffic
 

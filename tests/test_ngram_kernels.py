@@ -11,7 +11,7 @@ import pytest
 from ngramd.daemon.ngram.drafter import find_continuation
 from ngramd.daemon.ngram.index import Index, drop_index, extend_index
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.token_buffer import GUARD_WORDS
+from ngramd.shm.native.token_buffer import GUARD_WORDS
 from tests.oracle import knotty_tokens, oracle_start, random_options
 
 TIES = ["earliest", "latest"]

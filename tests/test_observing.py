@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ngramd.shm import Client, DaemonError, DraftOptions, log
-from ngramd.shm.control import find_problems, read_status
-from ngramd.shm.latency import BUCKETS, bucket_limit_ns, percentile_us
+from ngramd.shm.admin.control import find_problems, read_status
+from ngramd.shm.wire.latency import BUCKETS, bucket_limit_ns, percentile_us
 from tests.processes import ROOT, free_port, freeze, ngramd, scrape, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)

@@ -10,8 +10,8 @@ import pytest
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.shm import DraftOptions
-from ngramd.shm.control import read_status
-from ngramd.shm.corpus_control import list_namespaces
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import list_namespaces
 from tests.logs import FORMATS, SHAPES, as_batch, as_jsonl, write_byte_tokenizer
 from tests.oracle import knotty_tokens, oracle_draft
 from tests.processes import NGRAMD, ngramd, run

@@ -7,8 +7,11 @@ import sys
 import numba
 import numpy as np
 
-from ngramd.shm.doorbell import announce_nap, end_nap, sleep
-from ngramd.shm.lane import (
+from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.native.memory import struct_at
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.doorbell import announce_nap, end_nap, sleep
+from ngramd.shm.wire.lane import (
     LaneEnd,
     locate_lane_end,
     poll,
@@ -18,11 +21,8 @@ from ngramd.shm.lane import (
     take_all,
     wake_peer,
 )
-from ngramd.shm.layout import Doorbell
-from ngramd.shm.limits import WORKERS_MAX
-from ngramd.shm.native.memory import struct_at
-from ngramd.shm.records import APPEND, put_header, take_header
-from ngramd.shm.segment import Segment
+from ngramd.shm.wire.layout import Doorbell
+from ngramd.shm.wire.records import APPEND, put_header, take_header
 from tests.processes import run
 
 RECORDS = 10_000_000

@@ -13,7 +13,7 @@ from ngramd.cli.main import main
 from ngramd.cli.parameters import parse_cpus, parse_size
 from ngramd.daemon.host import default_memory_limit_bytes, default_workers
 from ngramd.shm import Client
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
 from tests.processes import NGRAMD, ROOT, ngramd, segments, wait_until
 
 
@@ -32,7 +32,7 @@ def test_every_option_has_a_variable():
 def test_status_imports_no_slow_library(name):
     result = ngramd("status", "--name", name, env={"PYTHONPROFILEIMPORTTIME": "1"}, check=False)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "ngramd.shm.status" in imported
+    assert "ngramd.shm.admin.status" in imported
     assert not imported & {"numpy", "numba", "torch"}
 
 

@@ -15,8 +15,8 @@ import pytest
 
 from ngramd.daemon.corpus.snapshot import SnapshotError, read_snapshot
 from ngramd.shm import Client, DaemonError
-from ngramd.shm.control import read_status, stop_daemon
-from ngramd.shm.corpus_control import export_corpus, forget_namespace, list_namespaces
+from ngramd.shm.admin.control import read_status, stop_daemon
+from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
 from tests.processes import ngramd, run, unique_name, wait_until
 from tests.suffix_traffic import knows, novel_text, respond
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, TOKEN_MAX
 from tests.processes import wait_until
 from tests.suffix_traffic import decode, draft_after, novel_text, suffix

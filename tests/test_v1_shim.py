@@ -9,7 +9,7 @@ import pytest
 from ngramd.integration import VllmProposer
 from ngramd.integration.shims import core
 from ngramd.shm import DaemonError, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from tests.oracle import oracle_draft
 from tests.processes import has_ended, segments, wait_until
 from tests.stand_in_engines import LOOKUP, MAX_MODEL_LEN, ROWS, K, V1Engine, new_config

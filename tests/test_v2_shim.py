@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ngramd.shm import DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from tests.device_calls import STAND_IN
 from tests.oracle import oracle_draft
 from tests.processes import wait_until

@@ -3,7 +3,8 @@
 import ctypes
 import hashlib
 
-from ngramd.shm import layout, limits, records
+from ngramd.shm import limits
+from ngramd.shm.wire import layout, records
 
 # Never change an entry: raise WIRE_VERSION, and add one.
 DIGESTS = {1: "2f54deef7e27b630"}

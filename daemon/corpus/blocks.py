@@ -7,7 +7,6 @@ from typing import Annotated, Final
 
 import numpy as np
 
-from ngramd.daemon.arithmetic import LOW_32_BITS
 from ngramd.daemon.corpus.layout import (
     BLOCK_BYTES,
     BLOCK_CELLS,
@@ -23,10 +22,11 @@ from ngramd.daemon.corpus.layout import (
     CorpusView,
 )
 from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_WORDS_MAX
+from ngramd.shm.native.arithmetic import LOW_32_BITS
 from ngramd.shm.native.atomics import increment, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
 
 NO_VALUE: Final = -1
 CELL_MASK: Final = BLOCK_CELLS - 1

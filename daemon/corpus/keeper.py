@@ -18,14 +18,14 @@ from ngramd.daemon.corpus.contents import Contents, erase_namespace, read_conten
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.snapshot import encode
 from ngramd.daemon.corpus.state_dir import StateDir
-from ngramd.shm import mailbox
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.status import count_stored_tokens
 from ngramd.shm.client.client import Client
 from ngramd.shm.client.warming import store_responses
-from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
-from ngramd.shm.segment import Segment
-from ngramd.shm.status import count_stored_tokens
+from ngramd.shm.segment import mailbox
+from ngramd.shm.segment.mapping import Segment
 
 _JOB_NICENESS: Final = 10
 

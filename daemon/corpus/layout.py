@@ -20,7 +20,7 @@ from typing import Annotated, Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import KEY_WORDS
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 CELL_BYTES: Final = 8
 BLOCK_SHIFT: Final = 6

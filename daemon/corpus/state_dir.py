@@ -16,8 +16,8 @@ from ngramd.daemon.corpus.snapshot import (
     write_atomically,
 )
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.locks import ByteLocks
 from ngramd.shm.log import logger
+from ngramd.shm.segment.locks import ByteLocks
 
 SNAPSHOT_NAME: Final = "corpus.snapshot"
 

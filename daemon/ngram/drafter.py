@@ -4,9 +4,9 @@ from typing import Final
 
 from ngramd.daemon.ngram.index import Index, look_up
 from ngramd.daemon.ngram.scan import scan_for_earliest, scan_for_latest
-from ngramd.daemon.vectors import VECTOR_LEN
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, prefetch, word_address
+from ngramd.shm.native.vectors import VECTOR_LEN
 
 # Shorter histories are only scanned. `benchmarks/scan_threshold.py` measures the break-even.
 INDEXED_LEN_MIN: Final = 1024

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ngramd.daemon.arithmetic import MULTIPLIER, add_multiply
+from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array
 

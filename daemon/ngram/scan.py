@@ -5,9 +5,9 @@ match that would still be an improvement. Both scans cover at least the ends fro
 and return the match's end, or 0.
 """
 
-from ngramd.daemon.vectors import VECTOR_LEN, highest_bit, lowest_bit, match_len, token_mask
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array
+from ngramd.shm.native.vectors import VECTOR_LEN, highest_bit, lowest_bit, match_len, token_mask
 
 
 @kernel

@@ -9,11 +9,11 @@ from ngramd.daemon.suffix.evidence import Evidence, Situation
 from ngramd.daemon.suffix.sources import SOURCES
 from ngramd.daemon.suffix.table import token_tag
 from ngramd.daemon.suffix.trail import Copy, set_copy
-from ngramd.daemon.vectors import VECTOR_LEN, lowest_bit, mask_of_token
-from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, clear
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.vectors import VECTOR_LEN, lowest_bit, mask_of_token
+from ngramd.shm.wire.layout import WORD_BYTES
 
 CANDIDATES_MAX: Final = 8
 UNCHECKED: Final = -1

@@ -3,7 +3,6 @@
 import ctypes
 from typing import Final
 
-from ngramd.daemon.arithmetic import float32, magnitude
 from ngramd.daemon.suffix.candidates import (
     UNCHECKED,
     Candidate,
@@ -16,6 +15,7 @@ from ngramd.daemon.suffix.sources import HISTORY, Sources, compare_context, toke
 from ngramd.daemon.suffix.table import bucket_address, summarize, token_tag
 from ngramd.daemon.suffix.trail import Copy
 from ngramd.daemon.suffix.window import Window, token_hash
+from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, clear, prefetch
 

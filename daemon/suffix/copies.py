@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from ngramd.daemon.arithmetic import magnitude
 from ngramd.daemon.suffix.candidates import Candidates, candidate_for, note_occurrence
 from ngramd.daemon.suffix.sources import (
     Sources,
@@ -13,8 +12,9 @@ from ngramd.daemon.suffix.sources import (
 )
 from ngramd.daemon.suffix.trail import Trail
 from ngramd.daemon.suffix.window import Window
-from ngramd.daemon.vectors import lowest_bit
+from ngramd.shm.native.arithmetic import magnitude
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.vectors import lowest_bit
 
 _SKIPPED_LEN_MAX: Final = 48  # How far past a break the copy is looked for.
 _SHORT_EDIT_LEN: Final = 4  # Only so long is a resumption with no matching token worth a guess.

@@ -9,7 +9,6 @@ The slice goes through one kind of context at a time, so that its cache misses o
 
 from typing import Annotated, Final
 
-from ngramd.daemon.arithmetic import add_multiply
 from ngramd.daemon.suffix.table import (
     Table,
     bucket_address,
@@ -31,10 +30,11 @@ from ngramd.daemon.suffix.window import (
     push,
     start_hash,
 )
-from ngramd.daemon.vectors import lowest_bit
+from ngramd.shm.native.arithmetic import add_multiply
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, prefetch
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.vectors import lowest_bit
 
 # Tokens indexed between two looks at the lanes. A set of them is a mask in one word.
 SLICE_LEN: Final = 64

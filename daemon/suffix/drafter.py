@@ -4,7 +4,6 @@ import ctypes
 import math
 from typing import Final
 
-from ngramd.daemon.arithmetic import float32, magnitude
 from ngramd.daemon.ngram.scan import scan_for_latest
 from ngramd.daemon.suffix.candidates import (
     NO_CANDIDATE,
@@ -22,12 +21,13 @@ from ngramd.daemon.suffix.successors import add_successors, prefetch_buckets
 from ngramd.daemon.suffix.table import Table, bucket_address, entries_of
 from ngramd.daemon.suffix.trail import Trail, follow, set_copy
 from ngramd.daemon.suffix.window import LEAD_LEN, MATCH_LEN_MAX, open_window, push, token_hash
-from ngramd.daemon.vectors import match_len
+from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove
 from ngramd.shm.native.memory import address_of, words
-from ngramd.shm.records import CONFIDENCE_SCALE
-from ngramd.shm.token_buffer import TokenBuffer
+from ngramd.shm.native.token_buffer import TokenBuffer
+from ngramd.shm.native.vectors import match_len
+from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 _TRAIL_BYTES: Final = ctypes.sizeof(Trail)
 _TABLE_BYTES: Final = ctypes.sizeof(Table)

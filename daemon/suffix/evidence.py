@@ -8,7 +8,7 @@ from typing import Annotated, Final
 
 from ngramd.daemon.suffix.sources import SOURCES
 from ngramd.daemon.suffix.window import CONTEXTS
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 
 @struct

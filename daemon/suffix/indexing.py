@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from ngramd.daemon.arithmetic import LOW_32_BITS
 from ngramd.daemon.corpus.blocks import Namespace, refresh, resume_response, write_value
 from ngramd.daemon.corpus.layout import BLOCK_SHIFT, BUCKET_BYTES, CorpusView
 from ngramd.daemon.suffix.counting import SLICE_LEN, Tally, count_response_start, count_slice
@@ -10,6 +9,7 @@ from ngramd.daemon.suffix.sources import CORPUS, Sources
 from ngramd.daemon.suffix.state import HistoryIndex, SuffixRequest
 from ngramd.daemon.suffix.table import Table, salt_table
 from ngramd.shm.limits import HISTORY_LEN_MAX
+from ngramd.shm.native.arithmetic import LOW_32_BITS
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import Int32Array, clear

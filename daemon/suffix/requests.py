@@ -10,7 +10,7 @@ from ngramd.daemon.suffix.trail import set_copy
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import address_of, clear, words
-from ngramd.shm.token_buffer import TokenBuffer
+from ngramd.shm.native.token_buffer import TokenBuffer
 
 REQUEST_BYTES: Final = ctypes.sizeof(SuffixRequest)
 _PREDICTION_TRUST: Final = 16  # A prediction starts out as good as a copy of this length.

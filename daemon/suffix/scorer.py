@@ -9,10 +9,10 @@ from llvmlite import ir
 from numba.core import types
 
 from ngramd.daemon.suffix.evidence import EVIDENCE_LEN, SITUATION_LEN, Evidence, Situation
-from ngramd.daemon.vectors import call_llvm, load_vector, splat
 from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.memory import address_of
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.vectors import call_llvm, load_vector, splat
 
 WEIGHTS_PATH: Final = Path(__file__).with_name("weights.json")
 HIDDEN_LEN: Final = 32

@@ -13,7 +13,10 @@ from ngramd.daemon.corpus.layout import (
 )
 from ngramd.daemon.suffix.table import Table
 from ngramd.daemon.suffix.window import MATCH_LEN_MAX, Window, vector_before
-from ngramd.daemon.vectors import (
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import Span, prefetch, struct_at, word_address, words
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.vectors import (
     VECTOR_LEN,
     agreeing_tail,
     count_bits,
@@ -21,10 +24,7 @@ from ngramd.daemon.vectors import (
     mask_of_token,
     token_mask,
 )
-from ngramd.shm.layout import WORD_BYTES
-from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Span, prefetch, struct_at, word_address, words
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.wire.layout import WORD_BYTES
 
 HISTORY: Final = 0
 CORPUS: Final = 1

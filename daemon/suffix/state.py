@@ -12,7 +12,7 @@ from ngramd.daemon.suffix.table import Bucket, Table
 from ngramd.daemon.suffix.trail import Trail
 from ngramd.daemon.suffix.window import Window
 from ngramd.shm.limits import DRAFT_LEN_MAX
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
 
 
 @struct

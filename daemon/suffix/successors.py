@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from ngramd.daemon.arithmetic import float32, magnitude
 from ngramd.daemon.suffix.candidates import (
     CANDIDATES_MAX,
     NO_CANDIDATE,
@@ -35,9 +34,10 @@ from ngramd.daemon.suffix.window import (
     level_len,
     start_hash,
 )
-from ngramd.daemon.vectors import count_bits, lowest_bit
+from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import prefetch, struct_at
+from ngramd.shm.native.vectors import count_bits, lowest_bit
 
 _ANY_COUNT: Final = 1
 _HABIT_COUNT: Final = 2  # Less than this says nothing about what follows a new token.

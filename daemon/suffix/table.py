@@ -10,12 +10,12 @@ from typing import Annotated, Any, Final
 from llvmlite import ir
 from numba.core import types
 
-from ngramd.daemon.arithmetic import LOW_32_BITS, MULTIPLIER, add_multiply, scale_hash
 from ngramd.daemon.corpus.layout import BUCKET_BYTES
-from ngramd.daemon.vectors import INT32, as_mask, call_llvm, load_vector, splat
-from ngramd.shm.layout import WORD_BYTES
+from ngramd.shm.native.arithmetic import LOW_32_BITS, MULTIPLIER, add_multiply, scale_hash
 from ngramd.shm.native.compiler import kernel, primitive
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.vectors import INT32, as_mask, call_llvm, load_vector, splat
+from ngramd.shm.wire.layout import WORD_BYTES
 
 ENTRIES: Final = BUCKET_BYTES // (2 * WORD_BYTES)
 

@@ -2,10 +2,10 @@
 
 from typing import Final
 
-from ngramd.daemon.arithmetic import float32, magnitude
 from ngramd.daemon.suffix.sources import Sources, position_after, token_at
+from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is forgotten.
 _COPY_LEN_MIN: Final = 3  # A shorter one is not worth resuming.

@@ -4,13 +4,13 @@ from typing import Annotated, Final
 
 import numpy as np
 
-from ngramd.daemon.arithmetic import MULTIPLIER, add_multiply
-from ngramd.daemon.vectors import VECTOR_LEN
-from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MIN
+from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, address_of
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.vectors import VECTOR_LEN
+from ngramd.shm.wire.layout import WORD_BYTES
 
 # The kinds of context. Changing them needs new weights. The first are levels: the last n tokens.
 LEVEL_LENS: Final = (1, 2, 4)

@@ -10,7 +10,7 @@ from ngramd.shm import DaemonError
 @contextlib.contextmanager
 def fresh_namespace(daemon_name: str) -> Iterator[str]:
     """It is forgotten afterwards, so that a log's text does not stay in a daemon that goes on."""
-    from ngramd.shm.corpus_control import forget_namespace
+    from ngramd.shm.admin.corpus import forget_namespace
 
     namespace = f"replay-{secrets.token_hex(8)}"
     try:

@@ -11,8 +11,8 @@ from ngramd.integration.connection import Connection
 from ngramd.integration.shims.options import ShimOptions
 from ngramd.integration.shims.request_options import RequestOptions
 from ngramd.integration.shims.tracker import RequestTracker, Step, logger
-from ngramd.shm.control import is_usable
-from ngramd.shm.segment import DEFAULT_NAME
+from ngramd.shm.admin.control import is_usable
+from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 
 class ShimCore:

@@ -7,10 +7,10 @@ from typing import Any, Final
 
 from ngramd.integration.shims.generations import Generation
 from ngramd.shm import DraftOptions
+from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.arguments import as_int_in_range, check_deadline
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, WORKERS_MAX
-from ngramd.shm.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.segment_file import check_name
+from ngramd.shm.segment.file import check_name
 
 _LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 _NGRAM_OPTIONS: Final = (*_LOOKUP_OPTIONS, "tie")

@@ -21,8 +21,8 @@ from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove
 from ngramd.shm.native.memory import Int32Array, address_of, struct_at, words
-from ngramd.shm.records import CONFIDENCE_SCALE
-from ngramd.shm.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 K: Final = 8
 _CORPUS_BYTES: Final = 64 << 20

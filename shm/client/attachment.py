@@ -11,11 +11,11 @@ from ngramd.shm.client.entries import compile_entries
 from ngramd.shm.client.placement import Placement
 from ngramd.shm.client.state import CLOSED, ClientState, Lane
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.lane import locate_lane_end
-from ngramd.shm.layout import lane_number
 from ngramd.shm.log import logger
-from ngramd.shm.seats import take_seat, vacate_seat
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.segment.seats import take_seat, vacate_seat
+from ngramd.shm.wire.lane import locate_lane_end
+from ngramd.shm.wire.layout import lane_number
 
 LIVENESS_CHECK_S: Final = 0.2
 STUCK_S: Final = 1.0

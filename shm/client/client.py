@@ -19,7 +19,6 @@ from ngramd.shm.client.drafts import Drafts, compile_unpack
 from ngramd.shm.client.placement import LOADS
 from ngramd.shm.client.state import CLOSED, SUBMITTED, Request
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.limits import (
     DEFAULT_DEADLINE_MS,
     DRAFT_LEN_MAX,
@@ -29,10 +28,11 @@ from ngramd.shm.limits import (
     TOKEN_MAX,
 )
 from ngramd.shm.namespaces import namespace_words
+from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.options import DraftOptions
-from ngramd.shm.records import MIN_CONFIDENCE_SCALE
-from ngramd.shm.segment import DEFAULT_NAME, Segment
-from ngramd.shm.token_buffer import TokenBuffer
+from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
+from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.wire.records import MIN_CONFIDENCE_SCALE
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike

@@ -3,10 +3,10 @@
 from numba.cpython.unsafe.numbers import leading_zeros
 
 from ngramd.shm.client.state import PACKED_HEADER_WORDS, ClientState
-from ngramd.shm.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
-from ngramd.shm.layout import ClientBlock
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
+from ngramd.shm.wire.layout import ClientBlock
 
 
 @kernel

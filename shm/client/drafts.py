@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.shm.client.state import PACKED_HEADER_WORDS
-from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import (
     OBJECT,
@@ -21,7 +20,8 @@ from ngramd.shm.native.cpython import (
     to_object,
 )
 from ngramd.shm.native.memory import read_at
-from ngramd.shm.records import CONFIDENCE_SCALE
+from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 
 class Drafts:

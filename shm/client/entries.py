@@ -10,8 +10,6 @@ from ngramd.shm.client.intake import ACCEPTED, take_step
 from ngramd.shm.client.sending import add_to_backlog, send_backlog
 from ngramd.shm.client.state import SUBMITTED, ClientState, release_buffers
 from ngramd.shm.client.step import await_drafts, begin_step, end_step
-from ngramd.shm.doorbell import sleep
-from ngramd.shm.layout import WORD_BYTES, Doorbell
 from ngramd.shm.limits import TOKEN_MAX, TOKEN_MIN
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.cpython import (
@@ -26,7 +24,9 @@ from ngramd.shm.native.cpython import (
 )
 from ngramd.shm.native.libc import memmove, monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.wire.doorbell import sleep
+from ngramd.shm.wire.layout import WORD_BYTES, Doorbell
 
 
 def submit(address: int, handles: Any, new_tokens: Any, k: Any) -> int:

@@ -9,8 +9,8 @@ nothing.
 from typing import Final
 
 from ngramd.shm.client.state import ClientState, Lane
-from ngramd.shm.lane import announce_epoch, own_epoch, peer_epoch, poll
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.wire.lane import announce_epoch, own_epoch, peer_epoch, poll
 
 _EPOCH_MASK: Final = (1 << 62) - 1
 

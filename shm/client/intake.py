@@ -28,7 +28,7 @@ from ngramd.shm.native.cpython import (
     try_get_buffer,
 )
 from ngramd.shm.native.memory import address_of, read_at, words
-from ngramd.shm.token_buffer import TokenBuffer, reserve
+from ngramd.shm.native.token_buffer import TokenBuffer, reserve
 
 ACCEPTED: Final = 0
 UNCOMMON_FORM: Final = 1

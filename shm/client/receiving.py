@@ -1,11 +1,11 @@
 """Read a worker's drafts, and cut each to what its request allows."""
 
 from ngramd.shm.client.state import PACKED_HEADER_WORDS, ClientState, Lane, Request, Row
-from ngramd.shm.lane import take
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
-from ngramd.shm.records import (
+from ngramd.shm.wire.lane import take
+from ngramd.shm.wire.records import (
     CONFIDENCE_BITS,
     CONFIDENCE_SCALE,
     DRAFT,

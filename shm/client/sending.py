@@ -5,11 +5,11 @@ from typing import Final
 from ngramd.shm.client.epochs import sync_lane
 from ngramd.shm.client.receiving import stop_awaiting
 from ngramd.shm.client.state import NO_ROW, ClientState, Lane, Request
-from ngramd.shm.lane import LaneEnd, peer_cpu, publish, put, put_all, room, wake_peer
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
-from ngramd.shm.records import (
+from ngramd.shm.wire.lane import LaneEnd, peer_cpu, publish, put, put_all, room, wake_peer
+from ngramd.shm.wire.records import (
     APPEND,
     APPEND_WORDS,
     ASK,

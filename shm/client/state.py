@@ -2,12 +2,12 @@
 
 from typing import Annotated, Final
 
-from ngramd.shm.lane import LaneEnd
 from ngramd.shm.limits import REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.cpython import PyBuffer
-from ngramd.shm.structs import Struct, struct
-from ngramd.shm.token_buffer import TokenBuffer, release
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.token_buffer import TokenBuffer, release
+from ngramd.shm.wire.lane import LaneEnd
 
 NO_ROW: Final = -1
 

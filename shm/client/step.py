@@ -14,14 +14,14 @@ from ngramd.shm.client.sending import (
     unsent,
 )
 from ngramd.shm.client.state import IDLE, NO_ROW, PACKED_HEADER_WORDS, SUBMITTED, ClientState, Lane
-from ngramd.shm.doorbell import announce_nap, end_nap, note_cpu
-from ngramd.shm.lane import room
-from ngramd.shm.layout import ClientBlock
 from ngramd.shm.limits import PADDING, REQUESTS_MAX
 from ngramd.shm.native.atomics import spin_hint
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu
+from ngramd.shm.wire.lane import room
+from ngramd.shm.wire.layout import ClientBlock
 
 SPIN_NS: Final = 200_000  # Longer than a sleeping worker takes to wake.
 GIL_HOLD_NS_MAX: Final = 1_000_000

@@ -14,7 +14,7 @@ from numba.extending import NativeValue, box, models, register_model, unbox
 from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.libc import external
 from ngramd.shm.native.memory import read_at
-from ngramd.shm.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
 
 NOT_AN_INT: Final = -(1 << 63)
 _TYPE_OFFSET: Final = object.__basicsize__ - 8  # An object's header ends with its type.

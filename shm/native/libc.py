@@ -6,10 +6,10 @@ from typing import Any, Final
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ngramd.shm.layout import FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.wire.layout import FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX
 
 _CLOCK_MONOTONIC: Final = time.CLOCK_MONOTONIC
 _NS_PER_S: Final = 1_000_000_000

@@ -10,9 +10,9 @@ from numba.extending import typeof_impl
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
-from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.native.compiler import kernel, primitive
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.wire.layout import WORD_BYTES
 
 Int32Array: TypeAlias = NDArray[np.int32]
 

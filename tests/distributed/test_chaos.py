@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import gather, join_group
 from tests.processes import LOOPBACK, torchrun
 

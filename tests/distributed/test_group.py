@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import run_scenarios
 from tests.processes import has_ended, mapped_segments, torchrun, wait_until
 

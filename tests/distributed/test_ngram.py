@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import gather, join_group
 from tests.processes import LOOPBACK, mapped_segments, segments, torchrun
 from tests.traffic import Traffic

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from ngramd.shm.control import read_status
+from ngramd.shm.admin.control import read_status
 
 PROMPTS = [
     "one two three four, one two three four, one two three four, one two",

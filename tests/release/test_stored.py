@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ngramd.shm import Client
-from ngramd.shm.corpus_control import list_namespaces
+from ngramd.shm.admin.corpus import list_namespaces
 from tests.processes import ngramd
 from tests.suffix_traffic import knows
 

@@ -6,9 +6,9 @@ import threading
 import weakref
 from typing import Final
 
-from ngramd.shm.config import DaemonConfig
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.launch import await_ready, end, launch, spawn
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.launch import await_ready, end, launch, spawn
 from ngramd.shm.log import logger
 
 PRIVATE_WORKERS: Final = 2

@@ -3,9 +3,9 @@
 import os
 
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import FIRST_CLIENT_LOCK_BYTE, lane_number
 from ngramd.shm.limits import CLIENTS_MAX
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import FIRST_CLIENT_LOCK_BYTE, lane_number
 
 
 def take_seat(segment: Segment) -> int:

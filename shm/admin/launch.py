@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable
 from typing import IO, Final, TypeAlias
 
+from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.arguments import as_int_in_range
-from ngramd.shm.config import DaemonConfig
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import WORKERS_MAX
-from ngramd.shm.segment import START_TIMEOUT_S
-from ngramd.shm.segment_file import check_name, remove_if_dead
+from ngramd.shm.segment.file import check_name, remove_if_dead
+from ngramd.shm.segment.mapping import START_TIMEOUT_S
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 

@@ -8,9 +8,9 @@ import ctypes
 import platform
 from typing import Annotated, Final, NamedTuple
 
-from ngramd.shm.latency import BUCKETS
 from ngramd.shm.limits import CLIENTS_MAX, WORKERS_MAX
-from ngramd.shm.structs import Struct, struct
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.wire.latency import BUCKETS
 
 MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
 WIRE_VERSION: Final = 1

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from ngramd.shm.latency import percentile_us
-from ngramd.shm.layout import ClientBlock
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.latency import percentile_us
+from ngramd.shm.wire.layout import ClientBlock
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ Sleeper: `announce_nap`, look for work once more, `sleep`, `end_nap`. Waker: pub
 Each has a full fence between its store and its load, so at least one sees the other's store.
 """
 
-from ngramd.shm.layout import RINGS_OFFSET, Doorbell
 from ngramd.shm.native.atomics import full_fence, increment, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import futex_wait, futex_wake, sched_getcpu
 from ngramd.shm.native.memory import address_of
+from ngramd.shm.wire.layout import RINGS_OFFSET, Doorbell
 
 
 @kernel

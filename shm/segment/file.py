@@ -11,8 +11,8 @@ from typing import Final
 import posix_ipc
 
 from ngramd.shm.errors import DaemonError, NotRunningError
-from ngramd.shm.layout import SUPERVISOR_LOCK_BYTE
-from ngramd.shm.locks import ByteLocks
+from ngramd.shm.segment.locks import ByteLocks
+from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE
 
 _NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _CREATE_ATTEMPTS: Final = 5

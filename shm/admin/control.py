@@ -5,12 +5,12 @@ import ctypes
 import time
 from typing import Final
 
+from ngramd.shm.admin.status import DaemonStatus, take_status
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import FUTEX_WAKE, RINGS_OFFSET, SYS_FUTEX
-from ngramd.shm.mailbox import read_last_words
-from ngramd.shm.segment import POLL_S, Segment
-from ngramd.shm.segment_file import remove_if_dead
-from ngramd.shm.status import DaemonStatus, take_status
+from ngramd.shm.segment.file import remove_if_dead
+from ngramd.shm.segment.mailbox import read_last_words
+from ngramd.shm.segment.mapping import POLL_S, Segment
+from ngramd.shm.wire.layout import FUTEX_WAKE, RINGS_OFFSET, SYS_FUTEX
 
 STOP_TIMEOUT_S: Final = 60.0  # A daemon that is still compiling finishes that first.
 PING_TIMEOUT_S: Final = 1.0

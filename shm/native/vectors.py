@@ -10,10 +10,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from ngramd.shm.layout import WORD_BYTES
 from ngramd.shm.native.compiler import kernel, primitive
 from ngramd.shm.native.memory import Int32Array, word_address
-from ngramd.shm.token_buffer import GUARD_WORDS
+from ngramd.shm.native.token_buffer import GUARD_WORDS
+from ngramd.shm.wire.layout import WORD_BYTES
 
 VECTOR_LEN: Final = GUARD_WORDS
 _FULL_MASK: Final = (1 << VECTOR_LEN) - 1

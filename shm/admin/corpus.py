@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ngramd.shm.mailbox import ask
 from ngramd.shm.namespaces import check_namespace
+from ngramd.shm.segment.mailbox import ask
 
 
 class NamespaceSize(NamedTuple):

@@ -7,9 +7,11 @@ import os
 import time
 from typing import Final
 
-from ngramd.shm import segment_file
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import (
+from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.segment import file as segment_file
+from ngramd.shm.segment.locks import ByteLocks
+from ngramd.shm.wire.layout import (
     MADV_POPULATE_WRITE,
     MAGIC,
     SUPERVISOR_LOCK_BYTE,
@@ -18,8 +20,6 @@ from ngramd.shm.layout import (
     Geometry,
     Header,
 )
-from ngramd.shm.limits import WORKERS_MAX
-from ngramd.shm.locks import ByteLocks
 
 DEFAULT_NAME: Final = "default"
 START_TIMEOUT_S: Final = 180.0  # A first start compiles, perhaps on a busy machine.

@@ -17,8 +17,8 @@ Every record starts with a header (its kind, and its size in words, header inclu
 
 from typing import Final
 
-from ngramd.shm.lane import LaneEnd, put, take
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.wire.lane import LaneEnd, put, take
 
 MALFORMED: Final = 0
 OPEN_NGRAM: Final = 1

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE, Letter
-from ngramd.shm.segment import Segment
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE, Letter
 
 ANSWER_TIMEOUT_S: Final = 300.0  # A large snapshot may be under way.
 _CALLER_TIMEOUT_S: Final = 30.0

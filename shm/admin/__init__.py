@@ -1,0 +1,1 @@
+"""Start, inspect, command and stop a daemon, from outside it."""
