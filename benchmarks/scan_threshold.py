@@ -15,8 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.common import cut_windows, load_text, print_heading, print_row, traces_argument
-from ngramd.daemon.ngram.drafter import INDEXED_LEN_MIN, UNINDEXED_LEN_MAX, find_continuation
-from ngramd.daemon.ngram.index import Index, drop_index, extend_index
+from ngramd.daemon.drafters.ngram.drafter import (
+    INDEXED_LEN_MIN,
+    UNINDEXED_LEN_MAX,
+    find_continuation,
+)
+from ngramd.daemon.drafters.ngram.index import Index, drop_index, extend_index
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.token_buffer import GUARD_WORDS
 

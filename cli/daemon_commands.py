@@ -20,8 +20,8 @@ from ngramd.cli.parameters import (
 )
 from ngramd.cli.reports import format_status
 from ngramd.cli.terminal import note
-from ngramd.daemon.host import DEFAULT_WORKERS_MAX, default_workers
-from ngramd.daemon.systemd import notify_ready
+from ngramd.daemon.supervisor.host import DEFAULT_WORKERS_MAX, default_workers
+from ngramd.daemon.supervisor.systemd import notify_ready
 from ngramd.shm.admin.config import (
     DEFAULT_CORPUS_BYTES,
     DEFAULT_IDLE_TIMEOUT_S,
@@ -112,7 +112,7 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         log = log_file or subprocess.DEVNULL
         announce(launch(config, log, on_warning=lambda text: note(f"Warning: {text}")).pid)
         return
-    from ngramd.daemon.supervisor import Supervisor, log_to
+    from ngramd.daemon.supervisor.supervisor import Supervisor, log_to
 
     log_to(log_file, config.name)
     Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))

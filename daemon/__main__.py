@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-from ngramd.daemon.supervisor import Supervisor, log_to
+from ngramd.daemon.supervisor.supervisor import Supervisor, log_to
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import READY
 from ngramd.shm.errors import DaemonError

@@ -9,9 +9,9 @@ from numba.core.types import int64
 
 from ngramd.daemon.corpus import blocks
 from ngramd.daemon.corpus.contents import read_contents
+from ngramd.daemon.corpus.contexts import LEAD_LEN, MATCH_LEN_MAX, Window
 from ngramd.daemon.corpus.layout import BLOCK_CELLS, CorpusMemory
-from ngramd.daemon.suffix.sources import CORPUS, Sources, compare_context, token_at
-from ngramd.daemon.suffix.window import LEAD_LEN, MATCH_LEN_MAX, Window
+from ngramd.daemon.drafters.suffix.sources import CORPUS, Sources, compare_context, token_at
 from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at

@@ -12,9 +12,9 @@ import pytest
 from numba.core.types import int64
 
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.indexer import index_slice
-from ngramd.daemon.serving import has_news, serve_lane
-from ngramd.daemon.state import Limits, WorkerState, new_worker_state
+from ngramd.daemon.worker.indexer import index_slice
+from ngramd.daemon.worker.serving import has_news, serve_lane
+from ngramd.daemon.worker.state import Limits, WorkerState, new_worker_state
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import namespace_words

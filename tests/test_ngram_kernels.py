@@ -8,8 +8,8 @@ import numba
 import numpy as np
 import pytest
 
-from ngramd.daemon.ngram.drafter import find_continuation
-from ngramd.daemon.ngram.index import Index, drop_index, extend_index
+from ngramd.daemon.drafters.ngram.drafter import find_continuation
+from ngramd.daemon.drafters.ngram.index import Index, drop_index, extend_index
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.token_buffer import GUARD_WORDS
 from tests.oracle import knotty_tokens, oracle_start, random_options

@@ -1,4 +1,4 @@
-from ngramd.daemon.rhythm import Rhythm, note_step
+from ngramd.daemon.worker.rhythm import Rhythm, note_step
 
 MS = 1_000_000
 

@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from benchmarks.common import print_heading, print_row, traces_argument
-from ngramd.daemon.suffix.scorer import HIDDEN_LEN, WEIGHTS_PATH
+from ngramd.daemon.drafters.suffix.scorer import HIDDEN_LEN, WEIGHTS_PATH
 from ngramd.integration.replay.traces import read_trace
 from scripts.scorer.simulation import Trace, simulate
 from scripts.scorer.training import train

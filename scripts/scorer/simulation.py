@@ -10,13 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.suffix.candidates import NO_CANDIDATE, UNCHECKED, candidate_at
-from ngramd.daemon.suffix.drafter import begin_draft, choose_token, take_token
-from ngramd.daemon.suffix.evidence import EVIDENCE_LEN, SITUATION_LEN
-from ngramd.daemon.suffix.indexing import drop_table, extend_table, needs_table, replace_table
-from ngramd.daemon.suffix.requests import start_request, store_response
-from ngramd.daemon.suffix.scorer import load_weights
-from ngramd.daemon.suffix.state import SuffixRequest, Workspace
+from ngramd.daemon.drafters.suffix.candidates import NO_CANDIDATE, UNCHECKED, candidate_at
+from ngramd.daemon.drafters.suffix.drafter import begin_draft, choose_token, take_token
+from ngramd.daemon.drafters.suffix.evidence import EVIDENCE_LEN, SITUATION_LEN
+from ngramd.daemon.drafters.suffix.indexing import (
+    drop_table,
+    extend_table,
+    needs_table,
+    replace_table,
+)
+from ngramd.daemon.drafters.suffix.requests import start_request, store_response
+from ngramd.daemon.drafters.suffix.scorer import load_weights
+from ngramd.daemon.drafters.suffix.state import SuffixRequest, Workspace
 from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove

@@ -1,0 +1,127 @@
+"""Count a slice of new tokens into a table.
+
+A token is counted after its shortest context, and after each longer one for as long as the shorter
+had been seen before: a context that is new already leads to the one place where it occurred. If
+even the last two tokens are new, the looser kinds of context are counted instead.
+
+The slice goes through one kind of context at a time, so that its cache misses overlap.
+"""
+
+from typing import Annotated, Final
+
+from ngramd.daemon.corpus.contexts import (
+    AFTER_NEW_TOKEN_HASH,
+    CONTEXT_LEN_MAX,
+    GAPPED_LEN,
+    LEAD_LEN,
+    LEVELS,
+    Window,
+    gapped_hash,
+    level_hash,
+    level_len,
+    open_window,
+    push,
+    start_hash,
+)
+from ngramd.daemon.corpus.table import (
+    Table,
+    bucket_address,
+    count_successor,
+    successor_key,
+    token_tag,
+)
+from ngramd.shm.native.arithmetic import add_multiply
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import Int32Array, prefetch
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.vectors import lowest_bit
+
+# Tokens indexed between two looks at the lanes. A set of them is a mask in one word.
+SLICE_LEN: Final = 64
+
+
+@struct
+class Tally(Struct):
+    """Scratch for one slice."""
+
+    window: Window
+    positions: Annotated[list[int], SLICE_LEN]  # The caller fills these.
+    tags: Annotated[list[int], SLICE_LEN]
+    # For the kind of context in hand.
+    buckets: Annotated[list[int], SLICE_LEN]
+    keys: Annotated[list[int], SLICE_LEN]
+
+
+@kernel
+def count_slice(
+    table: Table, tally: Tally, tokens: Int32Array, start: int, count: int, earlier_len: int
+) -> None:
+    """Only the `earlier_len` tokens before `start` may serve as context."""
+    window = tally.window
+    open_window(window, tokens, start, CONTEXT_LEN_MAX)
+    for offset in range(count):
+        token = tokens[start + offset]
+        push(window, token)
+        tally.tags[offset] = token_tag(token)
+    chosen = ~_from_offset(count)
+    new = unpaired = 0
+    for level in range(LEVELS):
+        chosen &= _from_offset(level_len(level) - earlier_len)
+        rest = chosen
+        while rest:
+            offset, rest = _pop(rest)
+            _aim(table, tally, offset, level_hash(window, LEAD_LEN + offset, level))
+        unseen = chosen ^ _count(table, tally, chosen)
+        chosen ^= unseen
+        unpaired |= unseen if level <= 1 else 0
+        new = unseen if level == 0 else new
+    rest = new
+    while rest:
+        offset, rest = _pop(rest)
+        _aim(table, tally, offset, AFTER_NEW_TOKEN_HASH)
+    _count(table, tally, new)
+    rest = unpaired = unpaired & _from_offset(GAPPED_LEN - earlier_len)
+    while rest:
+        offset, rest = _pop(rest)
+        _aim(table, tally, offset, gapped_hash(window, LEAD_LEN + offset))
+    _count(table, tally, unpaired)
+
+
+@kernel
+def count_response_start(table: Table, tally: Tally, count: int, earlier_len: int) -> None:
+    """After `count_slice`, for tokens that have only `earlier_len` of their response before."""
+    chosen = 0
+    for offset in range(max(0, 1 - earlier_len), min(count, CONTEXT_LEN_MAX + 1 - earlier_len)):
+        context = start_hash(tally.window, LEAD_LEN + offset, earlier_len + offset)
+        _aim(table, tally, offset, context)
+        chosen |= 1 << offset
+    _count(table, tally, chosen)
+
+
+@kernel
+def _aim(table: Table, tally: Tally, offset: int, context: int) -> None:
+    key = successor_key(table, context, tally.tags[offset])
+    address = bucket_address(table, context)
+    prefetch(address)
+    tally.keys[offset], tally.buckets[offset] = key, address
+
+
+@kernel
+def _count(table: Table, tally: Tally, chosen: int) -> int:
+    """Return those whose context had been seen."""
+    seen, end, lifetime = 0, table.end, table.lifetime
+    while chosen:
+        offset, chosen = _pop(chosen)
+        address, key, position = tally.buckets[offset], tally.keys[offset], tally.positions[offset]
+        seen |= int(count_successor(address, key, position, end, lifetime)) << offset
+    return seen
+
+
+@kernel
+def _pop(mask: int) -> tuple[int, int]:
+    return lowest_bit(mask) & (SLICE_LEN - 1), mask & add_multiply(mask, -1, 1)
+
+
+@kernel
+def _from_offset(offset: int) -> int:
+    return 0 if offset >= SLICE_LEN else -1 << max(offset, 0)

@@ -1,0 +1,233 @@
+"""An exact index of a history's n-grams: a path-compressed trie, kept in one hash table.
+
+A look-up starts with the suffix of `len_min` tokens, whose entry is its earliest occurrence. If
+that agrees with the suffix for m tokens, then no longer match lies before it, and the look-up goes
+on with the suffix of m + 1. So a longer n-gram needs an entry only where it first branches off from
+the earliest occurrence of its own suffix. That is at most one entry for each token, and none inside
+a repeat. A look-up takes at most `len_max - len_min + 1` hops, whatever the text.
+
+For the latest occurrence, each new end takes over the entries on its path, and the ends that it
+displaces are filed under the n-grams at which they branch off.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from ngramd.daemon.drafters.ngram.hashing import extend_hash, hash_root, oldest_weight, roll_root
+from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
+from ngramd.shm.native.arithmetic import scale_hash
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import free, malloc
+from ngramd.shm.native.memory import Int32Array, Span, prefetch, word_address, words
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.vectors import VECTOR_LEN, match_len
+from ngramd.shm.wire.layout import WORD_BYTES
+
+# An entry is an end and a tag; 0 is no entry. The tag is a hash of the n-gram's last `len_min`
+# tokens, plus its length. So where the tokens match, the tag proves that the length does too.
+_END_MASK: Final = HISTORY_LEN_MAX
+_TAG_SHIFT: Final = HISTORY_LEN_MAX.bit_length()
+_TAG_MASK: Final = LOOKUP_LEN_MAX - 1
+
+_CELLS_PER_TOKEN: Final = 2.5
+_LOAD_MAX: Final = 0.6
+_CELLS_CLEARED_AT_ONCE: Final = 4096  # Touching a large table's every page would hold up a step.
+
+
+@struct
+class Index(Struct):
+    len_min: int
+    len_max: int
+    latest: bool
+    ends_indexed: int  # Every end below this is in the table.
+    table: Span
+    cells_cleared: int
+    entries_left: int
+
+
+@kernel
+def look_up(index: Index, tokens: Int32Array, length: int) -> tuple[int, int]:
+    """The end and length of the best match among the indexed ends, or zeros."""
+    best_end = best_len = 0
+    if index.ends_indexed <= index.len_min:
+        return best_end, best_len
+    gram_len = index.len_min
+    gram_hash = hash_root(tokens, length, index.len_min)
+    tag_base = _tag_base(gram_hash)
+    while True:
+        _, end, matched = _probe(index, tokens, length, gram_len, gram_hash, tag_base)
+        if end == 0:
+            break
+        best_end, best_len = end, matched
+        if matched == index.len_max:
+            break
+        gram_hash = extend_hash(gram_hash, tokens, length, gram_len, matched + 1)
+        gram_len = matched + 1
+    return best_end, best_len
+
+
+@kernel
+def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
+    """Start loading the first cell that a look-up at `end` reads."""
+    if index.ends_indexed > index.len_min:
+        gram_hash = hash_root(tokens, end, index.len_min)
+        prefetch(word_address(words(index.table), _home_cell(index, gram_hash)))
+
+
+@kernel
+def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
+    """Start loading the history around that cell's end: what is compared, and what is copied."""
+    if index.ends_indexed > index.len_min:
+        gram_hash = hash_root(tokens, end, index.len_min)
+        found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
+        if found:
+            for position in (found - VECTOR_LEN, found, found + VECTOR_LEN - 1):
+                prefetch(word_address(tokens, position))
+
+
+@kernel
+def extend_index(
+    index: Index, tokens: Int32Array, stop_end: int, planned_len: int, cells_max: int
+) -> bool:
+    """Work towards having every end below `stop_end` indexed. False if memory ran out.
+
+    A full table is replaced by an empty, larger one, and scanning covers the gap until it is
+    filled again. That needs no second table, and no pause for rehashing.
+    """
+    if index.cells_cleared < index.table.size:
+        stop = min(index.table.size, index.cells_cleared + _CELLS_CLEARED_AT_ONCE)
+        words(index.table)[index.cells_cleared : stop] = 0
+        index.cells_cleared = stop
+        return True
+    first_end = max(index.ends_indexed, index.len_min)
+    if first_end < stop_end and not _insert_ends(index, tokens, first_end, stop_end):
+        return _replace_table(index, planned_len, cells_max)
+    index.ends_indexed = stop_end
+    return True
+
+
+@kernel
+def may_need_table(index: Index, ends: int) -> bool:
+    """Whether indexing this many more ends could fill the table."""
+    return index.entries_left < (ends + 1) * _hops_max(index)
+
+
+@kernel
+def drop_index(index: Index) -> None:
+    free(index.table.address)
+    index.table.address = index.table.size = 0
+    index.cells_cleared = index.entries_left = index.ends_indexed = 0
+
+
+@kernel
+def _replace_table(index: Index, planned_len: int, cells_max: int) -> bool:
+    cells = int(_CELLS_PER_TOKEN * (planned_len + _hops_max(index)))
+    cells = max(cells, index.table.size + index.table.size // 4)
+    drop_index(index)
+    index.table.address = malloc(cells * WORD_BYTES) if cells <= cells_max else 0
+    if index.table.address == 0:
+        return False
+    index.table.size = cells
+    index.entries_left = int(cells * _LOAD_MAX)
+    return True
+
+
+@kernel
+def _insert_ends(index: Index, tokens: Int32Array, first_end: int, stop_end: int) -> bool:
+    """Return False if the table filled up."""
+    weight = oldest_weight(index.len_min)
+    root_hash = ahead_hash = hash_root(tokens, first_end, index.len_min)
+    for end in range(first_end, stop_end):
+        prefetch(word_address(words(index.table), _home_cell(index, ahead_hash)))
+        ahead_hash = roll_root(ahead_hash, tokens, end, index.len_min, weight)
+    repeated_end = 0  # Where the n-gram before this one had occurred in full, or 0.
+    for end in range(first_end, stop_end):
+        if repeated_end and tokens[repeated_end] == tokens[end - 1]:
+            repeated_end += 1  # The repeat goes on, so this is not the earliest of anything.
+        elif index.entries_left < _hops_max(index):
+            return False
+        elif index.latest:
+            _insert_as_latest(index, tokens, end, root_hash)
+        else:
+            repeated_end = _insert_as_earliest(index, tokens, end, root_hash)
+        root_hash = roll_root(root_hash, tokens, end, index.len_min, weight)
+    return True
+
+
+@kernel
+def _hops_max(index: Index) -> int:
+    return index.len_max - index.len_min + 1
+
+
+@kernel
+def _insert_as_earliest(index: Index, tokens: Int32Array, end: int, gram_hash: int) -> int:
+    """Return the earlier end that matches for all of `len_max`, or 0."""
+    gram_len = index.len_min
+    tag_base = _tag_base(gram_hash)
+    while True:
+        cell, earlier_end, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
+        if earlier_end == 0:
+            _store(index, cell, end, gram_len, tag_base)
+            return 0
+        if matched == index.len_max:
+            return earlier_end
+        gram_hash = extend_hash(gram_hash, tokens, end, gram_len, matched + 1)
+        gram_len = matched + 1
+
+
+@kernel
+def _insert_as_latest(index: Index, tokens: Int32Array, end: int, gram_hash: int) -> None:
+    gram_len = index.len_min
+    tag_base = _tag_base(gram_hash)
+    cell, displaced, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
+    _store(index, cell, end, gram_len, tag_base)
+    # Longer n-grams of `end` keep their stale entries. None is read before `end` is displaced in
+    # its turn, which writes over it.
+    while displaced and matched < index.len_max:
+        shared_hash = extend_hash(gram_hash, tokens, end, gram_len, matched)
+        gram_len = matched + 1
+        if displaced >= gram_len:
+            branch_hash = extend_hash(shared_hash, tokens, displaced, matched, gram_len)
+            cell, _, _ = _probe(index, tokens, displaced, gram_len, branch_hash, tag_base)
+            _store(index, cell, displaced, gram_len, tag_base)
+        gram_hash = extend_hash(shared_hash, tokens, end, matched, gram_len)
+        _, displaced, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
+
+
+@kernel
+def _probe(
+    index: Index, tokens: Int32Array, end: int, gram_len: int, gram_hash: int, tag_base: int
+) -> tuple[int, int, int]:
+    """Find the n-gram's cell. If it is taken, also return its end and how far that matches."""
+    table = words(index.table)
+    tag = (tag_base + gram_len) & _TAG_MASK
+    cell = _home_cell(index, gram_hash)
+    while True:
+        entry = table[np.uint64(cell)]
+        if entry == 0:
+            return cell, 0, 0
+        if entry >> _TAG_SHIFT & _TAG_MASK == tag:
+            found = int(entry & _END_MASK)
+            # A stale entry may lie after `end`, but `match_len` wants the earlier end first.
+            matched = match_len(tokens, min(found, end), max(found, end), index.len_max)
+            if matched >= gram_len:
+                return cell, found, matched
+        cell = cell + 1 if cell + 1 < len(table) else 0
+
+
+@kernel
+def _store(index: Index, cell: int, end: int, gram_len: int, tag_base: int) -> None:
+    table = words(index.table)
+    index.entries_left -= table[cell] == 0
+    table[cell] = ((tag_base + gram_len) & _TAG_MASK) << _TAG_SHIFT | end
+
+
+@kernel
+def _home_cell(index: Index, gram_hash: int) -> int:
+    return scale_hash(gram_hash, index.table.size)
+
+
+@kernel
+def _tag_base(gram_hash: int) -> int:
+    return gram_hash >> 22  # Just below the bits that choose the cell.

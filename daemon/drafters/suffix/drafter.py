@@ -1,0 +1,155 @@
+"""Make a draft: choose the likeliest next token, again and again."""
+
+import ctypes
+import math
+from typing import Final
+
+from ngramd.daemon.corpus.contexts import LEAD_LEN, MATCH_LEN_MAX, open_window, push, token_hash
+from ngramd.daemon.corpus.table import Table, bucket_address, entries_of
+from ngramd.daemon.drafters.scan import scan_for_latest
+from ngramd.daemon.drafters.suffix.candidates import (
+    NO_CANDIDATE,
+    UNCHECKED,
+    candidate_at,
+    clear_candidates,
+)
+from ngramd.daemon.drafters.suffix.checking import check_hints, describe_tokens
+from ngramd.daemon.drafters.suffix.copies import add_current_copy, add_resumptions
+from ngramd.daemon.drafters.suffix.indexing import aim_at_corpus
+from ngramd.daemon.drafters.suffix.scorer import score, set_situation
+from ngramd.daemon.drafters.suffix.sources import CORPUS, HISTORY
+from ngramd.daemon.drafters.suffix.state import SuffixRequest, Workspace
+from ngramd.daemon.drafters.suffix.successors import add_successors, prefetch_buckets
+from ngramd.daemon.drafters.suffix.trail import Trail, follow, set_copy
+from ngramd.shm.native.arithmetic import float32, magnitude
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import memmove
+from ngramd.shm.native.memory import address_of, words
+from ngramd.shm.native.token_buffer import TokenBuffer
+from ngramd.shm.native.vectors import match_len
+from ngramd.shm.wire.records import CONFIDENCE_SCALE
+
+_TRAIL_BYTES: Final = ctypes.sizeof(Trail)
+_TABLE_BYTES: Final = ctypes.sizeof(Table)
+_FOLLOWED_LEN_MAX: Final = 1024  # Of the tokens since the last draft.
+_RESCUE_LEN: Final = 16_384  # So far back is scanned for a token that a full bucket may have lost.
+# Within a draft, the tables are not read while a copy is this long, or the draft this unlikely.
+_SURE_COPY_LEN: Final = 32
+_HOPELESS_CONFIDENCE: Final = 0.02
+_SCORE_MAX: Final = float32(30)  # Keeps the odds finite.
+
+
+@kernel
+def draft(space: Workspace, request: SuffixRequest, history: TokenBuffer, k: int) -> int:
+    """Fill `space.tokens` and `space.confidences`, and return the draft's length."""
+    begin_draft(space, request, history)
+    running = 1.0
+    for length in range(k):
+        number, confidence = choose_token(space, length, running)
+        running *= confidence / CONFIDENCE_SCALE
+        if number == NO_CANDIDATE:
+            return length
+        take_token(space, request, number, length)
+        if running < request.min_confidence:
+            return length
+        space.tokens[length] = candidate_at(space.candidates, number).token
+        space.confidences[length] = confidence
+    return k
+
+
+@kernel
+def begin_draft(space: Workspace, request: SuffixRequest, history: TokenBuffer) -> None:
+    sources, tokens, length = space.sources, words(history.span), history.length
+    sources.count = 2 if request.namespace.size else 1
+    sources.history.address = history.span.address
+    sources.history.size = history.span.size
+    sources.history_len = length
+    sources.namespace = address_of(request.namespace)
+    memmove(address_of(sources.tables[HISTORY]), address_of(request.index.table), _TABLE_BYTES)
+    if request.index.length == 0:
+        sources.tables[HISTORY].buckets = address_of(space.empty_bucket)
+        sources.tables[HISTORY].bucket_count = 1
+    if request.namespace.size:
+        aim_at_corpus(sources.tables[CORPUS], sources.corpus, request.namespace)
+    open_window(space.window, tokens, length, LEAD_LEN)
+    prefetch_buckets(sources, space.window)
+    for position in range(max(request.followed_len, length - _FOLLOWED_LEN_MAX), length):
+        follow(request.trail, sources, tokens[position])
+    request.followed_len = length
+    if request.index.length < length:  # Until a long prompt is indexed, a scan has to do.
+        _scan_for_copy(request, history, request.index.length)
+    elif length and not _has_successors(sources.tables[HISTORY], tokens[length - 1]):
+        _scan_for_copy(request, history, max(0, length - _RESCUE_LEN))
+    memmove(address_of(space.trail), address_of(request.trail), _TRAIL_BYTES)
+    space.prompt_len = request.prompt_len
+    space.response_len = length - request.prompt_len
+
+
+@kernel
+def choose_token(space: Workspace, drafted: int, running: float) -> tuple[int, int]:
+    """The best candidate's number and confidence."""
+    candidates = space.candidates
+    _gather(space, drafted, running)
+    longest = magnitude(0)
+    for number in range(candidates.count):
+        longest = max(longest, magnitude(candidate_at(candidates, number).best.length))
+    set_situation(space.scorer, candidates.situation)
+    best, best_odds, total_odds = NO_CANDIDATE, float32(0), float32(1)
+    for number in range(candidates.count):
+        candidate = candidate_at(candidates, number)
+        if candidate.token != UNCHECKED:
+            candidate.evidence.match_lead = 1 + magnitude(candidate.best.length) - longest
+            odds = math.exp(min(score(space.scorer, candidate.evidence), _SCORE_MAX))
+            total_odds += odds
+            if odds > best_odds:
+                best, best_odds = number, odds
+    return best, max(1, int(best_odds / total_odds * CONFIDENCE_SCALE))
+
+
+@kernel
+def take_token(space: Workspace, request: SuffixRequest, number: int, drafted: int) -> None:
+    candidate = candidate_at(space.candidates, number)
+    push(space.window, candidate.token)
+    prefetch_buckets(space.sources, space.window)
+    best = candidate.best
+    if best.length >= space.trail.current.length:
+        set_copy(space.trail.current, best.source, best.position, best.length)
+        if drafted == 0:  # So far, nothing rests on a guess.
+            set_copy(request.trail.current, best.source, best.position, best.length)
+    follow(space.trail, space.sources, candidate.token)
+
+
+@kernel
+def _gather(space: Workspace, drafted: int, running: float) -> None:
+    candidates, sources, window = space.candidates, space.sources, space.window
+    situation = candidates.situation
+    clear_candidates(candidates)
+    add_current_copy(candidates, space.trail, sources)
+    is_settled = space.trail.current.length >= _SURE_COPY_LEN or running < _HOPELESS_CONFIDENCE
+    if drafted and candidates.count and is_settled:
+        situation.is_only_copying = 1
+    else:
+        add_resumptions(candidates, space.trail, sources, window)
+        add_successors(candidates, sources, window, space.response_len + drafted)
+        check_hints(candidates, sources, window)
+        describe_tokens(candidates, sources, space.trail.broken, space.prompt_len)
+    situation.candidates = magnitude(candidates.count)
+    situation.response_len = magnitude(min(space.response_len + drafted, 1024)) / float32(2)
+    situation.history_len = magnitude(min(sources.history_len, 16384)) / float32(4)
+    situation.usual_copy_len = space.trail.usual_len
+    situation.has_corpus = sources.count - 1
+
+
+@kernel
+def _has_successors(table: Table, token: int) -> bool:
+    context = token_hash(token)
+    return entries_of(table, bucket_address(table, context), context) != 0
+
+
+@kernel
+def _scan_for_copy(request: SuffixRequest, history: TokenBuffer, first_end: int) -> None:
+    tokens, length, current = words(history.span), history.length, request.trail.current
+    len_min = current.length + 1 if current.position else 1
+    end = scan_for_latest(tokens, length, first_end, len_min, MATCH_LEN_MAX)
+    if end:
+        set_copy(current, HISTORY, end, match_len(tokens, end, length, MATCH_LEN_MAX))

@@ -1,0 +1,59 @@
+"""Follow the passage that a response is copying, and remember where an edit broke off from it."""
+
+from typing import Final
+
+from ngramd.daemon.drafters.suffix.sources import Sources, position_after, token_at
+from ngramd.shm.native.arithmetic import float32, magnitude
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.structs import Struct, struct
+
+EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is forgotten.
+_COPY_LEN_MIN: Final = 3  # A shorter one is not worth resuming.
+_COPY_LEN_SURE: Final = 8  # One this long displaces any broken before it.
+_USUAL_SPAN: Final = 32  # In tokens.
+
+
+@struct
+class Copy(Struct):
+    source: int
+    position: int  # Of the next token to copy, or 0.
+    length: int
+
+
+@struct
+class Trail(Struct):
+    current: Copy
+    broken: Copy
+    usual_len: float  # A running mean of the current copy's magnitude.
+    edit_len: int  # Tokens since the break.
+    aligned: int  # Where the broken copy would be if each of them had replaced one token.
+
+
+@kernel
+def set_copy(copy: Copy, source: int, position: int, length: int) -> None:
+    copy.source = source
+    copy.position = position
+    copy.length = length
+
+
+@kernel
+def follow(trail: Trail, sources: Sources, token: int) -> None:
+    """Move past the response's next token."""
+    current, broken = trail.current, trail.broken
+    if current.position and token_at(sources, current.source, current.position) == token:
+        current.position = position_after(sources, current.source, current.position)
+        current.length += 1
+    else:
+        needed = max(_COPY_LEN_MIN, min(broken.length, _COPY_LEN_SURE))
+        if current.position and current.length >= needed:
+            set_copy(broken, current.source, current.position, current.length)
+            trail.edit_len = 0
+            trail.aligned = current.position
+        set_copy(current, 0, 0, 0)
+    recent_len = magnitude(min(current.length, _USUAL_SPAN))
+    trail.usual_len += (recent_len - trail.usual_len) / float32(_USUAL_SPAN)
+    if trail.edit_len == EDIT_LEN_MAX:
+        set_copy(broken, 0, 0, 0)
+    if broken.position:
+        trail.edit_len += 1
+        trail.aligned = trail.aligned and position_after(sources, broken.source, trail.aligned)

@@ -1,0 +1,1 @@
+"""Plain Python in the parent process: its children, corpus jobs, metrics and host limits."""

@@ -1,0 +1,107 @@
+"""Serve the segment's counters to Prometheus."""
+
+import itertools
+import socket
+import socketserver
+import time
+from collections.abc import Iterator
+from typing import Final
+
+from prometheus_client import CollectorRegistry, Metric, MetricsHandler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from ngramd.daemon.supervisor.children import Child
+from ngramd.shm.admin.status import latency_buckets, take_status
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.latency import BUCKETS_PER_DOUBLING, bucket_limit_ns
+
+_TRAFFIC_COUNTERS: Final = {
+    "steps": "Calls for a batch of drafts.",
+    "hits": "Drafts that came in time and held a token.",
+    "misses": "Drafts that came in time and were empty.",
+    "timeouts": "Drafts that did not come in time.",
+    "drafted_tokens": "Tokens in drafts, without padding.",
+    "accepted_tokens": "Drafted tokens that the request's next tokens began with.",
+}
+_WORKER_COUNTERS: Final = {
+    "restarts": "Times that the worker ended and was replaced.",
+    "memory_refusals": "Histories and indexes refused for lack of memory.",
+    "malformed_records": "Records that made the worker close a lane.",
+}
+_WORKER_GAUGES: Final = {
+    "requests": "Open requests.",
+    "memory_bytes": "Memory in histories and indexes.",
+}
+_SOCKET_TIMEOUT_S: Final = 10
+_BOOT_S: Final = 0.05
+
+
+class Exporter(Child):
+    """A process of its own: the supervisor forks, so it may have no threads, and must not block."""
+
+    def __init__(self, segment: Segment, host: str, port: int) -> None:
+        super().__init__("the metrics exporter")
+        registry = CollectorRegistry()
+        registry.register(_SegmentCollector(segment))
+        handler = MetricsHandler.factory(registry)
+        handler.timeout = _SOCKET_TIMEOUT_S  # type: ignore[attr-defined]
+
+        class Server(socketserver.ThreadingTCPServer):
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            allow_reuse_address = daemon_threads = True
+
+        try:
+            self._server = Server((host, port), handler)
+        except OSError as error:
+            raise DaemonError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
+        self._started_s = 0.0
+
+    def start(self) -> None:
+        self._started_s = time.monotonic()
+        super().start()
+
+    def serve(self) -> None:
+        self._server.serve_forever(poll_interval=60)
+
+    def has_booted(self) -> bool:
+        return time.monotonic() - self._started_s > _BOOT_S
+
+
+class _SegmentCollector(Collector):
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+
+    def collect(self) -> Iterator[Metric]:
+        status = take_status(self._segment)
+        for name, meaning in _TRAFFIC_COUNTERS.items():
+            yield CounterMetricFamily(f"ngramd_{name}", meaning, getattr(status, name))
+        yield GaugeMetricFamily("ngramd_clients", "Attached clients.", len(status.clients))
+        yield GaugeMetricFamily(
+            "ngramd_memory_limit_bytes", "For all workers together.", status.memory_limit_bytes
+        )
+        yield GaugeMetricFamily("ngramd_corpus_bytes", "The corpus's size.", status.corpus_bytes)
+        yield CounterMetricFamily(
+            "ngramd_stored_tokens", "Tokens put into the corpus.", status.stored_tokens
+        )
+        families = ((CounterMetricFamily, _WORKER_COUNTERS), (GaugeMetricFamily, _WORKER_GAUGES))
+        for family, meanings in families:
+            for name, meaning in meanings.items():
+                metric = family(f"ngramd_worker_{name}", meaning, labels=["worker"])
+                for number, worker in enumerate(status.workers):
+                    metric.add_metric([str(number)], getattr(worker, name))
+                yield metric
+        yield self._latency()
+
+    def _latency(self) -> Metric:
+        running = list(itertools.accumulate(latency_buckets(self._segment)))
+        doublings = range(BUCKETS_PER_DOUBLING - 1, len(running) - 1, BUCKETS_PER_DOUBLING)
+        buckets = [(str(bucket_limit_ns(bucket) / 1e9), running[bucket]) for bucket in doublings]
+        total_ns = sum(block.latency_sum_ns for block in self._segment.control.clients)
+        return HistogramMetricFamily(
+            "ngramd_step_latency_seconds",
+            "Time that a client spent in a step.",
+            [*buckets, ("+Inf", running[-1])],
+            total_ns / 1e9,
+        )

@@ -1,0 +1,178 @@
+"""Start, watch and replace the workers."""
+
+import contextlib
+import logging
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Final
+
+from ngramd.daemon.supervisor.children import Child, fork_child
+from ngramd.daemon.supervisor.corpus_jobs import CorpusKeeper
+from ngramd.daemon.supervisor.host import default_memory_limit_bytes
+from ngramd.daemon.supervisor.janitor import start_janitor
+from ngramd.daemon.supervisor.probe import Probe
+from ngramd.daemon.supervisor.workers import Worker
+from ngramd.daemon.worker.loop import compile_loop
+from ngramd.daemon.worker.state import Limits
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.client.entries import compile_entries
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.log import logger
+from ngramd.shm.segment import mailbox
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.segment.seats import vacate_abandoned_seats
+
+TICK_S: Final = 0.1
+BOOT_TIMEOUT_S: Final = 30.0
+_STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def log_to(stream: IO[str] | None, name: str) -> None:
+    """Send this process's log, and its workers', to `stream` or else to standard error."""
+    logging.basicConfig(stream=stream, format=f"%(asctime)s ngramd[{name}]: %(message)s")
+    logger.setLevel(logging.INFO)
+
+
+class Supervisor:
+    """Runs a daemon in this process's main thread."""
+
+    def __init__(self, config: DaemonConfig) -> None:
+        self._config = config
+        self._workers: list[Worker] = []
+        self._children: list[Child] = []  # The workers, and the exporter if there is one.
+        self._keeper: CorpusKeeper | None = None
+        self._is_signalled = False
+
+    def run(self, on_ready: Callable[[list[str]], None]) -> None:
+        """Return once asked to stop. Raise `DaemonError` if the daemon cannot run.
+
+        `on_ready` is given the warnings of the start, which are in the log too.
+        """
+        config = self._config
+        with self._signals_handled():
+            self._segment = Segment.create(config.name, config.workers, config.group_id)
+            try:
+                warnings = self._boot()
+                if not self._should_stop():
+                    self._segment.control.header.ready = 1
+                    on_ready(warnings)
+                while not self._should_stop():
+                    self._tend()
+            finally:
+                self._shut_down()
+
+    def _boot(self) -> list[str]:
+        config, segment = self._config, self._segment
+        if config.is_private:
+            start_janitor(config.name)
+        _pin(config.cpus)  # The children inherit it.
+        if config.metrics_port is not None:
+            from ngramd.daemon.supervisor.metrics import Exporter  # It is slow to import.
+
+            self._children.append(Exporter(segment, config.metrics_host, config.metrics_port))
+        memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
+        segment.control.header.memory_limit_bytes = memory_bytes
+        limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
+        self._keeper = keeper = CorpusKeeper(config, segment)
+        loop = _compile()  # Before the forks, so that no worker ever compiles.
+        if self._should_stop():
+            return []
+        self._workers = [
+            Worker(segment, keeper.corpus, n, loop, limits) for n in range(config.workers)
+        ]
+        self._children += self._workers
+        self._keep_children_running()
+        with contextlib.closing(Probe(config.name)) as probe:
+            deadline = time.monotonic() + BOOT_TIMEOUT_S
+            while not probe.try_round_trip() and not self._should_stop():
+                if time.monotonic() > deadline:
+                    raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
+                self._tend()
+            warnings = [] if self._should_stop() else keeper.load()
+        self._keep_children_running()
+        return warnings
+
+    def _tend(self) -> None:
+        self._keep_children_running()
+        elapsed_s = self._wait_for_event()
+        for worker in self._workers:
+            worker.kill_if_stalled(elapsed_s)
+            worker.log_complaints()
+        for pid in vacate_abandoned_seats(self._segment):
+            logger.info("client %d died; its requests are freed", pid)
+        if self._keeper:
+            self._keeper.tend()
+
+    def _should_stop(self) -> bool:
+        is_orphaned = self._config.owner_pid not in (None, os.getppid())
+        return self._is_signalled or is_orphaned or self._segment.control.header.stop_requested > 0
+
+    def _keep_children_running(self) -> None:
+        self._segment.control.header.last_tick_unix_ms = time.time_ns() // 1_000_000
+        for child in self._children:
+            child.keep_running()
+
+    def _shut_down(self) -> None:
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.wait()
+        try:
+            if self._keeper:
+                self._keeper.stop()
+        except DaemonError as error:
+            mailbox.post_last_words(self._segment, str(error))
+            raise
+        finally:
+            self._segment.unlink()  # Last: `ngramd stop` returns only after the save.
+
+    def _wait_for_event(self) -> float:
+        """Return the time waited, but at most a tick: a suspended host is no stalled worker."""
+        began_s = time.monotonic()
+        if select.select([self._wakeup_fd], [], [], TICK_S)[0]:
+            os.read(self._wakeup_fd, 4096)
+        return min(time.monotonic() - began_s, TICK_S)
+
+    @contextlib.contextmanager
+    def _signals_handled(self) -> Iterator[None]:
+        """Handlers only take a note and end the wait; the loop in `run` acts."""
+
+        def note_stop(*_arguments: object) -> None:
+            self._is_signalled = True
+
+        self._wakeup_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(write_fd, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_arguments: None)
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, note_stop)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(-1)
+            os.close(write_fd)
+            os.close(self._wakeup_fd)
+
+
+def _compile() -> Callable[[int], None]:
+    """Return the worker loop. Meanwhile, another process puts the client's code in the cache."""
+    child_pid = 0
+    with contextlib.suppress(OSError):  # The probe compiles whatever the cache lacks.
+        child_pid = fork_child("compiling the client", compile_entries)
+    try:
+        return compile_loop()
+    finally:
+        if child_pid:
+            os.waitpid(child_pid, 0)
+
+
+def _pin(cpus: list[int] | None) -> None:
+    if cpus is None:
+        return
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    if missing := set(cpus) - os.sched_getaffinity(0):
+        raise DaemonError(f"cannot run on CPU {min(missing)}: it is offline, or not in our cpuset")

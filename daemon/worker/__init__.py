@@ -1,0 +1,1 @@
+"""Compiled code in each worker process: the loop, serving lanes, and keeping requests."""
