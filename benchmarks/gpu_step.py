@@ -25,7 +25,7 @@ from benchmarks.common import (
 from benchmarks.gpu_runner import PlannedStep, StandInV2Runner
 from benchmarks.rounds import LOOKUP, NEW_TOKENS
 from benchmarks.stand_in_runner import new_vllm_config
-from ngramd.integration.shims.v2_proposer import V2Proposer
+from ngramd.integration.vllm.v2_proposer import V2Proposer
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.mapping import Segment
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from ngramd.cli.terminal import progress_bar
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.limits import REQUESTS_MAX
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.spool import Spool
     from ngramd.integration.replay.traces import Log
-    from ngramd.integration.replay.tuning.survey import Survey
+    from ngramd.integration.replay.tune.survey import Survey
 
 report_option: Final = click.option(
     "--report",
@@ -54,8 +54,8 @@ def compare_drafters(
     with_corpus: bool,
 ) -> list["Survey"]:
     """The daemon must be a private one: its corpus starts empty, and is not cleared."""
-    from ngramd.integration.replay.tuning.drafters import drafters_for
-    from ngramd.integration.replay.tuning.survey import run_survey
+    from ngramd.integration.replay.tune.drafters import drafters_for
+    from ngramd.integration.replay.tune.survey import run_survey
     from ngramd.shm import Client
 
     drafters = drafters_for(generations, with_corpus)

@@ -31,7 +31,7 @@ from ngramd.cli.replaying import private_daemon, replay_with_progress
 from ngramd.cli.reports import format_figures
 from ngramd.cli.terminal import note
 from ngramd.integration.replay.errors import missing_extra
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS

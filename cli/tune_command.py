@@ -21,7 +21,7 @@ from ngramd.cli.parameters import K, json_option, parsed_by
 from ngramd.cli.replaying import private_daemon, replay_with_progress
 from ngramd.cli.terminal import note
 from ngramd.integration.replay.errors import ReplayError
-from ngramd.integration.shims.generations import (
+from ngramd.integration.vllm.generations import (
     Generation,
     UnsupportedVllmError,
     installed_generation,
@@ -30,7 +30,7 @@ from ngramd.integration.shims.generations import (
 if TYPE_CHECKING:
     from ngramd.integration.replay.spool import Spool
     from ngramd.integration.replay.traces import Log
-    from ngramd.integration.replay.tuning.advice import Advice
+    from ngramd.integration.replay.tune.advice import Advice
 
 _DEFAULT_K_MAX: Final = 16
 _DEFAULT_VERIFY_COST: Final = 0.05
@@ -94,7 +94,7 @@ def tune(
     as for `ngramd replay`.
     """
     from ngramd.cli.tuning_text import advice_as_json, format_advice
-    from ngramd.integration.replay.tuning.advice import Advice
+    from ngramd.integration.replay.tune.advice import Advice
 
     check_report_path(report, log)
     generations = [generation] if generation else _likely_generations()

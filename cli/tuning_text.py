@@ -6,8 +6,8 @@ from typing import Any, Final
 
 from ngramd.integration.replay.spool import Spool
 from ngramd.integration.replay.traces import Log
-from ngramd.integration.replay.tuning import wording
-from ngramd.integration.replay.tuning.advice import Advice, Estimate
+from ngramd.integration.replay.tune import wording
+from ngramd.integration.replay.tune.advice import Advice, Estimate
 
 _WIDTH: Final = 96
 _GRID_KS: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)

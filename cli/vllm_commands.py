@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, parse_name, parsed_by
-from ngramd.integration.shims.flags import engine_arguments
-from ngramd.integration.shims.generations import UnsupportedVllmError, installed_generation
+from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.generations import UnsupportedVllmError, installed_generation
 from ngramd.shm.options import DRAFTERS, TIES
 
 

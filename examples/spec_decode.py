@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ngramd.integration.shims.flags import engine_arguments
-from ngramd.integration.shims.generations import UnsupportedVllmError, installed_generation
+from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.generations import UnsupportedVllmError, installed_generation
 from ngramd.shm.options import DRAFTERS
 
 LOOKUP_DEFAULTS = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}  # As in vLLM's example.

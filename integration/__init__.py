@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ngramd.integration.broadcast import GroupDrafts
     from ngramd.integration.group import GroupProposer
-    from ngramd.integration.shims.v1_proposer import VllmProposer
+    from ngramd.integration.vllm.v1_proposer import VllmProposer
 
 __all__ = ["GroupDrafts", "GroupProposer", "VllmProposer"]
 
@@ -14,7 +14,7 @@ __all__ = ["GroupDrafts", "GroupProposer", "VllmProposer"]
 _LAZY_MODULES = {
     "GroupDrafts": "broadcast",
     "GroupProposer": "group",
-    "VllmProposer": "shims.v1_proposer",
+    "VllmProposer": "vllm.v1_proposer",
 }
 
 

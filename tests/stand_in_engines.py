@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.gpu_runner import StandInV2Runner
 from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
-from ngramd.integration.shims.v2_proposer import V2Proposer
 from ngramd.integration.transfers import HOST
+from ngramd.integration.vllm.v2_proposer import V2Proposer
 
 K = 5
 ROWS = 6

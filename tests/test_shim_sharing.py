@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ngramd.integration.namespaces import scope_namespace
-from ngramd.integration.shims.request_options import PREDICTION_CHARACTERS_MAX
+from ngramd.integration.vllm.request_options import PREDICTION_CHARACTERS_MAX
 from ngramd.shm import Client, DraftOptions
 from tests.processes import unique_name
 from tests.stand_in_engines import MAX_MODEL_LEN, K, V1Engine, V2Engine, new_config

@@ -12,10 +12,10 @@ from ngramd.integration.replay.engine import replay
 from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.spool import spooled
 from ngramd.integration.replay.traces import read_trace
-from ngramd.integration.replay.tuning.drafters import drafters_for
-from ngramd.integration.replay.tuning.survey import run_survey
-from ngramd.integration.shims.generations import Generation
-from ngramd.integration.shims.options import parse_options
+from ngramd.integration.replay.tune.drafters import drafters_for
+from ngramd.integration.replay.tune.survey import run_survey
+from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.options import parse_options
 from tests.logs import as_jsonl
 from tests.processes import ROOT, ngramd
 

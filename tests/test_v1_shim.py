@@ -7,7 +7,7 @@ import random
 import pytest
 
 from ngramd.integration import VllmProposer
-from ngramd.integration.shims import core
+from ngramd.integration.vllm import core
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.oracle import oracle_draft

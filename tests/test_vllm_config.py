@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from benchmarks.stand_in_runner import new_vllm_config
-from ngramd.integration.shims.generations import Generation
-from ngramd.integration.shims.options import parse_options, read_v2_options
+from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.options import parse_options, read_v2_options
 from tests.processes import ngramd, run
 
 

@@ -1,1 +1,1 @@
-"""Thin adapters from both generations of vLLM's plug-in interface to one shared core."""
+"""The released paths to `integration.vllm`, which users' configs and installs name."""

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from benchmarks.gpu_runner import StandInV2Runner
 from benchmarks.stand_in_runner import new_vllm_config
 from ngramd.integration import GroupProposer
-from ngramd.integration.shims.v2_proposer import V2Proposer
+from ngramd.integration.vllm.v2_proposer import V2Proposer
 from ngramd.shm import DraftOptions
 from tests.device_calls import STAND_IN, DeviceCalls
 from tests.distributed.ranks import gather, run_scenarios

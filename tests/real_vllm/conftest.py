@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from ngramd.integration.shims.flags import engine_arguments
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.generations import Generation
 from tests.processes import TORCHRUN_ON_LOOPBACK, run
 from tests.real_vllm import rig
 

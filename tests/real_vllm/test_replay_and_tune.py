@@ -9,8 +9,8 @@ import pytest
 from ngramd.integration.namespaces import scope_suffix
 from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.integration.replay.traces import Log
-from ngramd.integration.shims.flags import engine_arguments
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from tests.logs import as_jsonl, message
 from tests.oracle import oracle_draft

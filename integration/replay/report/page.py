@@ -13,9 +13,9 @@ from ngramd.integration.replay.report.markup import Markup, join, table, tag
 from ngramd.integration.replay.report.responses import highlighted_responses
 from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.traces import Log
-from ngramd.integration.replay.tuning import wording
-from ngramd.integration.replay.tuning.advice import Advice
-from ngramd.integration.replay.tuning.survey import Survey
+from ngramd.integration.replay.tune import wording
+from ngramd.integration.replay.tune.advice import Advice
+from ngramd.integration.replay.tune.survey import Survey
 
 # The policy is a second guard: even a fault in escaping could run and fetch nothing.
 _METADATA: Final = Markup(

@@ -5,8 +5,8 @@ from typing import Any
 
 from ngramd.integration.replay.report.charts import Dot, Series, bar_chart, line_chart
 from ngramd.integration.replay.report.markup import Markup, tag
-from ngramd.integration.replay.tuning.drafters import VLLM_DEFAULT_LOOKUP
-from ngramd.integration.replay.tuning.survey import Point, Survey
+from ngramd.integration.replay.tune.drafters import VLLM_DEFAULT_LOOKUP
+from ngramd.integration.replay.tune.survey import Point, Survey
 
 
 def acceptance_by_position(figures: dict[str, Any]) -> Markup:

@@ -4,8 +4,8 @@ import json
 import shlex
 from typing import Final
 
-from ngramd.integration.replay.tuning.advice import WORTHWHILE_SPEEDUP, Advice, Estimate
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.replay.tune.advice import WORTHWHILE_SPEEDUP, Advice, Estimate
+from ngramd.integration.vllm.generations import Generation
 
 HEADINGS: Final = (
     "drafter",

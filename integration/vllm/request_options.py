@@ -14,8 +14,8 @@ from typing import Any, Final
 import numpy as np
 
 from ngramd.integration.namespaces import scope_suffix
-from ngramd.integration.shims.options import NESTING, ShimOptions, check_namespace_part
-from ngramd.integration.shims.tracker import logger
+from ngramd.integration.tracker import logger
+from ngramd.integration.vllm.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.shm import DraftOptions
 
 _PREFIX: Final = "ngramd"

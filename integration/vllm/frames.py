@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, Final
 
-from ngramd.integration.shims.generations import UnsupportedVllmError
+from ngramd.integration.vllm.generations import UnsupportedVllmError
 
 _V1_FIX: Final = (
     "ngramd.integration.VllmProposer needs the V1 model runner of vLLM 0.22 to 0.33. "

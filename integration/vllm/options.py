@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.arguments import as_int_in_range, check_deadline

@@ -10,9 +10,9 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.integration.shims.core import ShimCore
-from ngramd.integration.shims.frames import find_scheduled_k
-from ngramd.integration.shims.tracker import Step
+from ngramd.integration.tracker import Step
+from ngramd.integration.vllm.core import ShimCore
+from ngramd.integration.vllm.frames import find_scheduled_k
 
 _PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
 

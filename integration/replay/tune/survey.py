@@ -12,8 +12,8 @@ import numpy as np
 
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.spool import Spool
-from ngramd.integration.replay.tuning.counting import count_steps
-from ngramd.integration.replay.tuning.drafters import Drafter
+from ngramd.integration.replay.tune.counting import count_steps
+from ngramd.integration.replay.tune.drafters import Drafter
 from ngramd.shm import Client
 
 FLOORS: Final = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7)

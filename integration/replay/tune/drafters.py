@@ -2,8 +2,8 @@
 
 from typing import Any, Final, NamedTuple
 
-from ngramd.integration.shims.flags import engine_arguments
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.shims.core import ShimCore
-from ngramd.integration.shims.frames import find_new_request
-from ngramd.integration.shims.options import read_v2_options
-from ngramd.integration.shims.tracker import logger
-from ngramd.integration.shims.v2_rows import RowReader
+from ngramd.integration.tracker import logger
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
+from ngramd.integration.vllm.core import ShimCore
+from ngramd.integration.vllm.frames import find_new_request
+from ngramd.integration.vllm.options import read_v2_options
+from ngramd.integration.vllm.v2_rows import RowReader
 
 # `reset_state` cannot mark the warm-up's end, since it is not called where there is none.
 _WARM_UP_ID: Final = re.compile("_.*warmup")

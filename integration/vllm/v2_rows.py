@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import torch
 
-from ngramd.integration.shims.tracker import Step
+from ngramd.integration.tracker import Step
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, Download, new_buffer
 from ngramd.shm.limits import PADDING
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
-from ngramd.integration.replay.tuning.survey import Point, Survey
-from ngramd.integration.shims.generations import Generation
+from ngramd.integration.replay.tune.survey import Point, Survey
+from ngramd.integration.vllm.generations import Generation
 
 # Speculating has fixed costs that the model leaves out, so a smaller gain is not worth having.
 WORTHWHILE_SPEEDUP: Final = 1.05

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.connection import Connection
-from ngramd.integration.shims.options import ShimOptions
-from ngramd.integration.shims.request_options import RequestOptions
-from ngramd.integration.shims.tracker import RequestTracker, Step, logger
+from ngramd.integration.tracker import RequestTracker, Step, logger
+from ngramd.integration.vllm.options import ShimOptions
+from ngramd.integration.vllm.request_options import RequestOptions
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 

@@ -1,0 +1,17 @@
+"""The engine arguments that select ngramd, for either generation."""
+
+from typing import Any
+
+from ngramd.integration.vllm.generations import METHOD, V1_CLASS, Generation
+from ngramd.integration.vllm.options import parse_options
+
+
+def engine_arguments(generation: Generation, k: int, options: dict[str, Any]) -> dict[str, Any]:
+    """Keyword arguments for `vllm.LLM`. With dashes, they are the flags of `vllm serve`."""
+    parse_options(options, k, generation)
+    if generation is Generation.V2:
+        own = {"speculator_options": options} if options else {}
+        return {"speculative_config": {"method": METHOD, "num_speculative_tokens": k, **own}}
+    speculative = {"method": "custom_class", "model": V1_CLASS, "num_speculative_tokens": k}
+    own = {"additional_config": {METHOD: options}} if options else {}
+    return {"speculative_config": speculative, **own}

@@ -1,0 +1,35 @@
+"""Which of vLLM's two hooks is installed. This imports nothing of vLLM."""
+
+import enum
+import importlib.util
+from pathlib import Path
+from typing import Final
+
+METHOD: Final = "ngramd"
+V1_CLASS: Final = "ngramd.integration.VllmProposer"
+
+
+class Generation(enum.Enum):
+    """Named by the file that holds the hook: a development build's version can be anything."""
+
+    V2 = "v1/worker/gpu/spec_decode/speculator_config.py"  # vLLM 0.34 and later.
+    V1 = "v1/spec_decode/custom_class_proposer.py"  # vLLM 0.22 to 0.33.
+
+
+class UnsupportedVllmError(RuntimeError):
+    """The message names the fix."""
+
+
+def installed_generation() -> Generation:
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or spec.origin is None:
+        raise UnsupportedVllmError(
+            "vLLM is not installed here. Install ngramd into the environment that runs vLLM."
+        )
+    for generation in Generation:
+        if Path(spec.origin).parent.joinpath(generation.value).exists():
+            return generation
+    raise UnsupportedVllmError(
+        "this vLLM has no hook for an outside proposer that ngramd knows. Install vLLM 0.22 or "
+        "later; if it is newer than that, upgrade ngramd."
+    )
