@@ -10,7 +10,7 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.file import remove_if_dead
-from tests.processes import segments, unique_name, wait_until
+from tests.support.processes import segments, unique_name, wait_until
 
 _RUN_MARKER = "TEST_RUN_OF_NGRAMD"
 

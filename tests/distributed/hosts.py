@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.processes import ROOT, run
+from tests.support.processes import ROOT, run
 
 INTERFACE = "cable"
 ADDRESSES = ("10.0.0.1", "10.0.0.2")  # Neither host has a route to anything else.

@@ -20,7 +20,7 @@ from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import gather, join_group
-from tests.processes import LOOPBACK, torchrun
+from tests.support.processes import LOOPBACK, torchrun
 
 K = 6
 BATCH = 4

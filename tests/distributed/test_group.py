@@ -12,7 +12,7 @@ from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import run_scenarios
-from tests.processes import has_ended, mapped_segments, torchrun, wait_until
+from tests.support.processes import has_ended, mapped_segments, torchrun, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from ngramd.integration import GroupProposer
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import gather, join_group
-from tests.processes import LOOPBACK, mapped_segments, segments, torchrun
-from tests.traffic import Traffic
+from tests.support.processes import LOOPBACK, mapped_segments, segments, torchrun
+from tests.support.traffic import Traffic
 
 STEPS = 300
 OPEN_REQUESTS = 12

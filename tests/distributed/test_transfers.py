@@ -16,9 +16,9 @@ from benchmarks.stand_in_runner import new_vllm_config
 from ngramd.integration import GroupProposer
 from ngramd.integration.vllm.v2_proposer import V2Proposer
 from ngramd.shm import DraftOptions
-from tests.device_calls import STAND_IN, DeviceCalls
 from tests.distributed.ranks import gather, run_scenarios
-from tests.processes import torchrun
+from tests.support.device_calls import STAND_IN, DeviceCalls
+from tests.support.processes import torchrun
 
 LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 8}
 

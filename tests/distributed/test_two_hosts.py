@@ -4,7 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.distributed.hosts import ADDRESSES, INTERFACE, two_hosts
-from tests.processes import run
+from tests.support.processes import run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
 ENVIRONMENT = {"VLLM_TEST_SAME_HOST": "0", "GLOO_SOCKET_IFNAME": INTERFACE}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ngramd.integration.transfers import Download, Upload
-from tests.test_v2_shim import *  # noqa: F403
+from tests.integration.vllm.test_v2_shim import *  # noqa: F403
 
 BUSY_CYCLES = 500_000_000  # A few tenths of a second.
 

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tests.processes import ROOT, run
+from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.timeout(1200)
 

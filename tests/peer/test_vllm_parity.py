@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.vllm_peer import new_vllm_proposer
 from ngramd.shm import DraftOptions
-from tests.oracle import knotty_tokens, oracle_draft
+from tests.support.oracle import knotty_tokens, oracle_draft
 
 BATCH = 24
 MAX_MODEL_LEN = 3000

@@ -5,8 +5,8 @@ import pytest
 
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
-from tests.processes import TORCHRUN_ON_LOOPBACK, run
 from tests.real_vllm import rig
+from tests.support.processes import TORCHRUN_ON_LOOPBACK, run
 
 K = 4
 LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}

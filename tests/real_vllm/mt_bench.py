@@ -7,8 +7,8 @@ make test-vllm  # Builds the environment.
 import re
 import sys
 
-from tests.processes import ROOT, run
 from tests.real_vllm import rig
+from tests.support.processes import ROOT, run
 
 FLAGS = (
     f"--model-dir {rig.MODEL} --dtype float32 --enforce-eager --num-prompts 80 --output-len 128 "

@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 from benchmarks.vllm_peer import download_wheel
-from tests.processes import LOOPBACK, ROOT
+from tests.support.processes import LOOPBACK, ROOT
 
 FOLDER = ROOT / "build" / "vllm"
 PROGRAMS = FOLDER / "venv" / "bin"

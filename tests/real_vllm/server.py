@@ -7,8 +7,8 @@ import shlex
 import subprocess
 import urllib.request
 
-from tests.processes import free_port, run, wait_until
 from tests.real_vllm import rig
+from tests.support.processes import free_port, run, wait_until
 
 SMALL = ["--dtype=float32", "--enforce-eager", "--max-model-len=128"]
 SERVE = [rig.PROGRAMS / "python", "-m", "vllm.entrypoints.cli.main", "serve"]

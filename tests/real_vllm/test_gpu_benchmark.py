@@ -2,8 +2,8 @@
 
 import json
 
-from tests.processes import run
 from tests.real_vllm import rig
+from tests.support.processes import run
 
 
 def test_it_compares_the_drafters(tmp_path):

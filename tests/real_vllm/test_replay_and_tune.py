@@ -12,12 +12,12 @@ from ngramd.integration.replay.traces import Log
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
-from tests.logs import as_jsonl, message
-from tests.oracle import oracle_draft
-from tests.processes import ngramd, run
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
 from tests.real_vllm.server import serving
+from tests.support.logs import as_jsonl, message
+from tests.support.oracle import oracle_draft
+from tests.support.processes import ngramd, run
 
 pytestmark = pytest.mark.timeout(1800)
 

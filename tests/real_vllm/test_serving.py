@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from tests.processes import ROOT, run
 from tests.real_vllm import rig
 from tests.real_vllm.engine import PROMPTS
 from tests.real_vllm.server import SERVE, SMALL, loopback_flags, printed_flags
+from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.timeout(1800)
 

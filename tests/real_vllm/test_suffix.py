@@ -9,11 +9,11 @@ import pytest
 
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.tokenizer import Tokenizer
-from tests.processes import segments, wait_until
 from tests.real_vllm import rig
 from tests.real_vllm.conftest import K
 from tests.real_vllm.engine import NOVEL_PROMPTS, NOVEL_TOKENS, PROMPTS
 from tests.real_vllm.server import printed_flags, serving
+from tests.support.processes import segments, wait_until
 
 pytestmark = pytest.mark.timeout(3600)
 

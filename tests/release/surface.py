@@ -16,7 +16,7 @@ import click
 
 from ngramd.cli.main import main
 from ngramd.shm import Client
-from tests.processes import ROOT, free_port, ngramd, scrape, unique_name
+from tests.support.processes import ROOT, free_port, ngramd, scrape, unique_name
 
 NAMES = [
     *(f"ngramd.shm.{name}" for name in ("Client", "DaemonError", "DraftOptions", "Drafts")),

@@ -7,8 +7,8 @@ import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.corpus import list_namespaces
-from tests.processes import ngramd
-from tests.suffix_traffic import knows
+from tests.support.processes import ngramd
+from tests.support.suffix_traffic import knows
 
 # Format 1: a daemon of daa89de saved it when it stopped.
 SNAPSHOT = Path(__file__).with_name("corpus-daa89de.snapshot")

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from ngramd.shm import DraftOptions
-from tests.processes import run
 from tests.release.surface import all_facts
+from tests.support.processes import run
 
 RELEASES = ["daa89de"]
 

@@ -1,0 +1,146 @@
+"""The daemon's flags, variables and defaults."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+
+import click
+import pytest
+
+from ngramd.cli.main import main
+from ngramd.cli.parameters import parse_cpus, parse_size
+from ngramd.daemon.supervisor.host import default_memory_limit_bytes, default_workers
+from ngramd.shm import Client
+from ngramd.shm.segment.mapping import Segment
+from tests.support.processes import NGRAMD, ROOT, ngramd, segments, wait_until
+
+
+def test_every_option_has_a_variable():
+    commands = [main.get_command(None, name) for name in main.list_commands(None)]
+    options = [
+        option
+        for command in [*commands, *main.get_command(None, "corpus").commands.values()]
+        for option in command.params
+        if isinstance(option, click.Option)
+    ]
+    assert all(option.envvar.startswith("NGRAMD_") for option in options)
+    assert {"NGRAMD_MEMORY_LIMIT", "NGRAMD_K", "NGRAMD_JSON"} < {o.envvar for o in options}
+
+
+def test_status_imports_no_slow_library(name):
+    result = ngramd("status", "--name", name, env={"PYTHONPROFILEIMPORTTIME": "1"}, check=False)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "ngramd.shm.admin.status" in imported
+    assert not imported & {"numpy", "numba", "torch"}
+
+
+def test_variables_stand_for_flags_and_cpus_pins_every_worker(name):
+    cpu = max(os.sched_getaffinity(0))
+    variables = {
+        "NGRAMD_NAME": name,
+        "NGRAMD_WORKERS": "3",
+        "NGRAMD_CPUS": str(cpu),
+        "NGRAMD_MEMORY_LIMIT": "1.5GiB",
+        "NGRAMD_DETACH": "1",
+        "NGRAMD_JSON": "true",
+    }
+    ngramd("start", env=variables)
+    try:
+        replayed = ngramd("replay", ROOT / "cli" / "demo_trace.jsonl", env=variables)
+        status = json.loads(ngramd("status", env=variables).stdout)
+        assert status["hits"] == json.loads(replayed.stdout)["drafts"]
+        assert status["memory_limit_bytes"] == 3 << 29
+        assert [os.sched_getaffinity(worker["pid"]) for worker in status["workers"]] == [{cpu}] * 3
+    finally:
+        ngramd("stop", env=variables)
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--cpus=9999", "cannot run on CPU 9999"),
+        ("--cpus=3-1", "not a list of CPUs"),
+        ("--memory-limit=lots", "not a size"),
+        ("--memory-limit=512", "not from 1MiB"),
+        ("--group=no-such-group", "no group"),
+        ("--workers=65", "--workers"),
+    ],
+)
+def test_a_bad_setting_is_named_and_leaves_nothing(name, flag, cause):
+    result = ngramd("start", "--name", name, flag, check=False)
+    assert result.returncode != 0
+    assert cause in result.stderr
+    assert segments(name) == set()
+
+
+def test_sizes_and_cpu_lists_are_read_as_people_write_them():
+    assert [parse_size(text) for text in ("256MiB", "256Mi", "268435456")] == [1 << 28] * 3
+    assert [parse_size(text) for text in ("4GB", "4 gb", "4G")] == [4 * 10**9] * 3
+    assert parse_cpus("8, 0-2,2") == [0, 1, 2, 8]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "workers", "memory_mib"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/b/memory.max": "max"}, 6, None),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/memory.max": "104857600"}, 3, 50),
+        ("0::/", {"cpu.max": "5000 100000"}, 1, None),
+        (
+            "2:cpu,cpuacct:/pod\n1:memory:/pod",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "cpu,cpuacct/pod/cpu.cfs_quota_us": "-1",
+                "cpu,cpuacct/pod/cpu.cfs_period_us": "100000",
+                "memory/pod/memory.limit_in_bytes": "209715200",
+            },
+            2,
+            100,
+        ),
+    ],
+)
+def test_defaults_follow_the_cgroup(tmp_path, membership, files, workers, memory_mib):
+    unlimited = default_memory_limit_bytes(tmp_path)
+    contents = {f"sys/fs/cgroup/{path}": text for path, text in files.items()}
+    for path, text in (contents | {"proc/self/cgroup": membership}).items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text + "\n")
+    assert default_workers(list(range(6)), tmp_path) == workers
+    assert default_memory_limit_bytes(tmp_path) == (memory_mib << 20 if memory_mib else unlimited)
+
+
+def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(name, tmp_path):
+    cpu = str(min(os.sched_getaffinity(0)))
+    command = ["taskset", "-c", cpu, *NGRAMD, "start", "--name", name]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(tmp_path / "notify"))
+        systemd.settimeout(200)
+        environment = os.environ | {"NOTIFY_SOCKET": systemd.getsockname()}
+        with subprocess.Popen(command, env=environment) as daemon:
+            try:
+                assert systemd.recv(100) == b"READY=1"
+                status = json.loads(ngramd("status", "--name", name, "--json").stdout)
+            finally:
+                daemon.terminate()
+    assert (len(status["workers"]), daemon.returncode) == (1, 0)
+
+
+def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name):
+    start_daemon(1, busy_poll=True)
+    block = Segment.attach(name).control.workers[0]
+    with Client.connect(name, None) as client:
+        request = client.open([1, 2, 3])
+        client.propose([request], [[]], 1)
+
+        def goes_round_with_no_nap():
+            client.propose([request], [[]], 1)
+            naps, beats = block.doorbell.nap, block.counters.heartbeat
+            time.sleep(0.05)
+            return block.doorbell.nap == naps and block.counters.heartbeat > beats + 20
+
+        if len(os.sched_getaffinity(0)) > 1:  # Or it must sleep, to let its client run.
+            wait_until(goes_round_with_no_nap)
+        client.finish(request)
+        wait_until(lambda: block.doorbell.nap & 1)

@@ -1,0 +1,223 @@
+"""Snapshots, and the `ngramd corpus` commands."""
+
+import hashlib
+import json
+import os
+import resource
+import shutil
+import signal
+import struct
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ngramd.daemon.corpus.snapshot import SnapshotError, read_snapshot
+from ngramd.shm import Client, DaemonError
+from ngramd.shm.admin.control import read_status, stop_daemon
+from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
+from tests.support.processes import ngramd, run, unique_name, wait_until
+from tests.support.suffix_traffic import knows, novel_text, respond
+
+FIXTURE = Path(__file__).with_name("corpus-v1.snapshot")
+IN_FIXTURE = [
+    ("shop", list(range(100, 230))),
+    ("déjà vu@0123456789abcdef", [0, 2**31 - 1, *range(500, 530)]),
+    ("shop", list(range(900, 800, -1))),
+]
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    (tmp_path / "state").mkdir()
+    return tmp_path / "state" / "corpus.snapshot"
+
+
+@pytest.fixture
+def start(start_daemon, snapshot):
+    return lambda workers=1, **more: start_daemon(workers, state_dir=str(snapshot.parent), **more)
+
+
+def add(name, *responses):
+    with Client.connect(name, None) as client:
+        for namespace, tokens in responses:
+            respond(client, namespace, tokens)
+
+
+def saved(path):
+    return list(read_snapshot(path).responses())
+
+
+def as_documented(names, owners, lengths, tokens, version=1):
+    """The format of docs/corpus.md, with no code of ours."""
+    listed = json.dumps(names).encode()
+    body = b"\x89ngramd\n" + struct.pack("<IIQQ", version, len(listed), len(owners), len(tokens))
+    body += listed + struct.pack(f"<{2 * len(owners)}I{len(tokens)}i", *owners, *lengths, *tokens)
+    return body + hashlib.sha256(body).digest()
+
+
+def test_a_snapshot_of_format_1_opens_whole(start, name, snapshot):
+    shutil.copy(FIXTURE, snapshot)
+    start()
+    with Client.connect(name, None) as client:
+        assert all(knows(client, *response) for response in IN_FIXTURE)
+    assert b"".join(export_corpus(name)) == FIXTURE.read_bytes()
+    assert saved(FIXTURE) == IN_FIXTURE
+
+
+def test_the_corpus_outlives_a_stop_with_other_workers_and_another_size(start, name, snapshot):
+    responses = [(f"user {seed % 3}", novel_text(1000, seed)) for seed in range(100)]
+    start(3)
+    add(name, *responses)
+    stop_daemon(name)
+    assert saved(snapshot) == responses
+    assert snapshot.stat().st_mode & 0o777 == 0o600
+    start(2, corpus_bytes=1 << 20)
+    with Client.connect(name, None) as client:
+        known = [knows(client, *response) for response in responses]
+    assert all(known[-20:])
+    assert not any(known[:50])
+    assert read_status(name).steps == 100  # The load is no one's traffic.
+
+
+def test_a_killed_daemon_loses_only_what_came_after_the_last_interval(start, name, snapshot):
+    supervisor = start(snapshot_interval_s=1)
+    add(name, ("a", novel_text(50)))
+    wait_until(snapshot.exists)
+    supervisor.kill()
+    supervisor.wait()
+    start()
+    assert list_namespaces(name) == [("a", 1, 50)]
+
+
+def test_a_disk_that_fills_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
+    shutil.copy(FIXTURE, snapshot)
+    supervisor = start()
+    resource.prlimit(supervisor.pid, resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+    add(name, ("a", novel_text(100_000)))
+    with pytest.raises(DaemonError, match=r"cannot save .* \(File too large\), so it is as it was"):
+        forget_namespace(name, "shop")
+    assert list(snapshot.parent.iterdir()) == [snapshot]
+    with pytest.raises(DaemonError, match="has stopped, but cannot save"):
+        stop_daemon(name)
+    assert supervisor.wait() == 1
+    assert saved(snapshot) == IN_FIXTURE
+
+
+def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
+    shutil.copy(FIXTURE, snapshot)
+    dying_writer = (
+        "import os, pathlib, sys; from ngramd.daemon.corpus.snapshot import write_atomically\n"
+        "pieces = (piece or os.kill(os.getpid(), 9) for piece in (bytes(100_000), None))\n"
+        "write_atomically(pathlib.Path(sys.argv[1]), pieces)"
+    )
+    assert run(sys.executable, "-c", dying_writer, snapshot, check=False).returncode == -9
+    assert len(list(snapshot.parent.iterdir())) == 2
+    start()
+    assert list(snapshot.parent.iterdir()) == [snapshot]
+    assert b"".join(export_corpus(name)) == FIXTURE.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "does not start as a snapshot does"),
+        (b"{}" * 100, "does not start as a snapshot does"),
+        (FIXTURE.read_bytes()[:-1], "its header promises"),
+        (FIXTURE.read_bytes() + b"\0", "its header promises"),
+        (FIXTURE.read_bytes()[:16] + b"\xff" * 200, "its header promises"),
+        (as_documented(["a"], [0], [1], [5], version=2), "format version 2"),
+        (as_documented({"a": 1}, [0], [1], [5]), "namespaces are malformed"),
+        (as_documented([""], [0], [1], [5]), "namespaces are malformed"),
+        (as_documented(["a"], [1], [1], [5]), "not listed"),
+        (as_documented(["a"], [0], [2], [5]), "do not add up"),
+        (as_documented(["a"], [0], [2], [-1, 5]), "no request could have given"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_snapshot_is_refused_with_its_fault(snapshot, data, reason):
+    snapshot.write_bytes(data)
+    with pytest.raises(SnapshotError, match=reason):
+        read_snapshot(snapshot)
+
+
+def test_every_changed_byte_is_noticed(snapshot):
+    sound = as_documented(["a", "b"], [1, 0], [2, 1], [5, 6, 7])
+    snapshot.write_bytes(sound)
+    assert saved(snapshot) == [("b", [5, 6]), ("a", [7])]
+    for place in range(len(sound)):
+        snapshot.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+        with pytest.raises(SnapshotError):
+            read_snapshot(snapshot)
+
+
+def test_each_damaged_snapshot_is_set_aside_with_a_message(name, snapshot):
+    for number in (1, 2):
+        snapshot.write_bytes(b"damage %d" % number)
+        started = ngramd("start", "--name", name, "--detach", "--state-dir", snapshot.parent)
+        add(name, ("a", [number]))
+        ngramd("stop", "--name", name)
+        assert f"set aside as corpus.snapshot.damaged-{number}" in started.stderr
+        assert saved(snapshot) == [("a", [number])]
+    assert Path(f"{snapshot}.damaged-1").read_bytes() == b"damage 1"
+
+
+def test_a_state_dir_that_is_taken_or_unusable_is_refused(start, snapshot):
+    start()
+    for folder, message in [(snapshot.parent, "another daemon"), ("/proc/none", "cannot keep")]:
+        flags = ("--name", unique_name(), "--detach", "--state-dir", folder)
+        assert message in ngramd("start", *flags, check=False).stderr
+
+
+def test_what_is_forgotten_leaves_the_snapshot_at_once_under_every_scope(start, name, snapshot):
+    shutil.copy(FIXTURE, snapshot)
+    start()
+    add(name, ("déjà vu", [1, 2]), ("déjà vu@home", [3]))
+    ngramd("corpus", "forget", "déjà vu", "--name", name)
+    assert saved(snapshot) == [IN_FIXTURE[0], IN_FIXTURE[2], ("déjà vu@home", [3])]
+    again = ngramd("corpus", "forget", "déjà vu", "--name", name, check=False)
+    assert (again.returncode, "holds nothing of" in again.stderr) == (1, True)
+
+
+def test_an_export_warms_another_daemon(start_daemon, name, daemon, tmp_path):
+    namespace, path = unique_name(), tmp_path / "warm"
+    responses = [(namespace, novel_text(5000, seed)) for seed in range(20)]  # Many letters.
+    add(daemon.name, *responses, ("other", [1]))
+    ngramd("corpus", "export", path, "--name", daemon.name, "--namespace", namespace)
+    assert (saved(path), path.stat().st_mode & 0o777) == (responses, 0o600)
+    start_daemon(2)
+    assert "20 responses of 100000" in ngramd("corpus", "import", path, "--name", name).stdout
+    with Client.connect(name, None) as client:
+        assert all(knows(client, *response) for response in responses)
+
+
+def test_a_log_is_imported_without_its_prompts_or_not_at_all(start_daemon, name, tmp_path):
+    start_daemon(1)
+    log, namespace = tmp_path / "log.jsonl", "\x1b[31mred\nrow"
+    record = {"prompt_token_ids": novel_text(50), "response_token_ids": novel_text(30, 1)}
+    log.write_text(json.dumps(record) + "\n{broken\n")
+    command = ("corpus", "import", log, "--name", name)
+    assert "needs a --namespace" in ngramd(*command, check=False).stderr
+    assert "log.jsonl:2" in ngramd(*command, "--namespace", namespace, check=False).stderr
+    assert ngramd("corpus", "list", "--name", name).stdout == "the corpus is empty\n"
+    ngramd(*command, "--namespace", namespace, "--skip-bad")
+    listed = json.loads(ngramd("corpus", "list", "--name", name, "--json").stdout)
+    assert listed == [{"namespace": namespace, "responses": 1, "tokens": 30}]
+    rows = ngramd("corpus", "list", "--name", name).stdout.splitlines()
+    assert rows[1:] == [r"        1      30  \x1b[31mred\nrow"]
+
+
+def test_a_caller_that_leaves_or_a_job_that_dies_holds_up_no_later_command(start_daemon, name):
+    supervisor = psutil.Process(start_daemon(1).pid)
+    add(name, ("a", novel_text(100_000)))
+    for is_killed in (False, True):
+        parts = export_corpus(name)
+        next(parts)
+        if is_killed:
+            (job,) = {c.pid for c in supervisor.children()} - {read_status(name).workers[0].pid}
+            os.kill(job, signal.SIGKILL)
+            with pytest.raises(DaemonError, match="ended with signal 9"):
+                list(parts)
+        parts.close()
+        assert list_namespaces(name) == [("a", 1, 100_000)]

@@ -1,0 +1,159 @@
+"""Status, metrics and logs."""
+
+import json
+import logging
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from ngramd.shm import Client, DaemonError, DraftOptions, log
+from ngramd.shm.admin.control import find_problems, read_status
+from ngramd.shm.wire.latency import BUCKETS, bucket_limit_ns, percentile_us
+from tests.support.processes import ROOT, free_port, freeze, ngramd, scrape, wait_until
+
+ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
+COUNTS = {
+    "steps": 4,
+    "hits": 2,
+    "misses": 2,
+    "timeouts": 2,
+    "drafted_tokens": 7,
+    "accepted_tokens": 2,
+}
+
+
+def make_traffic(name):
+    """Leave COUNTS behind."""
+    with Client.connect(name, deadline_ms=500) as client:
+        requests = [client.open([1, 2, 3], ANY_MATCH), client.open([7], ANY_MATCH)]
+        assert client.propose(requests, [[1, -1], [8, -1]], 8).tolist() == [[2, 3, 1], []]
+        assert client.propose(requests, [[2, 3, 9, 1], [9]], 4).tolist() == [[2, 3, 1, 2], []]
+        client.propose(requests, [[5, 3], []], 0)  # A wrong first token: the 3 does not count.
+        worker = read_status(name).workers[0].pid
+        freeze(worker)
+        client.propose(requests, [[1], [1]], 4)
+        os.kill(worker, signal.SIGCONT)
+
+
+def listening(pid):
+    return {connection.laddr for connection in psutil.Process(pid).net_connections()}
+
+
+def test_status_keeps_hits_misses_and_timeouts_apart_after_the_client_has_left(
+    name, start_daemon, caplog
+):
+    start_daemon(1)
+    assert read_status(name).steps == 0
+    make_traffic(name)
+    assert f"worker 0 of daemon '{name}' missed the deadline" in caplog.text
+    with Client.connect(name):
+        status = json.loads(ngramd("status", "--name", name, "--json").stdout)
+    assert {key: status[key] for key in COUNTS} == COUNTS
+    assert status["clients"] == [{"pid": os.getpid(), **dict.fromkeys(COUNTS, 0)}]
+    assert status["latency_us"]["p50"] < 490_000 < status["latency_us"]["p99"]
+    assert status["healthy"]
+    total = ngramd("status", "--name", name).stdout.splitlines()[-1]
+    assert total.split() == ["since", "start", *map(str, COUNTS.values())]
+
+
+def test_the_daemons_counts_equal_those_of_a_replay(name, start_daemon):
+    start_daemon(1)
+    trace = ROOT / "cli" / "demo_trace.jsonl"
+    figures = json.loads(
+        ngramd("replay", trace, "--name", name, "--json", "--concurrency=5").stdout
+    )
+    status = read_status(name)
+    assert status.accepted_tokens == figures["accepted_tokens"] > 0
+    assert (status.drafted_tokens, status.hits) == (figures["drafted_tokens"], figures["drafts"])
+    assert status.hits + status.misses == figures["steps"]
+
+
+def test_status_works_and_fails_the_health_check_when_a_process_hangs(name, start_daemon):
+    supervisor = start_daemon(2)
+    assert find_problems(name) == []
+    freeze(supervisor.pid)
+    try:
+        freeze(read_status(name).workers[1].pid)
+        result = ngramd("status", "--name", name, check=False)
+        assert result.returncode == 1
+        assert "not healthy (worker 1 does not answer" in result.stdout
+        wait_until(lambda: "the supervisor has stalled" in find_problems(name))
+    finally:
+        os.kill(supervisor.pid, signal.SIGCONT)
+    wait_until(lambda: find_problems(name) == [])
+
+
+def test_metrics_are_off_by_default(start_daemon):
+    assert listening(start_daemon(1).pid) == set()
+
+
+def test_metrics_match_the_status_and_outlive_their_exporter(name, start_daemon):
+    port = free_port()
+    supervisor = psutil.Process(start_daemon(1, metrics_port=port).pid)
+    assert listening(supervisor.pid) == {("127.0.0.1", port)}
+    make_traffic(name)
+    (exporter,) = (p for p in supervisor.children() if p.pid != read_status(name).workers[0].pid)
+    exporter.kill()
+    with socket.create_connection(("127.0.0.1", port)):  # A silent scraper holds up no other.
+        families = scrape(port)
+    metrics = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    assert {key: metrics[(f"ngramd_{key}_total",)] for key in COUNTS} == COUNTS
+    assert metrics["ngramd_worker_restarts_total", "0"] == 0
+    assert metrics["ngramd_step_latency_seconds_bucket", "+Inf"] == 4
+    assert metrics["ngramd_step_latency_seconds_bucket", "0.268435456"] <= 3
+    assert metrics[("ngramd_step_latency_seconds_sum",)] > 0.49
+
+
+def test_a_taken_metrics_port_fails_the_start(start_daemon):
+    with socket.create_server(("127.0.0.1", 0)) as rival:
+        port = rival.getsockname()[1]
+        with pytest.raises(DaemonError, match=f"metrics on 127.0.0.1:{port}: Address already"):
+            start_daemon(1, metrics_port=port)
+
+
+def test_each_latency_falls_in_the_bucket_whose_limit_is_next_above_it():
+    from numba import njit
+
+    from ngramd.shm.client.counting import latency_bucket
+
+    bucket_of = njit(lambda latency_ns: latency_bucket(latency_ns))
+    for bucket in range(BUCKETS - 1):
+        limit_ns = bucket_limit_ns(bucket)
+        assert (bucket_of(limit_ns - 1), bucket_of(limit_ns)) == (bucket, bucket + 1)
+    assert (bucket_of(0), bucket_of(10**15)) == (0, BUCKETS - 1)
+    assert [percentile_us([5, 0, 4, 1], percent) for percent in (50, 90, 99)] == [
+        0.32,
+        0.448,
+        0.512,
+    ]
+
+
+def test_a_repeating_message_is_limited_and_then_counted(caplog, monkeypatch):
+    logger = log.rate_limited_logger("test-rate-limit")
+    for number in range(100):
+        logger.warning("worker %d ended", number)
+    logger.warning("something else")
+    later_s = log.time.monotonic() + log.WINDOW_S
+    monkeypatch.setattr(log.time, "monotonic", lambda: later_s)
+    logger.log(logging.WARNING, "worker %d ended", 100)
+    assert caplog.messages[4:] == [
+        "worker 4 ended",
+        "something else",
+        "worker 100 ended (95 more like this were not logged)",
+    ]
+
+
+def test_the_log_names_causes(name, tmp_path):
+    log_file = tmp_path / "log"
+    ngramd("start", "--name", name, "--detach", "--log-file", log_file, "--memory-limit=1MiB")
+    try:
+        os.kill(read_status(name).workers[0].pid, signal.SIGKILL)
+        wait_until(lambda: "worker 0 ended with signal 9" in log_file.read_text())
+        with Client.connect(name, deadline_ms=None) as client:
+            client.propose([client.open(list(range(300_000)))], [[]], 1)
+        wait_until(lambda: "out of memory (see --memory-limit)" in log_file.read_text())
+    finally:
+        ngramd("stop", "--name", name)

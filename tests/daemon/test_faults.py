@@ -1,0 +1,234 @@
+"""Whatever happens to the daemon, each draft is right or empty, and drafting comes back."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from ngramd.shm import Client, DaemonError, DraftOptions
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import lane_number
+from tests.support.processes import freeze, has_ended, run, wait_until
+from tests.support.traffic import Traffic
+
+ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
+SHORT_PROMPTS = (30, 200)
+
+
+def worker_pids(name):
+    return [worker.pid for worker in read_status(name).workers]
+
+
+def test_each_worker_serves_its_part_of_a_large_batch_without_the_others(name, start_daemon):
+    start_daemon(2)
+    answered = []
+    with Client.connect(name, deadline_ms=500) as client:
+        requests = [client.open([1, 2, 1], ANY_MATCH) for _ in range(200)]
+
+        def step():
+            return client.propose(requests, [[]] * 200, 1).lengths
+
+        for pid in worker_pids(name):
+            wait_until(lambda: step().all())
+            freeze(pid)
+            answered.append(step())
+            os.kill(pid, signal.SIGCONT)
+    assert answered[0].sum() == answered[1].sum() == 100
+    assert (answered[0] + answered[1] == 1).all()
+
+
+def test_a_frozen_worker_costs_one_deadline_and_its_late_replies_are_dropped(name, start_daemon):
+    start_daemon(1)
+    with Client.connect(name, deadline_ms=20) as client:
+        traffic = Traffic(client, seed=0, open_requests=8, prompt_lens=SHORT_PROMPTS)
+        wait_until(traffic.step_is_whole)
+        doorbell = Segment.attach(name).control.clients[0].doorbell
+        freeze(worker_pids(name)[0])
+        assert not any(traffic.step()[0])
+        naps = doorbell.nap
+        for _ in range(50):
+            assert not any(traffic.step()[0])
+        assert doorbell.nap == naps > 0  # It slept for the first deadline, and never again.
+        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        wait_until(traffic.step_is_whole)
+        assert read_status(name).clients[0].timeouts >= 51
+        assert read_status(name).workers[0].restarts == 0
+
+
+def test_open_and_finish_do_not_wait_for_a_frozen_worker(name, start_daemon):
+    start_daemon(1)
+    with Client.connect(name, deadline_ms=None) as client:
+        freeze(worker_pids(name)[0])
+        requests = [client.open([n, *range(100, 30_000), n], ANY_MATCH) for n in range(4)]
+        client.finish(requests.pop(0))
+        assert read_status(name).workers[0].restarts == 0
+        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        assert client.propose(requests, [[]] * 3, 2).tolist() == [[100, 101]] * 3
+        wait_until(lambda: read_status(name).workers[0].requests == 3)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_a_patient_client_loses_no_draft_to_a_dead_or_stalled_worker(name, start_daemon, fault):
+    start_daemon(2)
+    with Client.connect(name, deadline_ms=None) as client:
+        traffic = Traffic(client, seed=1, open_requests=80, prompt_lens=SHORT_PROMPTS)
+        traffic.check_steps(3)
+        for pid in worker_pids(name):
+            os.kill(pid, fault)
+        traffic.check_steps(3)
+    assert [worker.restarts for worker in read_status(name).workers] == [1, 1]
+
+
+def test_random_kills_never_give_a_wrong_draft(name, start_daemon):
+    start_daemon(2)
+    rng = random.Random(2)
+    with Client.connect(name, deadline_ms=2) as client:
+        traffic = Traffic(client, seed=2, open_requests=70, prompt_lens=SHORT_PROMPTS)
+        for _ in range(8):
+            wait_until(lambda: all(worker_pids(name)) and traffic.step_is_whole())
+            victim = rng.choice(worker_pids(name))
+            os.kill(victim, signal.SIGKILL)
+            wait_until(lambda: traffic.step_is_whole() and victim not in worker_pids(name))  # noqa: B023
+
+
+@pytest.mark.parametrize("deadline_ms", [20, None])
+def test_a_client_moves_to_a_new_daemon_of_the_same_name(name, start_daemon, deadline_ms):
+    first = start_daemon(3)
+    with Client.connect(name, deadline_ms) as client:
+        traffic = Traffic(client, seed=3, open_requests=140, prompt_lens=SHORT_PROMPTS)
+        wait_until(traffic.step_is_whole)
+        workers = worker_pids(name)
+        first.kill()
+        wait_until(lambda: all(map(has_ended, workers)))
+        if deadline_ms is None:
+            with pytest.raises(DaemonError, match="is gone"):
+                traffic.step()
+        else:
+            assert not any(traffic.step()[0])
+        start_daemon(2)
+        if deadline_ms is None:
+            traffic.check_steps(2)
+        else:
+            wait_until(traffic.step_is_whole)
+
+
+def test_an_interrupted_wait_leaves_the_client_usable(name, start_daemon):
+    start_daemon(1)
+    with Client.connect(name, deadline_ms=None) as client:
+        request = client.open([1, 2, 3], ANY_MATCH)
+        freeze(worker_pids(name)[0])
+        handler = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        interrupter = ["sh", "-c", f"sleep 0.5; kill -USR1 {os.getpid()}"]
+        with subprocess.Popen(interrupter), pytest.raises(KeyboardInterrupt):
+            client.propose([request], [[1]], 8)
+        signal.signal(signal.SIGUSR1, handler)
+        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        assert client.propose([request], [[2]], 3).tolist() == [[3, 1, 2]]
+
+
+def test_a_killed_clients_seat_and_requests_are_reclaimed(name, start_daemon):
+    start_daemon(1)
+    program = f"""
+import os
+from ngramd.shm import Client
+client = Client.connect({name!r}, None)
+client.propose([client.open(list(range(5000)))], [[1]], 1)
+os.kill(os.getpid(), 9)
+"""
+    assert run(sys.executable, "-c", program, check=False).returncode == -9
+    assert read_status(name).workers[0].drafts == 1
+    wait_until(lambda: read_status(name).workers[0].memory_bytes == 0)
+    assert read_status(name).clients == []
+    with Client.connect(name, deadline_ms=None) as client:
+        Traffic(client, seed=4, open_requests=3).check_steps(10)
+
+
+def test_a_forked_child_cannot_use_or_harm_its_parents_client(daemon):
+    program = f"""
+import os, sys
+from ngramd.shm import Client, DraftOptions
+from ngramd.shm.admin.control import read_status
+client = Client.connect({daemon.name!r}, None)
+request = client.open([1, 2, 3], DraftOptions(prompt_lookup_min=1))
+if os.fork() == 0:
+    try:
+        client.propose([request], [[9]], 8)
+    except RuntimeError as error:
+        print(error)
+    client.close()
+    sys.exit()
+os.wait()
+print(client.propose([request], [[1]], 8).tolist(), len(read_status({daemon.name!r}).clients))
+"""
+    refusal, drafts = run(sys.executable, "-c", program).stdout.splitlines()
+    assert "fork" in refusal
+    assert drafts == "[[2, 3, 1]] 1"
+
+
+@pytest.mark.parametrize("deadline_ms", [5, None])
+@pytest.mark.parametrize("word", ["client.epoch", "client.tail", "worker.epoch", "worker.head"])
+def test_a_lane_that_a_stray_write_has_wedged_starts_over(name, start_daemon, word, deadline_ms):
+    start_daemon(1)
+    lane = Segment.attach(name).control.lanes[lane_number(0, 0)]
+    with Client.connect(name, deadline_ms) as client:
+        request = client.open([1, 2, 1], ANY_MATCH)
+        wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
+        freeze(worker_pids(name)[0])
+        tail = lane.client.tail
+        client.submit([request], [[]], 1)
+        side, field = word.split(".")
+        setattr(getattr(lane, side), field, tail)  # As a tail, it hides the ask.
+        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        client.collect()
+        wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
+
+
+def test_clients_killed_at_random_points_disturb_no_other(name, start_daemon):
+    start_daemon(1)
+    program = f"""
+import os, random, signal
+from ngramd.shm import Client
+Client.connect({name!r}).close()
+for seed in range(100):  # More than there are seats.
+    if os.fork() == 0:
+        signal.setitimer(signal.ITIMER_REAL, random.Random(seed).uniform(0.0001, 0.02))
+        client = Client.connect({name!r}, None)
+        while True:
+            request = client.open(list(range(20_000)))
+            client.propose([request], [[1]], 4)
+            client.finish(request)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGALRM
+"""
+    with Client.connect(name, deadline_ms=None) as client:
+        traffic = Traffic(client, seed=7, open_requests=3, prompt_lens=SHORT_PROMPTS)
+        with subprocess.Popen([sys.executable, "-c", program]) as killer:
+            while killer.poll() is None:
+                traffic.check_steps(30)
+    assert killer.returncode == 0
+    wait_until(lambda: read_status(name).memory_bytes == len(read_status(name).clients) == 0)
+    assert read_status(name).restarts == 0
+
+
+def test_garbage_in_a_lane_crashes_no_worker_and_no_other_client(name, start_daemon):
+    start_daemon(1)
+    rng = random.Random(5)
+    segment = Segment.attach(name)
+    with Client.connect(name, 50) as victim, Client.connect(name, None) as bystander:
+        traffic = Traffic(victim, seed=5, open_requests=4, prompt_lens=SHORT_PROMPTS)
+        other_traffic = Traffic(bystander, seed=6, open_requests=4, prompt_lens=SHORT_PROMPTS)
+        lane = lane_number(0, 0)
+        start, stop = map(segment.geometry.token_ring_offset, (lane, lane + 1))
+        for _ in range(20):
+            wait_until(traffic.step_is_whole)
+            segment.memory[start:stop] = rng.randbytes(stop - start)
+            side = rng.choice(
+                [segment.control.lanes[lane].client, segment.control.lanes[lane].worker]
+            )
+            side.tail += rng.choice([3, 50, 4000, -1, 1 << 40])
+            other_traffic.check_steps(3)
+        wait_until(traffic.step_is_whole)
+    assert read_status(name).workers[0].restarts == 0

@@ -1,0 +1,119 @@
+"""`ngramd tune`."""
+
+import dataclasses
+import json
+import random
+import shlex
+
+import pytest
+
+from ngramd.integration.replay.corpus_use import fresh_namespace
+from ngramd.integration.replay.engine import replay
+from ngramd.integration.replay.settings import ReplaySettings
+from ngramd.integration.replay.spool import spooled
+from ngramd.integration.replay.traces import read_trace
+from ngramd.integration.replay.tune.drafters import drafters_for
+from ngramd.integration.replay.tune.survey import run_survey
+from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.options import parse_options
+from tests.support.logs import as_jsonl
+from tests.support.processes import ROOT, ngramd
+
+DEMO_TRACE = ROOT / "cli" / "demo_trace.jsonl"
+
+
+def write_log(path, responses):
+    path.write_text(as_jsonl({"prompt": [0], "response": response} for response in responses))
+    return path
+
+
+def noise(seed):
+    return random.Random(seed).sample(range(1, 1 << 30), 100)
+
+
+def tune(*arguments):
+    return json.loads(ngramd("tune", *arguments, "--json").stdout)
+
+
+@pytest.mark.parametrize("drafter", drafters_for([Generation.V1], True)[-3:], ids=lambda d: d.label)
+def test_one_pass_gives_the_figures_of_a_replay_at_each_setting(daemon, client, drafter):
+    def in_namespace(namespace, **changes):
+        changes |= {"namespace": namespace} if drafter.has_corpus else {}
+        return dataclasses.replace(drafter.options, **changes)
+
+    with spooled([*read_trace(DEMO_TRACE)] * 2) as requests:
+        with fresh_namespace(daemon.name) as namespace:
+            surveyed = drafter._replace(options=in_namespace(namespace))
+            survey = run_survey(client, requests, surveyed, 6, 1, lambda _: None)
+        for point in (point for point in survey.points() if point.k in (1, 3, 6)):
+            with fresh_namespace(daemon.name) as namespace:
+                options = in_namespace(namespace, min_confidence=point.min_confidence)
+                settings = ReplaySettings(options, point.k, 1)
+                figures = replay(client, requests, settings, lambda _: None).figures()
+            replayed = figures["tokens_per_step"], figures["drafted_per_step"]
+            # `suffix` remembers where its last draft came from, and a survey drafts more often.
+            assert point[-2:] == pytest.approx(replayed, rel=0 if drafter.is_vllms else 0.03), point
+
+
+def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():
+    result = tune(DEMO_TRACE, "--verify-cost", 0.1)
+    older, newer = result["advice"]
+    assert (result["requests"], older["vllm"], newer["vllm"]) == (
+        12,
+        "0.22 to 0.33",
+        "0.34 and later",
+    )
+    for advice in (older, newer):
+        for row in advice["drafters"]:
+            expected = row["tokens_per_step"] / (1 + 0.1 * row["verified_per_step"])
+            assert row["estimated_speedup"] == pytest.approx(expected)
+            assert row["estimated_speedup"] <= advice["best"]["estimated_speedup"] * 1.01
+    assert all(row["verified_per_step"] < row["k"] for row in older["drafters"])
+    assert all(row["verified_per_step"] == row["k"] for row in newer["drafters"])
+    (dearer,) = tune(DEMO_TRACE, "--verify-cost", 0.4, "--vllm", "0.35.1")["advice"]
+    assert dearer["best"]["k"] < newer["best"]["k"]
+
+
+@pytest.mark.parametrize(
+    ("version", "generation"), [("0.32", Generation.V1), ("0.35", Generation.V2)]
+)
+def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, version, generation):
+    result = ngramd("tune", write_log(tmp_path / "log", [noise(0)] * 20), "--vllm", version)
+    assert "estimates" in result.stdout
+    assert "--no-corpus" in result.stdout
+    assert "[8/8] ngramd suffix with a corpus" in result.stderr
+    flags = shlex.split(result.stdout.splitlines()[-1])
+    assert flags[0] == "--speculative-config"
+    config, last = json.loads(flags[1]), json.loads(flags[-1])
+    options = last["ngramd" if generation is Generation.V1 else "speculator_options"]
+    assert (options["drafter"], options["namespace"]) == ("suffix", "default")
+    parse_options(options, config["num_speculative_tokens"], generation)
+
+
+def test_no_corpus_is_advised_where_it_does_not_help(tmp_path):
+    log = write_log(tmp_path / "log", [noise(seed) * 5 for seed in range(10)])
+    for advice in tune(log)["advice"]:
+        assert advice["pays"]
+        assert "namespace" not in json.dumps(advice["best"])
+
+
+def test_it_says_so_when_speculation_will_not_pay(tmp_path):
+    printed = ngramd("tune", write_log(tmp_path / "log", [noise(0)] * 20), "--no-corpus").stdout
+    assert " ".join(printed.split()).count("speculation won't pay on this traffic") == 2
+    assert "--speculative-config" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--verify-cost nan", "not a number from 0 to 10"),
+        ("--verify-cost 5%", "not a number from 0 to 10"),
+        ("--vllm 0.11", "from 0.22 on"),
+        ("", "there is none to draft"),
+    ],
+)
+def test_what_cannot_be_tuned_gets_a_message(tmp_path, flags, cause):
+    result = ngramd("tune", write_log(tmp_path / "log", [[1], [2]]), *flags.split(), check=False)
+    assert result.returncode != 0
+    assert cause in result.stderr
+    assert "Traceback" not in result.stderr

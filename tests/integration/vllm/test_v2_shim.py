@@ -1,0 +1,119 @@
+"""The V2 shim under a stand-in runner. tests/gpu runs these again on a GPU."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+
+from ngramd.shm import DraftOptions
+from ngramd.shm.admin.control import read_status
+from tests.support.device_calls import STAND_IN
+from tests.support.oracle import oracle_draft
+from tests.support.processes import wait_until
+from tests.support.stand_in_engines import LOOKUP, MAX_MODEL_LEN, ROWS, K, V2Engine, new_config
+
+
+@pytest.fixture(params=[torch.device("cpu"), STAND_IN], ids=str)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def new_engine(device, daemon):
+    def build(is_adaptive=False, **options):
+        config = new_config(name=daemon.name, **options)
+        config.speculative_config.enable_adaptive_verification = is_adaptive
+        return engines.enter_context(contextlib.closing(V2Engine(config, device)))
+
+    with contextlib.ExitStack() as engines:
+        yield build
+
+
+def filled(draft, history):
+    return draft + history[-1:] * (K - len(draft))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_drafts_are_the_oracles_however_slots_and_requests_change(new_engine, daemon, seed):
+    rng = random.Random(seed)
+    engine = new_engine(**LOOKUP)
+    histories, prompt_lens = {}, {}
+    batch = ["a"]
+    for _ in range(400):
+        batch = rng.choice([batch, rng.sample("abcdef", rng.randint(1, ROWS))])
+        for name in batch:
+            history = histories.get(name)
+            event = rng.choice(["end", "resume", "resume short", "stream", *["none"] * 12])
+            if history is None or len(history) > MAX_MODEL_LEN - K - 1 or event == "end":
+                engine.finish(name)
+                histories[name] = history = rng.choices(range(3), k=rng.choice([1, 20]))
+                prompt_lens[name] = len(history)
+            elif event == "resume short" and len(history) > prompt_lens[name]:
+                history.pop()  # A step that was in flight is thrown away.
+            elif event == "stream":  # The last sampled token gives way to the new input.
+                history[-1] += 1
+                prompt_lens[name] = len(history)
+            elif event == "none":
+                continue
+            engine.add(name, history, prompt_lens[name])
+        sampled = {name: rng.choices(range(3), k=rng.choice([0, 1, 2, K + 1])) for name in batch}
+        k = rng.choice([K, K, 2, 0])
+        expected = []
+        for name, new_tokens in sampled.items():
+            histories[name] += new_tokens
+            draft = oracle_draft(histories[name], DraftOptions(**LOOKUP, tie="latest"), k)
+            expected.append(filled(draft if new_tokens else [], histories[name]))
+        assert engine.step(k, **sampled) == expected
+    engine.speculator.reset_state()
+    wait_until(lambda: not any(worker.requests for worker in read_status(daemon.name).workers))
+
+
+def test_the_last_slot_can_fill_up(new_engine):
+    engine = new_engine(**LOOKUP)
+    engine.add("a", [0, *[1, 2, 3] * (MAX_MODEL_LEN // 3)])
+    assert engine.slots["a"] == ROWS - 1
+    assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
+
+
+def test_a_request_is_found_where_vllm_passes_only_its_slot(new_engine, caplog):
+    engine = new_engine(**LOOKUP)
+    add_request = engine.speculator.add_request
+    engine.speculator.add_request = lambda slot, _data: add_request(slot)
+    engine.add("a", [1, 2, 3])
+    assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
+    add_request(0)  # Not from a runner that has the data.
+    assert "Upgrade both" in caplog.text
+
+
+def test_a_shim_built_in_inference_mode_works_outside_it(new_engine):
+    with torch.inference_mode():
+        engine = new_engine(**LOOKUP)
+        engine.add("a", [1, 2, 3])
+        planned = engine.plan_step({"a": [1]})
+        engine.sample(planned)
+    assert engine.propose(planned).tolist() == [[2, 3, 1, 1, 1]]
+
+
+def test_suffix_drafts_all_k_unless_told_to_stop_early(new_engine):
+    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    for options, expected in [({}, [2, 3, 4, 5, 6]), ({"min_confidence": 1}, [1] * K)]:
+        engine = new_engine(**options)
+        engine.add("a", prompt)
+        assert engine.step(a=[1]) == [expected]
+
+
+def test_adaptive_verification_gets_each_rows_confidences(new_engine, client):
+    engine = new_engine(is_adaptive=True)
+    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    request = client.open(prompt, DraftOptions(drafter="suffix", min_confidence=0))
+    (expected,) = client.propose([request], [[1]], 3).confidences.tolist()
+    assert all(0 < confidence < 1 for confidence in expected)
+    engine.add("a", prompt)
+    engine.add("prefilling", prompt)
+    engine.step(3, prefilling=[], a=[1])
+    assert engine.speculator.enable_adaptive_verification
+    confidences = engine.speculator.draft_token_confidence_probs
+    assert confidences[:2].tolist() == [[0] * K, [*expected, 0, 0]]
+    engine.step(0, prefilling=[], a=[2])
+    assert not confidences.any()

@@ -1,0 +1,167 @@
+"""The shims' options, the plug-in's entry point and `ngramd vllm-config`, with no real vLLM."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from benchmarks.stand_in_runner import new_vllm_config
+from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.options import parse_options, read_v2_options
+from tests.support.processes import ngramd, run
+
+
+@pytest.fixture
+def vllm_with(tmp_path):
+    """The environment of a vLLM that is nothing but these files."""
+
+    def install(*generations):
+        (tmp_path / "vllm").mkdir()
+        (tmp_path / "vllm" / "__init__.py").touch()
+        for generation in generations:
+            hook = tmp_path / "vllm" / generation.value
+            hook.parent.mkdir(parents=True)
+            hook.write_text("register_speculative_method = print")
+        return {"PYTHONPATH": str(tmp_path)}
+
+    return install
+
+
+def printed_flags(environment, *arguments):
+    words = shlex.split(ngramd("vllm-config", *arguments, env=environment).stdout)
+    return dict(zip(words[::2], map(json.loads, words[1::2]), strict=True))
+
+
+def test_flags_for_v2(vllm_with):
+    environment = vllm_with(Generation.V2)
+    plain = {"method": "ngramd", "num_speculative_tokens": 8}
+    assert printed_flags(environment) == {"--speculative-config": plain}
+    options = {"name": "shared", "namespace": "our team", "min_confidence": 0.2}
+    arguments = ["--name", "shared", "--namespace", "our team", "--min-confidence", 0.2]
+    assert printed_flags(environment, *arguments) == {
+        "--speculative-config": plain | {"speculator_options": options}
+    }
+
+
+def test_flags_for_v1(vllm_with):
+    assert printed_flags(vllm_with(Generation.V1), "-k", 3, "--prompt-lookup-max", 9) == {
+        "--speculative-config": {
+            "method": "custom_class",
+            "model": "ngramd.integration.VllmProposer",
+            "num_speculative_tokens": 3,
+        },
+        "--additional-config": {"ngramd": {"prompt_lookup_max": 9}},
+    }
+
+
+def test_a_vllm_with_no_hook_and_no_vllm_at_all_get_the_fix(vllm_with):
+    assert "not installed" in ngramd("vllm-config", check=False).stderr
+    assert (
+        "Install vLLM 0.22 or later" in ngramd("vllm-config", env=vllm_with(), check=False).stderr
+    )
+
+
+@pytest.mark.parametrize("generations", [(), (Generation.V1,), (Generation.V2,)])
+def test_the_entry_point_is_light_and_registers_only_where_there_is_a_hook(vllm_with, generations):
+    program = """
+import importlib.metadata, sys
+(entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="ngramd")
+entry.load()()
+assert not {"numba", "numpy", "torch"} & set(sys.modules)
+"""
+    printed = run(sys.executable, "-c", program, env=vllm_with(*generations)).stdout
+    assert printed.startswith("ngramd ngramd.integration") == (Generation.V2 in generations)
+
+
+@pytest.mark.parametrize(
+    ("given", "lookup"),
+    [
+        ({"drafter": "ngram"}, (5, 5)),
+        ({"prompt_lookup_min": 2}, (2, 2)),
+        ({"prompt_lookup_max": 9, "prompt_lookup_min": None}, (9, 9)),
+        ({"prompt_lookup_min": 2, "prompt_lookup_max": 9}, (2, 9)),
+    ],
+)
+def test_defaults_are_those_of_each_generations_own_ngram(given, lookup):
+    for generation, tie in [(Generation.V1, "earliest"), (Generation.V2, "latest")]:
+        draft = parse_options(given, 8, generation).draft
+        assert (draft.prompt_lookup_min, draft.prompt_lookup_max, draft.tie) == (*lookup, tie)
+
+
+@pytest.mark.parametrize(
+    ("given", "k", "cause"),
+    [
+        ({"deadline": 5}, 8, "unknown option 'deadline'. Did you mean 'deadline_ms'"),
+        ({"xyz": 5}, 8, "The options are: name, drafter"),
+        ("name=x", 8, "expected a JSON object"),
+        ({"name": "a/b"}, 8, "not a daemon's name"),
+        ({"workers": "2"}, 8, "workers must be an integer"),
+        ({"deadline_ms": 0}, 8, "deadline_ms"),
+        ({"tie": "first"}, 8, "tie must be one of"),
+        ({"prompt_lookup_min": 9, "prompt_lookup_max": 2}, 8, "is above"),
+        ({"drafter": "tree"}, 8, "drafter must be one of"),
+        ({"namespace": ""}, 8, "namespace must be 1 to 100 bytes"),
+        ({"namespace": 7}, 8, "namespace must be a string"),
+        ({"namespace": "a/b"}, 8, "namespace cannot hold '/'"),
+        ({"min_confidence": 2}, 8, "min_confidence must be from 0 to 1"),
+        ({"namespace": "a", "tie": "latest"}, 8, "not an option of the ngram drafter, which tie"),
+        ({"drafter": "suffix", "prompt_lookup_max": 3}, 8, "not an option of the suffix drafter"),
+        ({}, 257, "num_speculative_tokens"),
+        ({}, None, "num_speculative_tokens"),
+    ],
+)
+def test_a_bad_option_is_named(given, k, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_options(given, k, Generation.V1)
+
+
+@pytest.mark.parametrize("generation", Generation)
+@pytest.mark.parametrize(
+    ("given", "drafter"),
+    [
+        (None, "suffix"),
+        ({"namespace": "team", "prompt_lookup_min": None}, "suffix"),
+        ({"prompt_lookup_max": 3}, "ngram"),
+        ({"tie": "latest"}, "ngram"),
+    ],
+)
+def test_the_drafter_is_suffix_unless_ngram_options_are_given(generation, given, drafter):
+    assert parse_options(given, 8, generation).draft.drafter == drafter
+
+
+def test_on_v2_the_top_level_bounds_count_but_may_not_conflict():
+    config = new_vllm_config({"prompt_lookup_max": 7}, 8, 1, 100).speculative_config
+    config.prompt_lookup_min = 2
+    draft = read_v2_options(config).draft
+    assert (draft.prompt_lookup_min, draft.prompt_lookup_max) == (2, 7)
+    config.prompt_lookup_max = 8
+    with pytest.raises(ValueError, match="Give it once"):
+        read_v2_options(config)
+
+
+def test_adaptive_verification_is_refused_where_there_are_no_confidences():
+    config = new_vllm_config({"drafter": "ngram"}, 8, 1, 100).speculative_config
+    config.enable_adaptive_verification = True
+    with pytest.raises(ValueError, match="only the suffix drafter"):
+        read_v2_options(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "outcome"),
+    [
+        ("--namespace team", "{'namespace': 'team', 'deadline_ms': None}"),
+        ("--prompt_lookup_max 9", "{'prompt_lookup_min': 2, 'prompt_lookup_max': 9, 'deadline"),
+        ("--method ngram --min-confidence 0.2", "need --method ngramd"),
+        ("--namespace team --prompt-lookup-min 3", "not an option of the ngram drafter"),
+    ],
+)
+def test_the_example_passes_its_options_on_or_says_why_not(vllm_with, tmp_path, flags, outcome):
+    environment = vllm_with(Generation.V2)
+    engine = "SamplingParams = None\ndef LLM(**arguments): raise SystemExit(arguments)"
+    (tmp_path / "vllm" / "__init__.py").write_text(engine)
+    (tmp_path / "questions").write_text('{"prompt": "Why?"}')
+    example = [sys.executable, "examples/spec_decode.py", "--dataset-path", tmp_path / "questions"]
+    complaint = run(*example, *flags.split(), env=environment, check=False).stderr
+    assert outcome in complaint
+    assert "Traceback" not in complaint

@@ -1,0 +1,221 @@
+"""Starting, inspecting and stopping daemons, as an operator does."""
+
+import importlib.metadata
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ngramd.shm import Client, DaemonError
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import Geometry
+from tests.support.processes import (
+    NGRAMD,
+    ROOT,
+    freeze,
+    has_ended,
+    ngramd,
+    run,
+    segments,
+    wait_until,
+)
+from tests.support.traffic import Traffic, check_it_drafts
+
+
+def all_pids(name):
+    status = read_status(name)
+    return [status.pid, *(worker.pid for worker in status.workers)]
+
+
+def test_start_detached_then_status_then_stop(name):
+    started = ngramd("start", "--name", name, "--workers", 8, "--detach")
+    try:
+        status = json.loads(ngramd("status", "--name", name, "--json").stdout)
+        pids = [status["pid"], *(worker["pid"] for worker in status["workers"])]
+        assert len(set(pids)) == 9
+        assert not any(map(has_ended, pids))
+        assert f"ready: pid {pids[0]}" in started.stdout
+        assert Path(f"/dev/shm/ngramd-{name}").stat().st_mode & 0o777 == 0o600
+        check_it_drafts(name)
+        freeze(pids[1])
+        assert str(pids[8]) in ngramd("status", "--name", name, check=False).stdout
+    finally:
+        ngramd("stop", "--name", name)
+    assert all(map(has_ended, pids))
+    assert segments(name) == set()
+
+
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
+def test_a_foreground_daemon_stops_cleanly_on_a_signal_to_its_group(name, stop_signal):
+    command = [*NGRAMD, "start", "--name", name, "--workers", "2"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as process:
+        assert "is ready" in process.stdout.readline()
+        pids = all_pids(name)
+        os.killpg(process.pid, stop_signal)
+        assert process.communicate(timeout=30) == ("", "")
+    assert process.returncode == 0
+    assert all(map(has_ended, pids))
+    assert segments(name) == set()
+
+
+@pytest.mark.parametrize("flags", [[], ["--detach"]])
+def test_a_second_daemon_of_one_name_is_refused_and_harms_nothing(name, start_daemon, flags):
+    start_daemon(1)
+    refused = ngramd("start", "--name", name, *flags, check=False)
+    assert refused.returncode == 1
+    assert "already running" in refused.stderr
+    check_it_drafts(name)
+
+
+@pytest.mark.parametrize("command", ["status", "stop"])
+def test_a_killed_daemon_is_reported_as_not_running(name, start_daemon, command):
+    supervisor = start_daemon(1)
+    supervisor.kill()
+    supervisor.wait()
+    result = ngramd(command, "--name", name, check=False)
+    assert result.returncode == 1
+    assert f"no daemon named '{name}' is running" in result.stderr
+    assert bool(segments(name)) == (command == "status")
+
+
+def test_a_worker_that_cannot_boot_ends_the_daemon_with_a_reason(name):
+    program = f"""
+from ngramd.cli.main import main
+from ngramd.daemon.supervisor import workers as worker
+def fail(*arguments):
+    raise MemoryError("no room for the state")
+worker.new_worker_state = fail
+main(["start", "--name", {name!r}])
+"""
+    result = run(sys.executable, "-c", program, check=False)
+    assert result.returncode == 1
+    assert "no room for the state" in result.stderr
+    assert "cannot boot" in result.stderr
+    assert result.stdout == ""
+    assert segments(name) == set()
+
+
+def test_another_wire_version_is_refused(name, start_daemon):
+    start_daemon(1)
+    Segment.attach(name).control.header.wire_version += 1
+    with pytest.raises(DaemonError, match="wire version"):
+        Client.connect(name)
+
+
+def test_no_segment_exceeds_16_mebibytes():
+    sizes = [Geometry.for_workers(workers).segment_bytes for workers in range(1, WORKERS_MAX + 1)]
+    assert max(sizes) <= 16 << 20
+
+
+KILL_TREE = "[p.kill() for p in (*psutil.Process().children(recursive=True), psutil.Process())]"
+
+
+@pytest.mark.parametrize(
+    "ending", ["os.kill(os.getpid(), 9)", "os.killpg(0, 9)", "sys.exit()", KILL_TREE]
+)
+def test_a_private_daemon_ends_with_its_owner_and_not_with_its_thread(ending):
+    program = f"""
+import concurrent.futures, os, psutil, sys
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    daemon = pool.submit(PrivateDaemon).result()
+print(daemon.name, flush=True)
+input()
+{ending}
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as owner:
+        name = owner.stdout.readline().strip()
+        check_it_drafts(name)
+        pids = all_pids(name)
+        owner.communicate("\n")
+    wait_until(lambda: all(map(has_ended, pids)) and not segments(name))
+
+
+def test_a_private_daemon_that_dies_is_replaced():
+    with PrivateDaemon(1) as daemon, Client.connect(daemon.name) as client:
+        traffic = Traffic(client, seed=0, open_requests=5, prompt_lens=[100])
+        wait_until(traffic.step_is_whole)
+        first_pids = all_pids(daemon.name)
+        os.kill(first_pids[0], signal.SIGKILL)
+        wait_until(lambda: all(map(has_ended, first_pids)))
+        wait_until(traffic.step_is_whole, timeout_s=200)
+        second_pids = all_pids(daemon.name)
+    wait_until(lambda: all(map(has_ended, second_pids)))
+    assert segments(daemon.name) == set()
+
+
+def test_twenty_hard_kills_leave_shared_memory_no_larger(name, start_daemon, capfd):
+    def bytes_in_use():
+        space = os.statvfs("/dev/shm")
+        return (space.f_blocks - space.f_bfree) * space.f_frsize
+
+    before = bytes_in_use()
+    for _ in range(20):
+        supervisor = start_daemon(2)
+        pids = all_pids(name)
+        assert bytes_in_use() - before < 2 * read_status(name).segment_bytes
+        supervisor.kill()
+        supervisor.wait()
+    wait_until(lambda: all(map(has_ended, pids)))
+    start_daemon(2)
+    ngramd("stop", "--name", name)
+    assert segments(name) == set()
+    assert capfd.readouterr().err == ""  # Such as a resource tracker's warning.
+
+
+def test_nothing_compiles_after_ready(name, tmp_path):
+    log = tmp_path / "log"
+    watch_compiler = f"""
+from numba.core import event
+class Listener(event.Listener):
+    def on_start(self, event):
+        print("compiling", file=open({str(log)!r}, "a"))
+    def on_end(self, event):
+        pass
+event.register("numba:compile", Listener())
+"""
+    serve = f"from ngramd.cli.main import main; main(['start', '--name', {name!r}])"
+    use = f"""
+import numpy as np
+from ngramd.shm import Client
+from tests.support.traffic import Traffic
+with Client.connect({name!r}, None) as client:
+    Traffic(client, 0, 20).check_steps(20)
+    client.propose([client.open(np.arange(9, dtype="u1"))], np.ones((1, 2), "i2"), 3).tolist()
+"""
+    cold_cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", watch_compiler + serve]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | cold_cache) as daemon:
+        try:
+            assert b"is ready" in daemon.stdout.readline()
+            compiled_before_ready = log.read_text()
+            os.kill(all_pids(name)[1], signal.SIGKILL)
+            run(sys.executable, "-c", watch_compiler + use, env=cold_cache)
+        finally:
+            daemon.terminate()
+    assert log.read_text() == compiled_before_ready != ""
+
+
+def test_it_starts_with_nowhere_to_keep_a_cache():
+    nowhere = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": "/dev/null"}
+    program = "from ngramd.shm.client.drafts import Drafts; print(Drafts(bytearray(8)).tolist())"
+    assert run(sys.executable, "-c", program, env=nowhere).stdout == "[]\n"
+
+
+def test_status_and_stop_load_neither_numba_nor_torch():
+    program = "import sys, ngramd.cli.main; print({'numba', 'torch'} & set(sys.modules))"
+    assert run(sys.executable, "-c", program, cwd=ROOT.parent).stdout == "set()\n"
+
+
+def test_version():
+    assert ngramd("--version").stdout == f"ngramd {importlib.metadata.version('ngramd')}\n"

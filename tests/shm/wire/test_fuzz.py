@@ -1,0 +1,179 @@
+"""Fuzz both record decoders, with numba's bounds checks on.
+
+Random bytes rarely get past a header, so these are well-formed records with a word changed.
+"""
+
+import ctypes
+import random
+import sys
+
+import numpy as np
+import pytest
+from numba.core.types import int64
+
+from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.worker.indexer import index_slice
+from ngramd.daemon.worker.serving import has_news, serve_lane
+from ngramd.daemon.worker.state import Limits, WorkerState, new_worker_state
+from ngramd.shm import Client, DraftOptions
+from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
+from ngramd.shm.namespaces import namespace_words
+from ngramd.shm.native.compiler import compile_entry
+from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.lane import locate_lane_end
+from ngramd.shm.wire.records import (
+    APPEND,
+    ASK,
+    DRAFT,
+    FINISH,
+    OPEN_NGRAM,
+    OPEN_SUFFIX,
+    SCORED_DRAFT,
+)
+from tests.support.processes import run
+
+ROUNDS = 30_000
+ODD_WORDS = [0, 1, -1, 2, 255, 256, 257, 1024, 1025, REQUESTS_MAX, HISTORY_LEN_MAX, 2**31 - 1]
+
+
+class Forger:
+    """Plays one side of lane 0 in plain Python."""
+
+    def __init__(self, segment, as_worker, rng):
+        self.rng = rng
+        header = segment.control.lanes[0]
+        self.own, self.peer = (header.client, header.worker)[:: -1 if as_worker else 1]
+        span = locate_lane_end(segment, 0, 0, as_worker=as_worker).outgoing
+        self.ring = np.frombuffer(
+            segment.memory, np.int32, span.size, span.address - segment.address
+        )
+
+    def restart(self, epoch):
+        self.own.tail = self.own.head = 0
+        self.own.epoch = epoch
+
+    def write(self, kind, *fields):
+        rng = self.rng
+        record = [(len(fields) + 1) << 8 | kind, *fields]
+        if rng.random() < 0.03:
+            position = rng.randrange(min(8, len(record)))
+            nearby = record[position] + rng.choice([-256, -1, 1, 256])
+            odd = [nearby, rng.choice(ODD_WORDS), -(2**31), rng.randrange(-(2**31), 2**31)]
+            record[position] = rng.choice(odd)
+        self.ring.put(range(self.own.tail, self.own.tail + len(record)), record, mode="wrap")
+        self.own.tail += len(record) + (rng.randint(-9, 999) if rng.random() < 0.002 else 0)
+        self.own.head = self.peer.tail + (rng.randint(-999, 9) if rng.random() < 0.002 else 0)
+
+    def tokens(self, count_max):
+        return self.rng.choices(
+            [0, 1, 2, -5, 900], [9, 9, 9, 1, 1], k=self.rng.randint(0, count_max)
+        )
+
+
+def serve_once(address):
+    state = struct_at(WorkerState, address)
+    if has_news(state.lanes[0]):
+        serve_lane(state, 0)
+    for _ in range(8):
+        index_slice(state)
+
+
+def read_past_the_ring(address):
+    ring = words(struct_at(WorkerState, address).lanes[0].end.incoming)
+    return ring[len(ring)]
+
+
+def opening(slot, rng):
+    if rng.random() < 0.5:
+        shortest = rng.choice([1, 2, 5, 20])
+        return OPEN_NGRAM, slot, rng.choice([0, 2000]), shortest, shortest + 9, rng.randrange(2)
+    lengths = sorted(rng.choices([0, 5, 2000], k=3))
+    namespace = rng.choice([(), namespace_words("a"), namespace_words("b" * 255)])
+    flags = rng.choices([0, 1], k=2)
+    return OPEN_SUFFIX, slot, lengths[2], *lengths[:2], 0, *flags, *namespace
+
+
+def fuzz_worker(segment, rng):
+    corpus = CorpusMemory(1 << 20)
+    state = new_worker_state(segment, corpus, 0, Limits(1 << 20, 1 << 62))
+    address = ctypes.addressof(state)
+    with pytest.raises(IndexError):  # So the checks really are on.
+        compile_entry(read_past_the_ring, int64)(address)
+    serve, forger = compile_entry(serve_once, int64), Forger(segment, False, rng)
+    counters = segment.control.workers[0].counters
+    open_slots, indexed = set(), 0
+    for _ in range(ROUNDS):
+        if forger.peer.epoch <= 0:
+            forger.restart(forger.own.epoch + 1)
+            open_slots.clear()
+            serve(address)
+        for _ in range(rng.randint(1, 3)):
+            slot = rng.choice([0, 0, 0, REQUESTS_MAX - 1])
+            if slot not in open_slots or rng.random() < 0.01:
+                forger.write(*opening(slot, rng))
+                open_slots.add(slot)
+            elif rng.random() < 0.01:
+                forger.write(FINISH, slot)
+                open_slots.remove(slot)
+            elif rng.random() < 0.5:
+                forger.write(APPEND, slot, *forger.tokens(300))
+            else:
+                forger.write(ASK, slot, 1, 0, rng.randint(0, 20), *forger.tokens(5))
+        serve(address)
+        for _ in range(100):  # A patient request's ASK waits for the indexer.
+            if forger.peer.head < forger.own.tail:
+                serve(address)
+        indexed += state.requests[0].index.ends_indexed > 0
+    assert min(counters.drafts, counters.malformed_records, indexed) > 200
+    assert corpus.header.blocks_taken > 3 * corpus.block_count
+    forger.restart(forger.own.epoch + 1)
+    serve(address)
+    assert counters.requests == counters.memory_bytes == 0
+
+
+def fuzz_client(segment, rng):
+    forger = Forger(segment, True, rng)
+    client = Client(segment, deadline_ms=0.01)
+    drafters = ("ngram", "suffix", "ngram")
+    requests = [client.open([1, 2], DraftOptions(drafter=d, vocab_size=500)) for d in drafters]
+    lane = client._state.lanes[0]
+    drafted = resets = 0
+    for _ in range(ROUNDS):
+        if forger.own.epoch != forger.peer.epoch:
+            forger.restart(forger.peer.epoch)
+            resets += 1
+        forger.own.head = forger.peer.tail
+        k = rng.randint(0, 9)
+        client.submit(requests, [[]] * 3, k)
+        for row in rng.sample(range(3), 3):
+            tokens = forger.tokens(k)
+            scores = [rng.randrange(-(2**31), 2**31) for _ in tokens[::2]]
+            kind, rest = rng.choice([(DRAFT, tokens), (SCORED_DRAFT, tokens + scores)])
+            forger.write(kind, client._state.step, row, *rest)
+        drafts = client.collect()
+        assert all(len(row) <= k and all(0 <= t < 500 for t in row) for row in drafts.tolist())
+        assert ((drafts.confidences >= 0) & (drafts.confidences <= 1)).all()
+        drafted += drafts.lengths.any()
+        lane.is_stuck = lane.is_behind and lane.is_open  # Sooner than the client would.
+    assert min(drafted, resets) > 200
+
+
+@pytest.mark.parametrize("decoder", ["worker", "client"])
+def test_no_record_makes_the_decoder_leave_its_memory(name, decoder):
+    result = run(
+        sys.executable,
+        "-m",
+        "tests.shm.wire.test_fuzz",
+        name,
+        decoder,
+        env={"NUMBA_BOUNDSCHECK": "1"},
+    )
+    assert result.stdout == "survived\n"
+
+
+if __name__ == "__main__":
+    own_segment = Segment.create(sys.argv[1], WORKERS_MAX)
+    own_segment.unlink()
+    {"worker": fuzz_worker, "client": fuzz_client}[sys.argv[2]](own_segment, random.Random(0))
+    print("survived")

@@ -1,0 +1,88 @@
+"""Run ngramd's programs, and wait for what they do."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+NGRAMD = [sys.executable, "-m", "ngramd.cli"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+TORCHRUN_ON_LOOPBACK = [
+    *("-m", "torch.distributed.run"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
+
+
+def run(*command, env=None, check=True, timeout_s=200, **options):
+    result = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=timeout_s,
+        check=False,
+        **{"cwd": ROOT} | options,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def ngramd(*arguments, **options):
+    return run(*NGRAMD, *arguments, **options)
+
+
+def torchrun(ranks, module, *arguments, env=None):
+    launcher = [sys.executable, *TORCHRUN_ON_LOOPBACK, f"--nproc-per-node={ranks}"]
+    return run(*launcher, "-m", module, *arguments, env=LOOPBACK | (env or {}))
+
+
+def wait_until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, f"not true after {timeout_s} s"
+        time.sleep(0.01)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def freeze(pid):
+    psutil.Process(pid).suspend()
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
+        return list(text_string_to_metric_families(response.read().decode()))
+
+
+def unique_name():
+    return f"test-{secrets.token_hex(4)}"
+
+
+def segments(name=""):
+    return {path.name for path in Path("/dev/shm").glob(f"ngramd-{name}*")}
+
+
+def mapped_segments():
+    """The names of the segments that this process has mapped."""
+    paths = {Path(mapping.path) for mapping in psutil.Process().memory_maps()}
+    return {path.name for path in paths if path.name.startswith("ngramd-")}
