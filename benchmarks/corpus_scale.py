@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.common import Figure, report, running_daemon, traces_argument
 from benchmarks.decoding import DEFAULT, TimedClient, Workloads, decode, load_workloads
-from ngramd.integration.replay.traces import RecordedRequest
+from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.shm import Client
 from ngramd.shm.admin.config import DEFAULT_CORPUS_BYTES
 from ngramd.shm.admin.control import read_status

@@ -11,8 +11,9 @@ import click
 from benchmarks.common import wait_for_indexers
 from ngramd.integration.replay.engine import Proposer, replay
 from ngramd.integration.replay.figures import Counts
+from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.settings import ReplaySettings
-from ngramd.integration.replay.traces import RecordedRequest, read_trace
+from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.mapping import Segment

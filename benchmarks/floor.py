@@ -8,7 +8,6 @@ import time
 from typing import Annotated, Final
 
 import numpy as np
-from numba.core.types import boolean, int64
 
 from ngramd.shm.native.atomics import load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import compile_entry, kernel
@@ -64,8 +63,8 @@ def _pong(address: int, trips: int, sleeps: bool) -> None:
 
 def round_trips_us(trips: int, peer_sleeps: bool, pause_s: float) -> list[float]:
     """The median and the p99, between two cores. The caller spins for the answer."""
-    ping = compile_entry(_ping, int64, int64, boolean)
-    pong = compile_entry(_pong, int64, int64, boolean)
+    ping = compile_entry(_ping)
+    pong = compile_entry(_pong)
     table = _Table.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Table)))
     address, cpus = ctypes.addressof(table), sorted(os.sched_getaffinity(0))
     if (pid := os.fork()) == 0:

@@ -29,7 +29,7 @@ from benchmarks.decoding import (
     tokens_per_step,
 )
 from ngramd.integration.replay.figures import Counts
-from ngramd.integration.replay.traces import RecordedRequest
+from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 

@@ -7,10 +7,9 @@ import numpy as np
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MIN
 from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array, address_of
+from ngramd.shm.native.memory import Int32Array
 from ngramd.shm.native.structs import Int32, Struct, struct
-from ngramd.shm.native.vectors import VECTOR_LEN
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.token_buffer import GUARD_WORDS
 
 # The kinds of context. Changing them needs new weights. The first are levels: the last n tokens.
 LEVEL_LENS: Final = (1, 2, 4)
@@ -24,7 +23,7 @@ AFTER_NEW_TOKEN_HASH: Final = MULTIPLIER >> 2
 GAPPED_LEN: Final = 3
 CONTEXT_LEN_MAX: Final = 6
 MATCH_LEN_MAX: Final = 48
-LEAD_LEN: Final = MATCH_LEN_MAX + VECTOR_LEN  # What a window holds before any push.
+LEAD_LEN: Final = MATCH_LEN_MAX + GUARD_WORDS  # What a window holds before any push.
 PUSHES_MAX: Final = DRAFT_LEN_MAX
 
 _LENS: Final = np.array(LEVEL_LENS)
@@ -86,12 +85,6 @@ def gapped_hash(window: Window, end: int) -> int:
 @kernel
 def start_hash(window: Window, end: int, length: int) -> int:
     return add_multiply(_hash(window, end, length), MULTIPLIER >> 1, MULTIPLIER)
-
-
-@kernel
-def vector_before(window: Window, distance: int) -> int:
-    """The address of the vector of tokens that ends `distance` before the window's end."""
-    return int(address_of(window.tokens) + (window.end - distance - VECTOR_LEN) * WORD_BYTES)
 
 
 @kernel

@@ -30,11 +30,10 @@ from ngramd.daemon.corpus.table import (
     successor_key,
     token_tag,
 )
-from ngramd.shm.native.arithmetic import add_multiply
+from ngramd.shm.native.arithmetic import add_multiply, lowest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, prefetch
 from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.native.vectors import lowest_bit
 
 # Tokens indexed between two looks at the lanes. A set of them is a mask in one word.
 SLICE_LEN: Final = 64

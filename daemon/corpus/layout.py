@@ -20,6 +20,7 @@ from typing import Annotated, Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import KEY_WORDS
+from ngramd.shm.native.linux import MADV_DONTDUMP, MADV_HUGEPAGE
 from ngramd.shm.native.structs import Struct, struct
 
 CELL_BYTES: Final = 8
@@ -80,9 +81,9 @@ class CorpusMemory:
                 self.memory = mmap.mmap(file.fileno(), size_bytes)
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
-        self.memory.madvise(mmap.MADV_DONTDUMP)
+        self.memory.madvise(MADV_DONTDUMP)
         with contextlib.suppress(OSError):  # Look-ups are bound by misses in the TLB.
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
+            self.memory.madvise(MADV_HUGEPAGE)
         self.header = CorpusHeader.from_buffer(self.memory)
         self.header.blocks_taken = self.block_count
         self.ring_offset = _HEADER_BYTES

@@ -5,17 +5,26 @@ that has gone longest without use for its count. Entries are hints, checked agai
 before use, so workers write to the corpus's table at the same time with no lock.
 """
 
-from typing import Annotated, Any, Final
-
-from llvmlite import ir
-from numba.core import types
+from typing import Annotated, Final
 
 from ngramd.daemon.corpus.layout import BUCKET_BYTES
 from ngramd.shm.native.arithmetic import LOW_32_BITS, MULTIPLIER, add_multiply, scale_hash
-from ngramd.shm.native.compiler import kernel, primitive
-from ngramd.shm.native.structs import Int32, Struct, struct
-from ngramd.shm.native.vectors import INT32, as_mask, call_llvm, load_vector, splat
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
+from ngramd.shm.native.vectors import (
+    Vector,
+    as_bits,
+    count_up,
+    float_bits,
+    highest_of,
+    is_within,
+    load_vector,
+    lowest_of,
+    select,
+    splat,
+    store_vector,
+    sum_of,
+)
 
 ENTRIES: Final = BUCKET_BYTES // (2 * WORD_BYTES)
 
@@ -27,8 +36,7 @@ _TOKEN_TAG_MASK: Final = (1 << (_CONTEXT_SHIFT - _TOKEN_SHIFT)) - 1
 _CONTEXT_TAGS: Final = (1 << (31 - _CONTEXT_SHIFT)) - 1
 
 _INT32_MAX: Final = (1 << 31) - 1
-_KEYS: Final = ir.VectorType(INT32, ENTRIES)
-_FLOATS: Final = ir.VectorType(ir.FloatType(), ENTRIES)
+_POSITIONS_OFFSET: Final = ENTRIES * WORD_BYTES
 
 
 @struct
@@ -65,15 +73,40 @@ def bucket_address(table: Table, context: int) -> int:
 @kernel
 def entries_of(table: Table, address: int, context: int) -> int:
     """A mask of the bucket's entries for this context."""
-    return int(_keys_with_prefix(address, _context_tag(table, context), _CONTEXT_SHIFT))
+    keys = load_vector(address, ENTRIES)
+    return int(as_bits(keys >> _CONTEXT_SHIFT == _context_tag(table, context)))
 
 
 @kernel
 def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, int]:
     """The context's live entries: their mask, total and highest count, and latest position."""
-    tag = _context_tag(table, context)
-    entries, total, highest, least_age = _summary(address, tag, table.end, table.lifetime)
-    return entries, total, highest, table.end - least_age
+    keys, ages = load_vector(address, ENTRIES), _ages(address, table.end)
+    is_ours = keys >> _CONTEXT_SHIFT == _context_tag(table, context)
+    is_chosen = is_ours & is_within(ages - 1, table.lifetime)
+    counts = select(is_chosen, keys & _COUNT_MAX, 0)
+    latest = table.end - lowest_of(select(is_chosen, ages, table.lifetime))
+    return as_bits(is_chosen), sum_of(counts), highest_of(counts), latest
+
+
+@kernel
+def count_successor(address: int, key: int, position: int, limit: int, lifetime: int) -> bool:
+    """Count a token after a context, in their bucket. Return whether the context was there.
+
+    It rewrites the whole bucket, so that the next count need not wait to learn which entry.
+    """
+    keys, ages = load_vector(address, ENTRIES), _ages(address, limit)
+    counts, differences = keys & _COUNT_MAX, keys ^ key
+    is_sibling = is_within(differences, 1 << _CONTEXT_SHIFT)
+    is_known = is_within(differences, 1 << _TOKEN_SHIFT)
+    ranks = select(is_known, _INT32_MAX, _staleness(counts, ages, lifetime))
+    ranks = ranks & -ENTRIES | count_up(ENTRIES)  # Breaks ties, so that one entry is chosen.
+    is_chosen = ranks == highest_of(ranks)
+    if as_bits(differences == _COUNT_MAX):  # Its count is full, so halve the context's.
+        keys = keys - select(is_sibling, counts >> 1, 0)
+    store_vector(address, select(is_chosen, select(is_known, keys, key) + 1, keys))
+    positions = splat(limit, ENTRIES) - ages
+    store_vector(address + _POSITIONS_OFFSET, select(is_chosen, position, positions))
+    return bool(as_bits(is_sibling))
 
 
 @kernel
@@ -110,102 +143,14 @@ def _context_tag(table: Table, context: int) -> int:
     return (context >> 19 & _CONTEXT_TAGS ^ table.tag_salt) - _CONTEXT_TAGS - 1
 
 
-@primitive
-def _keys_with_prefix(_typer: Any, _address: Any, _prefix: Any, _shift: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address, prefix, shift = arguments
-        keys = builder.ashr(load_vector(builder, address, _KEYS), splat(builder, shift, ENTRIES))
-        return as_mask(builder, builder.icmp_signed("==", keys, splat(builder, prefix, ENTRIES)))
-
-    return types.int64(types.int64, types.int32, types.int32), emit
+@kernel
+def _ages(address: int, limit: int) -> Vector:
+    return splat(limit, ENTRIES) - load_vector(address + _POSITIONS_OFFSET, ENTRIES)
 
 
-@primitive
-def _summary(_typer: Any, _address: Any, _tag: Any, _end: Any, _lifetime: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        tag, end, lifetime = (splat(builder, value, ENTRIES) for value in arguments[1:])
-        keys, counts, ages = _load_entries(builder, arguments[0], end)
-        is_alive = builder.icmp_unsigned("<", builder.sub(ages, _KEYS(1)), lifetime)
-        is_ours = builder.icmp_signed("==", builder.ashr(keys, _KEYS(_CONTEXT_SHIFT)), tag)
-        is_chosen = builder.and_(is_alive, is_ours)
-        counts = builder.select(is_chosen, counts, _KEYS(0))
-        ages = builder.select(is_chosen, ages, lifetime)
-        reductions = (("add", counts), ("smax", counts), ("smin", ages))
-        figures = [builder.sext(_reduce(builder, *pair), ir.IntType(64)) for pair in reductions]
-        results = [as_mask(builder, is_chosen), *figures]
-        return context.make_tuple(builder, signature.return_type, results)
-
-    return types.UniTuple(types.int64, 4)(types.int64, *[types.int32] * 3), emit
-
-
-@primitive
-def count_successor(
-    _typer: Any, _address: Any, _key: Any, _position: Any, _end: Any, _lifetime: Any
-) -> Any:
-    """Count a token after a context, in their bucket. Return whether the context was there.
-
-    It rewrites the whole bucket, so that the next count need not wait to learn which entry.
-    """
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address = arguments[0]
-        key, position, end, lifetime = (splat(builder, value, ENTRIES) for value in arguments[1:])
-        keys, counts, ages = _load_entries(builder, address, end)
-        differences = builder.xor(keys, key)
-        is_sibling = builder.icmp_unsigned("<", differences, _KEYS(1 << _CONTEXT_SHIFT))
-        is_known = builder.icmp_unsigned("<", differences, _KEYS(1 << _TOKEN_SHIFT))
-        rank = builder.select(
-            is_known, _KEYS(_INT32_MAX), _staleness(builder, counts, ages, lifetime)
-        )
-        # The lowest bits break ties, so that one entry is chosen.
-        rank = builder.or_(builder.and_(rank, _KEYS(-ENTRIES)), _KEYS(list(range(ENTRIES))))
-        is_chosen = builder.icmp_signed(
-            "==", rank, splat(builder, _reduce(builder, "smax", rank), ENTRIES)
-        )
-        is_full = builder.icmp_signed("==", differences, _KEYS(_COUNT_MAX))
-        with builder.if_then(_any(builder, is_full), likely=False):
-            halves = builder.select(is_sibling, builder.lshr(counts, _KEYS(1)), _KEYS(0))
-            _store_vector(builder, address, builder.sub(keys, halves))
-        keys = load_vector(builder, address, _KEYS)
-        counted = builder.add(builder.select(is_known, keys, key), _KEYS(1))
-        _store_vector(builder, address, builder.select(is_chosen, counted, keys))
-        positions = builder.select(is_chosen, position, builder.sub(end, ages))
-        _store_vector(builder, _positions_address(builder, address), positions)
-        return _any(builder, is_sibling)
-
-    return types.boolean(types.int64, *[types.int32] * 4), emit
-
-
-def _staleness(builder: Any, counts: Any, ages: Any, lifetime: Any) -> Any:
+@kernel
+def _staleness(counts: Vector, ages: Vector, lifetime: int) -> Vector:
     """Ranks entries by their age over their count, with empty and dead ones above the rest."""
+    is_free = (ages > lifetime) | (counts == 0)
     # The bits of a positive float are nearly its logarithm, so subtracting them divides.
-    log_ages, log_counts = (
-        builder.bitcast(builder.sitofp(values, _FLOATS), _KEYS) for values in (ages, counts)
-    )
-    is_free = builder.or_(
-        builder.icmp_signed(">", ages, lifetime), builder.icmp_signed("==", counts, _KEYS(0))
-    )
-    return builder.select(is_free, _KEYS(_INT32_MAX - ENTRIES), builder.sub(log_ages, log_counts))
-
-
-def _any(builder: Any, truths: Any) -> Any:
-    return builder.icmp_unsigned("!=", as_mask(builder, truths), ir.IntType(64)(0))
-
-
-def _positions_address(builder: Any, address: Any) -> Any:
-    return builder.add(address, address.type(ENTRIES * WORD_BYTES))
-
-
-def _store_vector(builder: Any, address: Any, vector: Any) -> None:
-    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=WORD_BYTES)
-
-
-def _load_entries(builder: Any, address: Any, end: Any) -> tuple[Any, Any, Any]:
-    """A bucket's keys, counts and ages."""
-    keys = load_vector(builder, address, _KEYS)
-    ages = builder.sub(end, load_vector(builder, _positions_address(builder, address), _KEYS))
-    return keys, builder.and_(keys, _KEYS(_COUNT_MAX)), ages
-
-
-def _reduce(builder: Any, operation: str, vector: Any) -> Any:
-    return call_llvm(builder, f"llvm.vector.reduce.{operation}.v{ENTRIES}i32", INT32, [vector])
+    return select(is_free, _INT32_MAX - ENTRIES, float_bits(ages) - float_bits(counts))

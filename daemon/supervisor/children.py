@@ -10,10 +10,10 @@ from typing import Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
+from ngramd.shm.native.linux import PR_SET_PDEATHSIG
 
 FAILED_BOOTS_MAX: Final = 5  # In a row.
 _START_INTERVAL_S: Final = 0.1
-_PR_SET_PDEATHSIG: Final = 1
 
 
 class Child(abc.ABC):
@@ -84,7 +84,7 @@ def fork_child(title: str, run: Callable[[], object]) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == supervisor_pid:  # Or it died before the line above.
             run()
             os._exit(0)

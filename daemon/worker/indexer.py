@@ -16,8 +16,9 @@ from ngramd.daemon.worker.requests import counters_of, spare_bytes, suffix_of
 from ngramd.daemon.worker.state import ServedRequest, WorkerState
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import madvise
+from ngramd.shm.native.linux import MADV_POPULATE_WRITE
 from ngramd.shm.native.memory import address_of, struct_at, words
-from ngramd.shm.wire.layout import MADV_POPULATE_WRITE, WORD_BYTES
+from ngramd.shm.native.structs import WORD_BYTES
 
 _CATCH_UP_LEN_MAX: Final = 256  # So many are indexed within a step, for the `suffix` drafter.
 # Indexes stop at this much of the limit: without one a draft is slow, without a history empty.

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from numba.core.types import int64
-
 from ngramd.daemon.worker.idling import idle
 from ngramd.daemon.worker.indexer import index_slice, map_corpus_slice
 from ngramd.daemon.worker.serving import disown_lane, has_news, serve_lane
@@ -17,7 +15,7 @@ from ngramd.shm.wire.layout import Control
 
 
 def compile_loop() -> Callable[[int], None]:
-    return compile_entry(_serve_forever, int64, nogil=True)
+    return compile_entry(_serve_forever, nogil=True)
 
 
 def _serve_forever(address: int) -> None:

@@ -13,9 +13,10 @@ from ngramd.daemon.worker.state import ServedRequest, WorkerState
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import grown_size, release, reserve
 from ngramd.shm.wire.lane import LaneEnd, take_all
-from ngramd.shm.wire.layout import WORD_BYTES, Control, WorkerCounters
+from ngramd.shm.wire.layout import Control, WorkerCounters
 
 
 @kernel

@@ -7,10 +7,11 @@ from typing import Final
 
 from ngramd.shm.admin.status import DaemonStatus, take_status
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.native.linux import FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.segment.file import remove_if_dead
 from ngramd.shm.segment.mailbox import read_last_words
 from ngramd.shm.segment.mapping import POLL_S, Segment
-from ngramd.shm.wire.layout import FUTEX_WAKE, RINGS_OFFSET, SYS_FUTEX
+from ngramd.shm.wire.layout import RINGS_OFFSET
 
 STOP_TIMEOUT_S: Final = 60.0  # A daemon that is still compiling finishes that first.
 PING_TIMEOUT_S: Final = 1.0

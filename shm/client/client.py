@@ -28,10 +28,10 @@ from ngramd.shm.limits import (
     TOKEN_MAX,
 )
 from ngramd.shm.namespaces import namespace_words
+from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
-from ngramd.shm.wire.layout import WORD_BYTES
 from ngramd.shm.wire.records import MIN_CONFIDENCE_SCALE
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike

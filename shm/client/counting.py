@@ -1,8 +1,7 @@
 """Count a finished step into the segment, for `ngramd status` and the metrics."""
 
-from numba.cpython.unsafe.numbers import leading_zeros
-
 from ngramd.shm.client.state import PACKED_HEADER_WORDS, ClientState
+from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
@@ -34,6 +33,6 @@ def count_step(state: ClientState, latency_ns: int) -> None:
 def latency_bucket(latency_ns: int) -> int:
     """The inverse of `bucket_limit_ns`."""
     latency_ns = max(latency_ns, 1 << FIRST_POWER)
-    power: int = 63 - leading_zeros(latency_ns)
+    power: int = highest_bit(latency_ns)
     quarter = (latency_ns * BUCKETS_PER_DOUBLING >> power) - BUCKETS_PER_DOUBLING
     return min((power - FIRST_POWER) * BUCKETS_PER_DOUBLING + quarter, BUCKETS - 1)

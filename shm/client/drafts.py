@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ngramd.shm.client.state import PACKED_HEADER_WORDS
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import (
-    OBJECT,
+    PyObject,
     bytearray_data,
     from_object,
     new_int,
@@ -20,7 +20,7 @@ from ngramd.shm.native.cpython import (
     to_object,
 )
 from ngramd.shm.native.memory import read_at
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 
@@ -72,10 +72,10 @@ class Drafts:
 
 @functools.cache
 def compile_unpack() -> Callable[[bytearray], list[list[int]]]:
-    return compile_entry(_unpack, OBJECT)
+    return compile_entry(_unpack)
 
 
-def _unpack(packed: Any) -> Any:
+def _unpack(packed: PyObject) -> Any:
     header = bytearray_data(from_object(packed))
     batch = read_at(np.int32, header)
     k = read_at(np.int32, header + WORD_BYTES)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba.core.types import int64
-
 from ngramd.shm.client.epochs import sync_lane
 from ngramd.shm.client.intake import ACCEPTED, take_step
 from ngramd.shm.client.sending import add_to_backlog, send_backlog
@@ -13,7 +11,7 @@ from ngramd.shm.client.step import await_drafts, begin_step, end_step
 from ngramd.shm.limits import TOKEN_MAX, TOKEN_MIN
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.cpython import (
-    OBJECT,
+    PyObject,
     from_object,
     list_item,
     list_size,
@@ -24,12 +22,13 @@ from ngramd.shm.native.cpython import (
 )
 from ngramd.shm.native.libc import memmove, monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
 from ngramd.shm.wire.doorbell import sleep
-from ngramd.shm.wire.layout import WORD_BYTES, Doorbell
+from ngramd.shm.wire.layout import Doorbell
 
 
-def submit(address: int, handles: Any, new_tokens: Any, k: Any) -> int:
+def submit(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> int:
     """Return ACCEPTED, or one of `intake`'s refusals."""
     state = struct_at(ClientState, address)
     began_ns = monotonic_ns()
@@ -66,7 +65,7 @@ def fill_from_array(buffer_address: int, tokens_address: int, count: int) -> boo
     return True
 
 
-def fill_from_list(buffer_address: int, tokens: Any) -> bool:
+def fill_from_list(buffer_address: int, tokens: PyObject) -> bool:
     """Return False if memory ran out, or an item is not a plain int that fits int32."""
     buffer = struct_at(TokenBuffer, buffer_address)
     items = from_object(tokens)
@@ -124,12 +123,12 @@ class Entries(NamedTuple):
 
 def compile_entries() -> Entries:
     return Entries(
-        compile_entry(submit, int64, OBJECT, OBJECT, OBJECT),
-        compile_entry(collect, int64),
-        compile_entry(nap, int64, int64, int64, nogil=True),
-        compile_entry(fill_from_array, int64, int64, int64),
-        compile_entry(fill_from_list, int64, OBJECT),
-        compile_entry(sync_slot, int64, int64),
-        compile_entry(count_open_lanes, int64),
-        compile_entry(free_memory, int64),
+        compile_entry(submit),
+        compile_entry(collect),
+        compile_entry(nap, nogil=True),
+        compile_entry(fill_from_array),
+        compile_entry(fill_from_list),
+        compile_entry(sync_slot),
+        compile_entry(count_open_lanes),
+        compile_entry(free_memory),
     )

@@ -1,11 +1,13 @@
-"""Small integer and float tricks that both drafters use."""
+"""Small integer and float tricks for kernels."""
 
 from collections.abc import Callable
-from typing import Final, cast
+from typing import Any, Final, cast
 
 import numpy as np
+from numba.core import types
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import kernel, primitive
 
 MULTIPLIER: Final = 0x2545F4914F6CDD1D  # Odd, with well-mixed bits.
 LOW_32_BITS: Final = 0xFFFFFFFF
@@ -30,3 +32,22 @@ def magnitude(count: int) -> float:
     """About log2(1 + count) / 4, read off a float's exponent and mantissa."""
     bits = np.float32(count + 1).view(np.int32) - (127 << 23)
     return float32(int(bits)) * float32(2.0**-25)
+
+
+@kernel
+def lowest_bit(mask: int) -> int:
+    return int(trailing_zeros(mask))
+
+
+@kernel
+def highest_bit(mask: int) -> int:
+    """Or -1."""
+    return int(63 - leading_zeros(mask))
+
+
+@primitive
+def count_bits(_typer: Any, _mask: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), emit

@@ -8,9 +8,9 @@ import platform
 from typing import Any, Final
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 
-from ngramd.shm.native.compiler import primitive
+from ngramd.shm.native.compiler import call_llvm, primitive
 from ngramd.shm.native.memory import field_pointer
 
 _SPIN_HINT: Final = (
@@ -65,7 +65,6 @@ def spin_hint(_typer: Any) -> Any:
 
     def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
         name, operands = _SPIN_HINT
-        signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-        builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+        call_llvm(builder, name, ir.VoidType(), operands)
 
     return types.void(), emit

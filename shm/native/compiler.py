@@ -1,26 +1,80 @@
-"""How kernels are compiled and cached."""
+"""Compile kernels and entry points, and cache the result.
+
+numba's `register_jitable` would optimise and emit machine code for each kernel with all of its
+callees, so the worker loop's leaves would be compiled a dozen times over. Here only an entry point
+is optimised and emitted. That overrides two private methods, so pyproject.toml bounds numba.
+"""
 
 import functools
 import hashlib
 import inspect
 import os
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Final, TypeVar, cast
+from typing import Any, Final, TypeVar, cast, get_args
 
 import numba
-from numba.core import config, types
-from numba.extending import intrinsic
+from llvmlite import ir
+from numba.core import cgutils, compiler, config, errors, types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin
 
 from ngramd.shm.log import logger
-from ngramd.shm.native.kernels import kernel as kernel
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # Without its runtime numba counts no references and allocates nothing behind our back.
 _OPTIONS: Final = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_SHM_FOLDER: Final = Path(__file__).parents[1]
+
+
+class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def kernel(function: FunctionT) -> FunctionT:
+    """Mark a function that compiled code calls, with positional arguments."""
+    _make_callable(
+        function,
+        lambda arguments: _compile_kernel(function, arguments).signature,
+        functools.partial(_emit_call, function),
+    )
+    return function
+
+
+def switch(kernels: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """A kernel `(number, ...)` that calls that one of `kernels`. The number must be in range."""
+
+    def call(number: int, *arguments: Any) -> Any:
+        return kernels[number](*arguments)
+
+    def find_signature(arguments: tuple[Any, ...]) -> Any:
+        results = [_compile_kernel(one, arguments[1:]).signature.return_type for one in kernels]
+        return cpu_target.typing_context.unify_types(*results)(types.int64, *arguments[1:])
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
+        cases = [builder.append_basic_block() for _ in kernels]
+        after = builder.append_basic_block()
+        jump = builder.switch(arguments[0], cases[0])
+        for number, (one, case) in enumerate(zip(kernels, cases, strict=True)):
+            jump.add_case(number, case)
+            builder.position_at_end(case)
+            own = _compile_kernel(one, signature.args[1:]).signature
+            value = _emit_call(one, context, builder, own, arguments[1:])
+            value = context.cast(builder, value, own.return_type, signature.return_type)
+            builder.store(value, result)
+            builder.branch(after)
+        builder.position_at_end(after)
+        return builder.load(result)
+
+    _make_callable(call, find_signature, emit)
+    return call
 
 
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,34 +82,78 @@ def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(definition))
 
 
-def compile_entry(function: FunctionT, *arguments: types.Type, nogil: bool = False) -> FunctionT:
+def call_llvm(
+    builder: Any, name: str, result: Any, operands: list[Any], fastmath: tuple[str, ...] = ()
+) -> Any:
+    """For primitives: call one of LLVM's own functions."""
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, operands, fastmath=fastmath)
+
+
+def compile_entry(function: FunctionT, nogil: bool = False) -> FunctionT:
     """Compile a function for Python to call, or load it from the cache.
 
-    The result skips numba's dispatcher, which saves its type checks and means that no later
-    call can compile anything. The caller must pass exactly these types.
+    Each parameter is an int64, unless it is annotated as a `PyObject`. The result skips numba's
+    dispatcher, which saves its type checks and means that no later call can compile anything.
     """
-    return cast(FunctionT, _compile_once(function, arguments, nogil))
+    return cast(FunctionT, _compile_entry(function, nogil))
+
+
+def _make_callable(
+    function: Callable[..., Any],
+    find_signature: Callable[[tuple[Any, ...]], Any],
+    emit: Callable[..., Any],
+) -> None:
+    class Typer(AbstractTemplate):  # type: ignore[misc]
+        key = function
+
+        def generic(self, arguments: tuple[Any, ...], _keywords: dict[str, Any]) -> Any:
+            return find_signature(tuple(map(types.unliteral, arguments)))
+
+    infer_global(function, types.Function(Typer))
+    lower_builtin(function, types.VarArg(types.Any))(emit)
+
+
+def _emit_call(
+    function: Callable[..., Any], context: Any, builder: Any, signature: Any, arguments: Any
+) -> Any:
+    compiled = _compile_kernel(function, signature.args)
+    context.add_linking_libs([compiled.library])
+    return context.call_internal(builder, compiled.fndesc, signature, arguments)
 
 
 @functools.cache
-def _compile_once(function: Callable[..., Any], arguments: tuple[Any, ...], nogil: bool) -> Any:
+def _compile_kernel(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    flags = compiler.Flags()
+    cpu_target.options.parse_as_flags(flags, dict(_OPTIONS, nopython=True))
+    flags.no_rewrites = True  # They fuse array expressions, which kernels have none of.
+    flags.no_compile = flags.no_cpython_wrapper = True
+    context = cpu_target.target_context
+    library = _LinkOnlyLibrary(context.codegen(), function.__name__)
+    return compiler.compile_extra(
+        cpu_target.typing_context, context, function, arguments, None, flags, {}, library
+    )
+
+
+@functools.cache
+def _compile_entry(function: Callable[..., Any], nogil: bool) -> Any:
     if config.DISABLE_JIT:
         raise RuntimeError("ngramd cannot run with NUMBA_DISABLE_JIT set")
+    hints = (parameter.annotation for parameter in inspect.signature(function).parameters.values())
+    arguments = tuple((get_args(hint) or [types.int64])[-1] for hint in hints)
     jit = numba.njit(nogil=nogil, **_OPTIONS)
     try:
-        dispatcher = jit(function)
-        _enable_cache(dispatcher, Path(inspect.getfile(function)).parent)
-        return dispatcher.compile(arguments)
-    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        return _compile_through_cache(jit(function), arguments)
+    except (OSError, RuntimeError) as error:
         logger.info("compiling %s without a cache: %s", function.__name__, error)
         return jit(function).compile(arguments)
 
 
-def _enable_cache(dispatcher: Any, source_folder: Path) -> None:
-    """numba misses changes in a callee's file, so each state of the source gets its own folder."""
+def _compile_through_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     users_folder = config.CACHE_DIR
     root = Path(users_folder or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = root / "ngramd" / _digest_source(source_folder)
+    folder = root / "ngramd" / _SOURCE_DIGEST
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):  # numba would fall back to a folder with no digest.
         raise PermissionError(f"{folder} is not writable")
@@ -64,11 +162,24 @@ def _enable_cache(dispatcher: Any, source_folder: Path) -> None:
         dispatcher.enable_caching()
     finally:
         config.CACHE_DIR = users_folder
+    try:
+        return dispatcher.compile(arguments)
+    except errors.NumbaError:
+        raise
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        logger.warning("compiling %s again: its cache failed (%r)", dispatcher.__name__, error)
+        dispatcher.recompile()  # This empties the function's cache.
+        return dispatcher.compile(arguments)
 
 
-@functools.cache
-def _digest_source(source_folder: Path) -> str:
+def _digest_source() -> str:
+    """numba misses changes in a callee's file, so each state of the source gets its own folder."""
     digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
-    for path in sorted({*_SHM_FOLDER.rglob("*.py"), *source_folder.rglob("*.py")}):
-        digest.update(path.read_bytes())
+    for package in ("shm", "daemon"):
+        for path in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+# Now, and not at the first compile: by then an upgrade may have replaced the files.
+_SOURCE_DIGEST: Final = _digest_source()

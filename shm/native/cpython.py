@@ -4,7 +4,7 @@ Converting lists of tokens in Python or numpy would cost more than all the rest 
 Objects are passed as int64 addresses, and the caller holds the GIL.
 """
 
-from typing import Any, Final
+from typing import Annotated, Any, Final, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -41,6 +41,7 @@ class _ObjectType(types.Opaque):  # type: ignore[misc]
 
 
 OBJECT: Final = _ObjectType("ngramd_object")
+PyObject: TypeAlias = Annotated[Any, OBJECT]  # Marks such a parameter for `compile_entry`.
 register_model(_ObjectType)(models.OpaqueModel)
 unbox(_ObjectType)(lambda _type, pointer, _context: NativeValue(pointer))
 box(_ObjectType)(lambda _type, pointer, _context: pointer)
@@ -65,7 +66,7 @@ class PyBuffer(Struct):
 
 @primitive
 def from_object(_typer: Any, _value: Any) -> Any:
-    """An entry point's `OBJECT` argument as an address: a borrowed reference."""
+    """An entry point's `PyObject` argument as an address: a borrowed reference."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.ptrtoint(arguments[0], ir.IntType(64))

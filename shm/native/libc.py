@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from ngramd.shm.native.compiler import kernel, primitive
+from ngramd.shm.native.linux import FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.wire.layout import FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX
 
 _CLOCK_MONOTONIC: Final = time.CLOCK_MONOTONIC
 _NS_PER_S: Final = 1_000_000_000

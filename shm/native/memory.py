@@ -10,9 +10,8 @@ from numba.extending import typeof_impl
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
-from ngramd.shm.native.compiler import kernel, primitive
-from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.compiler import call_llvm, kernel, primitive
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 Int32Array: TypeAlias = NDArray[np.int32]
 
@@ -90,9 +89,8 @@ def prefetch(_typer: Any, _address: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
         int32 = ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [pointer, int32(0), int32(3), int32(1)])  # Read, keep, data.
+        operands = [pointer, int32(0), int32(3), int32(1)]  # Read, keep, data.
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
     return types.void(types.int64), emit
 

@@ -4,6 +4,8 @@ import ctypes
 import inspect
 from typing import Annotated, Any, Final, TypeAlias, TypeVar, get_args, get_origin
 
+WORD_BYTES: Final = 4  # A word is an int32.
+
 Int32: TypeAlias = Annotated[int, "32 bits"]
 
 _SCALARS: Final = {

@@ -5,8 +5,7 @@ from typing import Final
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, realloc
 from ngramd.shm.native.memory import Span
-from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 # Readable words before the first token and after the last, for vector loads that overhang.
 GUARD_WORDS: Final = 16

@@ -1,125 +1,189 @@
-"""Compare 16 tokens at a time. Bit i of a mask is for the i-th token of a vector.
+"""Vectors of int32s as values in compiled code.
 
-A vector may overhang its history by up to the guard words of a `TokenBuffer`. Callers discard the
-bits of what lies outside.
+They take `+ - & | ^ >> == >`, with a vector or an integer on the right. A comparison gives a vector
+of truths, for `select` and `as_bits`.
 """
 
-from typing import Any, Final
+import operator
+from collections.abc import Callable
+from typing import Any, Final, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+from numba.core import types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
 
-from ngramd.shm.native.compiler import kernel, primitive
-from ngramd.shm.native.memory import Int32Array, word_address
-from ngramd.shm.native.token_buffer import GUARD_WORDS
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.compiler import call_llvm, primitive
+from ngramd.shm.native.structs import WORD_BYTES
 
-VECTOR_LEN: Final = GUARD_WORDS
-_FULL_MASK: Final = (1 << VECTOR_LEN) - 1
-INT32: Final = ir.IntType(32)
-_VECTOR: Final = ir.VectorType(INT32, VECTOR_LEN)
+Vector: TypeAlias = Any
+
+_INT32: Final = ir.IntType(32)
+_INT64: Final = ir.IntType(64)
 
 
-def load_vector(builder: Any, address: Any, vector_type: Any) -> Any:
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, length: int, bits: int = 32) -> None:
+        self.length, self.bits = length, bits
+        super().__init__(f"vector_of_{length}_int{bits}")
+
+    @property
+    def llvm(self) -> Any:
+        return ir.VectorType(ir.IntType(self.bits), self.length)
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, kind.llvm)
+
+
+def emit_load(builder: Any, address: Any, kind: Any) -> Any:
     """For primitives."""
-    return builder.load(builder.inttoptr(address, vector_type.as_pointer()), align=WORD_BYTES)
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=WORD_BYTES)
 
 
-def splat(builder: Any, value: Any, lanes: int) -> Any:
-    """For primitives: a vector with `value` in every lane."""
-    zeros = ir.VectorType(value.type, lanes)(None)
-    first_lane = builder.insert_element(zeros, value, INT32(0))
-    return builder.shuffle_vector(first_lane, zeros, ir.VectorType(INT32, lanes)(None))
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    """For primitives."""
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=WORD_BYTES)
 
 
-def as_mask(builder: Any, truths: Any) -> Any:
-    """For primitives: a vector of truth values as the bits of an int64."""
-    return builder.zext(builder.bitcast(truths, ir.IntType(truths.type.count)), ir.IntType(64))
+def emit_splat(builder: Any, value: Any, length: int) -> Any:
+    """For primitives: a vector of `value`, which may be one already."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    zeros = ir.VectorType(value.type, length)(None)
+    first = builder.insert_element(zeros, value, _INT32(0))
+    return builder.shuffle_vector(first, zeros, ir.VectorType(_INT32, length)(None))
 
 
-def call_llvm(
-    builder: Any, name: str, result: Any, operands: list[Any], fastmath: tuple[str, ...] = ()
-) -> Any:
-    """For primitives: call one of LLVM's own functions."""
-    signature = ir.FunctionType(result, [operand.type for operand in operands])
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
-    return builder.call(function, operands, fastmath=fastmath)
+def _operand(given: Any) -> Any:
+    return given if isinstance(given, _VectorType) else types.int32
 
 
-def _load_tokens(builder: Any, address: Any, stride_bytes: Any) -> Any:
-    wide_type = ir.VectorType(ir.IntType(8 * stride_bytes.literal_value), VECTOR_LEN)
-    vector = load_vector(builder, address, wide_type)
-    return vector if wide_type == _VECTOR else builder.trunc(vector, _VECTOR)
+def _define(symbol: Callable[..., Any], emit: Callable[..., Any], bits: int | None = None) -> None:
+    class Typer(AbstractTemplate):  # type: ignore[misc]
+        def generic(self, arguments: tuple[Any, ...], _keywords: dict[str, Any]) -> Any:
+            left = arguments[0]
+            if not isinstance(left, _VectorType):
+                return None
+            return _VectorType(left.length, bits or left.bits)(left, _operand(arguments[1]))
+
+    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        left, right = arguments
+        return emit(builder, left, emit_splat(builder, right, left.type.count))
+
+    infer_global(symbol)(Typer)
+    lower_builtin(symbol, _VectorType, types.Any)(lower)
 
 
-@primitive
-def mask_of_token(_typer: Any, _address: Any, stride_bytes: Any, _token: Any) -> Any:
-    """Where a vector holds `token`. With a stride of 8, tokens are the low halves of int64s."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address, _, token = arguments
-        vector = _load_tokens(builder, address, stride_bytes)
-        return as_mask(
-            builder, builder.icmp_signed("==", vector, splat(builder, token, VECTOR_LEN))
-        )
-
-    return types.int64(types.int64, stride_bytes, types.int32), emit
-
-
-@primitive
-def mask_of_agreement(_typer: Any, _address: Any, stride_bytes: Any, _other_address: Any) -> Any:
-    """Where a vector equals another, which is of plain int32s."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address, _, other_address = arguments
-        vector = _load_tokens(builder, address, stride_bytes)
-        other = load_vector(builder, other_address, _VECTOR)
-        return as_mask(builder, builder.icmp_signed("==", vector, other))
-
-    return types.int64(types.int64, stride_bytes, types.int64), emit
+_define(operator.add, ir.IRBuilder.add)
+_define(operator.sub, ir.IRBuilder.sub)
+_define(operator.and_, ir.IRBuilder.and_)
+_define(operator.or_, ir.IRBuilder.or_)
+_define(operator.xor, ir.IRBuilder.xor)
+_define(operator.rshift, ir.IRBuilder.ashr)
+_define(operator.eq, lambda builder, *pair: builder.icmp_signed("==", *pair), bits=1)
+_define(operator.gt, lambda builder, *pair: builder.icmp_signed(">", *pair), bits=1)
 
 
 @primitive
-def count_bits(_typer: Any, _mask: Any) -> Any:
+def load_vector(_typer: Any, _address: Any, length: Any) -> Any:
+    kind = _VectorType(length.literal_value)
+
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.ctpop(arguments[0])
+        return emit_load(builder, arguments[0], kind.llvm)
 
-    return types.int64(types.int64), emit
-
-
-@kernel
-def token_mask(tokens: Int32Array, start: int, token: int) -> int:
-    return int(mask_of_token(word_address(tokens, start), WORD_BYTES, token))
+    return kind(types.int64, length), emit
 
 
-@kernel
-def lowest_bit(mask: int) -> int:
-    return int(trailing_zeros(mask))
+@primitive
+def load_low_halves(_typer: Any, _address: Any, length: Any) -> Any:
+    """Of that many int64s."""
+    kind = _VectorType(length.literal_value)
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        wide = emit_load(builder, arguments[0], ir.VectorType(_INT64, kind.length))
+        return builder.trunc(wide, kind.llvm)
+
+    return kind(types.int64, length), emit
 
 
-@kernel
-def highest_bit(mask: int) -> int:
-    """Or -1."""
-    return int(63 - leading_zeros(mask))
+@primitive
+def store_vector(_typer: Any, _address: Any, vector: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        emit_store(builder, *arguments)
+
+    return types.void(types.int64, vector), emit
 
 
-@kernel
-def agreeing_tail(agreement: int) -> int:
-    """How many tokens at a vector's end all agree."""
-    return VECTOR_LEN - 1 - highest_bit(agreement ^ _FULL_MASK)
+@primitive
+def splat(_typer: Any, _value: Any, length: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return emit_splat(builder, arguments[0], length.literal_value)
+
+    return _VectorType(length.literal_value)(types.int32, length), emit
 
 
-@kernel
-def match_len(tokens: Int32Array, earlier_end: int, end: int, len_max: int) -> int:
-    """How many tokens before `earlier_end` equal those before `end`, up to `len_max`."""
-    limit = min(len_max, earlier_end)
-    matched = 0
-    while matched < limit:
-        earlier = word_address(tokens, earlier_end - matched - VECTOR_LEN)
-        later = word_address(tokens, end - matched - VECTOR_LEN)
-        agreement = mask_of_agreement(earlier, WORD_BYTES, later)
-        if agreement != _FULL_MASK:
-            return min(limit, matched + agreeing_tail(agreement))
-        matched += VECTOR_LEN
-    return limit
+@primitive
+def count_up(_typer: Any, length: Any) -> Any:
+    """0, 1, 2 and so on."""
+    kind = _VectorType(length.literal_value)
+    return kind(length), lambda *_arguments: kind.llvm(list(range(kind.length)))
+
+
+@primitive
+def select(_typer: Any, truths: Any, if_true: Any, if_false: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.select(*(emit_splat(builder, one, truths.length) for one in arguments))
+
+    return _VectorType(truths.length)(truths, _operand(if_true), _operand(if_false)), emit
+
+
+@primitive
+def is_within(_typer: Any, vector: Any, _limit: Any) -> Any:
+    """From 0 up to, but not at, the limit."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        limits = emit_splat(builder, arguments[1], vector.length)
+        return builder.icmp_unsigned("<", arguments[0], limits)
+
+    return _VectorType(vector.length, bits=1)(vector, types.int32), emit
+
+
+@primitive
+def as_bits(_typer: Any, truths: Any) -> Any:
+    """Bit i is for the i-th truth."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.zext(builder.bitcast(arguments[0], ir.IntType(truths.length)), _INT64)
+
+    return types.int64(truths), emit
+
+
+@primitive
+def float_bits(_typer: Any, vector: Any) -> Any:
+    """The bits of each number as a float32."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        floats = builder.sitofp(arguments[0], ir.VectorType(ir.FloatType(), vector.length))
+        return builder.bitcast(floats, vector.llvm)
+
+    return vector(vector), emit
+
+
+def _reduction(operation: str) -> Callable[..., Any]:
+    @primitive
+    def reduce(_typer: Any, vector: Any) -> Any:
+        def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            name = f"llvm.vector.reduce.{operation}.v{vector.length}i32"
+            return builder.sext(call_llvm(builder, name, _INT32, list(arguments)), _INT64)
+
+        return types.int64(vector), emit
+
+    return reduce
+
+
+sum_of: Final = _reduction("add")
+highest_of: Final = _reduction("smax")
+lowest_of: Final = _reduction("smin")

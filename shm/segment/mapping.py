@@ -9,10 +9,10 @@ from typing import Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.native.linux import MADV_POPULATE_WRITE
 from ngramd.shm.segment import file as segment_file
 from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.wire.layout import (
-    MADV_POPULATE_WRITE,
     MAGIC,
     SUPERVISOR_LOCK_BYTE,
     WIRE_VERSION,

@@ -13,10 +13,10 @@ from ngramd.shm.native.atomics import load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove
 from ngramd.shm.native.memory import Int32Array, Span, struct_at, word_address, words
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.doorbell import wake
-from ngramd.shm.wire.layout import WORD_BYTES, Doorbell, LaneSide, lane_number
+from ngramd.shm.wire.layout import Doorbell, LaneSide, lane_number
 
 _MEMMOVE_WORDS_MIN: Final = 32  # Below this a plain loop is quicker than the call.
 

@@ -5,11 +5,10 @@ The segment is one `Control` followed by every lane's two rings. Words with diff
 """
 
 import ctypes
-import platform
 from typing import Annotated, Final, NamedTuple
 
 from ngramd.shm.limits import CLIENTS_MAX, WORKERS_MAX
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.wire.latency import BUCKETS
 
 MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
@@ -17,9 +16,7 @@ WIRE_VERSION: Final = 1
 
 SEGMENT_BYTES_MAX: Final = 16 << 20
 TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.
-WORD_BYTES: Final = 4
 NO_CPU: Final = -1
-MADV_POPULATE_WRITE: Final = 23  # Linux 5.14; Python's mmap has no name for it.
 
 SUPERVISOR_LOCK_BYTE: Final = 0
 MAILBOX_LOCK_BYTE: Final = 1
@@ -57,10 +54,6 @@ class Doorbell(Struct):
 
 
 RINGS_OFFSET: Final[int] = Doorbell.rings.offset  # type: ignore[attr-defined]
-SYS_FUTEX: Final = 98 if platform.machine() == "aarch64" else 202
-# Not the private operations: the sleeper and the waker are different processes.
-FUTEX_WAIT: Final = 0
-FUTEX_WAKE: Final = 1
 
 
 @struct

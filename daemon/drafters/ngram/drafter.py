@@ -2,11 +2,10 @@
 
 from typing import Final
 
+from ngramd.daemon.drafters.matching import VECTOR_LEN, scan_for_earliest, scan_for_latest
 from ngramd.daemon.drafters.ngram.index import Index, look_up
-from ngramd.daemon.drafters.scan import scan_for_earliest, scan_for_latest
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, prefetch, word_address
-from ngramd.shm.native.vectors import VECTOR_LEN
 
 # Shorter histories are only scanned. `benchmarks/scan_threshold.py` measures the break-even.
 INDEXED_LEN_MIN: Final = 1024

@@ -14,15 +14,14 @@ from typing import Final
 
 import numpy as np
 
+from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len
 from ngramd.daemon.drafters.ngram.hashing import extend_hash, hash_root, oldest_weight, roll_root
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
 from ngramd.shm.native.arithmetic import scale_hash
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import Int32Array, Span, prefetch, word_address, words
-from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.native.vectors import VECTOR_LEN, match_len
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 # An entry is an end and a tag; 0 is no entry. The tag is a hash of the n-gram's last `len_min`
 # tokens, plus its length. So where the tokens match, the tag proves that the length does too.

@@ -6,14 +6,15 @@ from typing import Annotated, Final
 import numpy as np
 
 from ngramd.daemon.corpus.table import token_tag
+from ngramd.daemon.drafters.matching import VECTOR_LEN
 from ngramd.daemon.drafters.suffix.evidence import Evidence, Situation
 from ngramd.daemon.drafters.suffix.sources import SOURCES
 from ngramd.daemon.drafters.suffix.trail import Copy, set_copy
+from ngramd.shm.native.arithmetic import lowest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, clear
 from ngramd.shm.native.structs import Int32, Struct, struct
-from ngramd.shm.native.vectors import VECTOR_LEN, lowest_bit, mask_of_token
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.vectors import as_bits, load_vector
 
 CANDIDATES_MAX: Final = 8
 UNCHECKED: Final = -1
@@ -57,7 +58,7 @@ def clear_candidates(candidates: Candidates) -> None:
 
 @kernel
 def find_candidate(candidates: Candidates, tag: int) -> int:
-    mask = mask_of_token(address_of(candidates.tags), WORD_BYTES, tag)
+    mask = as_bits(load_vector(address_of(candidates.tags), VECTOR_LEN) == tag)
     mask &= (1 << candidates.count) - 1
     return lowest_bit(mask) if mask else NO_CANDIDATE
 

@@ -12,9 +12,8 @@ from ngramd.daemon.drafters.suffix.sources import (
     token_at,
 )
 from ngramd.daemon.drafters.suffix.trail import Trail
-from ngramd.shm.native.arithmetic import magnitude
+from ngramd.shm.native.arithmetic import lowest_bit, magnitude
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.vectors import lowest_bit
 
 _SKIPPED_LEN_MAX: Final = 48  # How far past a break the copy is looked for.
 _SHORT_EDIT_LEN: Final = 4  # Only so long is a resumption with no matching token worth a guess.

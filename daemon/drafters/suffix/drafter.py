@@ -6,7 +6,7 @@ from typing import Final
 
 from ngramd.daemon.corpus.contexts import LEAD_LEN, MATCH_LEN_MAX, open_window, push, token_hash
 from ngramd.daemon.corpus.table import Table, bucket_address, entries_of
-from ngramd.daemon.drafters.scan import scan_for_latest
+from ngramd.daemon.drafters.matching import match_len, scan_for_latest
 from ngramd.daemon.drafters.suffix.candidates import (
     NO_CANDIDATE,
     UNCHECKED,
@@ -26,7 +26,6 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import memmove
 from ngramd.shm.native.memory import address_of, words
 from ngramd.shm.native.token_buffer import TokenBuffer
-from ngramd.shm.native.vectors import match_len
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 _TRAIL_BYTES: Final = ctypes.sizeof(Trail)

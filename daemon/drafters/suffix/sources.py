@@ -4,7 +4,7 @@ from typing import Annotated, Final
 
 from ngramd.daemon.corpus import blocks
 from ngramd.daemon.corpus.blocks import CELL_MASK, NO_VALUE, Namespace, cell_address, holds
-from ngramd.daemon.corpus.contexts import MATCH_LEN_MAX, Window, vector_before
+from ngramd.daemon.corpus.contexts import MATCH_LEN_MAX, Window
 from ngramd.daemon.corpus.layout import (
     BLOCK_CELLS,
     BLOCK_SHIFT,
@@ -13,18 +13,12 @@ from ngramd.daemon.corpus.layout import (
     CorpusView,
 )
 from ngramd.daemon.corpus.table import Table
+from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
+from ngramd.shm.native.arithmetic import count_bits
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Span, prefetch, struct_at, word_address, words
-from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.native.vectors import (
-    VECTOR_LEN,
-    agreeing_tail,
-    count_bits,
-    mask_of_agreement,
-    mask_of_token,
-    token_mask,
-)
-from ngramd.shm.wire.layout import WORD_BYTES
+from ngramd.shm.native.memory import Span, address_of, prefetch, struct_at, word_address, words
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
+from ngramd.shm.native.vectors import Vector, as_bits, load_low_halves, load_vector
 
 HISTORY: Final = 0
 CORPUS: Final = 1
@@ -83,15 +77,14 @@ def compare_context(
             if previous == 0:
                 return matched, 0
             position = (previous + 1) << BLOCK_SHIFT
-        agreement, length = _compare_vector(
-            sources, source, position, vector_before(window, matched)
-        )
+        start = address_of(window.tokens) + (window.end - matched - VECTOR_LEN) * WORD_BYTES
+        recent = load_vector(start, VECTOR_LEN)
+        agreement, length = _compare_vector(sources, source, position, recent)
         tail = min(agreeing_tail(agreement), length)
         matched += tail
         if tail < length or length == 0 or matched >= MATCH_LEN_MAX:
-            return min(matched, MATCH_LEN_MAX), count_bits(
-                agreement >> (VECTOR_LEN - length)
-            ) - tail
+            near = count_bits(agreement >> (VECTOR_LEN - length)) - tail
+            return min(matched, MATCH_LEN_MAX), near
         position -= length
 
 
@@ -103,19 +96,19 @@ def find_token(sources: Sources, source: int, position: int, token: int) -> tupl
         mask = token_mask(words(sources.history), position, token) if length > 0 else 0
     elif holds(sources.corpus, position >> BLOCK_SHIFT):
         length = min(VECTOR_LEN, BLOCK_CELLS - (position & CELL_MASK))
-        mask = mask_of_token(cell_address(sources.corpus, position), CELL_BYTES, token)
+        mask = as_bits(load_low_halves(cell_address(sources.corpus, position), VECTOR_LEN) == token)
     else:
         mask = length = 0
     return mask & ((1 << max(length, 0)) - 1), length
 
 
 @kernel
-def _compare_vector(sources: Sources, source: int, end: int, other: int) -> tuple[int, int]:
+def _compare_vector(sources: Sources, source: int, end: int, other: Vector) -> tuple[int, int]:
     """The agreement of the vector before `end`, and how much of that vector is the text's."""
     if source == HISTORY:
-        address = word_address(words(sources.history), end - VECTOR_LEN)
-        return mask_of_agreement(address, WORD_BYTES, other), min(end, VECTOR_LEN)
+        earlier = tokens_from(words(sources.history), end - VECTOR_LEN)
+        return as_bits(earlier == other), min(end, VECTOR_LEN)
     last = end - 1
     length = (last & CELL_MASK) + 1 - FIRST_VALUE
     address = cell_address(sources.corpus, last) - (VECTOR_LEN - 1) * CELL_BYTES
-    return mask_of_agreement(address, CELL_BYTES, other), min(length, VECTOR_LEN)
+    return as_bits(load_low_halves(address, VECTOR_LEN) == other), min(length, VECTOR_LEN)

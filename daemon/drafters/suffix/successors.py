@@ -34,10 +34,9 @@ from ngramd.daemon.drafters.suffix.candidates import (
     find_candidate,
 )
 from ngramd.daemon.drafters.suffix.sources import CORPUS, Sources, prefetch_around
-from ngramd.shm.native.arithmetic import float32, magnitude
+from ngramd.shm.native.arithmetic import count_bits, float32, lowest_bit, magnitude
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import prefetch, struct_at
-from ngramd.shm.native.vectors import count_bits, lowest_bit
 
 _ANY_COUNT: Final = 1
 _HABIT_COUNT: Final = 2  # Less than this says nothing about what follows a new token.

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-from numba.core.types import int64
 
 from ngramd.daemon.corpus import blocks
 from ngramd.daemon.corpus.contents import read_contents
@@ -48,13 +47,13 @@ class Party:
 
     def write(self, token, may_restart=True):
         addresses = map(ctypes.addressof, (self.sources, self.response))
-        return compile_entry(write, *[int64] * 4)(*addresses, token, may_restart)
+        return compile_entry(write)(*addresses, token, may_restart)
 
     def read(self, position, context=()):
         window = Window(end=LEAD_LEN)
         window.tokens[:LEAD_LEN] = [*[-9] * LEAD_LEN, *context][-LEAD_LEN:]
         sources, window_address = map(ctypes.addressof, (self.sources, window))
-        return compile_entry(read, *[int64] * 3)(sources, position, window_address)
+        return compile_entry(read)(sources, position, window_address)
 
 
 @pytest.mark.parametrize("blocks_before", [0, 2**31 - 900, 2**32 - 900])

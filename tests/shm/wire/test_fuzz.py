@@ -9,7 +9,6 @@ import sys
 
 import numpy as np
 import pytest
-from numba.core.types import int64
 
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.worker.indexer import index_slice
@@ -99,8 +98,8 @@ def fuzz_worker(segment, rng):
     state = new_worker_state(segment, corpus, 0, Limits(1 << 20, 1 << 62))
     address = ctypes.addressof(state)
     with pytest.raises(IndexError):  # So the checks really are on.
-        compile_entry(read_past_the_ring, int64)(address)
-    serve, forger = compile_entry(serve_once, int64), Forger(segment, False, rng)
+        compile_entry(read_past_the_ring)(address)
+    serve, forger = compile_entry(serve_once), Forger(segment, False, rng)
     counters = segment.control.workers[0].counters
     open_slots, indexed = set(), 0
     for _ in range(ROUNDS):
