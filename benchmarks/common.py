@@ -16,7 +16,7 @@ from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.launch import end, launch
+from ngramd.shm.admin.launch import launch, terminate
 from ngramd.shm.segment.mapping import Segment
 
 DAEMON_NAME: Final = f"benchmark-{os.getpid()}"
@@ -47,7 +47,7 @@ def running_daemon(workers: int, **settings: Any) -> Iterator[str]:
     try:
         yield config.name
     finally:
-        end(supervisor, config.name)
+        terminate(supervisor, config.name)
 
 
 def workers_cpu_ns(name: str) -> int:
@@ -85,7 +85,7 @@ def await_indexing(client: Client, segment: Segment, requests: list[int]) -> Non
 
 
 def wait_for_indexers(segment: Segment, pause_s: float = 0.0002) -> None:
-    counters = [block.counters for block in segment.control.workers[: segment.workers]]
+    counters = [station.counters for station in segment.control.workers[: segment.workers]]
     while any(counter.unindexed_requests for counter in counters):
         time.sleep(pause_s) if pause_s else os.sched_yield()
 

@@ -11,10 +11,10 @@ DIGEST_LEN: Final = 16  # In hex digits.
 
 def scope_namespace(namespace: str, vocabulary: Mapping[str, int]) -> str:
     """Return `namespace@digest`. `vocabulary` is a tokenizer's, with its added tokens."""
-    return namespace + scope_suffix(vocabulary)
+    return namespace + scope_of(vocabulary)
 
 
-def scope_suffix(vocabulary: Mapping[str, int]) -> str:
+def scope_of(vocabulary: Mapping[str, int]) -> str:
     """What `scope_namespace` appends. It reads the whole vocabulary, so keep it for many names."""
     # Sorted, as a tokenizer lists its vocabulary in no fixed order. Keys may be bytes.
     entries = json.dumps(sorted(vocabulary.items()), default=bytes.hex)

@@ -23,7 +23,7 @@ _UNKNOWN_LEN: Final = sys.maxsize  # Longer than any history, so the request is 
 
 
 @dataclass(slots=True)
-class Step:
+class Batch:
     """A batch as vLLM has it. The first four have an item for each row."""
 
     keys: list[Any]  # Which request the row holds. The tracker keeps this list.
@@ -79,29 +79,29 @@ class RequestTracker:
         for key in list(self._history_lens):
             self.finish(key)
 
-    def draft(self, step: Step) -> RowDrafts:
+    def draft(self, batch: Batch) -> RowDrafts:
         try:
-            if step.keys != self._batch_keys:
-                self._enter_batch(step.keys)
-            old_lens = list(map(operator.sub, step.history_lens, step.new_counts))
+            if batch.keys != self._batch_keys:
+                self._enter_batch(batch.keys)
+            old_lens = list(map(operator.sub, batch.history_lens, batch.new_counts))
             if old_lens != self._batch_lens:
-                self._catch_up(step, old_lens)
-            self._batch_lens = step.history_lens
-            if all(self._batch_handles) and all(step.new_counts):
-                return None, self._client.propose(self._batch_handles, step.new_tokens, step.k)
-            return self._draft_some_rows(step)
+                self._catch_up(batch, old_lens)
+            self._batch_lens = batch.history_lens
+            if all(self._batch_handles) and all(batch.new_counts):
+                return None, self._client.propose(self._batch_handles, batch.new_tokens, batch.k)
+            return self._draft_some_rows(batch)
         except DaemonError:  # The client has taken the tokens, and sends them when it can.
             raise
         except Exception:
             self._enter_batch([])
-            self._history_lens.update(dict.fromkeys(step.keys, _UNKNOWN_LEN))
+            self._history_lens.update(dict.fromkeys(batch.keys, _UNKNOWN_LEN))
             raise
 
-    def _draft_some_rows(self, step: Step) -> RowDrafts:
-        handles, tokens = self._batch_handles, step.new_tokens
-        rows = [row for row, count in enumerate(step.new_counts) if count and handles[row]]
+    def _draft_some_rows(self, batch: Batch) -> RowDrafts:
+        handles, tokens = self._batch_handles, batch.new_tokens
+        rows = [row for row, count in enumerate(batch.new_counts) if count and handles[row]]
         tokens = [tokens[row] for row in rows] if isinstance(tokens, list) else tokens[rows]
-        return rows, self._client.propose([handles[row] for row in rows], tokens, step.k)
+        return rows, self._client.propose([handles[row] for row in rows], tokens, batch.k)
 
     def _enter_batch(self, keys: list[Hashable]) -> None:
         self._history_lens.update(zip(self._batch_keys, self._batch_lens, strict=True))
@@ -109,19 +109,19 @@ class RequestTracker:
         self._batch_handles = list(map(self._handles.get, keys))
         self._batch_lens = list(map(self._history_lens.get, keys))
 
-    def _catch_up(self, step: Step, old_lens: list[int]) -> None:
+    def _catch_up(self, batch: Batch, old_lens: list[int]) -> None:
         """vLLM skips the proposer in some steps, and takes tokens back in others."""
         self._enter_batch([])
         missed = {}
-        for row, (key, old_len) in enumerate(zip(step.keys, old_lens, strict=True)):
+        for row, (key, old_len) in enumerate(zip(batch.keys, old_lens, strict=True)):
             if key not in self._handles:
                 continue
             if self._history_lens[key] > old_len:
-                self.open(key, step.read_history(row, old_len), self._options[key])
+                self.open(key, batch.read_history(row, old_len), self._options[key])
             elif self._history_lens[key] < old_len:
-                history = step.read_history(row, old_len)
+                history = batch.read_history(row, old_len)
                 missed[self._handles[key]] = history[self._history_lens[key] :].tolist()
                 self._history_lens[key] = old_len
-        self._enter_batch(step.keys)
+        self._enter_batch(batch.keys)
         if missed:
             self._client.propose(list(missed), list(missed.values()), 0)

@@ -52,14 +52,14 @@ class Response(Struct):
 @kernel
 def refresh(corpus: CorpusView) -> None:
     """Learn of the blocks that were taken since the last look."""
-    corpus.end = load_acquire(struct_at(CorpusHeader, corpus.header), "blocks_taken")
-    if corpus.end - corpus.lap_start >= corpus.block_count:
-        corpus.lap_start = corpus.end - corpus.end % corpus.block_count
+    corpus.block_limit = load_acquire(struct_at(CorpusHeader, corpus.header), "blocks_taken")
+    if corpus.block_limit - corpus.lap_start >= corpus.block_count:
+        corpus.lap_start = corpus.block_limit - corpus.block_limit % corpus.block_count
 
 
 @kernel
 def holds(corpus: CorpusView, block: int) -> bool:
-    return corpus.end - corpus.block_count <= block < corpus.end
+    return corpus.block_limit - corpus.block_count <= block < corpus.block_limit
 
 
 @kernel
@@ -100,7 +100,7 @@ def previous_block(corpus: CorpusView, block: int) -> int:
 def resume_response(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
     """Call before writing. What comes after a forgotten or ageing start is a new response."""
     refresh(corpus)
-    is_young = response.first_block >= corpus.end - corpus.block_count // 2
+    is_young = response.first_block >= corpus.block_limit - corpus.block_count // 2
     if is_young and _has_key(corpus, namespace, response.first_block):
         return
     response.first_block = response.last_position = response.length = 0

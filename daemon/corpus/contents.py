@@ -101,9 +101,9 @@ def _split_off_name(
 
 
 def _block_numbers(corpus: CorpusMemory) -> Iterator[NDArray[np.int64]]:
-    end = corpus.header.blocks_taken
-    for start in range(max(end - corpus.block_count, corpus.block_count), end, _BLOCKS_AT_ONCE):
-        yield np.arange(start, min(end, start + _BLOCKS_AT_ONCE))
+    limit, count = corpus.header.blocks_taken, corpus.block_count
+    for start in range(max(limit - count, count), limit, _BLOCKS_AT_ONCE):
+        yield np.arange(start, min(limit, start + _BLOCKS_AT_ONCE))
 
 
 def _ring(corpus: CorpusMemory) -> NDArray[np.int64]:

@@ -108,11 +108,11 @@ def _aim(table: Table, tally: Tally, offset: int, context: int) -> None:
 @kernel
 def _count(table: Table, tally: Tally, chosen: int) -> int:
     """Return those whose context had been seen."""
-    seen, end, lifetime = 0, table.end, table.lifetime
+    seen, limit, lifetime = 0, table.position_limit, table.lifetime
     while chosen:
         offset, chosen = _pop(chosen)
         address, key, position = tally.buckets[offset], tally.keys[offset], tally.positions[offset]
-        seen |= int(count_successor(address, key, position, end, lifetime)) << offset
+        seen |= int(count_successor(address, key, position, limit, lifetime)) << offset
     return seen
 
 

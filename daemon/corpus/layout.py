@@ -20,7 +20,6 @@ from typing import Annotated, Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import KEY_WORDS
-from ngramd.shm.native.linux import MADV_DONTDUMP, MADV_HUGEPAGE
 from ngramd.shm.native.structs import Struct, struct
 
 CELL_BYTES: Final = 8
@@ -65,8 +64,8 @@ class CorpusView(Struct):
     buckets: int
     block_count: int
     bucket_count: int
-    # As of the last look. Blocks from `end - block_count` up to `end` are in the ring.
-    end: int
+    # As of the last look. The ring holds the `block_count` blocks below this one.
+    block_limit: int
     lap_start: int  # The latest block that lies at the ring's start.
 
 
@@ -81,9 +80,9 @@ class CorpusMemory:
                 self.memory = mmap.mmap(file.fileno(), size_bytes)
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
-        self.memory.madvise(MADV_DONTDUMP)
+        self.memory.madvise(mmap.MADV_DONTDUMP)
         with contextlib.suppress(OSError):  # Look-ups are bound by misses in the TLB.
-            self.memory.madvise(MADV_HUGEPAGE)
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.header = CorpusHeader.from_buffer(self.memory)
         self.header.blocks_taken = self.block_count
         self.ring_offset = _HEADER_BYTES

@@ -18,7 +18,7 @@ from ngramd.shm.namespaces import check_namespace
 
 MAGIC: Final = b"\x89ngramd\n"
 FORMAT_VERSION: Final = 1
-PARTIAL_SUFFIX: Final = ".partial"
+PARTIAL_EXTENSION: Final = ".partial"
 
 _HEADER: Final = struct.Struct("<8sIIQQ")  # Magic, version, bytes of names, responses, tokens.
 _DIGEST_BYTES: Final = hashlib.sha256().digest_size
@@ -70,7 +70,7 @@ def read_snapshot(path: Path) -> Contents:
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     """Whatever goes wrong, `path` holds all of the new file or is as it was. The mode is 0600."""
-    fd, partial = tempfile.mkstemp(PARTIAL_SUFFIX, f".{path.name[:100]}.", path.parent)
+    fd, partial = tempfile.mkstemp(PARTIAL_EXTENSION, f".{path.name[:100]}.", path.parent)
     try:
         with open(fd, "wb") as file:
             file.writelines(pieces)

@@ -9,7 +9,7 @@ from typing import Final
 
 from ngramd.daemon.corpus.contents import Contents
 from ngramd.daemon.corpus.snapshot import (
-    PARTIAL_SUFFIX,
+    PARTIAL_EXTENSION,
     SnapshotError,
     encode,
     read_snapshot,
@@ -60,7 +60,7 @@ class StateDir:
 
     def remove_partial_files(self) -> None:
         """A process that is killed in mid-save leaves one."""
-        for path in self.snapshot.parent.glob(f".{SNAPSHOT_NAME}.*{PARTIAL_SUFFIX}"):
+        for path in self.snapshot.parent.glob(f".{SNAPSHOT_NAME}.*{PARTIAL_EXTENSION}"):
             path.unlink(missing_ok=True)
 
     def _set_aside(self, reason: str) -> str:

@@ -52,7 +52,7 @@ class Table(Struct):
     # A namespace's. They only rotate buckets and tags, so its drafts don't depend on its name.
     bucket_salt: int
     tag_salt: int
-    end: int  # Every position lies before this one,
+    position_limit: int  # Every position lies before this one,
     lifetime: int  # and is dead if it lies further back than this.
 
 
@@ -80,11 +80,11 @@ def entries_of(table: Table, address: int, context: int) -> int:
 @kernel
 def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, int]:
     """The context's live entries: their mask, total and highest count, and latest position."""
-    keys, ages = load_vector(address, ENTRIES), _ages(address, table.end)
+    keys, ages = load_vector(address, ENTRIES), _ages(address, table.position_limit)
     is_ours = keys >> _CONTEXT_SHIFT == _context_tag(table, context)
     is_chosen = is_ours & is_within(ages - 1, table.lifetime)
     counts = select(is_chosen, keys & _COUNT_MAX, 0)
-    latest = table.end - lowest_of(select(is_chosen, ages, table.lifetime))
+    latest = table.position_limit - lowest_of(select(is_chosen, ages, table.lifetime))
     return as_bits(is_chosen), sum_of(counts), highest_of(counts), latest
 
 
@@ -133,8 +133,8 @@ def entry_count(key: int) -> int:
 @kernel
 def entry_position(table: Table, bucket: Bucket, entry: int) -> int:
     """The whole position, or 0 if it is dead."""
-    age = (table.end - bucket.positions[entry]) & LOW_32_BITS
-    return table.end - age if 0 < age <= table.lifetime else 0
+    age = (table.position_limit - bucket.positions[entry]) & LOW_32_BITS
+    return table.position_limit - age if 0 < age <= table.lifetime else 0
 
 
 @kernel

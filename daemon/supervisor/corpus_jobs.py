@@ -30,7 +30,7 @@ from ngramd.shm.segment.mapping import Segment
 _JOB_NICENESS: Final = 10
 
 
-class CorpusKeeper:
+class CorpusJobs:
     def __init__(self, config: DaemonConfig, segment: Segment) -> None:
         self._segment = segment
         self._state_dir = None if config.state_dir is None else StateDir(Path(config.state_dir))

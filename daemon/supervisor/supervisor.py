@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Final
 
 from ngramd.daemon.supervisor.children import Child, fork_child
-from ngramd.daemon.supervisor.corpus_jobs import CorpusKeeper
+from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.host import default_memory_limit_bytes
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
@@ -43,7 +43,7 @@ class Supervisor:
         self._config = config
         self._workers: list[Worker] = []
         self._children: list[Child] = []  # The workers, and the exporter if there is one.
-        self._keeper: CorpusKeeper | None = None
+        self._jobs: CorpusJobs | None = None
         self._is_signalled = False
 
     def run(self, on_ready: Callable[[list[str]], None]) -> None:
@@ -76,12 +76,12 @@ class Supervisor:
         memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
         segment.control.header.memory_limit_bytes = memory_bytes
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
-        self._keeper = keeper = CorpusKeeper(config, segment)
+        self._jobs = jobs = CorpusJobs(config, segment)
         loop = _compile()  # Before the forks, so that no worker ever compiles.
         if self._should_stop():
             return []
         self._workers = [
-            Worker(segment, keeper.corpus, n, loop, limits) for n in range(config.workers)
+            Worker(segment, jobs.corpus, n, loop, limits) for n in range(config.workers)
         ]
         self._children += self._workers
         self._keep_children_running()
@@ -91,7 +91,7 @@ class Supervisor:
                 if time.monotonic() > deadline:
                     raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
                 self._tend()
-            warnings = [] if self._should_stop() else keeper.load()
+            warnings = [] if self._should_stop() else jobs.load()
         self._keep_children_running()
         return warnings
 
@@ -103,8 +103,8 @@ class Supervisor:
             worker.log_complaints()
         for pid in vacate_abandoned_seats(self._segment):
             logger.info("client %d died; its requests are freed", pid)
-        if self._keeper:
-            self._keeper.tend()
+        if self._jobs:
+            self._jobs.tend()
 
     def _should_stop(self) -> bool:
         is_orphaned = self._config.owner_pid not in (None, os.getppid())
@@ -121,8 +121,8 @@ class Supervisor:
         for child in self._children:
             child.wait()
         try:
-            if self._keeper:
-                self._keeper.stop()
+            if self._jobs:
+                self._jobs.stop()
         except DaemonError as error:
             mailbox.post_last_words(self._segment, str(error))
             raise

@@ -34,7 +34,7 @@ class Worker(Child):
         self._number = number
         self._loop = loop
         self._limits = limits
-        self._block = segment.control.workers[number]
+        self._station = segment.control.workers[number]
         self._heartbeat_at_start = 0
         self._last_heartbeat = 0
         self._silent_s = 0.0
@@ -46,24 +46,24 @@ class Worker(Child):
         self._loop(ctypes.addressof(state))
 
     def has_booted(self) -> bool:
-        return self._block.counters.heartbeat != self._heartbeat_at_start
+        return self._station.counters.heartbeat != self._heartbeat_at_start
 
     def start(self) -> None:
-        self._heartbeat_at_start = self._last_heartbeat = self._block.counters.heartbeat
+        self._heartbeat_at_start = self._last_heartbeat = self._station.counters.heartbeat
         self._silent_s = 0.0
         super().start()
-        self._block.pid = self.pid
+        self._station.pid = self.pid
 
     def note_end(self, exit_code: int) -> None:
         """Not before the reap: until then the counters are the worker's to write."""
-        counters = self._block.counters
+        counters = self._station.counters
         counters.requests = counters.memory_bytes = counters.unindexed_requests = 0
-        self._block.pid = 0
-        self._block.restarts += 1
+        self._station.pid = 0
+        self._station.restarts += 1
         super().note_end(exit_code)
 
     def kill_if_stalled(self, elapsed_s: float) -> None:
-        heartbeat = self._block.counters.heartbeat
+        heartbeat = self._station.counters.heartbeat
         self._silent_s = self._silent_s + elapsed_s if heartbeat == self._last_heartbeat else 0.0
         self._last_heartbeat = heartbeat
         if self._silent_s > SILENCE_S_MAX:
@@ -73,7 +73,7 @@ class Worker(Child):
 
     def log_complaints(self) -> None:
         for counter, message in _COMPLAINTS.items():
-            count = getattr(self._block.counters, counter)
+            count = getattr(self._station.counters, counter)
             if count > self._complaints_logged[counter]:
                 logger.warning(message, self.title, count - self._complaints_logged[counter])
             self._complaints_logged[counter] = count

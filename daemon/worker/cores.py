@@ -12,14 +12,14 @@ from ngramd.shm.wire.layout import NO_CPU, Control
 @kernel
 def is_crowded(state: WorkerState, seat: int, cpu: int) -> bool:
     """Whether this client, or another worker that has requests, last ran on `cpu`."""
-    crowded = peer_cpu(state.lanes[seat].end) == cpu
+    crowded = peer_cpu(state.lanes[seat].port) == cpu
     for worker in range(state.workers):
         crowded |= _other_workers_cpu(state, worker) == cpu
     return crowded
 
 
 @kernel
-def step_aside(state: WorkerState, seat: int) -> None:
+def move_aside(state: WorkerState, seat: int) -> None:
     """Move to a core that none of them uses, if we may run on one.
 
     Two processes that wake each other in turn never look like too much for one core, so the
@@ -30,7 +30,7 @@ def step_aside(state: WorkerState, seat: int) -> None:
         return
     for word in range(CPU_SET_WORDS):
         state.free_cpus[word] = state.allowed_cpus[word]
-    _mark_taken(state, peer_cpu(state.lanes[seat].end))
+    _mark_taken(state, peer_cpu(state.lanes[seat].port))
     for worker in range(state.workers):
         _mark_taken(state, _other_workers_cpu(state, worker))
     if sched_setaffinity(0, size_bytes, address_of(state.free_cpus)) == 0:  # An empty set fails.
@@ -39,10 +39,10 @@ def step_aside(state: WorkerState, seat: int) -> None:
 
 @kernel
 def _other_workers_cpu(state: WorkerState, worker: int) -> int:
-    block = struct_at(Control, state.control).workers[worker]
-    if worker == state.number or not load_acquire(block, "has_requests"):
+    station = struct_at(Control, state.control).workers[worker]
+    if worker == state.number or not load_acquire(station, "has_requests"):
         return NO_CPU
-    return int(load_acquire(block.doorbell, "cpu"))
+    return int(load_acquire(station.doorbell, "cpu"))
 
 
 @kernel

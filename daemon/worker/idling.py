@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.daemon.worker.cores import is_crowded, step_aside
+from ngramd.daemon.worker.cores import is_crowded, move_aside
 from ngramd.daemon.worker.requests import counters_of
 from ngramd.daemon.worker.serving import close_quiet_lanes, has_news
 from ngramd.daemon.worker.state import WorkerState
@@ -32,7 +32,7 @@ def idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
         state.short_naps = 0
     elif wants_a_core and now_ns > state.next_move_ns:
         state.next_move_ns = now_ns + _MOVE_INTERVAL_NS
-        step_aside(state, last_seat)
+        move_aside(state, last_seat)
     if _spin(state, doorbell, last_seat, now_ns + SPIN_NS):
         return
     if is_polling and not is_crowded(state, last_seat, doorbell.cpu):

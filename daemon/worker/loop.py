@@ -20,21 +20,21 @@ def compile_loop() -> Callable[[int], None]:
 
 def _serve_forever(address: int) -> None:
     state = struct_at(WorkerState, address)
-    block = struct_at(Control, state.control).workers[state.number]
-    end_nap(block.doorbell)  # Our predecessor may have died in its sleep.
+    station = struct_at(Control, state.control).workers[state.number]
+    end_nap(station.doorbell)  # Our predecessor may have died in its sleep.
     for seat in range(CLIENTS_MAX):
         disown_lane(state.lanes[seat])
     last_seat = 0
     while True:
-        store_release(block.counters, "heartbeat", block.counters.heartbeat + 1)
-        note_cpu(block.doorbell)
+        store_release(station.counters, "heartbeat", station.counters.heartbeat + 1)
+        note_cpu(station.doorbell)
         for seat in range(CLIENTS_MAX):
             if has_news(state.lanes[seat]):
                 serve_lane(state, seat)
                 last_seat = seat
-        has_requests = block.counters.requests > 0
-        if block.has_requests != has_requests:
-            store_release(block, "has_requests", has_requests)
+        has_requests = station.counters.requests > 0
+        if station.has_requests != has_requests:
+            store_release(station, "has_requests", has_requests)
         # One slice even when busy, or steps that never pause would be scanned for ever.
         if not (index_slice(state) or map_corpus_slice(state)):
-            idle(state, block.doorbell, last_seat)
+            idle(state, station.doorbell, last_seat)

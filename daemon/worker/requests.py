@@ -15,7 +15,7 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import grown_size, release, reserve
-from ngramd.shm.wire.lane import LaneEnd, take_all
+from ngramd.shm.wire.lane import Port, take_all
 from ngramd.shm.wire.layout import Control, WorkerCounters
 
 
@@ -59,15 +59,15 @@ def close_request(state: WorkerState, request: ServedRequest) -> None:
 
 
 @kernel
-def append_tokens(state: WorkerState, request: ServedRequest, end: LaneEnd, count: int) -> None:
+def append_tokens(state: WorkerState, request: ServedRequest, port: Port, count: int) -> None:
     """Move `count` tokens from the lane to the history."""
     history = request.history
     if history.length + count > history.span.size and not request.is_lost:
         _grow_history(state, request, max(history.length + count, request.planned_len))
     if request.is_lost:
-        end.read += count
+        port.read += count
         return
-    take_all(end, words(history.span), history.length, count)
+    take_all(port, words(history.span), history.length, count)
     history.length += count
     if request.suffix:
         stored = store_response(state.workspace, suffix_of(request), history)
@@ -77,9 +77,9 @@ def append_tokens(state: WorkerState, request: ServedRequest, end: LaneEnd, coun
 @kernel
 def spare_bytes(state: WorkerState, limit_bytes: int) -> int:
     """Workers share the limit with no lock, so two that grow at once can pass it a little."""
-    blocks = struct_at(Control, state.control).workers
+    stations = struct_at(Control, state.control).workers
     for worker in range(state.workers):
-        limit_bytes -= load_acquire(blocks[worker].counters, "memory_bytes")
+        limit_bytes -= load_acquire(stations[worker].counters, "memory_bytes")
     return limit_bytes
 
 

@@ -12,7 +12,7 @@ from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
 from ngramd.shm.native.structs import Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.wire.lane import LaneEnd, locate_lane_end
+from ngramd.shm.wire.lane import Port, locate_port
 from ngramd.shm.wire.records import RECORDS_PER_PUBLISH
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
@@ -49,7 +49,7 @@ class Ask(Struct):
 
 @struct
 class ServedLane(Struct):
-    end: LaneEnd
+    port: Port
     epoch: int  # The client's, when we last looked.
     is_open: bool
     slots_used: int  # No slot from here on was taken in this epoch.
@@ -92,5 +92,5 @@ def new_worker_state(
     state.limits = limits
     prepare_workspace(state.workspace, corpus)
     for seat, lane in enumerate(state.lanes):
-        lane.end = locate_lane_end(segment, worker, seat, as_worker=True)
+        lane.port = locate_port(segment, worker, seat, as_worker=True)
     return state

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.connection import Connection
-from ngramd.integration.tracker import RequestTracker, Step, logger
+from ngramd.integration.tracker import Batch, RequestTracker, logger
 from ngramd.integration.vllm.options import ShimOptions
 from ngramd.integration.vllm.request_options import RequestOptions
 from ngramd.shm.admin.control import is_usable
@@ -65,13 +65,13 @@ class ShimCore:
         if self._tracker:
             self._tracker.finish_all()
 
-    def draft(self, read_step: Callable[[], Step]) -> "RowDrafts | None":
+    def draft(self, read_batch: Callable[[], Batch]) -> "RowDrafts | None":
         """Only rank 0 reads the step, and gets drafts.
 
         A step with no drafts is only slower, but an exception would end the engine.
         """
         try:
-            return self._tracker.draft(read_step()) if self._tracker else None
+            return self._tracker.draft(read_batch()) if self._tracker else None
         except Exception:
             logger.exception("ngramd has no drafts for this step")
             return None

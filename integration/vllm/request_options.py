@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from ngramd.integration.namespaces import scope_suffix
+from ngramd.integration.namespaces import scope_of
 from ngramd.integration.tracker import logger
 from ngramd.integration.vllm.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.shm import DraftOptions
@@ -37,7 +37,7 @@ class RequestOptions:
         # Now, since to load it for a request would stall all the others.
         self._tokenizer, vocabulary = _load_tokenizer(model_config)
         self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
-        self._scope = scope_suffix(vocabulary or {model_config.tokenizer: vocab_size})
+        self._scope = scope_of(vocabulary or {model_config.tokenizer: vocab_size})
         if options.namespace:
             namespace = options.namespace + self._scope
             self._default = dataclasses.replace(self._unshared, namespace=namespace)

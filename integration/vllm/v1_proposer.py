@@ -54,7 +54,7 @@ class VllmProposer:
         reader = self._rows
         with reader.lock:
             row_drafts = self._core.draft(
-                lambda: reader.read_step(sampled_token_ids, num_tokens_no_spec, token_ids_cpu)
+                lambda: reader.read_batch(sampled_token_ids, num_tokens_no_spec, token_ids_cpu)
             )
         if self._must_broadcast:
             return self._core.share(row_drafts, len(sampled_token_ids)).tolist()

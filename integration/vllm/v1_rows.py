@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.integration.tracker import Step
+from ngramd.integration.tracker import Batch
 from ngramd.integration.vllm.core import ShimCore
 from ngramd.integration.vllm.frames import find_scheduled_k
 
@@ -31,9 +31,9 @@ class RowReader:
         self._keys: list[int] = []
         self._tokens: NDArray[np.int32]
 
-    def read_step(
+    def read_batch(
         self, new_tokens: list[list[int]], lengths: NDArray[np.int32], tokens: NDArray[np.int32]
-    ) -> Step:
+    ) -> Batch:
         self._tokens = tokens
         if self._ended:
             self._finish_ended()
@@ -43,7 +43,7 @@ class RowReader:
         if metadata is None or metadata is not self._metadata or batch.req_ids != self._request_ids:
             self._keys = self._find_keys(batch.req_ids)
             self._metadata, self._request_ids = metadata, list(batch.req_ids)
-        return Step(
+        return Batch(
             self._keys,
             lengths[: len(new_tokens)].tolist(),
             list(map(len, new_tokens)),

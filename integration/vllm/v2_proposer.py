@@ -96,7 +96,7 @@ class V2Proposer:
         # Now, while the device is still busy: after the wait for it, each call leaves it idle.
         torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
         k = self._core.k_max if num_speculative_tokens is None else num_speculative_tokens
-        row_drafts = self._core.draft(lambda: self._rows.read_step(input_batch, num_sampled, k))
+        row_drafts = self._core.draft(lambda: self._rows.read_batch(input_batch, num_sampled, k))
         drafts.copy_(self._core.share(row_drafts, batch).tokens)
         # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
         torch.signbit(drafts, out=is_empty)

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import torch
 
-from ngramd.integration.tracker import Step
+from ngramd.integration.tracker import Batch
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, Download, new_buffer
 from ngramd.shm.limits import PADDING
 
@@ -40,7 +40,7 @@ class RowReader:
         self._download = Download(self._packed.nbytes, device)
         self._views = functools.lru_cache(CACHED_VIEWS_MAX)(self._cut_views)
 
-    def read_step(self, input_batch: Any, num_sampled: torch.Tensor, k: int) -> Step:
+    def read_batch(self, input_batch: Any, num_sampled: torch.Tensor, k: int) -> Batch:
         batch = input_batch.num_reqs
         packed = self._download.read(self._pack(input_batch.idx_mapping, num_sampled, batch))
         new_counts = packed[batch : _HEADER_FIELDS * batch]
@@ -52,7 +52,7 @@ class RowReader:
             return self._states.all_token_ids.gpu[slot, :length].cpu().numpy()
 
         keys, history_lens = list(input_batch.req_ids), packed[:batch].tolist()
-        return Step(keys, history_lens, new_counts.tolist(), new_tokens, k, read_history)
+        return Batch(keys, history_lens, new_counts.tolist(), new_tokens, k, read_history)
 
     def _pack(self, slots: torch.Tensor, num_sampled: torch.Tensor, batch: int) -> torch.Tensor:
         """These are queued behind the forward pass, so they add little to the wait for it."""

@@ -11,7 +11,7 @@ from ngramd.shm.native.linux import FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.segment.file import remove_if_dead
 from ngramd.shm.segment.mailbox import read_last_words
 from ngramd.shm.segment.mapping import POLL_S, Segment
-from ngramd.shm.wire.layout import RINGS_OFFSET
+from ngramd.shm.wire.layout import WAKEUPS_OFFSET
 
 STOP_TIMEOUT_S: Final = 60.0  # A daemon that is still compiling finishes that first.
 PING_TIMEOUT_S: Final = 1.0
@@ -67,16 +67,16 @@ def stop_daemon(name: str) -> None:
 
 def _silent_workers(segment: Segment) -> list[int]:
     """Wake each worker until its heartbeat moves."""
-    blocks = segment.control.workers
-    silent = {number: blocks[number].counters.heartbeat for number in range(segment.workers)}
+    stations = segment.control.workers
+    silent = {number: stations[number].counters.heartbeat for number in range(segment.workers)}
     syscall = ctypes.CDLL(None).syscall
     deadline = time.monotonic() + PING_TIMEOUT_S
     while silent and time.monotonic() < deadline:
         for number in silent:
-            word = ctypes.c_void_p(ctypes.addressof(blocks[number].doorbell) + RINGS_OFFSET)
+            word = ctypes.c_void_p(ctypes.addressof(stations[number].doorbell) + WAKEUPS_OFFSET)
             syscall(SYS_FUTEX, word, FUTEX_WAKE, 1)
         time.sleep(POLL_S)
-        silent = {n: beat for n, beat in silent.items() if blocks[n].counters.heartbeat == beat}
+        silent = {n: beat for n, beat in silent.items() if stations[n].counters.heartbeat == beat}
     return list(silent)
 
 

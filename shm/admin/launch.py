@@ -34,7 +34,7 @@ def launch(
         for warning in await_ready(process, config.name):
             on_warning(warning)
     except BaseException:
-        end(process, config.name)
+        terminate(process, config.name)
         raise
     return process
 
@@ -73,7 +73,7 @@ def await_ready(process: Process, name: str) -> list[str]:
     return list(json.loads(report.removeprefix(READY)))
 
 
-def end(process: Process, name: str) -> None:
+def terminate(process: Process, name: str) -> None:
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_TIMEOUT_S)

@@ -7,7 +7,7 @@ import weakref
 from typing import Final
 
 from ngramd.shm.admin.config import DaemonConfig
-from ngramd.shm.admin.launch import await_ready, end, launch, spawn
+from ngramd.shm.admin.launch import await_ready, launch, spawn, terminate
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 
@@ -20,8 +20,10 @@ class PrivateDaemon:
 
     def __init__(self, workers: int = PRIVATE_WORKERS) -> None:
         self.name = f"private-{os.getpid()}-{secrets.token_hex(4)}"
-        keeper = _Keeper(DaemonConfig(self.name, workers, owner_pid=os.getpid(), is_private=True))
-        self._close = weakref.finalize(self, keeper.close)
+        restarter = _Restarter(
+            DaemonConfig(self.name, workers, owner_pid=os.getpid(), is_private=True)
+        )
+        self._close = weakref.finalize(self, restarter.close)
 
     def close(self) -> None:
         self._close()
@@ -33,19 +35,19 @@ class PrivateDaemon:
         self.close()
 
 
-class _Keeper:
+class _Restarter:
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
         self._process = launch(config)
         self._closed = threading.Event()
         self._spawning = threading.Lock()
-        threading.Thread(target=self._keep_running, name="ngramd-keeper", daemon=True).start()
+        threading.Thread(target=self._keep_running, name="ngramd-restarter", daemon=True).start()
 
     def close(self) -> None:
         if os.getpid() == self._config.owner_pid:  # A forked child must not end its parent's.
             with self._spawning:
                 self._closed.set()
-            end(self._process, self._config.name)
+            terminate(self._process, self._config.name)
 
     def _keep_running(self) -> None:
         # An exit code of 0 means that someone asked it to stop.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
-from ngramd.shm.wire.layout import ClientBlock
+from ngramd.shm.wire.layout import Seat
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,16 @@ def take_status(segment: Segment) -> DaemonStatus:
     control = segment.control
     workers = [
         WorkerStatus(
-            pid=block.pid,
-            restarts=block.restarts,
-            requests=block.counters.requests,
-            unindexed_requests=block.counters.unindexed_requests,
-            memory_bytes=block.counters.memory_bytes,
-            memory_refusals=block.counters.memory_refusals,
-            malformed_records=block.counters.malformed_records,
-            drafts=block.counters.drafts,
+            pid=station.pid,
+            restarts=station.restarts,
+            requests=station.counters.requests,
+            unindexed_requests=station.counters.unindexed_requests,
+            memory_bytes=station.counters.memory_bytes,
+            memory_refusals=station.counters.memory_refusals,
+            malformed_records=station.counters.malformed_records,
+            drafts=station.counters.drafts,
         )
-        for block in control.workers[: segment.workers]
+        for station in control.workers[: segment.workers]
     ]
     buckets = latency_buckets(segment)
     names = [field.name for field in fields(Traffic)]
@@ -89,21 +89,21 @@ def take_status(segment: Segment) -> DaemonStatus:
         stored_tokens=count_stored_tokens(segment),
         latency_us={f"p{percent}": percentile_us(buckets, percent) for percent in (50, 90, 99)},
         workers=workers,
-        clients=[_client_status(block, names) for block in control.clients if block.pid],
-        **{name: sum(getattr(block.traffic, name) for block in control.clients) for name in names},
+        clients=[_client_status(seat, names) for seat in control.clients if seat.pid],
+        **{name: sum(getattr(seat.traffic, name) for seat in control.clients) for name in names},
     )
 
 
 def count_stored_tokens(segment: Segment) -> int:
-    return sum(block.counters.stored_tokens for block in segment.control.workers)
+    return sum(station.counters.stored_tokens for station in segment.control.workers)
 
 
 def latency_buckets(segment: Segment) -> list[int]:
-    seats = (block.latency_buckets for block in segment.control.clients)
-    return [sum(bucket) for bucket in zip(*seats, strict=True)]
+    histograms = (seat.latency_buckets for seat in segment.control.clients)
+    return [sum(bucket) for bucket in zip(*histograms, strict=True)]
 
 
-def _client_status(block: ClientBlock, names: Sequence[str]) -> ClientStatus:
-    now, before = block.traffic, block.traffic_before
+def _client_status(seat: Seat, names: Sequence[str]) -> ClientStatus:
+    now, before = seat.traffic, seat.traffic_before
     own = {name: getattr(now, name) - getattr(before, name) for name in names}
-    return ClientStatus(pid=block.pid, **own)
+    return ClientStatus(pid=seat.pid, **own)

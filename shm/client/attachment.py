@@ -14,7 +14,7 @@ from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.segment.seats import take_seat, vacate_seat
-from ngramd.shm.wire.lane import locate_lane_end
+from ngramd.shm.wire.lane import locate_port
 from ngramd.shm.wire.layout import lane_number
 
 LIVENESS_CHECK_S: Final = 0.2
@@ -73,7 +73,7 @@ class Attachment:
         for worker, lane in enumerate(self.state.lanes[: self.segment.workers]):
             if lane.is_behind or lane.rows_awaited:
                 delays = self.segment.control.lanes[lane_number(worker, self._seat)].worker.delays
-                self._positions[worker] = (lane.epoch, lane.end.read, lane.end.written, delays)
+                self._positions[worker] = (lane.epoch, lane.port.read, lane.port.written, delays)
                 lane.is_stuck = self._positions[worker] == former.get(worker)
 
     def log_timeout(self) -> None:
@@ -114,8 +114,8 @@ class Attachment:
         state.workers = segment.workers
         state.nap_ns = 0
         for worker in range(segment.workers):
-            end = locate_lane_end(segment, worker, self._seat, as_worker=False)
-            state.lanes[worker] = Lane(end=end)
+            port = locate_port(segment, worker, self._seat, as_worker=False)
+            state.lanes[worker] = Lane(port=port)
         self.placement = Placement(segment.workers, first_worker=self._seat % segment.workers)
         for request in state.requests[: state.slots_used]:
             request.epoch = request.finish_owed = 0

@@ -5,12 +5,12 @@ from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
-from ngramd.shm.wire.layout import ClientBlock
+from ngramd.shm.wire.layout import Seat
 
 
 @kernel
 def count_step(state: ClientState, latency_ns: int) -> None:
-    block = struct_at(ClientBlock, state.block)
+    block = struct_at(Seat, state.block)
     packed = words(state.packed_drafts.span)
     hits = drafted_tokens = 0
     for row in range(state.batch):

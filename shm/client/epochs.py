@@ -18,10 +18,10 @@ _EPOCH_MASK: Final = (1 << 62) - 1
 @kernel
 def sync_lane(state: ClientState, lane: Lane) -> bool:
     """Read the worker's side of the lane, and return whether the rings may be used."""
-    answer = peer_epoch(lane.end)
+    answer = peer_epoch(lane.port)
     if lane.epoch == 0 or lane.is_stuck:
         reset_lane(state, lane)
-    elif answer == lane.epoch and poll(lane.end):
+    elif answer == lane.epoch and poll(lane.port):
         lane.is_open = True
     elif lane.is_open or abs(answer) == lane.epoch:
         reset_lane(state, lane)
@@ -32,10 +32,10 @@ def sync_lane(state: ClientState, lane: Lane) -> bool:
 def reset_lane(state: ClientState, lane: Lane) -> None:
     """Make the worker forget this lane's requests. Each is sent again, from its first token."""
     # Masked, because what is read from the segment may be anything.
-    lane.epoch = (max(lane.epoch, abs(own_epoch(lane.end))) & _EPOCH_MASK) + 1
+    lane.epoch = (max(lane.epoch, abs(own_epoch(lane.port))) & _EPOCH_MASK) + 1
     lane.is_open = lane.is_stuck = False
     lane.asks_in_flight = 0
     lane.unasked_row = lane.first_row
     lane.backlog_start = 0
     lane.backlog_stop = state.slots_used
-    announce_epoch(lane.end, lane.epoch)
+    announce_epoch(lane.port, lane.epoch)

@@ -21,17 +21,17 @@ from ngramd.shm.wire.records import (
 def receive_drafts(state: ClientState, worker: int) -> bool:
     """Read every reply that has come. False if one is malformed."""
     lane = state.lanes[worker]
-    end = lane.end
-    while end.read < end.read_limit:
-        start = end.read
-        kind, size = take_header(end)
+    port = lane.port
+    while port.read < port.read_limit:
+        start = port.read
+        kind, size = take_header(port)
         is_scored = kind == SCORED_DRAFT
         if not (kind == DRAFT or is_scored) or size < DRAFT_WORDS or lane.asks_in_flight == 0:
             return False
         count = scored_draft_len(size) if is_scored else size - DRAFT_WORDS
         lane.asks_in_flight -= 1
-        step = take(end)
-        index = take(end)
+        step = take(port)
+        index = take(port)
         if not lane.is_behind:  # Otherwise it comes too late.
             if step != state.step & STEP_MASK or not 0 <= index < state.batch:
                 return False
@@ -41,10 +41,10 @@ def receive_drafts(state: ClientState, worker: int) -> bool:
             if row.awaited:
                 _store_draft(state, lane, index, count)
                 if is_scored:
-                    end.read = start + DRAFT_WORDS + count
+                    port.read = start + DRAFT_WORDS + count
                     _store_confidences(state, lane, index)
                 stop_awaiting(state, row)
-        end.read = start + size
+        port.read = start + size
     return True
 
 
@@ -64,7 +64,7 @@ def _store_draft(state: ClientState, lane: Lane, index: int, count: int) -> None
     first = PACKED_HEADER_WORDS + state.batch + index * state.k
     length = 0
     while length < min(count, request.max_model_len - request.history.length):
-        token = take(lane.end)
+        token = take(lane.port)
         if not 0 <= token < request.vocab_size:
             break
         packed[first + length] = token
@@ -83,7 +83,7 @@ def _store_confidences(state: ClientState, lane: Lane, index: int) -> None:
     first = PACKED_HEADER_WORDS + state.batch + (state.batch + index) * state.k
     pair = 0
     for position in range(packed[PACKED_HEADER_WORDS + index]):
-        pair = pair >> CONFIDENCE_BITS if position & 1 else take(lane.end)
+        pair = pair >> CONFIDENCE_BITS if position & 1 else take(lane.port)
         packed[first + position] = pair & CONFIDENCE_SCALE
 
 

@@ -8,7 +8,7 @@ from ngramd.shm.client.state import NO_ROW, ClientState, Lane, Request
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
-from ngramd.shm.wire.lane import LaneEnd, peer_cpu, publish, put, put_all, room, wake_peer
+from ngramd.shm.wire.lane import Port, peer_cpu, publish, put, put_all, room, wake_peer
 from ngramd.shm.wire.records import (
     APPEND,
     APPEND_WORDS,
@@ -33,12 +33,12 @@ _CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
 @kernel
 def send_asks(state: ClientState, lane: Lane) -> None:
     """Ask for as many of the step's drafts as both rings have room for."""
-    end = lane.end
-    written = end.written
+    port = lane.port
+    written = port.written
     # On another core the worker can start on the first rows. On ours it would only interrupt.
     is_parallel = not shares_cpu(state, lane)
     # Every reply has its room beforehand, so a worker never waits for a client.
-    asks_max = end.incoming.size // scored_draft_words(state.k)
+    asks_max = port.incoming.size // scored_draft_words(state.k)
     asks = 0
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
         row = state.rows[lane.unasked_row]
@@ -51,30 +51,30 @@ def send_asks(state: ClientState, lane: Lane) -> None:
             if is_far_ahead and not _send_history(state, lane, slot):
                 break
             count = unsent(request)
-            if room(end) < ASK_WORDS + count:
+            if room(port) < ASK_WORDS + count:
                 break
-            put_header(end, ASK, ASK_WORDS + count)
-            put(end, slot)
-            put(end, state.step & STEP_MASK)
-            put(end, lane.unasked_row)
-            put(end, state.k)
-            put_all(end, words(request.history.span), request.sent, count)
+            put_header(port, ASK, ASK_WORDS + count)
+            put(port, slot)
+            put(port, state.step & STEP_MASK)
+            put(port, lane.unasked_row)
+            put(port, state.k)
+            put_all(port, words(request.history.span), request.sent, count)
             request.sent += count
             lane.asks_in_flight += 1
             asks += 1
             if asks % RECORDS_PER_PUBLISH == 1 and is_parallel:
-                publish(end)
+                publish(port)
                 if asks == 1:
-                    wake_peer(end)
+                    wake_peer(port)
         lane.unasked_row = row.next_row
-    if end.written != written:
-        publish(end)
-        wake_peer(end)
+    if port.written != written:
+        publish(port)
+        wake_peer(port)
 
 
 @kernel
 def shares_cpu(state: ClientState, lane: Lane) -> bool:
-    return peer_cpu(lane.end) == state.cpu
+    return peer_cpu(lane.port) == state.cpu
 
 
 @kernel
@@ -93,22 +93,22 @@ def send_backlog(state: ClientState, worker: int) -> None:
     lane = state.lanes[worker]
     if lane.backlog_start >= lane.backlog_stop or not sync_lane(state, lane) or lane.is_behind:
         return
-    written = lane.end.written
+    written = lane.port.written
     while lane.backlog_start < lane.backlog_stop:
         slot = lane.backlog_start
         request = state.requests[slot]
         if request.finish_owed >> worker & 1:
-            if room(lane.end) < FINISH_WORDS:
+            if room(lane.port) < FINISH_WORDS:
                 break
-            put_header(lane.end, FINISH, FINISH_WORDS)
-            put(lane.end, slot)
+            put_header(lane.port, FINISH, FINISH_WORDS)
+            put(lane.port, slot)
             request.finish_owed &= ~(1 << worker)
         if request.handle and request.worker == worker and not _send_history(state, lane, slot):
             break
         lane.backlog_start += 1
-    if lane.end.written != written:
-        publish(lane.end)
-        wake_peer(lane.end)
+    if lane.port.written != written:
+        publish(lane.port)
+        wake_peer(lane.port)
 
 
 @kernel
@@ -119,43 +119,43 @@ def unsent(request: Request) -> int:
 @kernel
 def _send_history(state: ClientState, lane: Lane, slot: int) -> bool:
     """Return whether the worker has now been sent the whole history."""
-    end, request = lane.end, state.requests[slot]
+    port, request = lane.port, state.requests[slot]
     if request.epoch != lane.epoch:
-        if room(end) < OPEN_SUFFIX_WORDS + request.namespace.length:  # The larger of the two.
+        if room(port) < OPEN_SUFFIX_WORDS + request.namespace.length:  # The larger of the two.
             return False
-        _put_open(end, request, slot, state.is_patient)
+        _put_open(port, request, slot, state.is_patient)
         request.epoch = lane.epoch
         request.sent = 0
         request.finish_owed &= ~(1 << request.worker)  # Opening replaces the slot's former request.
     while unsent(request):
-        count = min(unsent(request), end.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS)
-        if room(end) < APPEND_WORDS + count:
+        count = min(unsent(request), port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS)
+        if room(port) < APPEND_WORDS + count:
             return False
-        put_header(end, APPEND, APPEND_WORDS + count)
-        put(end, slot)
-        put_all(end, words(request.history.span), request.sent, count)
+        put_header(port, APPEND, APPEND_WORDS + count)
+        put(port, slot)
+        put_all(port, words(request.history.span), request.sent, count)
         request.sent += count
         if unsent(request):
-            publish(end)
+            publish(port)
     return True
 
 
 @kernel
-def _put_open(end: LaneEnd, request: Request, slot: int, is_patient: bool) -> None:
+def _put_open(port: Port, request: Request, slot: int, is_patient: bool) -> None:
     if request.is_suffix:
-        put_header(end, OPEN_SUFFIX, OPEN_SUFFIX_WORDS + request.namespace.length)
+        put_header(port, OPEN_SUFFIX, OPEN_SUFFIX_WORDS + request.namespace.length)
     else:
-        put_header(end, OPEN_NGRAM, OPEN_NGRAM_WORDS)
-    put(end, slot)
-    put(end, request.history.length)
+        put_header(port, OPEN_NGRAM, OPEN_NGRAM_WORDS)
+    put(port, slot)
+    put(port, request.history.length)
     if request.is_suffix:
-        put(end, request.prompt_len)
-        put(end, request.stored_len)
-        put(end, request.min_confidence)
-        put(end, int(request.has_prediction))
-        put(end, int(is_patient))
-        put_all(end, words(request.namespace.span), 0, request.namespace.length)
+        put(port, request.prompt_len)
+        put(port, request.stored_len)
+        put(port, request.min_confidence)
+        put(port, int(request.has_prediction))
+        put(port, int(is_patient))
+        put_all(port, words(request.namespace.span), 0, request.namespace.length)
     else:
-        put(end, request.lookup_min)
-        put(end, request.lookup_max)
-        put(end, request.latest)
+        put(port, request.lookup_min)
+        put(port, request.lookup_max)
+        put(port, request.latest)

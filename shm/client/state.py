@@ -7,7 +7,7 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.cpython import PyBuffer
 from ngramd.shm.native.structs import Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer, release
-from ngramd.shm.wire.lane import LaneEnd
+from ngramd.shm.wire.lane import Port
 
 NO_ROW: Final = -1
 
@@ -61,7 +61,7 @@ class Row(Struct):
 
 @struct
 class Lane(Struct):
-    end: LaneEnd
+    port: Port
     epoch: int  # 0 until the lane is first used.
     is_open: bool  # The worker has agreed to the epoch.
     is_stuck: bool  # Nothing has moved for so long that it should start over.
@@ -79,7 +79,7 @@ class Lane(Struct):
 @struct
 class ClientState(Struct):
     phase: int
-    block: int  # The address of our ClientBlock.
+    block: int  # The address of our Seat.
     workers: int
     slots_used: int  # No slot from here on was ever taken.
     wait_ns_max: int  # For one step.

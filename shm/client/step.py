@@ -21,7 +21,7 @@ from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu
 from ngramd.shm.wire.lane import room
-from ngramd.shm.wire.layout import ClientBlock
+from ngramd.shm.wire.layout import Seat
 
 SPIN_NS: Final = 200_000  # Longer than a sleeping worker takes to wake.
 GIL_HOLD_NS_MAX: Final = 1_000_000
@@ -33,7 +33,7 @@ def begin_step(state: ClientState) -> None:
     state.began_ns = 0
     state.rows_missed = 0
     state.rows_awaited = state.batch
-    state.cpu = note_cpu(struct_at(ClientBlock, state.block).doorbell)
+    state.cpu = note_cpu(struct_at(Seat, state.block).doorbell)
     _link_rows(state)
     # A worker on our own core goes last: it may take the core before the others have their rows.
     deferred = 0
@@ -52,7 +52,7 @@ def begin_step(state: ClientState) -> None:
 @kernel
 def await_drafts(state: ClientState) -> bool:
     """Spin until the step is over, or return False for the caller to sleep `state.nap_ns`."""
-    doorbell = struct_at(ClientBlock, state.block).doorbell
+    doorbell = struct_at(Seat, state.block).doorbell
     if state.nap_ns:
         end_nap(doorbell)
         state.cpu = note_cpu(doorbell)
@@ -151,18 +151,18 @@ def _clear_drafts(state: ClientState) -> None:
 def _advance_lane(state: ClientState, worker: int) -> bool:
     """Receive and send what can be, and return whether anything moved."""
     lane = state.lanes[worker]
-    end = lane.end
-    before = end.read + end.written
+    port = lane.port
+    before = port.read + port.written
     if not sync_lane(state, lane):
         return False
-    if end.read < end.read_limit and not receive_drafts(state, worker):
+    if port.read < port.read_limit and not receive_drafts(state, worker):
         reset_lane(state, lane)
         return False
-    if lane.is_behind and lane.asks_in_flight == 0 and room(end) == end.outgoing.size:
+    if lane.is_behind and lane.asks_in_flight == 0 and room(port) == port.outgoing.size:
         lane.is_behind = False
     if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
         send_asks(state, lane)
-    return end.read + end.written != before
+    return port.read + port.written != before
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Linux's numbers that some builds of Python have no name for, such as conda-forge's."""
+"""Linux's numbers that Python has no name for."""
 
 import platform
 from typing import Final
@@ -8,12 +8,6 @@ SYS_FUTEX: Final = 98 if platform.machine() == "aarch64" else 202
 FUTEX_WAIT: Final = 0
 FUTEX_WAKE: Final = 1
 
-F_OFD_GETLK: Final = 36
-F_OFD_SETLK: Final = 37
-F_OFD_SETLKW: Final = 38
-
-MADV_HUGEPAGE: Final = 14
-MADV_DONTDUMP: Final = 16
 MADV_POPULATE_WRITE: Final = 23  # Since Linux 5.14.
 
 PR_SET_PDEATHSIG: Final = 1

@@ -35,11 +35,11 @@ def grown_size(length: int) -> int:
 @kernel
 def _grow(buffer: TokenBuffer, length: int) -> bool:
     size = grown_size(length)
-    block = buffer.span.address - _GUARD_BYTES if buffer.span.address else 0
-    block = realloc(block, size * WORD_BYTES + 2 * _GUARD_BYTES)
-    if block == 0:
+    allocation = buffer.span.address - _GUARD_BYTES if buffer.span.address else 0
+    allocation = realloc(allocation, size * WORD_BYTES + 2 * _GUARD_BYTES)
+    if allocation == 0:
         return False
-    buffer.span.address = block + _GUARD_BYTES
+    buffer.span.address = allocation + _GUARD_BYTES
     buffer.span.size = size
     return True
 

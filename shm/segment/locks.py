@@ -6,8 +6,6 @@ import struct
 import weakref
 from typing import Final
 
-from ngramd.shm.native.linux import F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW
-
 _FLOCK: Final = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 _instances: "weakref.WeakSet[ByteLocks]" = weakref.WeakSet()
@@ -28,19 +26,19 @@ class ByteLocks:
 
     def try_lock(self, byte: int) -> bool:
         try:
-            fcntl.fcntl(self._fd, F_OFD_SETLK, _flock(fcntl.F_WRLCK, byte))
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _flock(fcntl.F_WRLCK, byte))
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def await_lock(self, byte: int) -> None:
-        fcntl.fcntl(self._fd, F_OFD_SETLKW, _flock(fcntl.F_WRLCK, byte))
+        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLKW, _flock(fcntl.F_WRLCK, byte))
 
     def unlock(self, byte: int) -> None:
-        fcntl.fcntl(self._fd, F_OFD_SETLK, _flock(fcntl.F_UNLCK, byte))
+        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _flock(fcntl.F_UNLCK, byte))
 
     def is_held_elsewhere(self, byte: int) -> bool:
-        found = fcntl.fcntl(self._fd, F_OFD_GETLK, _flock(fcntl.F_WRLCK, byte))
+        found = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _flock(fcntl.F_WRLCK, byte))
         return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
     def fileno(self) -> int:

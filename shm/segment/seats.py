@@ -1,4 +1,4 @@
-"""A seat is one client's share of a segment: a lock byte, a block and a lane to each worker."""
+"""A seat is one client's share of a segment: a lock byte, counters, and a lane to each worker."""
 
 import os
 
@@ -9,30 +9,30 @@ from ngramd.shm.wire.layout import FIRST_CLIENT_LOCK_BYTE, lane_number
 
 
 def take_seat(segment: Segment) -> int:
-    for seat in range(CLIENTS_MAX):
-        if segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + seat):
-            block = segment.control.clients[seat]
-            block.traffic_before = block.traffic
-            block.pid = os.getpid()
-            return seat
+    for number in range(CLIENTS_MAX):
+        if segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + number):
+            seat = segment.control.clients[number]
+            seat.traffic_before = seat.traffic
+            seat.pid = os.getpid()
+            return number
     raise DaemonError(f"daemon {segment.name!r} already has {CLIENTS_MAX} clients, its limit")
 
 
-def vacate_seat(segment: Segment, seat: int) -> None:
+def vacate_seat(segment: Segment, number: int) -> None:
     """Close the seat's lanes, so that the workers free its requests. Its holder calls."""
     for worker in range(segment.workers):
-        side = segment.control.lanes[lane_number(worker, seat)].client
+        side = segment.control.lanes[lane_number(worker, number)].client
         side.epoch = -abs(side.epoch)  # A plain store will do: nothing is published with it.
-    segment.control.clients[seat].pid = 0
-    segment.locks.unlock(FIRST_CLIENT_LOCK_BYTE + seat)
+    segment.control.clients[number].pid = 0
+    segment.locks.unlock(FIRST_CLIENT_LOCK_BYTE + number)
 
 
 def vacate_abandoned_seats(segment: Segment) -> list[int]:
     """Vacate the seats of clients that died, and return the pids that they had."""
     pids = []
-    for seat, block in enumerate(segment.control.clients):
-        if block.pid and segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + seat):
-            if block.pid:  # It may have left in good order meanwhile.
-                pids.append(block.pid)
-            vacate_seat(segment, seat)
+    for number, seat in enumerate(segment.control.clients):
+        if seat.pid and segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + number):
+            if seat.pid:  # It may have left in good order meanwhile.
+                pids.append(seat.pid)
+            vacate_seat(segment, number)
     return pids

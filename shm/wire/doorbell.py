@@ -8,13 +8,13 @@ from ngramd.shm.native.atomics import full_fence, increment, load_acquire, store
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import futex_wait, futex_wake, sched_getcpu
 from ngramd.shm.native.memory import address_of
-from ngramd.shm.wire.layout import RINGS_OFFSET, Doorbell
+from ngramd.shm.wire.layout import WAKEUPS_OFFSET, Doorbell
 
 
 @kernel
 def announce_nap(doorbell: Doorbell) -> int:
     """Return the ticket for `sleep`. Only the doorbell's owner may call."""
-    ticket: int = load_acquire(doorbell, "rings")
+    ticket: int = load_acquire(doorbell, "wakeups")
     store_release(doorbell, "nap", (doorbell.nap + 2) | 1)
     full_fence()  # Paired with the fence in `wake`.
     return ticket
@@ -22,8 +22,8 @@ def announce_nap(doorbell: Doorbell) -> int:
 
 @kernel
 def sleep(doorbell: Doorbell, ticket: int, timeout_ns: int) -> None:
-    """Returns at once if anyone has rung since the ticket was taken."""
-    futex_wait(address_of(doorbell) + RINGS_OFFSET, ticket, timeout_ns)
+    """Returns at once if anyone has woken us since the ticket was taken."""
+    futex_wait(address_of(doorbell) + WAKEUPS_OFFSET, ticket, timeout_ns)
 
 
 @kernel
@@ -32,16 +32,16 @@ def end_nap(doorbell: Doorbell) -> None:
 
 
 @kernel
-def wake(doorbell: Doorbell, nap_rung: int) -> int:
-    """Wake the owner if it sleeps, and return the `nap_rung` for the next call.
+def wake(doorbell: Doorbell, nap_woken: int) -> int:
+    """Wake the owner if it sleeps, and return the `nap_woken` for the next call.
 
     An owner takes a while to come round, and one system call for each nap is enough.
     """
     full_fence()  # Paired with the fence in `announce_nap`.
     nap: int = load_acquire(doorbell, "nap")
-    if nap & 1 and nap != nap_rung:
-        increment(doorbell, "rings")
-        futex_wake(address_of(doorbell) + RINGS_OFFSET)
+    if nap & 1 and nap != nap_woken:
+        increment(doorbell, "wakeups")
+        futex_wake(address_of(doorbell) + WAKEUPS_OFFSET)
     return nap
 
 

@@ -1,4 +1,4 @@
-"""One party's end of a lane: it fills one ring of int32 words and drains the other.
+"""A port is one party's hold on a lane: it fills one ring of int32 words and drains the other.
 
 Positions only grow, and are masked on each access, so nothing that the peer writes can lead
 outside a ring. Writes and reads stay private until `publish`.
@@ -22,13 +22,13 @@ _MEMMOVE_WORDS_MIN: Final = 32  # Below this a plain loop is quicker than the ca
 
 
 @struct
-class LaneEnd(Struct):
+class Port(Struct):
     """Private to its party."""
 
     own_side: int  # The address of a LaneSide.
     peer_side: int  # Likewise.
     peer_doorbell: int  # The address of a Doorbell.
-    peer_nap_rung: int
+    peer_nap_woken: int
     outgoing: Span
     incoming: Span
     written: int
@@ -37,14 +37,14 @@ class LaneEnd(Struct):
     read_limit: int  # The peer's tail when we last looked.
 
 
-def locate_lane_end(segment: Segment, worker: int, client: int, *, as_worker: bool) -> LaneEnd:
+def locate_port(segment: Segment, worker: int, client: int, *, as_worker: bool) -> Port:
     number = lane_number(worker, client)
     control, geometry = segment.control, segment.geometry
     header = control.lanes[number]
     tokens = Span(segment.address + geometry.token_ring_offset(number), geometry.token_ring_words)
     drafts = Span(segment.address + geometry.draft_ring_offset(number), geometry.draft_ring_words)
     peer = control.clients[client] if as_worker else control.workers[worker]
-    return LaneEnd(
+    return Port(
         own_side=ctypes.addressof(header.worker if as_worker else header.client),
         peer_side=ctypes.addressof(header.client if as_worker else header.worker),
         peer_doorbell=ctypes.addressof(peer.doorbell),
@@ -54,111 +54,111 @@ def locate_lane_end(segment: Segment, worker: int, client: int, *, as_worker: bo
 
 
 @kernel
-def announce_epoch(end: LaneEnd, epoch: int) -> None:
+def announce_epoch(port: Port, epoch: int) -> None:
     """Start over with empty rings, and say under which epoch."""
-    end.written = end.read = end.read_limit = 0
-    end.write_limit = end.outgoing.size
-    side = struct_at(LaneSide, end.own_side)
+    port.written = port.read = port.read_limit = 0
+    port.write_limit = port.outgoing.size
+    side = struct_at(LaneSide, port.own_side)
     store_release(side, "tail", 0)
     store_release(side, "head", 0)
     # Release, paired with `peer_epoch`: whoever sees the epoch sees the cleared positions.
     store_release(side, "epoch", epoch)
-    wake_peer(end)
+    wake_peer(port)
 
 
 @kernel
-def own_epoch(end: LaneEnd) -> int:
-    return int(load_acquire(struct_at(LaneSide, end.own_side), "epoch"))
+def own_epoch(port: Port) -> int:
+    return int(load_acquire(struct_at(LaneSide, port.own_side), "epoch"))
 
 
 @kernel
-def peer_epoch(end: LaneEnd) -> int:
-    return int(load_acquire(struct_at(LaneSide, end.peer_side), "epoch"))
+def peer_epoch(port: Port) -> int:
+    return int(load_acquire(struct_at(LaneSide, port.peer_side), "epoch"))
 
 
 @kernel
-def peer_cpu(end: LaneEnd) -> int:
-    return int(load_acquire(struct_at(Doorbell, end.peer_doorbell), "cpu"))
+def peer_cpu(port: Port) -> int:
+    return int(load_acquire(struct_at(Doorbell, port.peer_doorbell), "cpu"))
 
 
 @kernel
-def poll(end: LaneEnd) -> bool:
+def poll(port: Port) -> bool:
     """Learn how far the peer has written and read. False if what it says is impossible."""
-    side = struct_at(LaneSide, end.peer_side)
+    side = struct_at(LaneSide, port.peer_side)
     # Acquires, paired with the releases in `publish`: no record is seen half written, and no
     # word is written over before it has been read.
     tail = load_acquire(side, "tail")
     head = load_acquire(side, "head")
-    if not end.read <= tail <= end.read + end.incoming.size:
+    if not port.read <= tail <= port.read + port.incoming.size:
         return False
-    if not end.written - end.outgoing.size <= head <= end.written:
+    if not port.written - port.outgoing.size <= head <= port.written:
         return False
-    end.read_limit = tail
-    end.write_limit = head + end.outgoing.size
+    port.read_limit = tail
+    port.write_limit = head + port.outgoing.size
     return True
 
 
 @kernel
-def room(end: LaneEnd) -> int:
+def room(port: Port) -> int:
     """How many words may be written, as of the last `poll`."""
-    return end.write_limit - end.written
+    return port.write_limit - port.written
 
 
 @kernel
-def publish(end: LaneEnd) -> None:
+def publish(port: Port) -> None:
     """Show the peer what was written and what was read. Call between records, then wake it."""
-    side = struct_at(LaneSide, end.own_side)
+    side = struct_at(LaneSide, port.own_side)
     # Releases, paired with `poll`. Head goes first: who sees a record sees the room for its reply.
-    store_release(side, "head", end.read)
-    store_release(side, "tail", end.written)
+    store_release(side, "head", port.read)
+    store_release(side, "tail", port.written)
 
 
 @kernel
-def put_off(end: LaneEnd, words_read: int) -> None:
+def put_off(port: Port, words_read: int) -> None:
     """Go back to the start of a record, and read no further until the next `poll`."""
-    end.read = end.read_limit = end.read - words_read
-    side = struct_at(LaneSide, end.own_side)
+    port.read = port.read_limit = port.read - words_read
+    side = struct_at(LaneSide, port.own_side)
     store_release(side, "delays", side.delays + 1)
 
 
 @kernel
-def wake_peer(end: LaneEnd) -> None:
-    end.peer_nap_rung = wake(struct_at(Doorbell, end.peer_doorbell), end.peer_nap_rung)
+def wake_peer(port: Port) -> None:
+    port.peer_nap_woken = wake(struct_at(Doorbell, port.peer_doorbell), port.peer_nap_woken)
 
 
 @kernel
-def put(end: LaneEnd, word: int) -> None:
-    words(end.outgoing)[end.written & (end.outgoing.size - 1)] = word
-    end.written += 1
+def put(port: Port, word: int) -> None:
+    words(port.outgoing)[port.written & (port.outgoing.size - 1)] = word
+    port.written += 1
 
 
 @kernel
-def take(end: LaneEnd) -> int:
-    word = words(end.incoming)[end.read & (end.incoming.size - 1)]
-    end.read += 1
+def take(port: Port) -> int:
+    word = words(port.incoming)[port.read & (port.incoming.size - 1)]
+    port.read += 1
     return int(np.int64(word))
 
 
 @kernel
-def put_all(end: LaneEnd, source: Int32Array, start: int, count: int) -> None:
-    ring = words(end.outgoing)
-    offset = end.written & (len(ring) - 1)
+def put_all(port: Port, source: Int32Array, start: int, count: int) -> None:
+    ring = words(port.outgoing)
+    offset = port.written & (len(ring) - 1)
     before_wrap = min(count, len(ring) - offset)
     _copy(source, start, ring, offset, before_wrap)
     if before_wrap < count:
         _copy(source, start + before_wrap, ring, 0, count - before_wrap)
-    end.written += count
+    port.written += count
 
 
 @kernel
-def take_all(end: LaneEnd, target: Int32Array, start: int, count: int) -> None:
-    ring = words(end.incoming)
-    offset = end.read & (len(ring) - 1)
+def take_all(port: Port, target: Int32Array, start: int, count: int) -> None:
+    ring = words(port.incoming)
+    offset = port.read & (len(ring) - 1)
     before_wrap = min(count, len(ring) - offset)
     _copy(ring, offset, target, start, before_wrap)
     if before_wrap < count:
         _copy(ring, 0, target, start + before_wrap, count - before_wrap)
-    end.read += count
+    port.read += count
 
 
 @kernel

@@ -12,7 +12,7 @@ from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.wire.latency import BUCKETS
 
 MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
-WIRE_VERSION: Final = 1
+WIRE_VERSION: Final = 2
 
 SEGMENT_BYTES_MAX: Final = 16 << 20
 TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.
@@ -49,11 +49,11 @@ class Doorbell(Struct):
     nap: int  # The sleeper writes: odd while it sleeps, and new for each sleep.
     cpu: int  # The sleeper writes: where it last ran.
     _pad0: Annotated[list[int], 14]
-    rings: int  # The futex word. Wakers add to it atomically.
+    wakeups: int  # The futex word. Wakers add to it atomically.
     _pad1: Annotated[list[int], 15]
 
 
-RINGS_OFFSET: Final[int] = Doorbell.rings.offset  # type: ignore[attr-defined]
+WAKEUPS_OFFSET: Final[int] = Doorbell.wakeups.offset  # type: ignore[attr-defined]
 
 
 @struct
@@ -72,7 +72,9 @@ class WorkerCounters(Struct):
 
 
 @struct
-class WorkerBlock(Struct):
+class Station(Struct):
+    """A worker's place in the segment."""
+
     doorbell: Doorbell
     counters: WorkerCounters
     has_requests: int  # The worker writes, and rarely: other workers read it at every step.
@@ -95,7 +97,7 @@ class TrafficCounters(Struct):
 
 
 @struct
-class ClientBlock(Struct):
+class Seat(Struct):
     """Whoever holds this seat's lock byte writes, here and in its side of its lanes.
 
     The counts go on from one client to the next, so that the daemon's totals never fall.
@@ -145,8 +147,8 @@ class Mailbox(Struct):
 @struct
 class Control(Struct):
     header: Header
-    workers: Annotated[list[WorkerBlock], WORKERS_MAX]
-    clients: Annotated[list[ClientBlock], CLIENTS_MAX]
+    workers: Annotated[list[Station], WORKERS_MAX]
+    clients: Annotated[list[Seat], CLIENTS_MAX]
     lanes: Annotated[list[LaneHeader], WORKERS_MAX * CLIENTS_MAX]
     mailbox: Mailbox
 

@@ -18,7 +18,7 @@ Every record starts with a header (its kind, and its size in words, header inclu
 from typing import Final
 
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.wire.lane import LaneEnd, put, take
+from ngramd.shm.wire.lane import Port, put, take
 
 MALFORMED: Final = 0
 OPEN_NGRAM: Final = 1
@@ -58,15 +58,15 @@ def scored_draft_len(size: int) -> int:
 
 
 @kernel
-def put_header(end: LaneEnd, kind: int, size: int) -> None:
-    put(end, size << _KIND_BITS | kind)
+def put_header(port: Port, kind: int, size: int) -> None:
+    put(port, size << _KIND_BITS | kind)
 
 
 @kernel
-def take_header(end: LaneEnd) -> tuple[int, int]:
+def take_header(port: Port) -> tuple[int, int]:
     """Return a record's kind and size. The kind is MALFORMED unless all of it was published."""
-    available = end.read_limit - end.read
-    header = take(end)
+    available = port.read_limit - port.read
+    header = take(port)
     size = header >> _KIND_BITS
     kind = header & ((1 << _KIND_BITS) - 1)
     return (kind if 2 <= size <= available else MALFORMED), size

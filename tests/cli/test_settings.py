@@ -129,18 +129,18 @@ def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(
 
 def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name):
     start_daemon(1, busy_poll=True)
-    block = Segment.attach(name).control.workers[0]
+    station = Segment.attach(name).control.workers[0]
     with Client.connect(name, None) as client:
         request = client.open([1, 2, 3])
         client.propose([request], [[]], 1)
 
         def goes_round_with_no_nap():
             client.propose([request], [[]], 1)
-            naps, beats = block.doorbell.nap, block.counters.heartbeat
+            naps, beats = station.doorbell.nap, station.counters.heartbeat
             time.sleep(0.05)
-            return block.doorbell.nap == naps and block.counters.heartbeat > beats + 20
+            return station.doorbell.nap == naps and station.counters.heartbeat > beats + 20
 
         if len(os.sched_getaffinity(0)) > 1:  # Or it must sleep, to let its client run.
             wait_until(goes_round_with_no_nap)
         client.finish(request)
-        wait_until(lambda: block.doorbell.nap & 1)
+        wait_until(lambda: station.doorbell.nap & 1)

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from ngramd.integration.namespaces import scope_suffix
+from ngramd.integration.namespaces import scope_of
 from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.integration.replay.traces import Log
 from ngramd.integration.vllm.flags import engine_arguments
@@ -112,15 +112,15 @@ def test_the_chat_template_and_the_namespace_scope_are_those_of_vllms_tokenizer(
     program = """
 import json, sys
 from transformers import AutoTokenizer
-from ngramd.integration.namespaces import scope_suffix
+from ngramd.integration.namespaces import scope_of
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 messages = json.loads(sys.argv[2])
 chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-print(json.dumps([chat["input_ids"], scope_suffix(tokenizer.get_vocab())]))
+print(json.dumps([chat["input_ids"], scope_of(tokenizer.get_vocab())]))
 """
     command = [rig.PROGRAMS / "python", "-c", program, CHAT_MODEL, json.dumps(sent)]
     theirs = json.loads(run(*command, env=rig.environment("0.32.0")).stdout)
     (tmp_path / "log").write_text(json.dumps({"messages": sent, "response": "c"}))
     log = Log([tmp_path / "log"], Tokenizer(CHAT_MODEL), use_chat_template=True)
     (request,) = log
-    assert [request.prompt.tolist(), scope_suffix(log.tokenizer.vocabulary())] == theirs
+    assert [request.prompt.tolist(), scope_of(log.tokenizer.vocabulary())] == theirs

@@ -59,7 +59,9 @@ def describe_tokens(
         for source in range(sources.count):
             table = sources.tables[source]
             _, total, _, latest = summarize(table, bucket_address(table, context), context)
-            recency = max(float32(0), float32(2) - magnitude(table.end - latest) / float32(2))
+            recency = max(
+                float32(0), float32(2) - magnitude(table.position_limit - latest) / float32(2)
+            )
             evidence.sources[source].frequency = magnitude(total)
             evidence.sources[source].recency = recency if total else float32(0)
 
@@ -80,5 +82,7 @@ def _check_hint(
     evidence = candidate.evidence.sources[source]
     evidence.match_len = magnitude(matched)
     evidence.near_agreement = magnitude(near)
-    evidence.age = magnitude(min(sources.tables[source].end - hint.position, _AGE_MAX)) / float32(4)
+    evidence.age = magnitude(
+        min(sources.tables[source].position_limit - hint.position, _AGE_MAX)
+    ) / float32(4)
     return True

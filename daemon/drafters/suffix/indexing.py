@@ -69,7 +69,7 @@ def extend_table(index: HistoryIndex, tally: Tally, tokens: Int32Array, length: 
     start, count = index.length, min(length - index.length, SLICE_LEN)
     for offset in range(count):
         tally.positions[offset] = start + offset
-    table.end = start + count
+    table.position_limit = start + count
     count_slice(table, tally, tokens, start, count, start)
     index.length += count
 
@@ -79,7 +79,7 @@ def aim_at_corpus(table: Table, corpus: CorpusView, namespace: Namespace) -> Non
     refresh(corpus)
     table.buckets = corpus.buckets
     table.bucket_count = corpus.bucket_count
-    table.end = corpus.end << BLOCK_SHIFT
+    table.position_limit = corpus.block_limit << BLOCK_SHIFT
     table.lifetime = corpus.block_count << BLOCK_SHIFT
     salt_table(table, namespace.words[0] << 32 | namespace.words[1] & LOW_32_BITS)
 

@@ -8,7 +8,7 @@ import pytest
 
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.wire.doorbell import announce_nap, wake
-from ngramd.shm.wire.lane import LaneEnd, poll, publish
+from ngramd.shm.wire.lane import Port, poll, publish
 from ngramd.shm.wire.layout import Doorbell
 
 TRIPLE = "aarch64-unknown-linux-gnu"
@@ -29,8 +29,8 @@ def aarch64_barriers(function):
 @pytest.mark.parametrize(
     ("function", "barriers"),
     [
-        (lambda address: poll(struct_at(LaneEnd, address)), ["ldar", "ldar"]),
-        (lambda address: publish(struct_at(LaneEnd, address)), ["stlr", "stlr"]),
+        (lambda address: poll(struct_at(Port, address)), ["ldar", "ldar"]),
+        (lambda address: publish(struct_at(Port, address)), ["stlr", "stlr"]),
         (lambda address: announce_nap(struct_at(Doorbell, address)), ["ldar", "stlr", "dmb ish"]),
         (
             lambda address: wake(struct_at(Doorbell, address), 0),

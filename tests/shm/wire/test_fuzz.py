@@ -20,7 +20,7 @@ from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.wire.lane import locate_lane_end
+from ngramd.shm.wire.lane import locate_port
 from ngramd.shm.wire.records import (
     APPEND,
     ASK,
@@ -43,7 +43,7 @@ class Forger:
         self.rng = rng
         header = segment.control.lanes[0]
         self.own, self.peer = (header.client, header.worker)[:: -1 if as_worker else 1]
-        span = locate_lane_end(segment, 0, 0, as_worker=as_worker).outgoing
+        span = locate_port(segment, 0, 0, as_worker=as_worker).outgoing
         self.ring = np.frombuffer(
             segment.memory, np.int32, span.size, span.address - segment.address
         )
@@ -79,7 +79,7 @@ def serve_once(address):
 
 
 def read_past_the_ring(address):
-    ring = words(struct_at(WorkerState, address).lanes[0].end.incoming)
+    ring = words(struct_at(WorkerState, address).lanes[0].port.incoming)
     return ring[len(ring)]
 
 

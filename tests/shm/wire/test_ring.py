@@ -12,8 +12,8 @@ from ngramd.shm.native.memory import struct_at
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, sleep
 from ngramd.shm.wire.lane import (
-    LaneEnd,
-    locate_lane_end,
+    Port,
+    locate_port,
     poll,
     publish,
     put_all,
@@ -40,13 +40,13 @@ def fill(payload, number):
 
 
 @numba.njit
-def await_peer(end, doorbell, words_free, words_waiting):
-    publish(end)
-    wake_peer(end)
+def await_peer(port, doorbell, words_free, words_waiting):
+    publish(port)
+    wake_peer(port)
     for attempt in range(10**9):
         ticket = announce_nap(doorbell)
-        assert poll(end)
-        is_ready = room(end) >= words_free and end.read_limit - end.read >= words_waiting
+        assert poll(port)
+        is_ready = room(port) >= words_free and port.read_limit - port.read >= words_waiting
         if not is_ready and attempt > 200:
             sleep(doorbell, ticket, NAP_NS)
         end_nap(doorbell)
@@ -55,31 +55,31 @@ def await_peer(end, doorbell, words_free, words_waiting):
 
 
 @numba.njit
-def produce(end_address, doorbell_address):
-    end, doorbell = struct_at(LaneEnd, end_address), struct_at(Doorbell, doorbell_address)
+def produce(port_address, doorbell_address):
+    port, doorbell = struct_at(Port, port_address), struct_at(Doorbell, doorbell_address)
     payload = np.zeros(PAYLOAD_WORDS_MAX, np.int32)
     for number in range(RECORDS):
         count = fill(payload, number)
-        if room(end) <= count:
-            await_peer(end, doorbell, count + 1, 0)
-        put_header(end, APPEND, count + 1)
-        put_all(end, payload, 0, count)
-        publish(end)
-    wake_peer(end)
+        if room(port) <= count:
+            await_peer(port, doorbell, count + 1, 0)
+        put_header(port, APPEND, count + 1)
+        put_all(port, payload, 0, count)
+        publish(port)
+    wake_peer(port)
 
 
 @numba.njit
-def consume(end_address, doorbell_address):
+def consume(port_address, doorbell_address):
     """Return how many records came whole and in order."""
-    end, doorbell = struct_at(LaneEnd, end_address), struct_at(Doorbell, doorbell_address)
+    port, doorbell = struct_at(Port, port_address), struct_at(Doorbell, doorbell_address)
     expected, found = np.zeros((2, PAYLOAD_WORDS_MAX), np.int32)
     for number in range(RECORDS):
-        if end.read == end.read_limit:
-            await_peer(end, doorbell, 0, 1)
+        if port.read == port.read_limit:
+            await_peer(port, doorbell, 0, 1)
         count = fill(expected, number)
-        if take_header(end) != (APPEND, count + 1):
+        if take_header(port) != (APPEND, count + 1):
             return number
-        take_all(end, found, 0, count)
+        take_all(port, found, 0, count)
         for index in range(count):
             if found[index] != expected[index]:
                 return number
@@ -90,14 +90,14 @@ def main(name):
     segment = Segment.create(name, WORKERS_MAX)
     segment.unlink()
     is_consumer = (producer := os.fork()) != 0
-    end = locate_lane_end(segment, 0, 0, as_worker=is_consumer)
+    port = locate_port(segment, 0, 0, as_worker=is_consumer)
     block = (segment.control.workers if is_consumer else segment.control.clients)[0]
-    addresses = ctypes.addressof(end), ctypes.addressof(block.doorbell)
+    addresses = ctypes.addressof(port), ctypes.addressof(block.doorbell)
     if not is_consumer:
         produce(*addresses)
         os._exit(0)
     try:
-        print(consume(*addresses), end.read // end.incoming.size, end.read_limit - end.read)
+        print(consume(*addresses), port.read // port.incoming.size, port.read_limit - port.read)
     finally:
         os.kill(producer, 9)
         os.wait()

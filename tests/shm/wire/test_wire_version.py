@@ -7,7 +7,7 @@ from ngramd.shm import limits
 from ngramd.shm.wire import layout, records
 
 # Never change an entry: raise WIRE_VERSION, and add one.
-DIGESTS = {1: "2f54deef7e27b630"}
+DIGESTS = {1: "2f54deef7e27b630", 2: "22c8aa2f124d5b44"}
 
 
 def describe(kind):
