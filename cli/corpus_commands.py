@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
+from ngramd.cli.output import format_namespaces, note, progress_bar
 from ngramd.cli.parameters import json_option, name_option, parse_namespace, parsed_by
-from ngramd.cli.reports import format_namespaces
-from ngramd.cli.terminal import note, progress_bar
 from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces

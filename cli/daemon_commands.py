@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import click
 
+from ngramd.cli.output import format_status, note
 from ngramd.cli.parameters import (
     WORKERS,
     json_option,
@@ -18,8 +19,6 @@ from ngramd.cli.parameters import (
     parse_size,
     parsed_by,
 )
-from ngramd.cli.reports import format_status
-from ngramd.cli.terminal import note
 from ngramd.daemon.supervisor.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.daemon.supervisor.systemd import notify_ready
 from ngramd.shm.admin.config import (

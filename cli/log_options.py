@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 import click
 
+from ngramd.cli.output import note, progress_bar
 from ngramd.cli.parameters import parse_namespace, parsed_by
-from ngramd.cli.terminal import note, progress_bar
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.errors import BadRecordError, ReplayError
 from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer

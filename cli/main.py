@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import click
 
-from ngramd.cli.terminal import printable
+from ngramd.cli.output import printable
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.shm import DaemonError
 

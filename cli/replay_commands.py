@@ -10,14 +10,8 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 from click.core import ParameterSource
 
-from ngramd.cli.comparison import (
-    check_report_path,
-    compare_drafters,
-    concurrency_option,
-    no_corpus_option,
-    report_option,
-)
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
+from ngramd.cli.output import format_figures, note
 from ngramd.cli.parameters import (
     DEFAULT_K,
     LOOKUP_LEN,
@@ -27,9 +21,15 @@ from ngramd.cli.parameters import (
     parse_name,
     parsed_by,
 )
-from ngramd.cli.replaying import private_daemon, replay_with_progress
-from ngramd.cli.reports import format_figures
-from ngramd.cli.terminal import note
+from ngramd.cli.replaying import (
+    check_report_path,
+    compare_drafters,
+    concurrency_option,
+    no_corpus_option,
+    private_daemon,
+    replay_with_progress,
+    report_option,
+)
 from ngramd.integration.replay.errors import missing_extra
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions

@@ -1,16 +1,36 @@
-"""Run a replay for a command: the daemon that it uses, and its progress."""
+"""What `replay` and `tune` share: their daemon, their progress, and comparing drafters."""
 
 import contextlib
+import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
 
-from ngramd.cli.terminal import note, progress_bar
+import click
+
+from ngramd.cli.output import note, progress_bar
+from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.limits import REQUESTS_MAX
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.figures import Outcome
     from ngramd.integration.replay.settings import ReplaySettings
     from ngramd.integration.replay.spool import Spool
+    from ngramd.integration.replay.traces import Log
+    from ngramd.integration.replay.tune.survey import Survey
+report_option: Final = click.option(
+    "--report",
+    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    metavar="FILE.html",
+    help="Also write a page of charts. It quotes a few responses.",
+)
+concurrency_option: Final = click.option(
+    "--concurrency", type=click.IntRange(1, REQUESTS_MAX), default=1, help="Requests in a batch."
+)
+no_corpus_option: Final = click.option(
+    "--no-corpus", is_flag=True, help="Draft from each request's own history alone."
+)
 
 
 @contextlib.contextmanager
@@ -48,3 +68,45 @@ def replay_with_progress(
 
         with Client.connect(daemon_name, deadline_ms=None) as client:
             return engine.replay(client, requests, settings, bar.update)
+
+
+def check_report_path(report: Path | None, log: "Log") -> None:
+    """Before the work, not after it."""
+    if report is None:
+        return
+    if not report.exists() and not os.access(report.parent / ".", os.W_OK | os.X_OK):
+        fault = "its folder does not exist, or is not writable"
+    elif report.exists() and any(path.exists() and report.samefile(path) for path in log.paths):
+        fault = "it is the log itself"
+    elif report.is_file() and report.stat().st_size and report.suffix not in (".html", ".htm"):
+        fault = "it exists and is not an .html file"  # As after `--report *.jsonl`.
+    else:
+        return
+    raise click.BadParameter(f"cannot write {str(report)!a}: {fault}", param_hint="--report")
+
+
+def compare_drafters(
+    daemon_name: str,
+    requests: "Spool",
+    generations: list[Generation],
+    *,
+    k_max: int,
+    concurrency: int,
+    with_corpus: bool,
+) -> list["Survey"]:
+    """The daemon must be a private one: its corpus starts empty, and is not cleared."""
+    from ngramd.integration.replay.tune.drafters import drafters_for
+    from ngramd.integration.replay.tune.survey import run_survey
+    from ngramd.shm import Client
+
+    drafters = drafters_for(generations, with_corpus)
+    surveys = []
+    with Client.connect(daemon_name, deadline_ms=None) as client:
+        for number, drafter in enumerate(drafters, start=1):
+            label = f"[{number}/{len(drafters)}] {drafter.label}"
+            label += f" ({drafter.options.tie})" if drafter.is_vllms else ""
+            with progress_bar(label, requests.requests) as bar:
+                surveys.append(
+                    run_survey(client, requests, drafter, k_max, concurrency, bar.update)
+                )
+    return surveys

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Final
 
 import click
 
-from ngramd.cli.comparison import (
+from ngramd.cli.log_options import log_options, read_log
+from ngramd.cli.output import note
+from ngramd.cli.parameters import K, json_option, parsed_by
+from ngramd.cli.replaying import (
     check_report_path,
     compare_drafters,
     concurrency_option,
     no_corpus_option,
+    private_daemon,
+    replay_with_progress,
     report_option,
 )
-from ngramd.cli.log_options import log_options, read_log
-from ngramd.cli.parameters import K, json_option, parsed_by
-from ngramd.cli.replaying import private_daemon, replay_with_progress
-from ngramd.cli.terminal import note
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.integration.vllm.generations import (
     Generation,

@@ -9,12 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Final
 
-from ngramd.daemon.supervisor.children import Child, fork_child
+from ngramd.daemon.supervisor.children import Child, Worker, fork_child
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.host import default_memory_limit_bytes
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
-from ngramd.daemon.supervisor.workers import Worker
 from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits
 from ngramd.shm.admin.config import DaemonConfig

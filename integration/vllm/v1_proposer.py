@@ -1,19 +1,22 @@
 """The shim for vLLM's V1 model runner: `method="custom_class"`."""
 
+import threading
+import weakref
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ngramd.integration.tracker import Batch
 from ngramd.integration.transfers import HOST
 from ngramd.integration.vllm.core import ShimCore
-from ngramd.integration.vllm.frames import check_runner, find_runner
+from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.vllm.generations import METHOD, Generation, UnsupportedVllmError
 from ngramd.integration.vllm.options import parse_options
-from ngramd.integration.vllm.v1_rows import RowReader
 
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp")
+_PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
 
 
 class VllmProposer:
@@ -75,3 +78,93 @@ def _refuse_recurrent_state(model_config: Any) -> None:
             "with no draft (vLLM issue 39273), so ngramd will not draft for it. Upgrade to vLLM "
             "0.34 or later, or serve it without speculation."
         )
+
+
+class RowReader:
+    """Follows the runner's requests from row to row, from their first step to their end.
+
+    A request's key is the `id` of the runner's state for it: request ids can come again.
+    """
+
+    def __init__(self, runner: Any, core: ShimCore, has_dynamic_k: bool) -> None:
+        self.lock = threading.Lock()  # Hold it while using the core: requests end at any time.
+        self._runner = runner  # Not its `input_batch`, which it may replace.
+        self._core = core
+        self._has_dynamic_k = has_dynamic_k
+        self._prompt_lens: dict[int, int] = {}
+        self._ended: list[tuple[int, list[int]]] = []  # Keys, with their responses.
+        # These are of the last batch.
+        self._metadata: object = None
+        self._request_ids: list[str] = []
+        self._keys: list[int] = []
+        self._tokens: NDArray[np.int32]
+
+    def read_batch(
+        self, new_tokens: list[list[int]], lengths: NDArray[np.int32], tokens: NDArray[np.int32]
+    ) -> Batch:
+        self._tokens = tokens
+        if self._ended:
+            self._finish_ended()
+        batch = self._runner.input_batch
+        # vLLM makes its metadata anew whenever a request is added, moved or given a new prompt.
+        metadata = getattr(batch, "sampling_metadata", None)
+        if metadata is None or metadata is not self._metadata or batch.req_ids != self._request_ids:
+            self._keys = self._find_keys(batch.req_ids)
+            self._metadata, self._request_ids = metadata, list(batch.req_ids)
+        return Batch(
+            self._keys,
+            lengths[: len(new_tokens)].tolist(),
+            list(map(len, new_tokens)),
+            new_tokens,
+            find_scheduled_k() if self._has_dynamic_k else self._core.k_max,
+            self._read_history,
+        )
+
+    def _find_keys(self, request_ids: list[str]) -> list[int]:
+        requests, prompt_lens, keys = self._runner.requests, self._prompt_lens, []
+        for row, request_id in enumerate(request_ids):
+            state = requests[request_id]
+            keys.append(key := id(state))
+            if prompt_lens.get(key) != state.num_prompt_tokens:
+                self._adopt(row, state)
+        return keys
+
+    def _adopt(self, row: int, state: Any) -> None:
+        """Take on a new request, or one that streamed input has given a new prompt."""
+        key = id(state)
+        if key not in self._prompt_lens:
+            # The hook never says that a request is over, and an idle engine never calls it. But
+            # the runner drops its state then, and keeps it through a preemption.
+            weakref.finalize(state, self._note_end, key, state.output_token_ids).atexit = False
+        self._prompt_lens[key] = state.num_prompt_tokens
+        prompt = self._read_history(row, state.num_prompt_tokens)
+        self._core.open(key, prompt, state.sampling_params)
+
+    def _read_history(self, row: int, length: int) -> NDArray[np.int32]:
+        """Under a prompt of embeddings, the row still holds the tokens of its former request."""
+        state = self._runner.requests[self._runner.input_batch.req_ids[row]]
+        history = self._tokens[row, :length]
+        is_token = getattr(state, "prompt_is_token_ids", None)
+        if state.prompt_token_ids is not None and is_token is None:
+            return history
+        history = history.copy()
+        prompt = history[: state.num_prompt_tokens]
+        prompt[slice(None) if is_token is None else np.logical_not(is_token)] = _PLACEHOLDER
+        return history
+
+    def _note_end(self, key: int, response: list[int]) -> None:
+        """The garbage collector may call this from any thread, and inside a step."""
+        self._ended.append((key, response))
+        if self.lock.acquire(blocking=False):
+            try:
+                self._finish_ended()
+            finally:
+                self.lock.release()
+
+    def _finish_ended(self) -> None:
+        self._metadata = None
+        while self._ended:
+            key, response = self._ended.pop()
+            # vLLM calls no proposer while any request of the batch is near `max_model_len`.
+            self._core.complete(key, self._prompt_lens.pop(key), response)
+            self._core.finish(key)

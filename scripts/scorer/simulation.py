@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.drafters.suffix.candidates import NO_CANDIDATE, UNCHECKED, candidate_at
 from ngramd.daemon.drafters.suffix.drafter import begin_draft, choose_token, take_token
-from ngramd.daemon.drafters.suffix.evidence import EVIDENCE_LEN, SITUATION_LEN
 from ngramd.daemon.drafters.suffix.indexing import (
     drop_table,
     extend_table,
@@ -20,7 +19,7 @@ from ngramd.daemon.drafters.suffix.indexing import (
     replace_table,
 )
 from ngramd.daemon.drafters.suffix.requests import start_request, store_response
-from ngramd.daemon.drafters.suffix.scorer import load_weights
+from ngramd.daemon.drafters.suffix.scorer import EVIDENCE_LEN, SITUATION_LEN, load_weights
 from ngramd.daemon.drafters.suffix.state import SuffixRequest, Workspace
 from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import kernel

@@ -6,8 +6,7 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from ngramd.daemon.drafters.suffix.evidence import EVIDENCE_LEN, SITUATION_LEN
-from ngramd.daemon.drafters.suffix.scorer import HIDDEN_LEN
+from ngramd.daemon.drafters.suffix.scorer import EVIDENCE_LEN, HIDDEN_LEN, SITUATION_LEN
 from scripts.scorer.simulation import Examples
 
 _BATCH_CHOICES: Final = 512

@@ -8,6 +8,8 @@ a repeat. A look-up takes at most `len_max - len_min + 1` hops, whatever the tex
 
 For the latest occurrence, each new end takes over the entries on its path, and the ends that it
 displaces are filed under the n-grams at which they branch off.
+
+An n-gram's last `len_min` tokens, its root, have a rolling hash. The rest are hashed backwards.
 """
 
 from typing import Final
@@ -15,9 +17,8 @@ from typing import Final
 import numpy as np
 
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len
-from ngramd.daemon.drafters.ngram.hashing import extend_hash, hash_root, oldest_weight, roll_root
 from ngramd.shm.limits import HISTORY_LEN_MAX, LOOKUP_LEN_MAX
-from ngramd.shm.native.arithmetic import scale_hash
+from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply, scale_hash
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import Int32Array, Span, prefetch, word_address, words
@@ -230,3 +231,44 @@ def _home_cell(index: Index, gram_hash: int) -> int:
 @kernel
 def _tag_base(gram_hash: int) -> int:
     return gram_hash >> 22  # Just below the bits that choose the cell.
+
+
+@kernel
+def hash_root(tokens: Int32Array, end: int, root_len: int) -> int:
+    root_hash = 0
+    for position in range(end - root_len, end):
+        root_hash = _mix(root_hash, tokens, position)
+    return root_hash
+
+
+@kernel
+def oldest_weight(root_len: int) -> int:
+    """For `roll_root`: what a root's first token has been multiplied by."""
+    weight = 1
+    for _ in range(root_len):
+        weight = add_multiply(weight, 0, MULTIPLIER)
+    return weight
+
+
+@kernel
+def roll_root(root_hash: int, tokens: Int32Array, end: int, root_len: int, weight: int) -> int:
+    """From the hash of the root at `end` to that of the root at `end + 1`."""
+    minus_oldest = add_multiply(-_token_at(tokens, end - root_len), -1, weight)
+    return _mix(add_multiply(root_hash, minus_oldest, 1), tokens, end)
+
+
+@kernel
+def extend_hash(gram_hash: int, tokens: Int32Array, end: int, old_len: int, new_len: int) -> int:
+    for distance in range(old_len, new_len):
+        gram_hash = _mix(gram_hash, tokens, end - 1 - distance)
+    return gram_hash
+
+
+@kernel
+def _mix(gram_hash: int, tokens: Int32Array, position: int) -> int:
+    return add_multiply(gram_hash, _token_at(tokens, position) + 1, MULTIPLIER)
+
+
+@kernel
+def _token_at(tokens: Int32Array, position: int) -> int:
+    return int(np.int64(tokens[np.uint64(position)]))  # Unsigned: no test for a negative index.

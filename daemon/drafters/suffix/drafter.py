@@ -11,15 +11,20 @@ from ngramd.daemon.drafters.suffix.candidates import (
     NO_CANDIDATE,
     UNCHECKED,
     candidate_at,
+    check_hints,
     clear_candidates,
+    describe_tokens,
 )
-from ngramd.daemon.drafters.suffix.checking import check_hints, describe_tokens
-from ngramd.daemon.drafters.suffix.copies import add_current_copy, add_resumptions
+from ngramd.daemon.drafters.suffix.gathering import (
+    add_current_copy,
+    add_resumptions,
+    add_successors,
+    prefetch_buckets,
+)
 from ngramd.daemon.drafters.suffix.indexing import aim_at_corpus
 from ngramd.daemon.drafters.suffix.scorer import score, set_situation
 from ngramd.daemon.drafters.suffix.sources import CORPUS, HISTORY
 from ngramd.daemon.drafters.suffix.state import SuffixRequest, Workspace
-from ngramd.daemon.drafters.suffix.successors import add_successors, prefetch_buckets
 from ngramd.daemon.drafters.suffix.trail import Trail, follow, set_copy
 from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import kernel
