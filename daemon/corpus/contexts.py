@@ -17,7 +17,11 @@ LEVELS: Final = len(LEVEL_LENS)
 GAPPED: Final = LEVELS  # The two tokens before the last.
 AFTER_NEW_TOKEN: Final = LEVELS + 1  # Any token that had not occurred before.
 RESPONSE_START: Final = LEVELS + 2  # All of a response so far, while that is short.
-CONTEXTS: Final = LEVELS + 3
+CONTEXT_NAMES: Final = (
+    *(f"last_{length}" for length in LEVEL_LENS),
+    *("gapped", "after_new_token", "response_start"),
+)
+CONTEXTS: Final = len(CONTEXT_NAMES)
 
 AFTER_NEW_TOKEN_HASH: Final = MULTIPLIER >> 2
 GAPPED_LEN: Final = 3

@@ -1,10 +1,11 @@
-"""Fit the scorer to the traces in a folder, and write daemon/suffix/weights.json.
+"""Fit the scorer to the traces in a folder, and write the `suffix` drafter's weights.json.
 
 With --check it writes nothing. It fits once for each trace, without that trace, and shows how
 well that trace is then drafted beside the shipped weights.
 """
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,7 +15,7 @@ import click
 import numpy as np
 
 from benchmarks.common import print_heading, print_row, traces_argument
-from ngramd.daemon.drafters.suffix.scorer import HIDDEN_LEN, WEIGHTS_PATH
+from ngramd.daemon.drafters.suffix.scorer import WEIGHTS_PATH, read_weights
 from ngramd.integration.replay.traces import read_trace
 from scripts.scorer.simulation import Trace, simulate
 from scripts.scorer.training import train
@@ -22,13 +23,12 @@ from scripts.scorer.training import train
 # The scorer's choices shape what it sees next, so each round decodes with the last one's weights.
 # Each has a number of steps to record from every trace, and of epochs.
 _ROUNDS: Final = ((6000, 2), (10_000, 4), (35_000, 24))
-_BLANK: Final = {"output_weights": [0.0] * HIDDEN_LEN}
 _USUAL_TOKENS_PER_STEP: Final = 2.5
 
 
 def fit(traces: Collection[Trace]) -> dict[str, Any]:
     """Each trace gives as many steps as any other, and a quarter as many again with no corpus."""
-    weights = _BLANK
+    weights: dict[str, Any] | None = None
     rates = [_USUAL_TOKENS_PER_STEP] * len(traces)
     for steps, epochs in _ROUNDS:
         example_sets = []
@@ -37,12 +37,13 @@ def fit(traces: Collection[Trace]) -> dict[str, Any]:
             rates[number], examples = simulate(trace, weights, True, share)
             example_sets += [examples, simulate(trace[::3], weights, False, share / 2)[1]]
         weights = train(example_sets, epochs)
+    assert weights is not None
     return weights
 
 
 def format_weights(weights: dict[str, Any]) -> str:
     """JSON with a line for each input's row."""
-    return json.dumps(weights, separators=(",", ":")).replace("],", "],\n") + "\n"
+    return re.sub(r'([{,])"', r'\1\n"', json.dumps(weights, separators=(",", ":"))) + "\n"
 
 
 @click.command(help=__doc__)
@@ -58,7 +59,7 @@ def main(traces: Path, check: bool) -> None:
     if not check:
         WEIGHTS_PATH.write_text(format_weights(fit(workloads.values())))
         return
-    shipped = json.loads(WEIGHTS_PATH.read_text())
+    shipped = read_weights()
     print_heading("trace", "shipped weights", "fitted without it", "ratio")
     ratios = []
     for name, trace in workloads.items():

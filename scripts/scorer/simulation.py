@@ -45,13 +45,14 @@ class Examples(NamedTuple):
 
 
 def simulate(
-    trace: Trace, weights: dict[str, Any], has_corpus: bool, recorded_share: float = 0.0
+    trace: Trace, weights: dict[str, Any] | None, has_corpus: bool, recorded_share: float = 0.0
 ) -> tuple[float, Examples]:
     """Return the tokens per step, and the examples of a share of the steps."""
     corpus = CorpusMemory(_CORPUS_BYTES)
     space = Workspace.from_buffer(mmap.mmap(-1, ctypes.sizeof(Workspace)))
     space.sources.corpus = corpus.view()
-    load_weights(space.scorer, weights)
+    if weights:  # With none, every candidate scores the same.
+        load_weights(space.scorer, weights)
     examples = Examples(
         np.empty((_ROWS_MAX, SITUATION_LEN), np.float32),
         np.empty((_ROWS_MAX, EVIDENCE_LEN), np.float32),

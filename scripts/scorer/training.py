@@ -6,7 +6,14 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from ngramd.daemon.drafters.suffix.scorer import EVIDENCE_LEN, HIDDEN_LEN, SITUATION_LEN
+from ngramd.daemon.drafters.suffix.scorer import (
+    EVIDENCE_LEN,
+    HIDDEN_LEN,
+    SITUATION_LEN,
+    Evidence,
+    Situation,
+    name_inputs,
+)
 from scripts.scorer.simulation import Examples
 
 _BATCH_CHOICES: Final = 512
@@ -31,15 +38,17 @@ class _Network(torch.nn.Module):
         return (total_odds.log().sum() - (scores * is_right).sum()) / len(situations)  # type: ignore[no-any-return]
 
     def export(self) -> dict[str, Any]:
-        tensors = {
-            "evidence_weights": self.evidence.weight.T,
-            "situation_weights": self.situation.weight.T,
-            "hidden_bias": self.situation.bias,
-            "output_weights": self.output.weight[0],
-        }
+        def rounded(values: torch.Tensor) -> list[Any]:
+            return values.double().round(decimals=_DECIMALS).tolist()
+
+        def by_name(layout: type, layer: torch.nn.Linear) -> dict[str, Any]:
+            return dict(zip(name_inputs(layout), rounded(layer.weight.T), strict=True))
+
         return {
-            name: values.double().round(decimals=_DECIMALS).tolist()
-            for name, values in tensors.items()
+            "evidence": by_name(Evidence, self.evidence),
+            "situation": by_name(Situation, self.situation),
+            "hidden_bias": rounded(self.situation.bias),
+            "output_weights": rounded(self.output.weight[0]),
         }
 
 

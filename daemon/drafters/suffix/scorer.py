@@ -6,13 +6,14 @@ lengths and distances are given as their `magnitude`, and what does not apply is
 
 import ctypes
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.contexts import CONTEXTS
-from ngramd.daemon.drafters.suffix.sources import SOURCES
+from ngramd.daemon.corpus.contexts import CONTEXT_NAMES, CONTEXTS
+from ngramd.daemon.drafters.suffix.sources import SOURCE_NAMES, SOURCES
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.matrices import add_product, rectified_dot
 from ngramd.shm.native.memory import address_of
@@ -92,10 +93,29 @@ class Scorer(Struct):
     sums: Annotated[list[float], HIDDEN_LEN]
 
 
-def load_weights(scorer: Scorer, weights: dict[str, Any] | None = None) -> None:
-    """The fitted ones, unless others are given."""
-    for name, values in (weights or json.loads(WEIGHTS_PATH.read_text())).items():
-        getattr(scorer, name)[:] = np.ravel(values).tolist()
+def name_inputs(layout: Any, prefix: str = "") -> Iterator[str]:
+    """The names of a struct's floats in their order, such as `corpus.counts.gapped`."""
+    for name, kind in layout._fields_:
+        if name == "sources":
+            for source in SOURCE_NAMES:
+                yield from name_inputs(kind._type_, f"{source}.")
+        elif issubclass(kind, ctypes.Array):
+            yield from (f"{prefix}{name}.{context}" for context in CONTEXT_NAMES)
+        else:
+            yield prefix + name
+
+
+def read_weights() -> dict[str, Any]:
+    """The fitted ones. Each input has a row under its name."""
+    return dict(json.loads(WEIGHTS_PATH.read_text()))
+
+
+def load_weights(scorer: Scorer, weights: dict[str, Any]) -> None:
+    for part, layout in (("evidence", Evidence), ("situation", Situation)):
+        rows = [weights[part][name] for name in name_inputs(layout)]
+        getattr(scorer, f"{part}_weights")[:] = np.ravel(rows).tolist()
+    scorer.hidden_bias[:] = weights["hidden_bias"]
+    scorer.output_weights[:] = weights["output_weights"]
 
 
 @kernel

@@ -22,7 +22,8 @@ from ngramd.shm.native.vectors import Vector, as_bits, load_low_halves, load_vec
 
 HISTORY: Final = 0
 CORPUS: Final = 1
-SOURCES: Final = 2
+SOURCE_NAMES: Final = ("history", "corpus")
+SOURCES: Final = len(SOURCE_NAMES)
 
 
 @struct

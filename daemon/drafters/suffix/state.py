@@ -8,7 +8,7 @@ from ngramd.daemon.corpus.counting import Tally
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.table import Bucket, Table
 from ngramd.daemon.drafters.suffix.candidates import Candidates
-from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights
+from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weights
 from ngramd.daemon.drafters.suffix.sources import Sources
 from ngramd.daemon.drafters.suffix.trail import Trail
 from ngramd.shm.limits import DRAFT_LEN_MAX
@@ -56,4 +56,4 @@ class Workspace(Struct):
 
 def prepare_workspace(space: Workspace, corpus: CorpusMemory) -> None:
     space.sources.corpus = corpus.view()
-    load_weights(space.scorer)
+    load_weights(space.scorer, read_weights())
