@@ -26,7 +26,6 @@ from benchmarks.floor import round_trips_us
 from benchmarks.rounds import K
 from benchmarks.stepping import PAUSE_S, Stepper
 from ngramd.shm import Client
-from ngramd.shm.client.drafts import Drafts
 
 SHAPES: Final = ((1, 550), (32, 2048))
 STEPS: Final = 50  # Few enough for a history to keep near its stated length.
@@ -37,17 +36,16 @@ _ABOVE_FLOOR_US_MAX: Final = 3
 
 def time_parts(stepper: Stepper) -> list[int]:
     """One step's calls apart from each other, then a whole step, less the clock's own time."""
-    client: Any = stepper.client
-    submit, collect, address = client._submit, client._collect, client._address
+    submit, collect = stepper.client.submit, stepper.client.collect
     requests, new_tokens, clock = stepper.requests, stepper.next_tokens(), time.perf_counter_ns
     before_ns, began_ns = clock(), clock()
-    submit(address, requests, new_tokens, K)
+    submit(requests, new_tokens, K)
     encoded_ns = clock()
     while (waited_ns := clock()) < encoded_ns + _REPLY_WAIT_NS * len(requests):
         pass
-    packed = collect(address) or client._collect_slowly(None)
+    drafts = collect()
     decoded_ns = clock()
-    Drafts(packed).tolist()
+    drafts.tolist()
     spans_ns = [encoded_ns - began_ns, decoded_ns - waited_ns, clock() - decoded_ns]
     spans_ns.append(stepper.step_ns())
     return [span_ns - (began_ns - before_ns) for span_ns in spans_ns]
@@ -130,7 +128,7 @@ def main(traces: Path) -> None:
             whole_us - encode_us - decode_us - lists_us
         )
         rows["decode: cut and pack the drafts"] = decode_us
-        rows["client Python: `Drafts` and its lists"] = lists_us
+        rows["making the Python lists"] = lists_us
         rows["**a step, back to back**"] = whole_us
         rows["paced, with the worker waking ahead"] = measure(name, after_pause((PAUSE_S, PAUSE_S)))
         rows["irregular, with the worker to wake"] = measure(name, after_pause((0.001, 0.009)))

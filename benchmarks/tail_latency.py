@@ -24,7 +24,6 @@ from benchmarks.decoding import DEFAULT
 from benchmarks.floor import round_trips_us
 from benchmarks.stepping import NGRAM, PAUSE_S, Stepper
 from ngramd.shm import Client, DraftOptions
-from ngramd.shm.client.warming import store_responses
 
 SHAPE: Final = (16, 2048)
 STEPS: Final = 2000
@@ -64,12 +63,18 @@ def with_other_engines(text: Text, options: DraftOptions, pause_s: float) -> lis
 def during_snapshots(text: Text, options: DraftOptions, pause_s: float) -> list[int]:
     """The corpus is full, and changes enough to be saved every second."""
     with Client.connect(DAEMON_NAME, None) as client:
-        filling = (text[start : start + 300].tolist() for start in range(0, len(text), 60))
-        store_responses(client, (("filling", response) for response in filling))
+
+        def store(response: list[int]) -> None:
+            request = client.open([], DraftOptions(drafter="suffix", namespace="filling"))
+            client.propose([request], [response], 0)
+            client.finish(request)
+
+        for start in range(0, len(text), 60):
+            store(text[start : start + 300].tolist())
 
         def change_corpus(step: int) -> None:
             if step % 100 == 0:
-                store_responses(client, [("filling", [step])])
+                store([step])
 
         stepper = Stepper(client, DAEMON_NAME, text, SHAPE, STEPS, options)
         return stepper.run(STEPS, pause_s, change_corpus)

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import click
 
@@ -13,10 +13,17 @@ from ngramd.cli.output import format_namespaces, note, progress_bar
 from ngramd.cli.parameters import json_option, name_option, parse_namespace, parsed_by
 from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
+from ngramd.shm.admin.corpus import (
+    export_corpus,
+    forget_namespace,
+    import_snapshot,
+    list_namespaces,
+)
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.traces import Log
+
+_BATCH_BYTES: Final = 16 << 20  # With the longest response on top, it fits one command.
 
 
 @click.group()
@@ -133,12 +140,25 @@ def _import_log(name: str, log: "Log", namespace: str, unscoped: bool) -> None:
 
 
 def _store(name: str, responses: Iterable[tuple[str, Sequence[int]]], label: str) -> None:
-    from ngramd.shm.client.client import Client
-    from ngramd.shm.client.warming import store_responses
+    from ngramd.daemon.corpus.contents import Contents
+    from ngramd.daemon.corpus.snapshot import encode
 
-    with (
-        Client.connect(name, deadline_ms=None) as client,
-        progress_bar(f"importing {label}", items=responses) as counted,
-    ):
-        count, tokens = store_responses(client, counted)
+    count = tokens = 0
+    with progress_bar(f"importing {label}", items=responses) as counted:
+        rest = iter(counted)
+        while len((batch := Contents.of(_take_batch(rest))).lengths):
+            import_snapshot(name, b"".join(encode(batch)))
+            count += len(batch.lengths)
+            tokens += len(batch.tokens)
     click.echo(f"imported {count} responses of {tokens} tokens")
+
+
+def _take_batch(
+    responses: Iterator[tuple[str, Sequence[int]]],
+) -> Iterator[tuple[str, Sequence[int]]]:
+    size_bytes = 0
+    for namespace, tokens in responses:
+        yield namespace, tokens
+        size_bytes += len(json.dumps(namespace)) + 10 + 4 * len(tokens)  # At most, in a snapshot.
+        if size_bytes >= _BATCH_BYTES:
+            return

@@ -65,6 +65,13 @@ def as_token_array(values: Any, what: str, dimensions: int) -> NDArray[np.int32]
     return np.require(array, np.int32, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def as_prompt(given: Any) -> NDArray[np.int32]:
+    tokens = given if hasattr(given, "__array__") else as_token_list(given, "prompt_tokens")
+    array = as_token_array(tokens, "prompt_tokens", dimensions=1)
+    check_history_len(len(array), "prompt_tokens")
+    return array
+
+
 def as_new_tokens(given: Any, batch: int) -> list[list[int]] | NDArray[np.int32]:
     rows: list[list[int]] | NDArray[np.int32]
     if hasattr(given, "__array__"):

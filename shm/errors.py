@@ -7,3 +7,7 @@ class DaemonError(RuntimeError):
 
 class NotRunningError(DaemonError):
     """No live daemon has the name."""
+
+
+class MismatchError(DaemonError):
+    """The daemon is of another release than this program."""

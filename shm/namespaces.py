@@ -3,11 +3,26 @@
 import functools
 import hashlib
 import struct as packing
-from typing import Final
+from typing import Annotated, Final
+
+from ngramd.shm.native.structs import Int32, Struct, struct
 
 NAMESPACE_BYTES_MAX: Final = 255
 KEY_WORDS: Final = 3
 NAMESPACE_WORDS_MAX: Final = KEY_WORDS + 1 + (NAMESPACE_BYTES_MAX + 3) // 4
+
+
+@struct
+class Namespace(Struct):
+    """For compiled code. See `namespace_words`."""
+
+    size: int  # 0 for a request that has none.
+    words: Annotated[list[Int32], NAMESPACE_WORDS_MAX]
+
+    @classmethod
+    def of(cls, namespace: str) -> "Namespace":
+        words = namespace_words(namespace)
+        return cls(len(words), words)
 
 
 def check_namespace(namespace: object) -> None:

@@ -1,26 +1,113 @@
-"""How one request is drafted."""
+"""Which drafters exist, and how one request is drafted.
 
+A new drafter is an entry in DRAFTERS and the folder of that name in `daemon/drafters`. A new option
+of a drafter is a field of `DraftOptions` made by `_own`. The wire, the command's flags and the
+engines' options all follow from this file.
+"""
+
+import hashlib
+import math
 import numbers
 import operator
 from collections.abc import Collection, Set
-from dataclasses import dataclass, field
-from typing import Final
+from dataclasses import dataclass, field, fields
+from typing import Any, Final, NamedTuple
 
 from ngramd.shm.arguments import as_int_in_range, as_token_list, check_history_len
 from ngramd.shm.limits import LOOKUP_LEN_MAX, TOKEN_MAX
 from ngramd.shm.namespaces import check_namespace
 
-DRAFTERS: Final = ("ngram", "suffix")
-TIES: Final = ("earliest", "latest")
 STOP_TOKENS_MAX: Final = 1024
+CHANCE_SCALE: Final = 1 << 30  # The word for a chance of 1.
+
+
+class Traits(NamedTuple):
+    """What a client must know of a drafter."""
+
+    load: int = 1  # What a request costs a worker, in `ngram` requests.
+    gives_confidences: bool = False
+    takes_namespace: bool = False
+    takes_prediction: bool = False
+
+
+DRAFTERS: Final = {
+    "ngram": Traits(),
+    "suffix": Traits(load=4, gives_confidences=True, takes_namespace=True, takes_prediction=True),
+}
+
+
+@dataclass(frozen=True)
+class Count:
+    """A kind of option. Each kind checks a value, and gives it to the drafter as one of `words`."""
+
+    highest: int
+
+    @property
+    def words(self) -> range:
+        return range(1, self.highest + 1)
+
+    def check(self, value: Any, name: str) -> int:
+        return as_int_in_range(value, name, 1, self.highest)
+
+    def encode(self, value: Any) -> int:
+        return int(value)
+
+
+@dataclass(frozen=True)
+class Choice:
+    choices: tuple[str, ...]
+
+    @property
+    def words(self) -> range:
+        return range(len(self.choices))
+
+    def check(self, value: Any, name: str) -> Any:
+        if value not in self.choices:
+            raise ValueError(f"{name} must be one of {self.choices}, not {value!r}")
+        return value
+
+    def encode(self, value: Any) -> int:
+        return self.choices.index(value)
+
+
+@dataclass(frozen=True)
+class Chance:
+    words = range(CHANCE_SCALE + 1)
+
+    def check(self, value: Any, name: str) -> float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        if value < 0 or not value <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, not {value}")
+        return float(value)
+
+    def encode(self, value: Any) -> int:
+        return math.ceil(float(value) * CHANCE_SCALE)
+
+
+class OwnOption(NamedTuple):
+    """An option that one drafter reads, and the others pass over."""
+
+    drafter: str
+    default: Any
+    kind: Count | Choice | Chance
+    meaning: str
+
+
+def _own(drafter: str, default: Any, kind: Count | Choice | Chance, meaning: str) -> Any:
+    return field(default=default, metadata={"own": OwnOption(drafter, default, kind, meaning)})
+
+
+_LOOKUP_LEN: Final = Count(LOOKUP_LEN_MAX)
+TIES: Final = ("earliest", "latest")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftOptions:
     """Options for one request, checked when they are made.
 
-    The `ngram` drafter finds the longest suffix of the history, of `prompt_lookup_min` to
-    `prompt_lookup_max` tokens, that also occurs earlier, and copies what followed it. `tie` picks
+    The `ngram` drafter finds the longest run of the history's last tokens, `prompt_lookup_min` to
+    `prompt_lookup_max` of them, that also occurs earlier, and copies what followed it. `tie` picks
     the earliest occurrence (as vLLM's CPU proposer does) or the latest (as its Triton one does).
 
     The `suffix` drafter makes its best guess from the history, from `prediction` (text that the
@@ -32,21 +119,20 @@ class DraftOptions:
     """
 
     drafter: str = "ngram"
-    prompt_lookup_min: int = 5
-    prompt_lookup_max: int = 15
-    tie: str = "earliest"
+    prompt_lookup_min: int = _own("ngram", 5, _LOOKUP_LEN, "the shortest n-gram to look up")
+    prompt_lookup_max: int = _own("ngram", 15, _LOOKUP_LEN, "the longest n-gram to look up")
+    tie: str = _own("ngram", "earliest", Choice(TIES), "which occurrence to copy from")
     max_model_len: int | None = None
     vocab_size: int | None = None
     stop_tokens: Collection[int] = ()
     namespace: str | None = None
-    min_confidence: float = 0.1
+    min_confidence: float = _own("suffix", 0.1, Chance(), "end a draft below this chance")
     prediction: Collection[int] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        self._check_choice("drafter", DRAFTERS)
-        self._check_choice("tie", TIES)
-        self._check_count("prompt_lookup_min", LOOKUP_LEN_MAX)
-        self._check_count("prompt_lookup_max", LOOKUP_LEN_MAX)
+        traits = DRAFTERS[Choice(tuple(DRAFTERS)).check(self.drafter, "drafter")]
+        for name, option in OWN_OPTIONS.items():
+            self._set(name, option.kind.check(getattr(self, name), name))
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError(
                 f"prompt_lookup_min ({self.prompt_lookup_min}) is above "
@@ -54,39 +140,46 @@ class DraftOptions:
             )
         for name in ("max_model_len", "vocab_size"):
             if getattr(self, name) is not None:
-                self._check_count(name, TOKEN_MAX + 1)
+                self._set(name, as_int_in_range(getattr(self, name), name, 1, TOKEN_MAX + 1))
         self._check_stop_tokens()
-        self._check_min_confidence()
         self._check_prediction()
         if self.namespace is not None:
             check_namespace(self.namespace)
         for name in ("namespace", "prediction"):
-            if getattr(self, name) and self.drafter != "suffix":
-                raise ValueError(f'{name} needs drafter="suffix", not {self.drafter!r}')
+            if getattr(self, name) and not getattr(traits, f"takes_{name}"):
+                able = " or ".join(f'"{one}"' for one in drafters_with(f"takes_{name}"))
+                raise ValueError(f"{name} needs drafter={able}, not {self.drafter!r}")
 
-    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
-        if getattr(self, name) not in choices:
-            raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
-
-    def _check_count(self, name: str, highest: int) -> None:
-        object.__setattr__(self, name, as_int_in_range(getattr(self, name), name, 1, highest))
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
 
     def _check_stop_tokens(self) -> None:
         given = list(self.stop_tokens) if isinstance(self.stop_tokens, Set) else self.stop_tokens
         tokens = tuple(as_token_list(given, "stop_tokens"))
         if len(tokens) > STOP_TOKENS_MAX:
             raise ValueError(f"stop_tokens holds {len(tokens)} ids; the limit is {STOP_TOKENS_MAX}")
-        object.__setattr__(self, "stop_tokens", tokens)
-
-    def _check_min_confidence(self) -> None:
-        given: object = self.min_confidence
-        if isinstance(given, bool) or not isinstance(given, numbers.Real):
-            raise TypeError(f"min_confidence must be a number, not {type(given).__name__}")
-        if not 0 <= self.min_confidence <= 1:
-            raise ValueError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
-        object.__setattr__(self, "min_confidence", float(given))
+        self._set("stop_tokens", tokens)
 
     def _check_prediction(self) -> None:
         given = () if self.prediction is None else self.prediction
         check_history_len(operator.length_hint(given), "prediction")  # Before it is read.
-        object.__setattr__(self, "prediction", tuple(as_token_list(given, "prediction")))
+        self._set("prediction", tuple(as_token_list(given, "prediction")))
+
+
+OWN_OPTIONS: Final[dict[str, OwnOption]] = {
+    one.name: one.metadata["own"] for one in fields(DraftOptions) if one.metadata
+}
+
+
+def options_of(drafter: str) -> dict[str, OwnOption]:
+    return {name: option for name, option in OWN_OPTIONS.items() if option.drafter == drafter}
+
+
+def drafters_with(trait: str) -> list[str]:
+    return [name for name, traits in DRAFTERS.items() if getattr(traits, trait)]
+
+
+def digest_drafters() -> int:
+    """A client and a daemon that differ in this would misread each other's option words."""
+    listed = [(name, [(k, v.kind) for k, v in options_of(name).items()]) for name in DRAFTERS]
+    return int.from_bytes(hashlib.sha256(repr(listed).encode()).digest()[:7], "little")

@@ -3,7 +3,7 @@
 A position is a block's number times BLOCK_CELLS, plus a cell. 0 is no position.
 """
 
-from typing import Annotated, Final
+from typing import Final
 
 import numpy as np
 
@@ -21,28 +21,20 @@ from ngramd.daemon.corpus.layout import (
     CorpusHeader,
     CorpusView,
 )
-from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_WORDS_MAX
+from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.arithmetic import LOW_32_BITS
 from ngramd.shm.native.atomics import increment, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 NO_VALUE: Final = -1
 CELL_MASK: Final = BLOCK_CELLS - 1
 
 
 @struct
-class Namespace(Struct):
-    """See `namespace_words`."""
-
-    size: int  # 0 for a request that has none.
-    words: Annotated[list[Int32], NAMESPACE_WORDS_MAX]
-
-
-@struct
 class Response(Struct):
-    """Its writer's place in a response. All zeros is one that has not begun."""
+    """Its writer's place in a response. One with no first block has not begun."""
 
     first_block: int
     last_position: int

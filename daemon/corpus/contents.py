@@ -1,10 +1,11 @@
 """Read and erase whole responses with numpy, while workers go on writing."""
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ngramd.daemon.corpus.layout import (
     BLOCK_CELLS,
@@ -14,7 +15,8 @@ from ngramd.daemon.corpus.layout import (
     TO_PREVIOUS,
     CorpusMemory,
 )
-from ngramd.shm.namespaces import KEY_WORDS, namespace_words
+from ngramd.shm.limits import PADDING
+from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_BYTES_MAX, namespace_words
 
 _BLOCKS_AT_ONCE: Final = 1024
 
@@ -26,6 +28,31 @@ class Contents(NamedTuple):
     owners: NDArray[np.uint32]  # Each response's index in `namespaces`.
     lengths: NDArray[np.uint32]
     tokens: NDArray[np.int32]  # End to end.
+
+    @classmethod
+    def of(cls, responses: Iterable[tuple[str, ArrayLike]]) -> "Contents":
+        namespaces: dict[str, int] = {}
+        owners, texts = [], []
+        for namespace, tokens in responses:
+            owners.append(namespaces.setdefault(namespace, len(namespaces)))
+            texts.append(np.asarray(tokens, np.int32))
+        return cls(
+            list(namespaces),
+            np.array(owners, np.uint32),
+            np.array([len(text) for text in texts], np.uint32),
+            np.concatenate([np.empty(0, np.int32), *texts]),
+        )
+
+    def without_padding(self) -> "Contents":
+        """No engine gives a -1. A stray one is dropped, and ends the response that it is in."""
+        if PADDING not in self.tokens:
+            return self
+        return self.of(
+            (namespace, list(part))
+            for namespace, tokens in self.responses()
+            for is_padding, part in itertools.groupby(tokens, lambda token: token == PADDING)
+            if not is_padding
+        )
 
     def responses(self) -> Iterator[tuple[str, list[int]]]:
         start = 0
@@ -41,18 +68,11 @@ class Contents(NamedTuple):
 
 
 def read_contents(corpus: CorpusMemory, only: Collection[str] | None = None) -> Contents:
-    namespaces: dict[str, int] = {}
-    owners, responses = [], []
-    for key, values in _read_chains(corpus):
-        namespace, tokens = _split_off_name(key, values)
-        if namespace and len(tokens) and (only is None or namespace in only):
-            owners.append(namespaces.setdefault(namespace, len(namespaces)))
-            responses.append(tokens)
-    return Contents(
-        list(namespaces),
-        np.array(owners, np.uint32),
-        np.array([len(tokens) for tokens in responses], np.uint32),
-        np.concatenate([np.empty(0, np.int32), *responses]),
+    named = itertools.starmap(_split_off_name, _read_chains(corpus))
+    return Contents.of(
+        (namespace, tokens)
+        for namespace, tokens in named
+        if namespace and len(tokens) and (only is None or namespace in only)
     )
 
 
@@ -94,6 +114,8 @@ def _split_off_name(
 ) -> tuple[str | None, NDArray[np.int32]]:
     """The name is None unless it is whole and gives the key."""
     size_bytes = int(values[0])
+    if not 0 < size_bytes <= NAMESPACE_BYTES_MAX:
+        return None, values
     name_end = 1 + (size_bytes + 3) // 4
     name = values[1:name_end].tobytes()[:size_bytes].decode(errors="replace")
     is_sound = namespace_words(name)[:KEY_WORDS] == key

@@ -15,7 +15,6 @@ name, TOKENS_FOLLOW, and its tokens.
 import contextlib
 import ctypes
 import mmap
-import os
 from typing import Annotated, Final
 
 from ngramd.shm.errors import DaemonError
@@ -75,9 +74,7 @@ class CorpusMemory:
     def __init__(self, size_bytes: int) -> None:
         self.block_count = size_bytes * _RING_PERCENT // 100 // BLOCK_BYTES
         try:
-            with open(os.memfd_create("ngramd-corpus"), "r+b") as file:
-                file.truncate(size_bytes)
-                self.memory = mmap.mmap(file.fileno(), size_bytes)
+            self.memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_SHARED)
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
         self.memory.madvise(mmap.MADV_DONTDUMP)

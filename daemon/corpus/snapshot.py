@@ -8,12 +8,12 @@ import struct
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Final
+from typing import IO, Final
 
 import numpy as np
 
 from ngramd.daemon.corpus.contents import Contents
-from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
+from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.namespaces import check_namespace
 
 MAGIC: Final = b"\x89ngramd\n"
@@ -48,24 +48,29 @@ def is_snapshot(path: Path) -> bool:
 
 def read_snapshot(path: Path) -> Contents:
     with path.open("rb") as file:
-        header = file.read(_HEADER.size)
-        if len(header) < _HEADER.size or not header.startswith(MAGIC):
-            raise SnapshotError("it does not start as a snapshot does")
-        _, version, names_bytes, responses, tokens = _HEADER.unpack(header)
-        if version != FORMAT_VERSION:
-            raise SnapshotError(
-                f"it has format version {version}, and this release reads {FORMAT_VERSION}"
-            )
-        expected = _HEADER.size + names_bytes + 8 * responses + 4 * tokens + _DIGEST_BYTES
-        if (found := os.fstat(file.fileno()).st_size) != expected:
-            raise SnapshotError(f"it has {found} bytes, and its header promises {expected}")
-        parts = [file.read(size) for size in (names_bytes, *[4 * responses] * 2, 4 * tokens)]
-        digest = hashlib.sha256(header)
-        for part in parts:
-            digest.update(part)
-        if digest.digest() != file.read():
-            raise SnapshotError("its checksum is wrong")
-    return _decode(*parts)
+        return decode(file)
+
+
+def decode(file: IO[bytes]) -> Contents:
+    header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(MAGIC):
+        raise SnapshotError("it does not start as a snapshot does")
+    _, version, names_bytes, responses, tokens = _HEADER.unpack(header)
+    if version != FORMAT_VERSION:
+        raise SnapshotError(
+            f"it has format version {version}, and this release reads {FORMAT_VERSION}"
+        )
+    expected = _HEADER.size + names_bytes + 8 * responses + 4 * tokens + _DIGEST_BYTES
+    if (found := file.seek(0, os.SEEK_END)) != expected:
+        raise SnapshotError(f"it has {found} bytes, and its header promises {expected}")
+    file.seek(_HEADER.size)
+    parts = [file.read(size) for size in (names_bytes, *[4 * responses] * 2, 4 * tokens)]
+    digest = hashlib.sha256(header)
+    for part in parts:
+        digest.update(part)
+    if digest.digest() != file.read():
+        raise SnapshotError("its checksum is wrong")
+    return _check_parts(*parts).without_padding()
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
@@ -87,7 +92,7 @@ def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         os.close(folder)
 
 
-def _decode(names: bytes, owners: bytes, lengths: bytes, tokens: bytes) -> Contents:
+def _check_parts(names: bytes, owners: bytes, lengths: bytes, tokens: bytes) -> Contents:
     """A right checksum does not show that the writer was sound."""
     try:
         contents = Contents(
@@ -106,6 +111,6 @@ def _decode(names: bytes, owners: bytes, lengths: bytes, tokens: bytes) -> Conte
         raise SnapshotError("a response has a namespace that is not listed")
     if contents.lengths.sum(dtype=np.uint64) != len(contents.tokens):
         raise SnapshotError("its responses' lengths do not add up to its tokens")
-    if (contents.lengths > HISTORY_LEN_MAX).any() or (contents.tokens == PADDING).any():
+    if (contents.lengths > HISTORY_LEN_MAX).any():
         raise SnapshotError("it holds a response that no request could have given")
     return contents

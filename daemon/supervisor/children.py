@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.worker.state import Limits, new_worker_state
+from ngramd.daemon.worker.state import WorkerState, assign
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.native.linux import PR_SET_PDEATHSIG
@@ -17,7 +16,7 @@ from ngramd.shm.segment.mapping import Segment
 
 FAILED_BOOTS_MAX: Final = 5  # In a row.
 _START_INTERVAL_S: Final = 0.1
-SILENCE_S_MAX: Final = 5.0
+HEARTBEAT_GAP_S_MAX: Final = 5.0
 # The compiled loop cannot log, so it counts, and the supervisor logs for it.
 _COMPLAINTS: Final = {
     "memory_refusals": "%s is out of memory (see --memory-limit): %d history or index refused",
@@ -58,7 +57,7 @@ class Child(abc.ABC):
 
     def note_end(self, exit_code: int) -> None:
         self.pid = 0
-        ending = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
+        ending = describe_end(exit_code)
         if self.has_booted():
             self._failed_boots = 0
         else:
@@ -79,6 +78,10 @@ class Child(abc.ABC):
         self._failed_boots += 1
         if self._failed_boots == FAILED_BOOTS_MAX:
             raise DaemonError(f"{self.title} cannot boot: {cause}")
+
+
+def describe_end(exit_code: int) -> str:
+    return f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
 
 
 def fork_child(title: str, run: Callable[[], object]) -> int:
@@ -107,19 +110,14 @@ class Worker(Child):
     """One worker process, as the supervisor sees it."""
 
     def __init__(
-        self,
-        segment: Segment,
-        corpus: CorpusMemory,
-        number: int,
-        loop: Callable[[int], None],
-        limits: Limits,
+        self, segment: Segment, number: int, loop: Callable[[int], None], state: WorkerState
     ) -> None:
+        """`state` has never served: each process starts from its own copy of it."""
         super().__init__(f"worker {number}")
         self._segment = segment
-        self._corpus = corpus
         self._number = number
         self._loop = loop
-        self._limits = limits
+        self._state = state
         self._station = segment.control.workers[number]
         self._heartbeat_at_start = 0
         self._last_heartbeat = 0
@@ -128,8 +126,8 @@ class Worker(Child):
 
     def serve(self) -> None:
         self._segment.prefault()
-        state = new_worker_state(self._segment, self._corpus, self._number, self._limits)
-        self._loop(ctypes.addressof(state))
+        assign(self._state, self._segment, self._number)
+        self._loop(ctypes.addressof(self._state))
 
     def has_booted(self) -> bool:
         return self._station.counters.heartbeat != self._heartbeat_at_start
@@ -152,8 +150,8 @@ class Worker(Child):
         heartbeat = self._station.counters.heartbeat
         self._silent_s = self._silent_s + elapsed_s if heartbeat == self._last_heartbeat else 0.0
         self._last_heartbeat = heartbeat
-        if self._silent_s > SILENCE_S_MAX:
-            logger.warning("%s has shown no heartbeat for %g s", self.title, SILENCE_S_MAX)
+        if self._silent_s > HEARTBEAT_GAP_S_MAX:
+            logger.warning("%s has shown no heartbeat for %g s", self.title, HEARTBEAT_GAP_S_MAX)
             self._silent_s = 0.0
             self.kill()
 

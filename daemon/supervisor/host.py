@@ -1,7 +1,6 @@
 """How much of the host this process may use, within its affinity mask and its cgroups."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ def default_workers(cpus: list[int] | None, root: Path = Path("/")) -> int:
     for folder in _cgroups("cpu", root):
         numbers = _read_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(numbers) == 2:  # The quota and the period. With no quota, only the period.
-            counts.append(math.ceil(numbers[0] / numbers[1]))
+            counts.append(max(1, numbers[0] // numbers[1]))
     return min(counts)
 
 

@@ -9,17 +9,22 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Final
 
+from ngramd.daemon.corpus.storing import compile_loader
+from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.host import default_memory_limit_bytes
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
+from ngramd.daemon.supervisor.progress import showing_progress
 from ngramd.daemon.worker.loop import compile_loop
-from ngramd.daemon.worker.state import Limits
+from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig
-from ngramd.shm.client.entries import compile_entries
+from ngramd.shm.client.calls import compile_entries
+from ngramd.shm.client.drafts import compile_unpack
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
+from ngramd.shm.options import digest_drafters
 from ngramd.shm.segment import mailbox
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.segment.seats import vacate_abandoned_seats
@@ -75,24 +80,28 @@ class Supervisor:
         memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
         segment.control.header.memory_limit_bytes = memory_bytes
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
+        segment.control.header.drafters_digest = digest_drafters()
         self._jobs = jobs = CorpusJobs(config, segment)
-        loop = _compile()  # Before the forks, so that no worker ever compiles.
+        # All that a child needs is read and compiled now: an upgrade may replace the files later.
+        self._workspaces = new_workspaces(jobs.corpus)
+        state = new_worker_state(segment, jobs.corpus, self._workspaces, limits)
+        loop = _compile(segment)
         if self._should_stop():
             return []
-        self._workers = [
-            Worker(segment, jobs.corpus, n, loop, limits) for n in range(config.workers)
-        ]
+        self._workers = [Worker(segment, number, loop, state) for number in range(config.workers)]
         self._children += self._workers
         self._keep_children_running()
+        jobs.tend()
         with contextlib.closing(Probe(config.name)) as probe:
             deadline = time.monotonic() + BOOT_TIMEOUT_S
             while not probe.try_round_trip() and not self._should_stop():
                 if time.monotonic() > deadline:
                     raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
                 self._tend()
-            warnings = [] if self._should_stop() else jobs.load()
+        while not jobs.is_loaded and not self._should_stop():
+            self._tend()
         self._keep_children_running()
-        return warnings
+        return jobs.warnings
 
     def _tend(self) -> None:
         self._keep_children_running()
@@ -156,16 +165,26 @@ class Supervisor:
             os.close(self._wakeup_fd)
 
 
-def _compile() -> Callable[[int], None]:
-    """Return the worker loop. Meanwhile, another process puts the client's code in the cache."""
+def _compile(segment: Segment) -> Callable[[int], None]:
+    """Return the worker loop. Meanwhile, another process puts the rest in the cache."""
+
+    def compile_the_rest() -> None:
+        with showing_progress(segment):
+            compile_entries()
+            compile_unpack()
+            compile_loader()
+
     child_pid = 0
-    with contextlib.suppress(OSError):  # The probe compiles whatever the cache lacks.
-        child_pid = fork_child("compiling the client", compile_entries)
+    with contextlib.suppress(OSError):
+        child_pid = fork_child("compiling the client", compile_the_rest)
     try:
-        return compile_loop()
+        with showing_progress(segment):
+            loop = compile_loop()
     finally:
         if child_pid:
             os.waitpid(child_pid, 0)
+    compile_the_rest()  # From the cache, if there is one.
+    return loop
 
 
 def _pin(cpus: list[int] | None) -> None:

@@ -1,22 +1,35 @@
-"""A worker's requests and their memory."""
+"""A request's life in a worker: its history, its response, its drafter's work, and their memory.
 
-from ngramd.daemon.drafters.ngram.index import drop_index
-from ngramd.daemon.drafters.suffix.indexing import index_bytes
-from ngramd.daemon.drafters.suffix.requests import (
-    REQUEST_BYTES,
-    allocate_request,
-    free_request,
-    store_response,
-)
-from ngramd.daemon.drafters.suffix.state import SuffixRequest
+A drafter works in slices between steps, so as to delay nobody. What finds no room is put off, and
+tried again at the request's next step.
+"""
+
+import ctypes
+from typing import Final
+
+from ngramd.daemon.corpus.storing import store_tokens
+from ngramd.daemon.drafters import dispatch
+from ngramd.daemon.drafters.interface import Request
 from ngramd.daemon.worker.state import ServedRequest, WorkerState
+from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.native.libc import free, madvise, malloc
+from ngramd.shm.native.linux import MADV_POPULATE_WRITE
+from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import grown_size, release, reserve
 from ngramd.shm.wire.lane import Port, take_all
 from ngramd.shm.wire.layout import Control, WorkerCounters
+from ngramd.shm.wire.records import LOST, RESEND, Opening, Reply
+
+_CATCH_UP_LEN_MAX: Final = 256  # A drafter that lags by no more catches up within a step.
+# Drafters get this much of the limit: with no index a draft is slow, with no history empty.
+_WORK_PERCENT_MAX: Final = 75
+_MAPPED_SLICE_BYTES: Final = 1 << 16
+_REQUEST_BYTES: Final = ctypes.sizeof(Request)
+_NAMESPACE_BYTES: Final = ctypes.sizeof(Namespace)
 
 
 @kernel
@@ -26,28 +39,31 @@ def counters_of(state: WorkerState) -> WorkerCounters:
 
 
 @kernel
-def open_request(state: WorkerState, request: ServedRequest, planned_len: int) -> None:
+def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -> bool:
+    """In place of the slot's former request. False if the drafter refuses the options."""
     close_request(state, request)
-    request.is_open = True
-    request.is_lost = request.is_scan_only = request.is_patient = False
-    request.planned_len = planned_len
     counters_of(state).requests += 1
-
-
-@kernel
-def make_suffix(state: WorkerState, request: ServedRequest) -> bool:
-    """Give a request that was just opened a blank SuffixRequest. False if memory ran out."""
-    request.suffix = allocate_request()
-    if request.suffix:
-        counters_of(state).memory_bytes += REQUEST_BYTES
-    else:
+    request.is_open, request.is_lost, request.is_patient = True, False, opening.is_patient
+    request.is_starved = False
+    request.received_len = request.response.first_block = 0
+    request.stored_len = opening.stored_len
+    shown = request.shown
+    clear(address_of(shown), _REQUEST_BYTES)
+    shown.drafter = opening.drafter
+    shown.workspace = state.drafters[opening.drafter].workspace
+    shown.prompt_len, shown.planned_len = opening.prompt_len, opening.history_len
+    shown.has_prediction = opening.has_prediction
+    if opening.namespace.size:
+        state.is_corpus_used = True
+        shown.namespace = malloc(_NAMESPACE_BYTES)
+        if shown.namespace:
+            copy_bytes(shown.namespace, address_of(opening.namespace), _NAMESPACE_BYTES)
+    if not dispatch.open(shown.drafter, shown, address_of(opening.options)):
+        return False
+    has_namespace = shown.namespace != 0 or opening.namespace.size == 0
+    if not (has_namespace and _make_room(state, request, opening.history_len)):
         _lose(state, request)
-    return request.suffix != 0
-
-
-@kernel
-def suffix_of(request: ServedRequest) -> SuffixRequest:
-    return struct_at(SuffixRequest, request.suffix)  # type: ignore[no-any-return]
+    return True
 
 
 @kernel
@@ -59,23 +75,150 @@ def close_request(state: WorkerState, request: ServedRequest) -> None:
 
 
 @kernel
-def append_tokens(state: WorkerState, request: ServedRequest, port: Port, count: int) -> None:
-    """Move `count` tokens from the lane to the history."""
-    history = request.history
-    if history.length + count > history.span.size and not request.is_lost:
-        _grow_history(state, request, max(history.length + count, request.planned_len))
+def append_tokens(state: WorkerState, request: ServedRequest, port: Port, count: int) -> bool:
+    """Move `count` tokens from the lane to the history. False if no client could have sent them."""
+    shown = request.shown
+    history = shown.history
+    request.received_len += count
+    if not request.is_open or request.received_len > HISTORY_LEN_MAX:
+        return False
+    is_full = request.received_len > history.span.size and not request.is_lost
+    if is_full and not _make_room(state, request, request.received_len):
+        _lose(state, request)
     if request.is_lost:
         port.read += count
-        return
+        return True
     take_all(port, words(history.span), history.length, count)
     history.length += count
-    if request.suffix:
-        stored = store_response(state.workspace, suffix_of(request), history)
-        counters_of(state).stored_tokens += stored
+    dispatch.note_tokens(shown.drafter, shown)
+    return shown.namespace == 0 or _store_response(state, request)
 
 
 @kernel
-def spare_bytes(state: WorkerState, limit_bytes: int) -> int:
+def prepare_slice(state: WorkerState, request: ServedRequest, k: int) -> bool:
+    """Do a little of what a patient request waits for. False if nothing is left."""
+    if request.is_lost:
+        return False
+    shown = request.shown
+    if k and dispatch.lag(shown.drafter, shown) > _CATCH_UP_LEN_MAX and _work(state, request):
+        return True
+    return shown.namespace != 0 and map_corpus_slice(state)
+
+
+@kernel
+def draft(state: WorkerState, request: ServedRequest, k: int, reply: Reply) -> None:
+    shown = request.shown
+    reply.length = 0
+    if request.is_lost:
+        # The room is held from now on, or every lost request would be sent again for the same.
+        reply.kind = RESEND if _make_room(state, request, request.received_len) else LOST
+        return
+    reply.kind = state.drafters[shown.drafter].reply_kind
+    if k == 0:
+        return
+    lag = dispatch.lag(shown.drafter, shown)
+    if lag <= _CATCH_UP_LEN_MAX or request.is_patient:
+        while lag and _work(state, request):
+            lag = dispatch.lag(shown.drafter, shown)
+    reply.length = dispatch.draft(shown.drafter, shown, k, reply)
+
+
+@kernel
+def queue_if_behind(state: WorkerState, request: ServedRequest) -> None:
+    if request.is_queued or not _has_work(request):
+        return
+    request.is_queued = True
+    request.next_queued = 0
+    if state.first_queued:
+        struct_at(ServedRequest, state.last_queued).next_queued = address_of(request)
+    else:
+        state.first_queued = address_of(request)
+    state.last_queued = address_of(request)
+    counters_of(state).unindexed_requests += 1
+
+
+@kernel
+def work_slice(state: WorkerState) -> bool:
+    """Do a little for the request that has waited longest. False if none waits."""
+    if state.first_queued == 0:
+        return False
+    request = struct_at(ServedRequest, state.first_queued)
+    if not (_has_work(request) and _work(state, request) and _has_work(request)):
+        request.is_queued = False
+        state.first_queued = request.next_queued
+        counters_of(state).unindexed_requests -= 1
+    return True
+
+
+@kernel
+def map_corpus_slice(state: WorkerState) -> bool:
+    """Once the corpus is in use, take its page faults ahead of the steps. False if none is left."""
+    if not state.is_corpus_used:
+        return False
+    corpus = state.writer.corpus
+    size_bytes = min(_MAPPED_SLICE_BYTES, corpus.size_bytes - state.corpus_bytes_mapped)
+    if size_bytes:
+        madvise(corpus.header + state.corpus_bytes_mapped, size_bytes, MADV_POPULATE_WRITE)
+        state.corpus_bytes_mapped += size_bytes
+    return size_bytes > 0
+
+
+@kernel
+def _store_response(state: WorkerState, request: ServedRequest) -> bool:
+    history = request.shown.history
+    tokens, start = words(history.span), request.stored_len
+    if start >= history.length:
+        return True
+    for position in range(start, history.length):
+        if tokens[position] == PADDING:
+            return False
+    namespace = struct_at(Namespace, request.shown.namespace)
+    store_tokens(state.writer, namespace, request.response, tokens, start, history.length)
+    counters_of(state).stored_tokens += history.length - start
+    request.stored_len = history.length
+    return True
+
+
+@kernel
+def _has_work(request: ServedRequest) -> bool:
+    shown = request.shown
+    return request.is_open and not request.is_lost and bool(dispatch.has_work(shown.drafter, shown))
+
+
+@kernel
+def _work(state: WorkerState, request: ServedRequest) -> bool:
+    """False if the drafter needs memory that there is not."""
+    shown, granted_bytes = request.shown, 0
+    while True:
+        wanted_bytes: int = dispatch.work(shown.drafter, shown, granted_bytes)
+        if wanted_bytes == 0 or granted_bytes:
+            break
+        if wanted_bytes > _spare_bytes(state, state.limits.memory_bytes * _WORK_PERCENT_MAX // 100):
+            break
+        granted_bytes = wanted_bytes
+    if wanted_bytes and not request.is_starved:
+        counters_of(state).memory_refusals += 1
+    request.is_starved = wanted_bytes != 0
+    if granted_bytes:
+        _count_memory(state, request)
+    return wanted_bytes == 0
+
+
+@kernel
+def _make_room(state: WorkerState, request: ServedRequest, length: int) -> bool:
+    history = request.shown.history
+    if length > history.span.size:
+        growth_bytes = (grown_size(length) - history.span.size) * WORD_BYTES
+        if growth_bytes > _spare_bytes(state, state.limits.memory_bytes):
+            return False
+        if not reserve(history, length):
+            return False
+    _count_memory(state, request)
+    return True
+
+
+@kernel
+def _spare_bytes(state: WorkerState, limit_bytes: int) -> int:
     """Workers share the limit with no lock, so two that grow at once can pass it a little."""
     stations = struct_at(Control, state.control).workers
     for worker in range(state.workers):
@@ -84,30 +227,28 @@ def spare_bytes(state: WorkerState, limit_bytes: int) -> int:
 
 
 @kernel
-def _grow_history(state: WorkerState, request: ServedRequest, length: int) -> None:
-    size = request.history.span.size
-    fits = (grown_size(length) - size) * WORD_BYTES <= spare_bytes(state, state.limits.memory_bytes)
-    if fits and reserve(request.history, length):
-        request.is_scan_only = False  # A chance for the index to try again.
-        counters_of(state).memory_bytes += (request.history.span.size - size) * WORD_BYTES
-    else:
-        _lose(state, request)
+def _count_memory(state: WorkerState, request: ServedRequest) -> None:
+    shown = request.shown
+    size_bytes = shown.history.span.size * WORD_BYTES + (_NAMESPACE_BYTES if shown.namespace else 0)
+    if not request.is_lost:
+        size_bytes += dispatch.size_bytes(shown.drafter, shown)
+    counters_of(state).memory_bytes += size_bytes - request.counted_bytes
+    request.counted_bytes = size_bytes
 
 
 @kernel
 def _lose(state: WorkerState, request: ServedRequest) -> None:
     _free(state, request)
-    request.is_lost = True
     counters_of(state).memory_refusals += 1
 
 
 @kernel
 def _free(state: WorkerState, request: ServedRequest) -> None:
-    freed_words = request.history.span.size + request.index.table.size
-    counters_of(state).memory_bytes -= freed_words * WORD_BYTES
-    release(request.history)
-    drop_index(request.index)
-    if request.suffix:
-        counters_of(state).memory_bytes -= REQUEST_BYTES + index_bytes(suffix_of(request).index)
-        free_request(suffix_of(request))
-        request.suffix = 0
+    shown = request.shown
+    if not request.is_lost:
+        dispatch.free(shown.drafter, shown)
+    release(shown.history)
+    free(shown.namespace)
+    shown.namespace = 0
+    request.is_lost = True
+    _count_memory(state, request)

@@ -1,21 +1,20 @@
-"""Decode a lane's records and answer them. Every word is checked before it indexes memory."""
+"""The worker's half of a lane: agree to its epoch, act on its records, and answer its asks."""
 
-from ngramd.daemon.drafters.ngram.drafter import prefetch_tail
-from ngramd.daemon.worker.answering import answer_asks
-from ngramd.daemon.worker.indexer import prepare_slice, queue_if_behind
-from ngramd.daemon.worker.opening import open_ngram, open_suffix
-from ngramd.daemon.worker.requests import append_tokens, close_request, counters_of
-from ngramd.daemon.worker.rhythm import note_step
-from ngramd.daemon.worker.state import ServedLane, ServedRequest, WorkerState
-from ngramd.shm.limits import (
-    CLIENTS_MAX,
-    DRAFT_LEN_MAX,
-    HISTORY_LEN_MAX,
-    REQUESTS_MAX,
+from ngramd.daemon.drafters import dispatch
+from ngramd.daemon.drafters.interface import PREFETCH_LINKS
+from ngramd.daemon.worker.requests import (
+    append_tokens,
+    close_request,
+    counters_of,
+    draft,
+    open_request,
+    prepare_slice,
+    queue_if_behind,
 )
+from ngramd.daemon.worker.state import ServedLane, ServedRequest, WorkerState
+from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import monotonic_ns
-from ngramd.shm.native.memory import address_of, words
+from ngramd.shm.native.memory import address_of, struct_at
 from ngramd.shm.wire.lane import (
     Port,
     announce_epoch,
@@ -24,7 +23,7 @@ from ngramd.shm.wire.lane import (
     poll,
     publish,
     put_off,
-    take,
+    room,
     wake_peer,
 )
 from ngramd.shm.wire.records import (
@@ -33,12 +32,14 @@ from ngramd.shm.wire.records import (
     ASK,
     ASK_WORDS,
     FINISH,
-    FINISH_WORDS,
     MALFORMED,
-    OPEN_NGRAM,
-    OPEN_SUFFIX,
+    OPEN,
     RECORDS_PER_PUBLISH,
-    take_header,
+    put_reply,
+    reply_words_max,
+    take_ask,
+    take_open,
+    take_slot,
 )
 
 
@@ -59,10 +60,10 @@ def has_news(lane: ServedLane) -> bool:
 
 
 @kernel
-def serve_lane(state: WorkerState, seat: int) -> None:
-    """Act on what `has_news` saw."""
+def serve_lane(state: WorkerState, seat: int) -> bool:
+    """Act on what `has_news` saw, and return whether an ask was answered."""
     lane = state.lanes[seat]
-    epoch = peer_epoch(lane.port)
+    epoch, written = peer_epoch(lane.port), lane.port.written
     if epoch != lane.epoch:
         lane.epoch = epoch
         _start_over(state, seat, epoch)
@@ -71,6 +72,7 @@ def serve_lane(state: WorkerState, seat: int) -> None:
     elif not _serve_records(state, seat):
         counters_of(state).malformed_records += 1
         _start_over(state, seat, -epoch)
+    return lane.port.written > written
 
 
 @kernel
@@ -98,9 +100,7 @@ def _start_over(state: WorkerState, seat: int, answer: int) -> None:
 @kernel
 def _serve_records(state: WorkerState, seat: int) -> bool:
     """Return False at the first malformed record."""
-    lane = state.lanes[seat]
-    port = lane.port
-    written = port.written
+    port = state.lanes[seat].port
     state.asks_held = 0
     while port.read < port.read_limit:
         for _ in range(RECORDS_PER_PUBLISH):
@@ -108,13 +108,11 @@ def _serve_records(state: WorkerState, seat: int) -> bool:
                 return False
             if port.read == port.read_limit:
                 break
-        if not answer_asks(state, port):
+        if not _answer_asks(state, port):
             return False
         publish(port)
         counters_of(state).heartbeat += 1
     wake_peer(port)  # Only now: a client woken on our core would take it from us.
-    if port.written != written:
-        note_step(lane.rhythm, monotonic_ns())
     return True
 
 
@@ -122,48 +120,60 @@ def _serve_records(state: WorkerState, seat: int) -> bool:
 def _serve_record(state: WorkerState, seat: int) -> bool:
     lane = state.lanes[seat]
     port = lane.port
-    kind, size = take_header(port)
-    slot = take(port)
-    if kind == MALFORMED or not 0 <= slot < REQUESTS_MAX:
+    kind, size, slot = take_slot(port)
+    if kind == MALFORMED:
         return False
     request = state.requests[seat * REQUESTS_MAX + slot]
-    if kind == ASK and size >= ASK_WORDS:
-        return _hold_ask(state, request, port, size - ASK_WORDS)
-    if not answer_asks(state, port):  # This record may change a history that was asked about.
+    if kind == ASK:
+        return _hold_ask(state, request, port, size)
+    if not _answer_asks(state, port):  # This record may change a history that was asked about.
         return False
     if kind == APPEND:
-        is_sound = _serve_append(state, request, port, size - APPEND_WORDS)
+        is_sound = append_tokens(state, request, port, size - APPEND_WORDS)
         queue_if_behind(state, request)
         return is_sound
-    if kind in (OPEN_NGRAM, OPEN_SUFFIX):
+    if kind == OPEN:
         lane.slots_used = max(lane.slots_used, slot + 1)
-        if kind == OPEN_NGRAM:
-            return open_ngram(state, request, port, size)
-        return open_suffix(state, request, port, size)
-    if kind == FINISH and size == FINISH_WORDS:
+        return take_open(port, size, state.opening) and open_request(state, request, state.opening)
+    if kind == FINISH:
         close_request(state, request)
-        return True
-    return False
+    return kind == FINISH
 
 
 @kernel
-def _serve_append(state: WorkerState, request: ServedRequest, port: Port, count: int) -> bool:
-    if not request.is_open or request.history.length + count > HISTORY_LEN_MAX:
+def _hold_ask(state: WorkerState, request: ServedRequest, port: Port, size: int) -> bool:
+    held = state.asks[state.asks_held]
+    held.request = address_of(request)
+    if not take_ask(port, size, held.ask) or not request.is_open:
         return False
-    append_tokens(state, request, port, count)
-    return True
-
-
-@kernel
-def _hold_ask(state: WorkerState, request: ServedRequest, port: Port, count: int) -> bool:
-    ask = state.asks[state.asks_held]
-    ask.request = address_of(request)
-    ask.step = take(port)
-    ask.row = take(port)
-    ask.k = take(port)
-    if request.is_patient and request.suffix and prepare_slice(state, request, ask.k):
+    if request.is_patient and prepare_slice(state, request, held.ask.k):
         put_off(port, ASK_WORDS)  # The other lanes go first.
         return True
     state.asks_held += 1
-    prefetch_tail(words(request.history.span), request.history.length)
-    return 0 <= ask.k <= DRAFT_LEN_MAX and _serve_append(state, request, port, count)
+    return append_tokens(state, request, port, size - ASK_WORDS)
+
+
+@kernel
+def _answer_asks(state: WorkerState, port: Port) -> bool:
+    """Write a reply to each held ask. False if the client left no room for one.
+
+    A look-up is a chain of cache misses. Taking the whole group through one link at a time lets
+    the misses overlap.
+    """
+    count, reply = state.asks_held, state.reply
+    state.asks_held = 0
+    for link in range(PREFETCH_LINKS if count > 1 else 0):
+        for number in range(count):
+            request = struct_at(ServedRequest, state.asks[number].request)
+            if not request.is_lost:
+                dispatch.prefetch(request.shown.drafter, request.shown, link)
+    for number in range(count):
+        ask, request = state.asks[number].ask, struct_at(ServedRequest, state.asks[number].request)
+        if room(port) < reply_words_max(ask.k):
+            return False
+        reply.step, reply.row = ask.step, ask.row
+        draft(state, request, ask.k, reply)
+        put_reply(port, reply)
+        queue_if_behind(state, request)
+    counters_of(state).drafts += count
+    return True

@@ -1,19 +1,19 @@
 """A worker's private memory."""
 
 import ctypes
-import mmap
+from collections.abc import Sequence
 from typing import Annotated, Final
 
+from ngramd.daemon.corpus.blocks import Response
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.drafters.ngram.index import Index
-from ngramd.daemon.drafters.suffix.state import Workspace, prepare_workspace
-from ngramd.daemon.worker.rhythm import Rhythm
+from ngramd.daemon.corpus.storing import Writer
+from ngramd.daemon.drafters.interface import Request
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
-from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.native.token_buffer import TokenBuffer
+from ngramd.shm.native.structs import Struct, allocate, struct
+from ngramd.shm.options import DRAFTERS
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.lane import Port, locate_port
-from ngramd.shm.wire.records import RECORDS_PER_PUBLISH
+from ngramd.shm.wire.records import DRAFT, RECORDS_PER_PUBLISH, SCORED_DRAFT, Ask, Opening, Reply
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 
@@ -27,24 +27,36 @@ class Limits(Struct):
 
 @struct
 class ServedRequest(Struct):
+    """Five cache lines, of which a step with no corpus reads the first two or three."""
+
     is_open: bool
-    is_lost: bool  # Memory for its history ran out, so its drafts are empty.
-    is_scan_only: bool  # Memory for its index ran out.
-    is_queued: bool  # For the indexer. This and `next_queued` outlast the request.
-    is_patient: bool  # Its client would rather wait than have a draft from half an index.
-    history: TokenBuffer
-    suffix: int  # The address of a SuffixRequest, or 0 for the `ngram` drafter.
-    index: Index  # The `ngram` drafter's.
-    planned_len: int
+    is_lost: bool  # There was no room for its history.
+    is_starved: bool  # There was none for its drafter.
+    is_patient: bool
+    is_queued: bool  # For its drafter's work. This and `next_queued` outlast the request.
+    received_len: int  # The history's length, even if that is lost.
+    shown: Request  # To its drafter.
+    response: Response
+    stored_len: int  # The tokens up to here are in the corpus, or must not be.
+    counted_bytes: int  # Its part of the worker's `memory_bytes`.
     next_queued: int  # An address, or 0.
+    _pad: Annotated[list[int], 3]
 
 
 @struct
-class Ask(Struct):
+class HeldAsk(Struct):
     request: int  # The address of a ServedRequest.
-    step: int
-    row: int
-    k: int
+    ask: Ask
+
+
+@struct
+class Rhythm(Struct):
+    last_step_ns: int
+    last_period_ns: int
+    period_before_ns: int
+    # When to be awake. Both lie in the past if no step is expected.
+    wake_ns: int
+    give_up_ns: int
 
 
 @struct
@@ -59,8 +71,14 @@ class ServedLane(Struct):
 
 
 @struct
+class ServedDrafter(Struct):
+    workspace: int  # An address.
+    reply_kind: int
+
+
+@struct
 class WorkerState(Struct):
-    workspace: Workspace  # First, to start on a cache line.
+    requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]  # First, to be aligned.
     control: int  # The segment's address.
     number: int
     workers: int
@@ -72,25 +90,33 @@ class WorkerState(Struct):
     corpus_bytes_mapped: int
     short_naps: int  # In a row.
     next_move_ns: int
+    drafters: Annotated[list[ServedDrafter], len(DRAFTERS)]
+    asks_held: int
+    asks: Annotated[list[HeldAsk], RECORDS_PER_PUBLISH]
+    reply: Reply
+    lanes: Annotated[list[ServedLane], CLIENTS_MAX]
+    opening: Opening
+    writer: Writer
     allowed_cpus: Annotated[list[int], CPU_SET_WORDS]
     free_cpus: Annotated[list[int], CPU_SET_WORDS]
-    asks_held: int
-    asks: Annotated[list[Ask], RECORDS_PER_PUBLISH]
-    lanes: Annotated[list[ServedLane], CLIENTS_MAX]
-    requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]
 
 
 def new_worker_state(
-    segment: Segment, corpus: CorpusMemory, worker: int, limits: Limits
+    segment: Segment, corpus: CorpusMemory, workspaces: Sequence[Struct], limits: Limits
 ) -> WorkerState:
-    # An anonymous mapping, so that only the slots in use take memory.
-    memory = mmap.mmap(-1, ctypes.sizeof(WorkerState), flags=mmap.MAP_PRIVATE)
-    state = WorkerState.from_buffer(memory)
+    """For every worker to inherit, and to finish with `assign`. Keep the workspaces alive."""
+    state = allocate(WorkerState)
     state.control = segment.address
-    state.number = worker
     state.workers = segment.workers
     state.limits = limits
-    prepare_workspace(state.workspace, corpus)
-    for seat, lane in enumerate(state.lanes):
-        lane.port = locate_port(segment, worker, seat, as_worker=True)
+    state.writer.corpus = corpus.view()
+    for served, traits, space in zip(state.drafters, DRAFTERS.values(), workspaces, strict=True):
+        served.workspace = ctypes.addressof(space)
+        served.reply_kind = SCORED_DRAFT if traits.gives_confidences else DRAFT
     return state
+
+
+def assign(state: WorkerState, segment: Segment, number: int) -> None:
+    state.number = number
+    for seat, lane in enumerate(state.lanes):
+        lane.port = locate_port(segment.control, segment.geometry, number, seat, as_worker=True)

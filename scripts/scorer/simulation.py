@@ -1,7 +1,6 @@
 """Decode traces with the daemon's own kernels, in this process, and record what the scorer saw."""
 
 import ctypes
-import mmap
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -9,23 +8,25 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ngramd.daemon.corpus.blocks import Response
 from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.corpus.storing import Writer, store_tokens
+from ngramd.daemon.drafters.interface import Request
 from ngramd.daemon.drafters.suffix.candidates import NO_CANDIDATE, UNCHECKED, candidate_at
-from ngramd.daemon.drafters.suffix.drafter import begin_draft, choose_token, take_token
-from ngramd.daemon.drafters.suffix.indexing import (
-    drop_table,
-    extend_table,
-    needs_table,
-    replace_table,
+from ngramd.daemon.drafters.suffix.drafter import (
+    Workspace,
+    begin_draft,
+    choose_token,
+    state_of,
+    take_token,
 )
-from ngramd.daemon.drafters.suffix.requests import start_request, store_response
+from ngramd.daemon.drafters.suffix.indexing import drop_table, extend_table, uncounted_len
 from ngramd.daemon.drafters.suffix.scorer import EVIDENCE_LEN, SITUATION_LEN, load_weights
-from ngramd.daemon.drafters.suffix.state import SuffixRequest, Workspace
-from ngramd.shm.namespaces import namespace_words
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import memmove
-from ngramd.shm.native.memory import Int32Array, address_of, struct_at, words
-from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.native.memory import Int32Array, address_of, copy_bytes, struct_at
+from ngramd.shm.native.structs import allocate
+from ngramd.shm.native.token_buffer import release, reserve
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 K: Final = 8
@@ -49,7 +50,7 @@ def simulate(
 ) -> tuple[float, Examples]:
     """Return the tokens per step, and the examples of a share of the steps."""
     corpus = CorpusMemory(_CORPUS_BYTES)
-    space = Workspace.from_buffer(mmap.mmap(-1, ctypes.sizeof(Workspace)))
+    writer, space = Writer(corpus=corpus.view()), allocate(Workspace)
     space.sources.corpus = corpus.view()
     if weights:  # With none, every candidate scores the same.
         load_weights(space.scorer, weights)
@@ -61,17 +62,15 @@ def simulate(
     )
     filled = np.zeros(2, np.int64)  # Choices and rows.
     rng = np.random.default_rng(0)
-    steps = 0
+    namespace, steps = Namespace.of("fit"), 0
     for prompt, response in trace:
-        request, history = SuffixRequest(), TokenBuffer()
-        if has_corpus:
-            namespace = namespace_words("fit")
-            request.namespace.size = len(namespace)
-            request.namespace.words[: len(namespace)] = namespace
-        addresses = tuple(map(ctypes.addressof, (space, request, history)))
+        request = Request(prompt_len=len(prompt), workspace=ctypes.addressof(space))
+        request.namespace = ctypes.addressof(namespace) if has_corpus else 0
+        stored = Response()
+        addresses = tuple(map(ctypes.addressof, (request, writer, stored)))
         text = np.concatenate([prompt, response])
         is_recorded = rng.random(len(text)) < recorded_share
-        steps += _decode(addresses, text, len(prompt), is_recorded, examples, filled)
+        steps += _decode(addresses, text, is_recorded, examples, filled)
     tokens = sum(len(response) - 1 for _, response in trace)
     choices, rows = filled
     return tokens / steps, Examples(
@@ -86,26 +85,29 @@ def simulate(
 def _decode(
     addresses: tuple[int, int, int],
     text: Int32Array,
-    prompt_len: int,
     is_recorded: NDArray[np.bool_],
     examples: Examples,
     filled: NDArray[np.int64],
 ) -> int:
-    space = struct_at(Workspace, addresses[0])
-    request = struct_at(SuffixRequest, addresses[1])
-    history = struct_at(TokenBuffer, addresses[2])
+    request = struct_at(Request, addresses[0])
+    writer, response = struct_at(Writer, addresses[1]), struct_at(Response, addresses[2])
+    space, state = struct_at(Workspace, request.workspace), state_of(request)
+    history = request.history
     reserve(history, len(text))
-    memmove(history.span.address, address_of(text), text.nbytes)
-    start_request(request, prompt_len, prompt_len, False)
-    history.length = prompt_len + 1
+    copy_bytes(history.span.address, address_of(text), text.nbytes)
+    state.followed_len = stored_len = request.prompt_len
+    history.length = request.prompt_len + 1
     steps = 0
-    while history.length < len(text):
-        store_response(space, request, history)
-        if needs_table(request.index, history.length):
-            replace_table(request.index, history.length, 1 << 40)
-        while request.index.length < history.length:
-            extend_table(request.index, space.tally, words(history.span), history.length)
-        begin_draft(space, request, history)
+    while True:
+        if request.namespace:
+            namespace = struct_at(Namespace, request.namespace)
+            store_tokens(writer, namespace, response, text, stored_len, history.length)
+            stored_len = history.length
+        if history.length == len(text):
+            break
+        while uncounted_len(state.index, history.length):
+            extend_table(state.index, space.tally, history, 0, 1 << 40)
+        begin_draft(space, request)
         accepted, running = 0, 1.0
         for right in text[history.length : history.length + K]:
             number, confidence = choose_token(space, accepted, running)
@@ -113,15 +115,14 @@ def _decode(
                 break
             if is_recorded[history.length]:
                 _record(space, right, examples, filled)
-            take_token(space, request, number, accepted)
+            take_token(space, state, number, accepted)
             if candidate_at(space.candidates, number).token != right:
                 break
             accepted += 1
             running *= confidence / CONFIDENCE_SCALE
         history.length = min(len(text), history.length + accepted + 1)
         steps += 1
-    store_response(space, request, history)
-    drop_table(request.index)
+    drop_table(state.index)
     release(history)
     return steps
 
@@ -132,12 +133,12 @@ def _record(space: Workspace, right: int, examples: Examples, filled: NDArray[np
     if filled[1] + candidates.count > _ROWS_MAX:
         return
     situation = examples.situations[filled[0]]
-    memmove(address_of(situation), address_of(candidates.situation), situation.nbytes)
+    copy_bytes(address_of(situation), address_of(candidates.situation), situation.nbytes)
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
         if candidate.token != UNCHECKED:
             row = examples.evidence[filled[1]]
-            memmove(address_of(row), address_of(candidate.evidence), row.nbytes)
+            copy_bytes(address_of(row), address_of(candidate.evidence), row.nbytes)
             examples.choices[filled[1]] = filled[0]
             examples.is_right[filled[1]] = candidate.token == right
             filled[1] += 1

@@ -10,10 +10,9 @@ from ngramd.shm.errors import DaemonError
 from ngramd.shm.native.linux import FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.segment.file import remove_if_dead
 from ngramd.shm.segment.mailbox import read_last_words
-from ngramd.shm.segment.mapping import POLL_S, Segment
+from ngramd.shm.segment.mapping import POLL_S, Segment, Watch
 from ngramd.shm.wire.layout import WAKEUPS_OFFSET
 
-STOP_TIMEOUT_S: Final = 60.0  # A daemon that is still compiling finishes that first.
 PING_TIMEOUT_S: Final = 1.0
 _SUPERVISOR_SILENCE_S_MAX: Final = 2.0
 _HEADER_TIMEOUT_S: Final = 2.0
@@ -51,13 +50,10 @@ def stop_daemon(name: str) -> None:
     try:
         with contextlib.closing(_attach(name)) as segment:
             segment.control.header.stop_requested = 1
-            deadline = time.monotonic() + STOP_TIMEOUT_S
+            watch = Watch()
             while segment.is_supervised():
-                if time.monotonic() > deadline:
-                    raise DaemonError(
-                        f"daemon {name!r} (pid {segment.control.header.pid}) has not stopped in "
-                        f"{STOP_TIMEOUT_S:g} s. If it is frozen, kill it."
-                    )
+                if watch.is_stuck(segment.control.header.progress):
+                    raise watch.complain(name, "stopping")
                 time.sleep(POLL_S)
             if fault := read_last_words(segment):
                 raise DaemonError(f"daemon {name!r} has stopped, but {fault}")
@@ -81,4 +77,4 @@ def _silent_workers(segment: Segment) -> list[int]:
 
 
 def _attach(name: str) -> Segment:
-    return Segment.attach(name, _HEADER_TIMEOUT_S, ready=False)
+    return Segment.attach(name, ready=False, timeout_s=_HEADER_TIMEOUT_S)

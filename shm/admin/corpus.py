@@ -1,4 +1,4 @@
-"""List, export and forget what a running daemon's corpus holds."""
+"""List, export, import and forget what a running daemon's corpus holds."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,11 @@ def list_namespaces(daemon_name: str) -> list[NamespaceSize]:
 def export_corpus(daemon_name: str, namespaces: Sequence[str] | None = None) -> Iterator[bytes]:
     """Yield a snapshot, of everything or of these namespaces, in parts."""
     return ask(daemon_name, {"action": "export", "namespaces": namespaces})
+
+
+def import_snapshot(daemon_name: str, snapshot: bytes) -> None:
+    """Return once its responses are in the corpus. It must fit a command."""
+    b"".join(ask(daemon_name, {"action": "import"}, snapshot))
 
 
 def forget_namespace(daemon_name: str, namespace: str) -> None:

@@ -15,12 +15,13 @@ from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.segment.file import check_name, remove_if_dead
-from ngramd.shm.segment.mapping import START_TIMEOUT_S
+from ngramd.shm.segment.mapping import Segment, Watch
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
 READY: Final = "ready"
 _EXIT_TIMEOUT_S: Final = 5.0
+_PROGRESS_POLL_MS: Final = 500
 
 
 def launch(
@@ -65,8 +66,10 @@ def await_ready(process: Process, name: str) -> list[str]:
     with process.stdout as reports:
         poller = select.poll()  # An engine may have more descriptors than select() takes.
         poller.register(reports, select.POLLIN)
-        if not poller.poll(START_TIMEOUT_S * 1000):
-            raise DaemonError(f"daemon {name!r} is not ready after {START_TIMEOUT_S:g} s")
+        watch = Watch()
+        while not poller.poll(_PROGRESS_POLL_MS):
+            if watch.is_stuck(_read_progress(name)):
+                raise watch.complain(name, "starting")
         report = reports.readline().decode(errors="replace").strip()
     if not report.startswith(READY):
         raise DaemonError(report or f"daemon {name!r} ended with code {process.wait()} at start")
@@ -81,3 +84,11 @@ def terminate(process: Process, name: str) -> None:
     process.wait()
     with contextlib.suppress(DaemonError):  # Another user's segment is not ours to remove.
         remove_if_dead(name)
+
+
+def _read_progress(name: str) -> int:
+    try:
+        with contextlib.closing(Segment.attach(name, ready=False, timeout_s=0)) as segment:
+            return segment.control.header.progress
+    except DaemonError:
+        return 0

@@ -95,7 +95,8 @@ def take_status(segment: Segment) -> DaemonStatus:
 
 
 def count_stored_tokens(segment: Segment) -> int:
-    return sum(station.counters.stored_tokens for station in segment.control.workers)
+    by_workers = sum(station.counters.stored_tokens for station in segment.control.workers)
+    return by_workers + segment.control.header.loaded_tokens
 
 
 def latency_buckets(segment: Segment) -> list[int]:

@@ -1,1 +1,1 @@
-"""The client: a Python class over compiled calls that do all the work of a step."""
+"""An engine's connection: `Client`, whose calls are queued for the one owner of its state."""

@@ -1,23 +1,22 @@
-"""`Client`: open requests on a daemon, and get their drafts step by step."""
+"""`Client`: open requests on a daemon, and get their drafts step by step.
 
-import ctypes
+Each change of state is one compiled call, so an exception, such as Ctrl-C, cannot split one.
+"""
+
 import itertools
-import math
 import operator
-import time
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ngramd.shm import arguments
-from ngramd.shm.client import intake
-from ngramd.shm.client.attachment import LIVENESS_CHECK_S, Attachment
+from ngramd.shm.client import calls
+from ngramd.shm.client.attachment import Attachment
+from ngramd.shm.client.calls import COLLECT, COLLECT_WHOLE, NOTHING
 from ngramd.shm.client.drafts import Drafts, compile_unpack
-from ngramd.shm.client.placement import LOADS
-from ngramd.shm.client.state import CLOSED, SUBMITTED, Request
+from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import (
     DEFAULT_DEADLINE_MS,
@@ -27,19 +26,17 @@ from ngramd.shm.limits import (
     REQUESTS_MAX,
     TOKEN_MAX,
 )
-from ngramd.shm.namespaces import namespace_words
-from ngramd.shm.native.structs import WORD_BYTES
-from ngramd.shm.native.token_buffer import TokenBuffer
-from ngramd.shm.options import DraftOptions
+from ngramd.shm.log import logger
+from ngramd.shm.options import DRAFTERS, DraftOptions
 from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
-from ngramd.shm.wire.records import MIN_CONFIDENCE_SCALE
+from ngramd.shm.wire.records import encode_terms
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
 
 PATIENCE_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
+STUCK_S: Final = 1.0  # A lane on which nothing moves for this long starts over.
 _OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it takes time.
-_NAP_NS_MAX: Final = int(LIVENESS_CHECK_S * 1e9)
 _DEFAULT_OPTIONS: Final = DraftOptions()
 
 _new_object: Final = object.__new__
@@ -50,17 +47,17 @@ class Client:
     """One engine's connection to a daemon. Get one from `connect`; use it from one thread."""
 
     def __init__(self, segment: Segment, deadline_ms: float | None) -> None:
-        self._attachment = attachment = Attachment(segment)
-        self._close = weakref.finalize(self, attachment.close)
-        self._free_slots: list[int] = []
-        # A step takes about a microsecond, so attribute look-ups count.
-        self._state = attachment.state
-        self._address = attachment.address
-        self._submit = attachment.entries.submit
-        self._collect = attachment.entries.collect
-        self._state.is_patient = deadline_ms is None
+        self._is_patient = deadline_ms is None
         wait_ms = PATIENCE_S * 1000 if deadline_ms is None else deadline_ms
-        self._state.wait_ns_max = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
+        wait_ns = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
+        patience = Patience(wait_ns, int(STUCK_S * 1e9), self._is_patient)
+        self._attachment = attachment = Attachment(segment, patience)
+        self._close = weakref.finalize(self, attachment.close)
+        self._owes_collect = False
+        # A step takes about a microsecond, so attribute look-ups count.
+        self._caller, self._step = attachment.state.caller, attachment.state.step
+        self._address = attachment.address
+        self._queue_step, self._run = attachment.entries.queue_step, attachment.entries.run
         compile_unpack()
         attachment.await_lanes()
 
@@ -87,24 +84,15 @@ class Client:
         options = _DEFAULT_OPTIONS if options is None else options
         if not isinstance(options, DraftOptions):
             raise TypeError(f"options must be a DraftOptions, not {type(options).__name__}")
-        slot = self._take_slot()
-        request = self._state.requests[slot]
-        try:
-            self._fill(request.history, prompt_tokens, "prompt_tokens")
-            if options.prediction:
-                self._put_prediction_first(request.history, options.prediction)
-            if options.namespace is not None:
-                self._fill(request.namespace, list(namespace_words(options.namespace)), "namespace")
-            if options.stop_tokens:
-                self._fill(request.stop_tokens, list(options.stop_tokens), "stop_tokens")
-        except BaseException:
-            self._free_slot(slot)
-            raise
-        _apply_options(request, options)
-        self._state.has_confidences |= request.is_suffix
-        request.worker = self._attachment.placement.place(request.load)
-        request.handle = handle = next(_serials) * REQUESTS_MAX + slot
-        self._attachment.entries.sync_slot(self._address, slot)
+        # Before it is read.
+        arguments.check_history_len(operator.length_hint(prompt_tokens), "prompt_tokens")
+        handle = calls.UNCOMMON_FORM
+        if type(prompt_tokens) is list:
+            handle = self._open(prompt_tokens, options)
+        if handle == calls.UNCOMMON_FORM:
+            handle = self._open(arguments.as_prompt(prompt_tokens), options)
+        if handle < 0:
+            raise self._explain(handle, "the prompt with its prediction")
         return handle
 
     def propose(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> Drafts:
@@ -113,35 +101,30 @@ class Client:
         `new_tokens` is a list of lists or a 2-D integer array, and its rows may be padded with
         -1. If the arguments are refused, no history has changed.
         """
-        if self._submit(self._address, requests, new_tokens, k):
-            self._convert_and_submit(requests, new_tokens, k)
-        packed = self._collect(self._address)
-        if packed is None or self._state.rows_missed:
-            packed = self._collect_slowly(packed)
+        if self._queue_step(self._address, requests, new_tokens, k):
+            self._queue_step_slowly(requests, new_tokens, k)
         drafts = _new_object(Drafts)  # A Python `__init__` would take a tenth of a small step.
-        drafts._packed = packed
+        drafts._packed = self._run(self._address, COLLECT_WHOLE) or self._collect_slowly()
         return drafts
 
     def submit(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> None:
         """The first half of `propose`. It does not wait."""
-        if self._submit(self._address, requests, new_tokens, k):
-            self._convert_and_submit(requests, new_tokens, k)
+        if self._queue_step(self._address, requests, new_tokens, k):
+            self._queue_step_slowly(requests, new_tokens, k)
+        self._run(self._address, NOTHING)
+        self._owes_collect = True
 
     def collect(self) -> Drafts:
         """The second half of `propose`. Time between the halves is not part of the deadline."""
-        return Drafts(self._collect_slowly(self._collect(self._address)))
+        self._owes_collect = False
+        return Drafts(self._run(self._address, COLLECT_WHOLE) or self._collect_slowly())
 
     def finish(self, request: int) -> None:
         """End a request, and free what it holds here and in the daemon."""
         self._check_open()
         handle = arguments.as_int(request, "a request's handle")
-        slot = handle % REQUESTS_MAX
-        entry = self._state.requests[slot]
-        if handle == 0 or entry.handle != handle:
+        if not 0 < handle < 1 << 63 or self._attachment.order(FINISH_CALL, handle):
             raise _unknown_handle(handle)
-        entry.handle = 0
-        self._attachment.placement.remove(entry.worker, entry.load)
-        self._free_slot(slot)
 
     def close(self) -> None:
         """Detach, and end every request. Closing twice is harmless."""
@@ -153,127 +136,92 @@ class Client:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _take_slot(self) -> int:
-        if self._free_slots:
-            return self._free_slots.pop()
-        if self._state.slots_used == REQUESTS_MAX:
-            raise ValueError(f"this client has {REQUESTS_MAX} open requests, its limit")
-        self._state.slots_used += 1
-        return self._state.slots_used - 1
+    def _open(self, prompt: Any, options: DraftOptions) -> int:
+        # To the drafter a prediction is earlier text, fenced off by tokens that no draft holds.
+        fenced = [PADDING, *options.prediction, PADDING] if options.prediction else []
+        traits = DRAFTERS[options.drafter]
+        return self._attachment.call(
+            self._attachment.entries.queue_open,
+            next(_serials),
+            [fenced, prompt, list(options.stop_tokens), encode_terms(options)],
+            (options.max_model_len or TOKEN_MAX) + len(fenced),
+            options.vocab_size or TOKEN_MAX + 1,
+            traits.load,
+            traits.gives_confidences,
+        )
 
-    def _free_slot(self, slot: int) -> None:
-        self._attachment.entries.sync_slot(self._address, slot)
-        self._free_slots.append(slot)
-
-    def _fill(self, buffer: TokenBuffer, tokens: Any, what: str) -> None:
-        entries = self._attachment.entries
-        arguments.check_history_len(operator.length_hint(tokens), what)  # Before it is read.
-        if type(tokens) is list and entries.fill_from_list(ctypes.addressof(buffer), tokens):
-            return
-        if not hasattr(tokens, "__array__"):
-            tokens = arguments.as_token_list(tokens, what)
-        array = arguments.as_token_array(tokens, what, dimensions=1)
-        arguments.check_history_len(len(array), what)
-        if not entries.fill_from_array(ctypes.addressof(buffer), array.ctypes.data, len(array)):
-            raise MemoryError(f"no memory for the {len(array)} tokens of {what}")
-
-    def _put_prediction_first(self, history: TokenBuffer, prediction: Collection[int]) -> None:
-        """To the drafter it is earlier text, fenced off by tokens that no draft holds."""
-        prompt = ctypes.string_at(history.span.address, history.length * WORD_BYTES)
-        fenced = np.array([PADDING, *prediction, PADDING], np.int32)
-        tokens = np.concatenate([fenced, np.frombuffer(prompt, np.int32)])
-        self._fill(history, tokens, "the prompt with its prediction")
-
-    def _convert_and_submit(self, requests: Any, new_tokens: Any, k: Any) -> None:
+    def _queue_step_slowly(self, requests: Any, new_tokens: Any, k: Any) -> None:
         self._check_open()
-        if self._state.phase == SUBMITTED:
-            raise RuntimeError("the last step was submitted and not collected: call collect()")
+        if self._owes_collect:
+            self._owes_collect = False  # An exception may have kept the caller from collecting.
+            raise RuntimeError(
+                "the last step was submitted and not collected: call collect(), or try again to "
+                "drop its drafts"
+            )
+        if self._caller.has_step:
+            self._attachment.order(ABANDON_CALL)
+            self._await_drafts()
         k = arguments.as_int_in_range(k, "k", 0, DRAFT_LEN_MAX)
         handles = [
             arguments.as_int(handle, "a request's handle")
             for handle in arguments.as_list(requests, "requests")
         ]
         rows = arguments.as_new_tokens(new_tokens, len(handles))
-        verdict = self._submit(self._address, handles, rows, k)
-        if verdict != intake.ACCEPTED:
-            raise _explain_refusal(verdict, self._state.refused_row, handles)
+        verdict = self._attachment.call(self._queue_step, handles, rows, k)
+        row = self._caller.refused_row
+        if verdict in (calls.UNKNOWN_HANDLE, calls.UNCOMMON_FORM):  # Too large for a handle.
+            raise _unknown_handle(handles[row])
+        if verdict == calls.REPEATED_HANDLE:
+            raise ValueError(f"request {handles[row]} is in the batch twice")
+        if verdict != calls.QUEUED:
+            raise self._explain(verdict, f"new_tokens[{row}]")
 
-    def _collect_slowly(self, packed: bytearray | None) -> bytearray:
-        attachment, state = self._attachment, self._state
-        if packed is None:
-            packed = self._sleep_until_collected()
-            if state.rows_missed and attachment.is_daemon_alive():
-                attachment.log_timeout()
-        if state.rows_missed:
-            is_alive = attachment.is_daemon_alive()
-            attachment.restart_stuck_lanes()
-            has_moved = not is_alive and attachment.try_reattach()
-            if state.is_patient and has_moved and (repeated := self._repeat_step()):
-                return repeated
-            if state.is_patient:
-                fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
-                raise DaemonError(f"daemon {attachment.segment.name!r} {fault}")
+    def _await_drafts(self) -> bytearray:
+        while (packed := self._run(self._address, COLLECT)) is None:
+            self._check_open()
+            if not self._caller.has_step:
+                raise RuntimeError("there is no step to collect: call submit() first")
+            if self._is_patient and not self._attachment.is_daemon_alive():
+                self._attachment.order(ABANDON_CALL)
         return packed
 
-    def _sleep_until_collected(self) -> bytearray:
-        attachment, state = self._attachment, self._state
-        try:
-            while state.phase == SUBMITTED:
-                if state.is_patient and not attachment.is_daemon_alive():
-                    state.deadline_ns = time.monotonic_ns()
-                elif state.nap_ns:
-                    attachment.nap(min(state.nap_ns, _NAP_NS_MAX))
-                    attachment.restart_stuck_lanes()
-                if (packed := self._collect(self._address)) is not None:
-                    return packed
-        except BaseException:  # Such as Ctrl-C. End the step, so that the next one can begin.
-            state.deadline_ns = time.monotonic_ns()
-            self._collect(self._address)
-            raise
-        self._check_open()
-        raise RuntimeError("there is no step to collect: call submit() first")
+    def _collect_slowly(self) -> bytearray:
+        attachment, step, packed = self._attachment, self._step, self._await_drafts()
+        if step.rows_refused:
+            logger.error("no memory for the histories of %d request(s)", step.rows_refused)
+        if not step.rows_missed:
+            return packed
+        is_alive = attachment.is_daemon_alive()
+        if is_alive and (late := step.late_workers):
+            workers = ", ".join(f"worker {n}" for n in range(64) if late >> n & 1)
+            logger.warning("%s of daemon %r missed the deadline", workers, attachment.name)
+        has_moved = not is_alive and attachment.try_reattach()
+        if not self._is_patient:
+            return packed
+        if has_moved:  # Ask the new daemon for the drafts that its predecessor took with it.
+            handles = [row.handle for row in step.rows[: step.batch]]
+            if not attachment.call(self._queue_step, handles, [[]] * len(handles), step.k):
+                return self._collect_slowly()
+        fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
+        raise DaemonError(f"daemon {attachment.name!r} {fault}")
 
-    def _repeat_step(self) -> bytearray | None:
-        """Ask a new daemon for the drafts that its predecessor took with it."""
-        state = self._state
-        handles = [row.handle for row in state.rows[: state.batch]]
-        if self._submit(self._address, handles, [[]] * len(handles), state.k):
-            return None  # A request was finished in mid-step.
-        return self._collect_slowly(None)
+    def _explain(self, verdict: int, what: str) -> Exception:
+        self._check_open()
+        match verdict:
+            case calls.OUT_OF_SLOTS:
+                return ValueError(f"this client has {REQUESTS_MAX} open requests, its limit")
+            case calls.TOKEN_AFTER_PADDING:
+                return ValueError(f"{what} has a token after -1, which pads a row's end")
+            case calls.HISTORY_TOO_LONG:
+                return ValueError(
+                    f"{what} would take its history past {HISTORY_LEN_MAX} tokens, the limit"
+                )
+        return MemoryError(f"no memory for {what}")
 
     def _check_open(self) -> None:
-        if self._state.phase == CLOSED:
+        if self._caller.is_closed:
             raise RuntimeError("this client is closed, or was inherited through a fork")
-
-
-def _apply_options(request: Request, options: DraftOptions) -> None:
-    request.lookup_min = options.prompt_lookup_min
-    request.lookup_max = options.prompt_lookup_max
-    request.latest = options.tie == "latest"
-    request.load = LOADS[options.drafter]
-    request.is_suffix = options.drafter == "suffix"
-    request.prompt_len = request.stored_len = request.history.length
-    request.min_confidence = math.ceil(options.min_confidence * MIN_CONFIDENCE_SCALE)
-    request.has_prediction = bool(options.prediction)
-    fenced_len = len(options.prediction) + 2 * request.has_prediction
-    request.max_model_len = (options.max_model_len or TOKEN_MAX) + fenced_len
-    request.vocab_size = options.vocab_size or TOKEN_MAX + 1
 
 
 def _unknown_handle(handle: int) -> ValueError:
     return ValueError(f"{handle} is not an open request of this client: finished, or never opened")
-
-
-def _explain_refusal(verdict: int, row: int, handles: list[int]) -> Exception:
-    match verdict:
-        case intake.OUT_OF_MEMORY:
-            return MemoryError("no memory for this step's tokens")
-        case intake.REPEATED_HANDLE:
-            return ValueError(f"request {handles[row]} is in the batch twice")
-        case intake.TOKEN_AFTER_PADDING:
-            return ValueError(f"new_tokens[{row}] has a token after -1, which pads a row's end")
-        case intake.HISTORY_TOO_LONG:
-            return ValueError(
-                f"new_tokens[{row}] would take its history past {HISTORY_LEN_MAX} tokens, the limit"
-            )
-    return _unknown_handle(handles[row])

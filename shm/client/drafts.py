@@ -1,13 +1,17 @@
-"""The result of a step."""
+"""The result of a step, and how it is packed.
+
+The words are: batch, k, each row's length, each row's k tokens, and, if any request may have them,
+each row's k confidences.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.shm.client.state import PACKED_HEADER_WORDS
+from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import (
     PyObject,
@@ -19,9 +23,43 @@ from ngramd.shm.native.cpython import (
     set_list_item,
     to_object,
 )
-from ngramd.shm.native.memory import read_at
+from ngramd.shm.native.memory import read_at, words
 from ngramd.shm.native.structs import WORD_BYTES
+from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
+
+_HEADER_WORDS: Final = 2
+
+
+@kernel
+def length_place(row: int) -> int:
+    return _HEADER_WORDS + row
+
+
+@kernel
+def token_place(batch: int, k: int, row: int) -> int:
+    return length_place(batch) + row * k
+
+
+@kernel
+def confidence_place(batch: int, k: int, row: int) -> int:
+    return token_place(batch, k, batch + row)
+
+
+@kernel
+def packed_words_max(batch: int, k: int) -> int:
+    return confidence_place(batch, k, batch)
+
+
+@kernel
+def clear_drafts(buffer: TokenBuffer, batch: int, k: int, has_confidences: bool) -> None:
+    packed = words(buffer.span)
+    packed[0], packed[1] = batch, k
+    first_token, first_confidence = token_place(batch, k, 0), confidence_place(batch, k, 0)
+    buffer.length = packed_words_max(batch, k) if has_confidences else first_confidence
+    packed[_HEADER_WORDS:first_token] = 0
+    packed[first_token:first_confidence] = PADDING
+    packed[first_confidence : buffer.length] = 0
 
 
 class Drafts:
@@ -36,19 +74,19 @@ class Drafts:
     def tokens(self) -> NDArray[np.int32]:
         """int32 `[batch, k]`, padded with -1."""
         packed = np.frombuffer(self._packed, np.int32)
-        batch, k = packed[:PACKED_HEADER_WORDS].tolist()
-        first = PACKED_HEADER_WORDS + batch
+        batch, k = packed[:_HEADER_WORDS].tolist()
+        first = token_place(batch, k, 0)
         return packed[first : first + batch * k].reshape(batch, k)
 
     @property
     def confidences(self) -> NDArray[np.float32]:
         """float32 `[batch, k]`: each token's chance of being right if those before it are.
 
-        Padding is 0, and so are the rows of the `ngram` drafter, which gives none.
+        Padding is 0, and so are the rows of a drafter that gives none, such as `ngram`.
         """
         packed = np.frombuffer(self._packed, np.int32)
-        batch, k = packed[:PACKED_HEADER_WORDS].tolist()
-        scaled = packed[PACKED_HEADER_WORDS + batch + batch * k :]
+        batch, k = packed[:_HEADER_WORDS].tolist()
+        scaled = packed[confidence_place(batch, k, 0) :]
         if len(scaled) == 0:
             return np.zeros((batch, k), np.float32)
         return np.divide(scaled, CONFIDENCE_SCALE, dtype=np.float32).reshape(batch, k)
@@ -57,7 +95,7 @@ class Drafts:
     def lengths(self) -> NDArray[np.int32]:
         """int32 `[batch]`."""
         packed = np.frombuffer(self._packed, np.int32)
-        return packed[PACKED_HEADER_WORDS : PACKED_HEADER_WORDS + packed[0]]
+        return packed[_HEADER_WORDS : length_place(packed[0])]
 
     def tolist(self) -> list[list[int]]:
         """The drafts without their padding."""
@@ -79,13 +117,11 @@ def _unpack(packed: PyObject) -> Any:
     header = bytearray_data(from_object(packed))
     batch = read_at(np.int32, header)
     k = read_at(np.int32, header + WORD_BYTES)
-    lengths = header + PACKED_HEADER_WORDS * WORD_BYTES
-    tokens = lengths + batch * WORD_BYTES
     drafts = new_list(batch)
     for row in range(batch if drafts else 0):
         # Clamped, because the caller can write to `Drafts.lengths`.
-        length = max(0, min(k, read_at(np.int32, lengths + row * WORD_BYTES)))
-        draft = _to_list(tokens + row * k * WORD_BYTES, length)
+        length = max(0, min(k, read_at(np.int32, header + length_place(row) * WORD_BYTES)))
+        draft = _to_list(header + token_place(batch, k, row) * WORD_BYTES, length)
         if draft == 0:
             release_object(drafts)
             return to_object(0)

@@ -1,62 +1,125 @@
-"""A client's private memory, shared by its Python and its compiled halves."""
+"""A client's private memory, and who may write each part.
+
+The caller checks each call against its own few notes, and queues it. All that a worker hears of
+belongs to the owner, which is whoever is draining the queue. The two share only the queue, and the
+step that is in it.
+"""
 
 from typing import Annotated, Final
 
 from ngramd.shm.limits import REQUESTS_MAX, WORKERS_MAX
-from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.cpython import PyBuffer
-from ngramd.shm.native.structs import Struct, struct
-from ngramd.shm.native.token_buffer import TokenBuffer, release
+from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
+from ngramd.shm.wire.records import Reply
 
+CALLS_MAX: Final = 128
 NO_ROW: Final = -1
+SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUESTS_MAX, plus a slot.
 
-# Phases.
-IDLE: Final = 0
-SUBMITTED: Final = 1
-CLOSED: Final = 2
-
-# The drafts of a step are packed as: batch, k, each row's length, each row's k tokens, and, if
-# any request may have them, each row's k confidences.
-PACKED_HEADER_WORDS: Final = 2
+# The kinds of call, with their arguments.
+OPEN_CALL: Final = 1  # The address of a Request on the C heap, which the owner takes over.
+STEP_CALL: Final = 2  # The address of a Step.
+FINISH_CALL: Final = 3  # A handle.
+ATTACH_CALL: Final = 4  # The address of a Seating.
+GREET_CALL: Final = 5  # Open the lanes now, and count those that are.
+ABANDON_CALL: Final = 6  # End the step with the drafts that it has.
+CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
 
 
 @struct
-class Request(Struct):
-    """One slot. A handle is a serial number times REQUESTS_MAX, plus the slot."""
+class Call(Struct):
+    kind: int
+    argument: int
+
+
+@struct
+class Queue(Struct):
+    pushed: int  # The caller writes.
+    done: int  # The owner writes.
+    calls: Annotated[list[Call], CALLS_MAX]
+
+
+@struct
+class Ticket(Struct):
+    """The caller's notes on one slot."""
 
     handle: int  # 0 when the slot is free.
-    worker: int
+    history_len: int
     last_step: int
-    history: TokenBuffer  # Its latest draft lies just past its end, to count what is accepted.
-    draft_len: int
-    epoch: int  # The lane's when it was opened. Under any other, the worker knows nothing.
-    sent: int  # Tokens of the history that were sent under that epoch.
-    max_model_len: int
-    vocab_size: int
-    stop_tokens: TokenBuffer
-    load: int  # What it counts for in the placement.
-    is_suffix: bool
-    lookup_min: int
-    lookup_max: int
-    latest: int
-    prompt_len: int  # With the prediction, which lies before the prompt in `history`.
-    stored_len: int  # A worker has had the tokens up to here, so they must not be stored again.
-    min_confidence: int
-    has_prediction: bool
-    namespace: TokenBuffer  # See `namespace_words`.
-    finish_owed: int  # A bit for each worker that still holds a former request in this slot.
+
+
+@struct
+class Caller(Struct):
+    is_closed: bool
+    has_step: bool  # One was queued, and its drafts have not been handed over.
+    has_confidences: bool  # It has opened a request whose drafter gives them.
+    refused_row: int
+    slots_used: int  # No slot from here on was ever taken.
+    free_count: int
+    array: PyBuffer
+    tickets: Annotated[list[Ticket], REQUESTS_MAX]
+    free_slots: Annotated[list[Int32], REQUESTS_MAX]
 
 
 @struct
 class Row(Struct):
-    """One request of the current step."""
+    """One request of a step. The caller fills the first three."""
 
     handle: int
+    first_token: int  # In the step's `new_tokens`.
+    token_count: Int32
+    worker: Int32
+    next_row: Int32  # On the same lane.
+    is_awaited: bool
+    asked_epoch: int
+
+
+@struct
+class Step(Struct):
+    """The caller fills it, the owner has it until it `is_over`, and then the caller reads it."""
+
+    number: int
+    batch: int
+    k: int
+    has_confidences: bool
+    called_ns: int
+    new_tokens: TokenBuffer
+    packed_drafts: TokenBuffer  # See `drafts.py`.
+    is_over: int
+    rows_missed: int
+    rows_refused: int  # Their histories found no memory.
+    late_workers: int  # A bit for each that was waited for in vain.
+    rows: Annotated[list[Row], REQUESTS_MAX]
+
+
+@struct
+class Request(Struct):
+    handle: int  # 0 when the slot is free.
+    history: TokenBuffer  # Its latest draft lies just past its end, to count what is accepted.
+    draft_len: int
     worker: int
-    new_tokens: int
-    next_row: int  # On the same lane.
-    awaited: bool
+    epoch: int  # The lane's when it was opened. Under any other, the worker must be told again.
+    sent: int  # Tokens of the history that were sent under that epoch.
+    stored_len: int  # A worker has had the tokens up to here, so they must not be stored again.
+    max_model_len: int
+    vocab_size: int
+    stop_tokens: TokenBuffer
+    is_refused: bool  # Its history found no memory, so it is drafted for no more.
+    prompt_len: int  # With the prediction, which lies before the prompt in `history`.
+    terms: TokenBuffer  # See `encode_terms`.
+    load: int
+
+
+@struct
+class Seating(Struct):
+    """Where a client's seat and lanes lie in a segment."""
+
+    seat: int  # The address of a Seat.
+    workers: int
+    first_worker: int
+    ports: Annotated[list[Port], WORKERS_MAX]
 
 
 @struct
@@ -68,47 +131,56 @@ class Lane(Struct):
     is_behind: bool  # It missed a deadline, and is sent nothing until it has caught up.
     first_row: int
     last_row: int
-    unasked_row: int
+    unasked_row: int  # No row before this one is left to ask for.
     rows_awaited: int
     asks_in_flight: int
     # The slots that may have something unsent.
     backlog_start: int
     backlog_stop: int
+    load: int
+    motion: int  # When last checked for being stuck.
+
+
+@struct
+class Patience(Struct):
+    """Set before the first call."""
+
+    wait_ns_max: int  # For one step.
+    stuck_ns: int
+    is_endless: bool  # It has no deadline, so it waits for lanes that are behind, too.
+
+
+@struct
+class Owner(Struct):
+    is_taken: int  # Someone is draining the queue.
+    is_closed: bool
+    is_stepping: bool
+    patience: Patience
+    seat: int  # The address of a Seat.
+    workers: int
+    first_worker: int
+    open_lanes: int  # At the last GREET_CALL.
+    slots_used: int
+    cpu: int
+    next_stuck_check_ns: int
+
+    step: int  # The address of the latest Step.
+    rows_awaited: int
+    accepted_tokens: int
+    sending_ns: int  # From the call until the rows were handed to their lanes.
+    began_ns: int  # As if the wait had come straight after that. 0 until it comes.
+    progress_ns: int
+    reply: Reply
+
+    lanes: Annotated[list[Lane], WORKERS_MAX]
+    requests: Annotated[list[Request], REQUESTS_MAX]
+    # For each slot, a bit for each worker that still holds a former request in it.
+    finishes_owed: Annotated[list[int], REQUESTS_MAX]
 
 
 @struct
 class ClientState(Struct):
-    phase: int
-    block: int  # The address of our Seat.
-    workers: int
-    slots_used: int  # No slot from here on was ever taken.
-    wait_ns_max: int  # For one step.
-    is_patient: bool  # It waits for lanes that are behind, too.
-    has_confidences: bool  # It has opened a `suffix` request.
-
-    cpu: int
-    step: int
-    batch: int
-    k: int
-    rows_awaited: int
-    rows_missed: int
-    accepted_tokens: int
-    submit_ns: int  # Spent in `submit`.
-    began_ns: int  # As if `collect` had come straight after `submit`. 0 until it comes.
-    deadline_ns: int
-    nap_ticket: int
-    nap_ns: int
-    refused_row: int
-    packed_drafts: TokenBuffer
-    array: PyBuffer
-
-    lanes: Annotated[list[Lane], WORKERS_MAX]
-    rows: Annotated[list[Row], REQUESTS_MAX]
-    requests: Annotated[list[Request], REQUESTS_MAX]
-
-
-@kernel
-def release_buffers(request: Request) -> None:
-    release(request.history)
-    release(request.stop_tokens)
-    release(request.namespace)
+    queue: Queue
+    caller: Caller
+    step: Step
+    owner: Owner

@@ -1,187 +1,393 @@
-"""The course of one step: hand the rows to their lanes, then wait for the drafts."""
+"""The owner of a client's state: it drains the queue of calls, and sees each step to its end.
 
+Nothing here touches a Python object, allocates one or raises, so it can run on any thread, without
+the GIL, and no interrupt can leave it half done.
+"""
+
+import ctypes
 from typing import Final
 
-from ngramd.shm.client.counting import count_step
-from ngramd.shm.client.epochs import reset_lane, sync_lane
-from ngramd.shm.client.receiving import receive_drafts, stop_awaiting
-from ngramd.shm.client.sending import (
+from ngramd.shm.client.drafts import clear_drafts, length_place
+from ngramd.shm.client.exchange import (
     ASK_TOKENS_MAX,
     add_to_backlog,
-    send_asks,
+    advance_lane,
     send_backlog,
     shares_cpu,
+    step_of,
+    stop_awaiting,
+    sync_lane,
     unsent,
 )
-from ngramd.shm.client.state import IDLE, NO_ROW, PACKED_HEADER_WORDS, SUBMITTED, ClientState, Lane
-from ngramd.shm.limits import PADDING, REQUESTS_MAX
-from ngramd.shm.native.atomics import spin_hint
+from ngramd.shm.client.state import (
+    ATTACH_CALL,
+    CALLS_MAX,
+    CLOSE_CALL,
+    FINISH_CALL,
+    GREET_CALL,
+    NO_ROW,
+    OPEN_CALL,
+    SLOT_MASK,
+    STEP_CALL,
+    Lane,
+    Owner,
+    Queue,
+    Request,
+    Row,
+    Seating,
+    Step,
+)
+from ngramd.shm.native.arithmetic import highest_bit
+from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import monotonic_ns
-from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu
-from ngramd.shm.wire.lane import room
+from ngramd.shm.native.libc import free, monotonic_ns
+from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at, words
+from ngramd.shm.native.token_buffer import release, reserve
+from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
+from ngramd.shm.wire.lane import Port, peer_delays
+from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
 from ngramd.shm.wire.layout import Seat
 
-SPIN_NS: Final = 200_000  # Longer than a sleeping worker takes to wake.
-GIL_HOLD_NS_MAX: Final = 1_000_000
+# How `drain` waits for a step's drafts.
+NO_WAIT: Final = 0
+SPIN: Final = 1  # For as long as they keep coming, which suits a thread that holds the GIL.
+SLEEP: Final = 2
+
+# Waking a worker costs about as much as drafting for this much load.
+LOAD_BEFORE_SPILL: Final = 64
+_SPIN_NS: Final = 200_000  # With no progress. Longer than a sleeping worker takes to wake.
+# `drain` returns after this long, for Python to run other threads and its signal handlers.
+_SPIN_NS_MAX: Final = 1_000_000
+_SLEEP_NS_MAX: Final = 50_000_000
+
+_REQUEST_BYTES: Final = ctypes.sizeof(Request)
+_LANE_BYTES: Final = ctypes.sizeof(Lane)
+_PORT_BYTES: Final = ctypes.sizeof(Port)
 
 
 @kernel
-def begin_step(state: ClientState) -> None:
-    state.phase = SUBMITTED
-    state.began_ns = 0
-    state.rows_missed = 0
-    state.rows_awaited = state.batch
-    state.cpu = note_cpu(struct_at(Seat, state.block).doorbell)
-    _link_rows(state)
+def is_full(queue: Queue) -> bool:
+    # Acquire, paired with the release in `drain`: a call is not written over before it is read.
+    return bool(queue.pushed - load_acquire(queue, "done") == CALLS_MAX)
+
+
+@kernel
+def push(queue: Queue, kind: int, argument: int) -> None:
+    """Only the caller may, and only if the queue is not full."""
+    call = queue.calls[queue.pushed & (CALLS_MAX - 1)]
+    call.kind, call.argument = kind, argument
+    # Release, paired with the acquire in `drain`: the owner sees all that the call points to.
+    store_release(queue, "pushed", queue.pushed + 1)
+
+
+@kernel
+def drain(owner: Owner, queue: Queue, waiting: int) -> None:
+    """Carry out the calls in order, unless another thread is doing so.
+
+    When waiting, it ends each step before it goes on, so a finish follows its request's last step.
+    """
+    if exchange(owner, "is_taken", 1):
+        return
+    while waiting == NO_WAIT or not owner.is_stepping or _await_drafts(owner, waiting):
+        if queue.done == load_acquire(queue, "pushed"):
+            break
+        call = queue.calls[queue.done & (CALLS_MAX - 1)]
+        _carry_out(owner, call.kind, call.argument)
+        store_release(queue, "done", queue.done + 1)
+    # Release, paired with the exchange above: the next owner sees all that this one did.
+    store_release(owner, "is_taken", 0)
+
+
+@kernel
+def release_buffers(request: Request) -> None:
+    release(request.history)
+    release(request.stop_tokens)
+    release(request.terms)
+
+
+@kernel
+def latency_bucket(latency_ns: int) -> int:
+    """The inverse of `bucket_limit_ns`."""
+    latency_ns = max(latency_ns, 1 << FIRST_POWER)
+    power = highest_bit(latency_ns)
+    quarter = (latency_ns * BUCKETS_PER_DOUBLING >> power) - BUCKETS_PER_DOUBLING
+    return min((power - FIRST_POWER) * BUCKETS_PER_DOUBLING + quarter, BUCKETS - 1)
+
+
+@kernel
+def _carry_out(owner: Owner, kind: int, argument: int) -> None:
+    if kind == STEP_CALL:
+        _begin_step(owner, argument)
+    elif kind == OPEN_CALL:
+        _open(owner, argument)
+    elif kind == FINISH_CALL:
+        _finish(owner, argument & SLOT_MASK)
+    elif kind == GREET_CALL:
+        owner.open_lanes = 0
+        for worker in range(owner.workers):
+            owner.open_lanes += sync_lane(owner, owner.lanes[worker])
+    else:  # None of the rest lets a step go on.
+        if owner.is_stepping:
+            _end_step(owner, owner.progress_ns if owner.began_ns else owner.sending_ns)
+        if kind == ATTACH_CALL:
+            _attach(owner, struct_at(Seating, argument))
+        elif kind == CLOSE_CALL:
+            _close(owner, struct_at(Step, argument))
+
+
+@kernel
+def _open(owner: Owner, address: int) -> None:
+    slot = struct_at(Request, address).handle & SLOT_MASK
+    request = owner.requests[slot]
+    copy_bytes(address_of(request), address, _REQUEST_BYTES)
+    free(address)
+    owner.slots_used = max(owner.slots_used, slot + 1)
+    _place(owner, request)
+    add_to_backlog(owner.lanes[request.worker], slot)
+    send_backlog(owner, request.worker)
+
+
+@kernel
+def _finish(owner: Owner, slot: int) -> None:
+    request = owner.requests[slot]
+    lane = owner.lanes[request.worker]
+    request.handle = 0
+    release_buffers(request)
+    lane.load -= request.load
+    if request.epoch:
+        owner.finishes_owed[slot] |= 1 << request.worker
+    add_to_backlog(lane, slot)
+    send_backlog(owner, request.worker)
+
+
+@kernel
+def _place(owner: Owner, request: Request) -> None:
+    """Pack a small batch onto one worker, and spread a large one over all."""
+    request.worker = owner.first_worker
+    for offset in range(1, owner.workers):
+        least_load = owner.lanes[request.worker].load
+        if least_load < LOAD_BEFORE_SPILL:
+            break
+        worker = (owner.first_worker + offset) % owner.workers
+        if owner.lanes[worker].load < least_load:
+            request.worker = worker
+    owner.lanes[request.worker].load += request.load
+
+
+@kernel
+def _attach(owner: Owner, seating: Seating) -> None:
+    owner.seat = seating.seat
+    owner.workers, owner.first_worker = seating.workers, seating.first_worker
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        clear(address_of(lane), _LANE_BYTES)
+        copy_bytes(address_of(lane.port), address_of(seating.ports[worker]), _PORT_BYTES)
+    for slot in range(owner.slots_used):
+        request = owner.requests[slot]
+        request.epoch = owner.finishes_owed[slot] = 0
+        if request.handle:
+            _place(owner, request)
+
+
+@kernel
+def _close(owner: Owner, step: Step) -> None:
+    for slot in range(owner.slots_used):
+        release_buffers(owner.requests[slot])
+    release(step.new_tokens)
+    release(step.packed_drafts)
+    owner.is_closed = True
+
+
+@kernel
+def _begin_step(owner: Owner, address: int) -> None:
+    """Hand the rows to their lanes."""
+    owner.step, owner.is_stepping = address, True
+    owner.began_ns = owner.rows_awaited = owner.accepted_tokens = 0
+    step = step_of(owner)
+    step.rows_missed = step.rows_refused = step.late_workers = 0
+    owner.cpu = note_cpu(struct_at(Seat, owner.seat).doorbell)
+    for worker in range(owner.workers):
+        owner.lanes[worker].first_row = NO_ROW
+    for index in range(step.batch - 1, -1, -1):
+        row = step.rows[index]
+        request = owner.requests[row.handle & SLOT_MASK]
+        row.worker, row.asked_epoch = request.worker, 0
+        row.is_awaited = _append_tokens(owner, step, row, request)
+        if row.is_awaited:
+            _link_row(owner, step, index, request)
     # A worker on our own core goes last: it may take the core before the others have their rows.
     deferred = 0
-    for worker in range(state.workers):
-        lane = state.lanes[worker]
-        if lane.rows_awaited and shares_cpu(state, lane):
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        if lane.rows_awaited and shares_cpu(owner, lane):
             deferred |= 1 << worker
         elif lane.rows_awaited or lane.is_behind:
-            _start_lane(state, worker)
-    for worker in range(state.workers if deferred else 0):
+            _start_lane(owner, worker)
+    for worker in range(owner.workers if deferred else 0):
         if deferred >> worker & 1:
-            _start_lane(state, worker)
-    _clear_drafts(state)  # Last, because the workers are busy by now.
+            _start_lane(owner, worker)
+    # Last, because the workers are busy by now.
+    clear_drafts(step.packed_drafts, step.batch, step.k, step.has_confidences)
+    owner.sending_ns = monotonic_ns() - step.called_ns
 
 
 @kernel
-def await_drafts(state: ClientState) -> bool:
-    """Spin until the step is over, or return False for the caller to sleep `state.nap_ns`."""
-    doorbell = struct_at(Seat, state.block).doorbell
-    if state.nap_ns:
-        end_nap(doorbell)
-        state.cpu = note_cpu(doorbell)
-        state.nap_ns = 0
-    began_ns = progress_ns = monotonic_ns()
-    if state.began_ns == 0:
-        state.began_ns = began_ns - state.submit_ns
-        state.deadline_ns = state.began_ns + state.wait_ns_max
-    is_nap_announced = False
-    while True:
-        progressed = False
-        for worker in range(state.workers):
-            if state.lanes[worker].rows_awaited:
-                progressed |= _advance_lane(state, worker)
-        if state.rows_awaited == 0:
-            break
-        now_ns = monotonic_ns()
-        if now_ns >= state.deadline_ns:
-            break
-        if is_nap_announced:
-            if not progressed:
-                state.nap_ns = state.deadline_ns - now_ns
-                return False
-            end_nap(doorbell)
-            is_nap_announced = False
-        if progressed:
-            progress_ns = now_ns
-            if now_ns - began_ns > GIL_HOLD_NS_MAX:
-                return False
-        elif now_ns - progress_ns > SPIN_NS or _holds_a_workers_cpu(state):
-            state.nap_ticket = announce_nap(doorbell)
-            is_nap_announced = True
-        else:
-            spin_hint()
-    if is_nap_announced:
-        end_nap(doorbell)
+def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool:
+    history = request.history
+    if request.is_refused or not reserve(history, history.length + row.token_count + step.k):
+        step.rows_refused += not request.is_refused
+        request.is_refused = True
+        return False
+    tokens, new_tokens = words(history.span), words(step.new_tokens.span)
+    is_accepted = True
+    for index in range(row.token_count):
+        token = new_tokens[row.first_token + index]
+        is_accepted &= index < request.draft_len and tokens[history.length + index] == token
+        owner.accepted_tokens += is_accepted
+        tokens[history.length + index] = token
+    history.length += row.token_count
+    request.draft_len = 0
     return True
 
 
 @kernel
-def end_step(state: ClientState) -> None:
-    for worker in range(state.workers):
-        lane = state.lanes[worker]
+def _link_row(owner: Owner, step: Step, index: int, request: Request) -> None:
+    """First in its lane's chain. One with much to send goes last, where it delays no other."""
+    row, lane = step.rows[index], owner.lanes[request.worker]
+    owner.rows_awaited += 1
+    lane.rows_awaited += 1
+    if lane.first_row == NO_ROW:
+        row.next_row = NO_ROW
+        lane.first_row = lane.last_row = index
+    elif unsent(request) > ASK_TOKENS_MAX:
+        row.next_row = NO_ROW
+        step.rows[lane.last_row].next_row = index
+        lane.last_row = index
+    else:
+        row.next_row = lane.first_row
+        lane.first_row = index
+    lane.unasked_row = lane.first_row
+
+
+@kernel
+def _start_lane(owner: Owner, worker: int) -> None:
+    advance_lane(owner, worker)
+    if owner.lanes[worker].is_behind and not owner.patience.is_endless:
+        _give_up_on(owner, owner.lanes[worker])
+
+
+@kernel
+def _await_drafts(owner: Owner, waiting: int) -> bool:
+    """Return whether the step is over."""
+    doorbell = struct_at(Seat, owner.seat).doorbell
+    now_ns = monotonic_ns()
+    if owner.began_ns == 0:
+        owner.began_ns, owner.progress_ns = now_ns - owner.sending_ns, now_ns
+    deadline_ns = owner.began_ns + owner.patience.wait_ns_max
+    return_ns = now_ns + (_SLEEP_NS_MAX if waiting == SLEEP else _SPIN_NS_MAX)
+    is_nap_announced, ticket = False, 0
+    while True:
+        progressed = False
+        for worker in range(owner.workers):
+            if owner.lanes[worker].rows_awaited:
+                progressed |= advance_lane(owner, worker)
+        now_ns = monotonic_ns()
+        is_over = owner.rows_awaited == 0 or now_ns >= deadline_ns
+        if progressed:
+            owner.progress_ns = now_ns
+        if is_nap_announced:
+            if not (progressed or is_over) and now_ns < return_ns:
+                sleep(doorbell, ticket, min(deadline_ns, return_ns) - now_ns)
+                owner.cpu = note_cpu(doorbell)
+                _find_stuck_lanes(owner, now_ns)
+            end_nap(doorbell)
+            is_nap_announced = False
+        elif not (progressed or is_over):
+            if now_ns - owner.progress_ns <= _SPIN_NS and not _holds_a_workers_cpu(owner):
+                spin_hint()
+            elif waiting == SLEEP and now_ns < return_ns:
+                ticket, is_nap_announced = announce_nap(doorbell), True
+                continue
+            else:
+                return False
+        if is_over:
+            _end_step(owner, now_ns)
+        if is_over or now_ns >= return_ns:
+            return is_over
+
+
+@kernel
+def _holds_a_workers_cpu(owner: Owner) -> bool:
+    found = False
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        found |= lane.rows_awaited > 0 and shares_cpu(owner, lane)
+    return found
+
+
+@kernel
+def _end_step(owner: Owner, now_ns: int) -> None:
+    step = step_of(owner)
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
         if lane.rows_awaited:
-            _give_up_on(state, lane)
+            step.late_workers |= 1 << worker
+            _give_up_on(owner, lane)
         if lane.backlog_start < lane.backlog_stop:
-            send_backlog(state, worker)
-    count_step(state, monotonic_ns() - state.began_ns)
-    state.phase = IDLE
+            send_backlog(owner, worker)
+    if step.rows_missed:
+        _find_stuck_lanes(owner, now_ns)
+    _count_step(owner, step, now_ns - owner.began_ns)
+    owner.is_stepping = False
+    # Release, paired with the acquire in `calls.run`: the caller sees the drafts.
+    store_release(step, "is_over", 1)
 
 
 @kernel
-def _start_lane(state: ClientState, worker: int) -> None:
-    _advance_lane(state, worker)
-    if state.lanes[worker].is_behind and not state.is_patient:
-        _give_up_on(state, state.lanes[worker])
-
-
-@kernel
-def _link_rows(state: ClientState) -> None:
-    """Chain each lane's rows. Those with much to send go last, where they delay no other."""
-    for worker in range(state.workers):
-        state.lanes[worker].first_row = NO_ROW
-    for index in range(state.batch - 1, -1, -1):
-        row = state.rows[index]
-        lane = state.lanes[row.worker]
-        row.awaited = True
-        lane.rows_awaited += 1
-        if lane.first_row == NO_ROW:
-            row.next_row = NO_ROW
-            lane.first_row = lane.last_row = index
-        elif unsent(state.requests[row.handle & (REQUESTS_MAX - 1)]) > ASK_TOKENS_MAX:
-            row.next_row = NO_ROW
-            state.rows[lane.last_row].next_row = index
-            lane.last_row = index
-        else:
-            row.next_row = lane.first_row
-            lane.first_row = index
-        lane.unasked_row = lane.first_row
-
-
-@kernel
-def _clear_drafts(state: ClientState) -> None:
-    packed = words(state.packed_drafts.span)
-    packed[0] = state.batch
-    packed[1] = state.k
-    first_token = PACKED_HEADER_WORDS + state.batch
-    first_confidence = first_token + state.batch * state.k
-    state.packed_drafts.length = first_confidence + state.has_confidences * state.batch * state.k
-    packed[PACKED_HEADER_WORDS:first_token] = 0
-    packed[first_token:first_confidence] = PADDING
-    packed[first_confidence : state.packed_drafts.length] = 0
-
-
-@kernel
-def _advance_lane(state: ClientState, worker: int) -> bool:
-    """Receive and send what can be, and return whether anything moved."""
-    lane = state.lanes[worker]
-    port = lane.port
-    before = port.read + port.written
-    if not sync_lane(state, lane):
-        return False
-    if port.read < port.read_limit and not receive_drafts(state, worker):
-        reset_lane(state, lane)
-        return False
-    if lane.is_behind and lane.asks_in_flight == 0 and room(port) == port.outgoing.size:
-        lane.is_behind = False
-    if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
-        send_asks(state, lane)
-    return port.read + port.written != before
-
-
-@kernel
-def _give_up_on(state: ClientState, lane: Lane) -> None:
+def _give_up_on(owner: Owner, lane: Lane) -> None:
+    step = step_of(owner)
     lane.is_behind = True
-    state.rows_missed += lane.rows_awaited
+    step.rows_missed += lane.rows_awaited
     index = lane.first_row
     while index != NO_ROW:
-        row = state.rows[index]
-        if row.awaited:
-            stop_awaiting(state, row)
-            add_to_backlog(lane, row.handle & (REQUESTS_MAX - 1))
+        row = step.rows[index]
+        if row.is_awaited:
+            stop_awaiting(owner, row)
+            add_to_backlog(lane, row.handle & SLOT_MASK)
         index = row.next_row
 
 
 @kernel
-def _holds_a_workers_cpu(state: ClientState) -> bool:
-    found = False
-    for worker in range(state.workers):
-        lane = state.lanes[worker]
-        found |= lane.rows_awaited > 0 and shares_cpu(state, lane)
-    return found
+def _find_stuck_lanes(owner: Owner, now_ns: int) -> None:
+    """Whatever was written over a lane, a new epoch mends it. Call while drafts are late."""
+    if now_ns < owner.next_stuck_check_ns:
+        return
+    owner.next_stuck_check_ns = now_ns + owner.patience.stuck_ns
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        motion = 0
+        if lane.is_behind or lane.rows_awaited:
+            motion = lane.epoch + lane.port.read + lane.port.written + peer_delays(lane.port)
+            lane.is_stuck = motion == lane.motion
+        lane.motion = motion
+
+
+@kernel
+def _count_step(owner: Owner, step: Step, latency_ns: int) -> None:
+    """Into the segment, for `ngramd status` and the metrics."""
+    seat, packed = struct_at(Seat, owner.seat), words(step.packed_drafts.span)
+    hits = drafted_tokens = 0
+    for row in range(step.batch):
+        length = packed[length_place(row)]
+        hits += length > 0
+        drafted_tokens += length
+    traffic = seat.traffic
+    traffic.steps += 1
+    traffic.accepted_tokens += owner.accepted_tokens
+    if step.k:
+        traffic.hits += hits
+        traffic.misses += step.batch - hits - step.rows_missed
+        traffic.timeouts += step.rows_missed
+        traffic.drafted_tokens += drafted_tokens
+    seat.latency_sum_ns += latency_ns
+    seat.latency_buckets[latency_bucket(latency_ns)] += 1

@@ -50,6 +50,17 @@ def increment(_typer: Any, record: Any, field: Any) -> Any:
 
 
 @primitive
+def exchange(_typer: Any, record: Any, field: Any, _value: Any) -> Any:
+    """Store, and return the value before, with acquire."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
+        return builder.atomic_rmw("xchg", pointer, arguments[2], "acquire")
+
+    return types.int64(record, field, types.int64), emit
+
+
+@primitive
 def full_fence(_typer: Any) -> Any:
     """No later load passes an earlier store, which acquire and release alone allow."""
 

@@ -23,7 +23,6 @@ def external(name: str, arguments: int, result: types.Type = types.int64) -> Any
 malloc: Final = external("malloc", 1)
 realloc: Final = external("realloc", 2)
 free: Final = external("free", 1, types.void)
-memmove: Final = external("memmove", 3)
 madvise: Final = external("madvise", 3, types.int32)
 sched_getcpu: Final = external("sched_getcpu", 0, types.int32)
 sched_getaffinity: Final = external("sched_getaffinity", 3, types.int32)

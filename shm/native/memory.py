@@ -1,6 +1,6 @@
 """View raw addresses as structs and arrays, in compiled code."""
 
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -14,6 +14,9 @@ from ngramd.shm.native.compiler import call_llvm, kernel, primitive
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 Int32Array: TypeAlias = NDArray[np.int32]
+Words: TypeAlias = Int32Array | list[int]  # Also an array inside a struct.
+
+_MEMMOVE_WORDS_MIN: Final = 32  # Below this a plain loop is quicker than the call.
 
 
 @struct
@@ -106,8 +109,30 @@ def clear(_typer: Any, _address: Any, _size_bytes: Any) -> Any:
 
 
 @kernel
-def word_address(array: Int32Array, position: int) -> int:
+def word_address(array: Words, position: int) -> int:
     return int(address_of(array) + position * WORD_BYTES)
+
+
+@primitive
+def copy_bytes(_typer: Any, _target: Any, _source: Any, _size_bytes: Any) -> Any:
+    """A memmove that the compiler can unroll."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(one, cgutils.voidptr_t) for one in arguments[:2])
+        cgutils.raw_memmove(builder, target, source, arguments[2], 1)
+
+    return types.void(*[types.int64] * 3), emit
+
+
+@kernel
+def copy_words(source: Words, start: int, target: Words, offset: int, count: int) -> None:
+    if count < _MEMMOVE_WORDS_MIN:
+        for index in range(count):
+            target[offset + index] = source[start + index]
+        return
+    # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
+    target[offset + count - 1] = source[start + count - 1]
+    copy_bytes(word_address(target, offset), word_address(source, start), count * WORD_BYTES)
 
 
 def field_pointer(builder: Any, record_type: Any, record: Any, field: str) -> Any:

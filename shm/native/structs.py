@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import mmap
 from typing import Annotated, Any, Final, TypeAlias, TypeVar, get_args, get_origin
 
 WORD_BYTES: Final = 4  # A word is an int32.
@@ -31,6 +32,11 @@ def struct(cls: type[StructT]) -> type[StructT]:
     """
     cls._fields_ = [(name, _ctype(hint)) for name, hint in inspect.get_annotations(cls).items()]
     return cls
+
+
+def allocate(layout: type[StructT]) -> StructT:
+    """Zeros at the start of a page. Only pages in use take memory, and a fork gets its own copy."""
+    return layout.from_buffer(mmap.mmap(-1, ctypes.sizeof(layout), flags=mmap.MAP_PRIVATE))
 
 
 def _ctype(hint: Any) -> Any:

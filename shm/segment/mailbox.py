@@ -1,12 +1,13 @@
 """Commands for a daemon, and their answers, through its segment.
 
 Unlike a socket, the segment already reaches across containers and has the right permissions. One
-caller at a time holds the mailbox's lock. An answer comes in parts, each asked for in turn
-under the next serial. A refusal has the negative of the command's serial.
+caller at a time holds the mailbox's lock. It sends its command in parts, and then asks for each
+part of the answer. Every letter has the next serial, and is answered under it. A refusal has the
+negative of the first serial.
 """
 
 import contextlib
-import ctypes
+import itertools
 import json
 import secrets
 import time
@@ -18,69 +19,106 @@ from ngramd.shm.errors import DaemonError
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE, Letter
 
+COMMAND_BYTES_MAX: Final = 64 << 20
 ANSWER_TIMEOUT_S: Final = 300.0  # A large snapshot may be under way.
 _CALLER_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.0005
 _LAST_SERIAL: Final = 1
-_NEXT_PART: Final = b"+"
-# The first byte of an answer's letter.
-_PART: Final = b"P"
-_END: Final = b"E"
-_FAILURE: Final = b"F"
+_PART_BYTES: Final = LETTER_BYTES - 1
+
+# A letter's first byte.
+START: Final = b"S"  # A command's first part. A command is a line of JSON, and then any data.
+PART: Final = b"P"  # Any other part. An empty one from the daemon asks for more of the command.
+NEXT: Final = b"N"  # The command is whole, and the caller wants the answer's next part.
+END: Final = b"E"
+FAILURE: Final = b"F"
 
 
-def ask(name: str, command: dict[str, Any]) -> Iterator[bytes]:
+class CallerLeftError(Exception):
+    """For the daemon: no one waits for the answer any more."""
+
+
+def ask(name: str, command: dict[str, Any], data: bytes = b"") -> Iterator[bytes]:
     """Yield the parts of the answer of the daemon `name`, or raise `DaemonError`."""
+    message = json.dumps(command).encode() + b"\n" + data
+    if len(message) > COMMAND_BYTES_MAX:
+        raise DaemonError(f"the command has {len(message)} bytes; the limit is {COMMAND_BYTES_MAX}")
     with contextlib.closing(Segment.attach(name)) as segment:
         segment.check_trust()
         mailbox = segment.control.mailbox
         _await(segment, lambda: segment.locks.try_lock(MAILBOX_LOCK_BYTE))
-        serial, question = secrets.randbits(62), json.dumps(command).encode()
-        first_serial = serial
+        serial = first_serial = secrets.randbits(62)
 
         def read_answer() -> bytes | None:
-            refusal = _read(mailbox.answer, -first_serial)
-            return refusal or _read(mailbox.answer, serial)
+            return _read(mailbox.answer, -first_serial) or _read(mailbox.answer, serial)
 
-        while True:
-            _post(mailbox.question, serial, question)
+        kinds = itertools.chain([START], itertools.repeat(PART))
+        parts = (kind + part for kind, part in zip(kinds, _cut(message), strict=False))
+        for letter in itertools.chain(parts, itertools.repeat(NEXT)):
+            _post(mailbox.question, serial, letter)
             answer = _await(segment, read_answer)
-            if answer.startswith(_FAILURE):
+            if answer.startswith(FAILURE):
                 raise DaemonError(answer[1:].decode(errors="replace"))
-            if answer.startswith(_END):
+            if answer.startswith(END):
                 return
-            yield answer[1:]
-            serial, question = serial + 1, _NEXT_PART
+            if letter == NEXT:
+                yield answer[1:]
+            serial += 1
 
 
-def find_command(segment: Segment, served_serial: int) -> tuple[int, bytes] | None:
-    """For the daemon: the serial and JSON of a command that is new and whose caller waits."""
+def find_command(segment: Segment, served_serial: int) -> int | None:
+    """For the daemon: the serial of a command that is new and whose caller waits."""
     serial = segment.control.mailbox.question.serial
     if serial == served_serial or not segment.locks.is_held_elsewhere(MAILBOX_LOCK_BYTE):
         return None
-    question = _read(segment.control.mailbox.question, serial)
-    return (serial, question) if question and question != _NEXT_PART else None
+    letter = _read(segment.control.mailbox.question, serial)
+    return serial if letter and letter.startswith(START) else None
 
 
-def answer(segment: Segment, serial: int, pieces: Iterable[bytes | memoryview]) -> None:
-    """For the daemon. It gives up if the caller does."""
-    mailbox = segment.control.mailbox
-    for piece in pieces:
-        for start in range(0, len(piece), LETTER_BYTES - 1):
-            _post(mailbox.answer, serial, _PART + piece[start : start + LETTER_BYTES - 1])
-            deadline = time.monotonic() + _CALLER_TIMEOUT_S
-            while mailbox.question.serial == serial and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
-            if mailbox.question.serial != serial + 1:
-                return
-            serial += 1
-    _post(mailbox.answer, serial, _END)
+class Conversation:
+    """The daemon's side of one command. Its methods raise `CallerLeftError`."""
+
+    def __init__(self, segment: Segment, serial: int) -> None:
+        self._mailbox = segment.control.mailbox
+        self._serial = serial
+
+    def read_command(self) -> tuple[Any, bytes]:
+        message = bytearray()
+        letter = self._await_letter()
+        while letter != NEXT:
+            message += letter[1:]
+            if len(message) > COMMAND_BYTES_MAX:
+                raise DaemonError(f"the command is longer than {COMMAND_BYTES_MAX} bytes")
+            letter = self._reply(b"")
+        line, _, data = bytes(message).partition(b"\n")
+        return json.loads(line), data
+
+    def answer(self, pieces: Iterable[bytes | memoryview]) -> None:
+        for piece in pieces:
+            for part in _cut(piece):
+                self._reply(part)
+        _post(self._mailbox.answer, self._serial, END)
+
+    def _reply(self, part: bytes | memoryview) -> bytes:
+        """Return the caller's next letter."""
+        _post(self._mailbox.answer, self._serial, PART + part)
+        self._serial += 1
+        return self._await_letter()
+
+    def _await_letter(self) -> bytes:
+        question, deadline = self._mailbox.question, time.monotonic() + _CALLER_TIMEOUT_S
+        while not (letter := _read(question, self._serial)):
+            is_anothers = question.serial not in (self._serial - 1, self._serial)
+            if is_anothers or time.monotonic() > deadline:
+                raise CallerLeftError
+            time.sleep(_POLL_S)
+        return letter
 
 
 def refuse(segment: Segment, serial: int, reason: str) -> None:
-    """For the daemon, in place of `answer` or of its rest. `serial` is the command's."""
-    text = reason.encode(errors="backslashreplace")[: LETTER_BYTES - 1]
-    _post(segment.control.mailbox.answer, -serial, _FAILURE + text)
+    """For the daemon, in place of an answer or of its rest. `serial` is the command's."""
+    text = reason.encode(errors="backslashreplace")[:_PART_BYTES]
+    _post(segment.control.mailbox.answer, -serial, FAILURE + text)
 
 
 def post_last_words(segment: Segment, reason: str) -> None:
@@ -93,8 +131,12 @@ def read_last_words(segment: Segment) -> str | None:
     return letter[1:].decode(errors="replace") if letter else None
 
 
+def _cut(text: bytes | memoryview) -> Iterator[bytes | memoryview]:
+    return (text[start : start + _PART_BYTES] for start in range(0, len(text), _PART_BYTES))
+
+
 def _post(letter: Letter, serial: int, text: bytes) -> None:
-    ctypes.memmove(letter.text, text, len(text))  # type: ignore[arg-type]
+    _text_of(letter)[: len(text)] = text  # It raises if the text does not fit.
     letter.size_bytes = len(text)
     letter.checksum = zlib.crc32(text, serial & 0xFFFFFFFF)
     letter.serial = serial
@@ -102,10 +144,14 @@ def _post(letter: Letter, serial: int, text: bytes) -> None:
 
 def _read(letter: Letter, serial: int) -> bytes | None:
     """Python has no fences, so the checksum is what shows that all of a letter has arrived."""
-    if letter.serial != serial:
+    if letter.serial != serial or not 0 <= (size_bytes := letter.size_bytes) <= LETTER_BYTES:
         return None
-    text = ctypes.string_at(letter.text, max(0, min(letter.size_bytes, LETTER_BYTES)))  # type: ignore[arg-type]
+    text = bytes(_text_of(letter)[:size_bytes])
     return text if zlib.crc32(text, serial & 0xFFFFFFFF) == letter.checksum else None
+
+
+def _text_of(letter: Letter) -> memoryview:
+    return memoryview(letter.text).cast("B")  # type: ignore[arg-type]
 
 
 def _await(segment: Segment, attempt: Callable[[], Any]) -> Any:

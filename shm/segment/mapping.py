@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import time
 from typing import Final
 
-from ngramd.shm.errors import DaemonError
+from ngramd.shm.errors import DaemonError, MismatchError
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.linux import MADV_POPULATE_WRITE
 from ngramd.shm.segment import file as segment_file
@@ -22,8 +23,28 @@ from ngramd.shm.wire.layout import (
 )
 
 DEFAULT_NAME: Final = "default"
-START_TIMEOUT_S: Final = 180.0  # A first start compiles, perhaps on a busy machine.
+SILENCE_S_MAX: Final = 60.0  # A start or a stop may take any time, but not pause for this long.
 POLL_S: Final = 0.01
+
+
+class Watch:
+    """Tells a daemon that is slow, as when it compiles on a busy host, from one that is stuck."""
+
+    def __init__(self) -> None:
+        self._progress = 0
+        self._since_s = time.monotonic()
+
+    def is_stuck(self, progress: int) -> bool:
+        """`progress` is the header's, or 0 while there is none."""
+        if progress != self._progress:
+            self._progress, self._since_s = progress, time.monotonic()
+        return time.monotonic() - self._since_s > SILENCE_S_MAX
+
+    def complain(self, name: str, doing: str) -> DaemonError:
+        return DaemonError(
+            f"daemon {name!r} has made no progress in {doing} for {SILENCE_S_MAX:g} s. "
+            "If it is frozen, kill it."
+        )
 
 
 class Segment:
@@ -60,10 +81,10 @@ class Segment:
         return segment
 
     @classmethod
-    def attach(cls, name: str, timeout_s: float = START_TIMEOUT_S, ready: bool = True) -> "Segment":
-        """Map a live daemon's segment, waiting for a starting one to be ready if `ready`."""
+    def attach(cls, name: str, *, ready: bool = True, timeout_s: float = math.inf) -> "Segment":
+        """Map a live daemon's segment, once the daemon is ready if `ready`."""
         locks = ByteLocks(segment_file.open_file(name))
-        deadline = time.monotonic() + timeout_s
+        watch, header, deadline = Watch(), Header(), time.monotonic() + timeout_s
         try:
             while locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
                 if locks.stat().st_size >= ctypes.sizeof(Header):
@@ -76,6 +97,8 @@ class Segment:
                             return cls(name, locks, memory, header.workers)
                 if time.monotonic() >= deadline:
                     raise DaemonError(f"daemon {name!r} is not ready after {timeout_s:g} s")
+                if watch.is_stuck(header.progress):
+                    raise watch.complain(name, "starting")
                 time.sleep(POLL_S)
             raise segment_file.not_running(name)
         except BaseException:
@@ -105,11 +128,15 @@ class Segment:
         self.locks.close()
 
 
+def mismatch(difference: str) -> MismatchError:
+    return MismatchError(f"{difference}. Install one ngramd release for both, and restart them.")
+
+
 def _check_header(name: str, header: Header) -> None:
     if header.magic == MAGIC and header.wire_version != WIRE_VERSION:
-        raise DaemonError(
+        raise mismatch(
             f"daemon {name!r} uses wire version {header.wire_version} and this program uses "
-            f"{WIRE_VERSION}. Install one ngramd release for both, and restart them."
+            f"{WIRE_VERSION}"
         )
     if header.magic != MAGIC or not 1 <= header.workers <= WORKERS_MAX:
         raise DaemonError(f"/dev/shm{segment_file.file_name(name)} is damaged, or is not ngramd's")

@@ -5,20 +5,21 @@ outside a ring. Writes and reads stay private until `publish`.
 """
 
 import ctypes
-from typing import Final
 
 import numpy as np
 
 from ngramd.shm.native.atomics import load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import memmove
-from ngramd.shm.native.memory import Int32Array, Span, struct_at, word_address, words
-from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
-from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.native.memory import (
+    Span,
+    Words,
+    copy_words,
+    struct_at,
+    words,
+)
+from ngramd.shm.native.structs import Struct, struct
 from ngramd.shm.wire.doorbell import wake
-from ngramd.shm.wire.layout import Doorbell, LaneSide, lane_number
-
-_MEMMOVE_WORDS_MIN: Final = 32  # Below this a plain loop is quicker than the call.
+from ngramd.shm.wire.layout import Control, Doorbell, Geometry, LaneSide, lane_number
 
 
 @struct
@@ -37,12 +38,13 @@ class Port(Struct):
     read_limit: int  # The peer's tail when we last looked.
 
 
-def locate_port(segment: Segment, worker: int, client: int, *, as_worker: bool) -> Port:
-    number = lane_number(worker, client)
-    control, geometry = segment.control, segment.geometry
+def locate_port(
+    control: Control, geometry: Geometry, worker: int, client: int, *, as_worker: bool
+) -> Port:
+    number, address = lane_number(worker, client), ctypes.addressof(control)
     header = control.lanes[number]
-    tokens = Span(segment.address + geometry.token_ring_offset(number), geometry.token_ring_words)
-    drafts = Span(segment.address + geometry.draft_ring_offset(number), geometry.draft_ring_words)
+    tokens = Span(address + geometry.token_ring_offset(number), geometry.token_ring_words)
+    drafts = Span(address + geometry.draft_ring_offset(number), geometry.draft_ring_words)
     peer = control.clients[client] if as_worker else control.workers[worker]
     return Port(
         own_side=ctypes.addressof(header.worker if as_worker else header.client),
@@ -122,6 +124,12 @@ def put_off(port: Port, words_read: int) -> None:
 
 
 @kernel
+def peer_delays(port: Port) -> int:
+    """It moves with each `put_off`."""
+    return int(load_acquire(struct_at(LaneSide, port.peer_side), "delays"))
+
+
+@kernel
 def wake_peer(port: Port) -> None:
     port.peer_nap_woken = wake(struct_at(Doorbell, port.peer_doorbell), port.peer_nap_woken)
 
@@ -140,33 +148,22 @@ def take(port: Port) -> int:
 
 
 @kernel
-def put_all(port: Port, source: Int32Array, start: int, count: int) -> None:
+def put_all(port: Port, source: Words, start: int, count: int) -> None:
     ring = words(port.outgoing)
     offset = port.written & (len(ring) - 1)
     before_wrap = min(count, len(ring) - offset)
-    _copy(source, start, ring, offset, before_wrap)
+    copy_words(source, start, ring, offset, before_wrap)
     if before_wrap < count:
-        _copy(source, start + before_wrap, ring, 0, count - before_wrap)
+        copy_words(source, start + before_wrap, ring, 0, count - before_wrap)
     port.written += count
 
 
 @kernel
-def take_all(port: Port, target: Int32Array, start: int, count: int) -> None:
+def take_all(port: Port, target: Words, start: int, count: int) -> None:
     ring = words(port.incoming)
     offset = port.read & (len(ring) - 1)
     before_wrap = min(count, len(ring) - offset)
-    _copy(ring, offset, target, start, before_wrap)
+    copy_words(ring, offset, target, start, before_wrap)
     if before_wrap < count:
-        _copy(ring, 0, target, start + before_wrap, count - before_wrap)
+        copy_words(ring, 0, target, start + before_wrap, count - before_wrap)
     port.read += count
-
-
-@kernel
-def _copy(source: Int32Array, start: int, target: Int32Array, offset: int, count: int) -> None:
-    if count < _MEMMOVE_WORDS_MIN:
-        for index in range(count):
-            target[offset + index] = source[start + index]
-        return
-    # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
-    target[offset + count - 1] = source[start + count - 1]
-    memmove(word_address(target, offset), word_address(source, start), count * WORD_BYTES)

@@ -37,7 +37,10 @@ class Header(Struct):
     memory_limit_bytes: int
     last_tick_unix_ms: int
     corpus_bytes: int
-    _pad0: Annotated[list[int], 7]
+    drafters_digest: int  # See `options.digest_drafters`.
+    progress: int  # Moves while a start or a stop gets on with its work.
+    loaded_tokens: int  # Ever put into the corpus by its jobs, which write this one at a time.
+    _pad0: Annotated[list[int], 4]
     stop_requested: int  # `ngramd stop` writes. Unlike a signal, this crosses containers.
     _pad1: Annotated[list[int], 15]
 

@@ -1,60 +1,98 @@
-"""The records that travel in a lane, as int32 words.
+"""The records that travel in a lane as int32 words, each with its writer and its reader.
 
-Every record starts with a header (its kind, and its size in words, header included).
-
-    client to worker
-    OPEN_NGRAM    header, slot, history_len, lookup_min, lookup_max, latest
-    OPEN_SUFFIX   header, slot, history_len, prompt_len, stored_len, min_confidence,
-                  has_prediction, is_patient, namespace...
-    APPEND        header, slot, tokens...
-    ASK           header, slot, step, row, k, tokens...
-    FINISH        header, slot
-
-    worker to client, one of these for each ASK
-    DRAFT         header, step, row, tokens...
-    SCORED_DRAFT  header, step, row, tokens..., confidences... (16 bits each, the first lowest)
+A record's first word is its header: its size in words, header included, and its kind. A reader
+trusts nothing, and returns False for what no writer could have written.
 """
 
-from typing import Final
+from typing import Annotated, Final
 
+import numpy as np
+
+from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.namespaces import KEY_WORDS, Namespace, namespace_words
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.wire.lane import Port, put, take
+from ngramd.shm.native.memory import Int32Array, words
+from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.token_buffer import TokenBuffer
+from ngramd.shm.options import DRAFTERS, DraftOptions, options_of
+from ngramd.shm.wire.lane import Port, put, put_all, take, take_all
 
 MALFORMED: Final = 0
-OPEN_NGRAM: Final = 1
-APPEND: Final = 2
-ASK: Final = 3
+# To the worker. The second word is a slot.
+OPEN: Final = 1  # history_len, prompt_len, stored_len, is_patient, terms... (see `encode_terms`)
+APPEND: Final = 2  # tokens...
+ASK: Final = 3  # step, row, k, tokens...
 FINISH: Final = 4
-DRAFT: Final = 5
-OPEN_SUFFIX: Final = 6
-SCORED_DRAFT: Final = 7
+# To the client, one for each ASK. The second and third words are its step and row.
+DRAFT: Final = 5  # tokens...
+SCORED_DRAFT: Final = 6  # tokens..., confidences... (two to a word, the first lowest)
+LOST: Final = 7  # The worker had no room for the history,
+RESEND: Final = 8  # and has made room now.
 
 # Sizes without the parts that vary.
-OPEN_NGRAM_WORDS: Final = 6
-OPEN_SUFFIX_WORDS: Final = 8
+OPEN_WORDS: Final = 6
 APPEND_WORDS: Final = 2
 ASK_WORDS: Final = 5
 FINISH_WORDS: Final = 2
-DRAFT_WORDS: Final = 3
+REPLY_WORDS: Final = 3
 
+OPTIONS_MAX: Final = 8  # For one drafter.
 CONFIDENCE_BITS: Final = 16
 CONFIDENCE_SCALE: Final = (1 << CONFIDENCE_BITS) - 1  # Stands for certainty.
-MIN_CONFIDENCE_SCALE: Final = 1 << 30
 STEP_MASK: Final = 0x7FFFFFFF
 # Each party publishes after this many records, so that the two work on a large step at once.
 RECORDS_PER_PUBLISH: Final = 16
 
 _KIND_BITS: Final = 8
+_TERMS_WORDS: Final = 2 + OPTIONS_MAX  # Before the namespace.
+_DRAFTER_NUMBERS: Final = {name: number for number, name in enumerate(DRAFTERS)}
+_OPTIONS: Final = {name: options_of(name) for name in DRAFTERS}
 
 
-@kernel
-def scored_draft_words(length: int) -> int:
-    return DRAFT_WORDS + length + (length + 1) // 2
+@struct
+class Opening(Struct):
+    """An OPEN, as read."""
+
+    history_len: int  # So much is about to come.
+    prompt_len: int  # With the prediction, which lies before the prompt.
+    stored_len: int  # The tokens up to here are in the corpus, or must not be.
+    is_patient: bool  # Its client would rather wait than have a draft from half an index.
+    has_prediction: bool
+    drafter: int
+    options: Annotated[list[Int32], OPTIONS_MAX]
+    namespace: Namespace
 
 
-@kernel
-def scored_draft_len(size: int) -> int:
-    return 2 * (size - DRAFT_WORDS) // 3
+@struct
+class Reply(Struct):
+    """The answer to an ASK, on its way out or in."""
+
+    kind: int
+    step: int
+    row: int
+    length: int
+    tokens: Annotated[list[Int32], DRAFT_LEN_MAX]
+    confidences: Annotated[list[Int32], DRAFT_LEN_MAX]  # Out of CONFIDENCE_SCALE.
+
+
+def encode_terms(options: DraftOptions) -> list[int]:
+    """The drafter's number, whether there is a prediction, its options, and any namespace."""
+    own = [one.kind.encode(getattr(options, n)) for n, one in _OPTIONS[options.drafter].items()]
+    terms = [_DRAFTER_NUMBERS[options.drafter], int(bool(options.prediction)), *own]
+    terms += [0] * (OPTIONS_MAX - len(own))
+    return [*terms, *namespace_words(options.namespace)] if options.namespace else terms
+
+
+def _find_option_bounds() -> Int32Array:
+    """[drafter, option]: the lowest and the highest word."""
+    bounds = np.zeros((len(DRAFTERS), OPTIONS_MAX, 2), np.int32)
+    for drafter, own in enumerate(_OPTIONS.values()):
+        for number, option in enumerate(own.values()):
+            bounds[drafter, number] = option.kind.words[0], option.kind.words[-1]
+    return bounds
+
+
+_OPTION_BOUNDS: Final = _find_option_bounds()
 
 
 @kernel
@@ -70,3 +108,126 @@ def take_header(port: Port) -> tuple[int, int]:
     size = header >> _KIND_BITS
     kind = header & ((1 << _KIND_BITS) - 1)
     return (kind if 2 <= size <= available else MALFORMED), size
+
+
+@kernel
+def take_slot(port: Port) -> tuple[int, int, int]:
+    """For a worker: the next record's kind, size and slot. APPEND and FINISH have no more."""
+    kind, size = take_header(port)
+    slot = take(port)
+    is_sound = 0 <= slot < REQUESTS_MAX and (kind != FINISH or size == FINISH_WORDS)
+    return (kind if is_sound else MALFORMED), size, slot
+
+
+@kernel
+def put_append(port: Port, slot: int, history: TokenBuffer, start: int, count: int) -> None:
+    put_header(port, APPEND, APPEND_WORDS + count)
+    put(port, slot)
+    put_all(port, words(history.span), start, count)
+
+
+@kernel
+def put_finish(port: Port, slot: int) -> None:
+    put_header(port, FINISH, FINISH_WORDS)
+    put(port, slot)
+
+
+@kernel
+def put_open(
+    port: Port, slot: int, lengths: tuple[int, int, int], is_patient: bool, terms: TokenBuffer
+) -> None:
+    """`lengths` are the first three of an `Opening`."""
+    put_header(port, OPEN, OPEN_WORDS + terms.length)
+    put(port, slot)
+    for length in lengths:
+        put(port, length)
+    put(port, int(is_patient))
+    put_all(port, words(terms.span), 0, terms.length)
+
+
+@kernel
+def take_open(port: Port, size: int, opening: Opening) -> bool:
+    opening.history_len, opening.prompt_len, opening.stored_len = take(port), take(port), take(port)
+    opening.is_patient = take(port) != 0
+    opening.drafter = take(port)
+    opening.has_prediction = take(port) != 0
+    if not 0 <= opening.prompt_len <= opening.stored_len <= opening.history_len <= HISTORY_LEN_MAX:
+        return False
+    if not 0 <= opening.drafter < len(_OPTION_BOUNDS):
+        return False
+    for number in range(OPTIONS_MAX):
+        word = opening.options[number] = take(port)
+        bounds = _OPTION_BOUNDS[opening.drafter, number]
+        if not bounds[0] <= word <= bounds[1]:
+            return False
+    namespace = opening.namespace
+    namespace.size = size - OPEN_WORDS - _TERMS_WORDS
+    if namespace.size == 0:
+        return True
+    if not KEY_WORDS < namespace.size <= len(namespace.words):
+        return False
+    for index in range(namespace.size):
+        namespace.words[index] = take(port)
+    return namespace.size == KEY_WORDS + 1 + (namespace.words[KEY_WORDS] + 3) // 4
+
+
+@kernel
+def put_ask(
+    port: Port, slot: int, step: int, row: int, k: int, history: TokenBuffer, start: int
+) -> None:
+    """It carries the history from `start` on."""
+    put_header(port, ASK, ASK_WORDS + history.length - start)
+    put(port, slot)
+    put(port, step & STEP_MASK)
+    put(port, row)
+    put(port, k)
+    put_all(port, words(history.span), start, history.length - start)
+
+
+@struct
+class Ask(Struct):
+    """An ASK, as read up to its tokens."""
+
+    step: int
+    row: int
+    k: int
+
+
+@kernel
+def take_ask(port: Port, size: int, ask: Ask) -> bool:
+    ask.step, ask.row, ask.k = take(port), take(port), take(port)
+    return size >= ASK_WORDS and 0 <= ask.k <= DRAFT_LEN_MAX
+
+
+@kernel
+def reply_words_max(k: int) -> int:
+    return REPLY_WORDS + k + (k + 1) // 2
+
+
+@kernel
+def put_reply(port: Port, reply: Reply) -> None:
+    length, is_scored = reply.length, reply.kind == SCORED_DRAFT
+    put_header(port, reply.kind, reply_words_max(length) if is_scored else REPLY_WORDS + length)
+    put(port, reply.step)
+    put(port, reply.row)
+    put_all(port, reply.tokens, 0, length)
+    for place in range(0, length if is_scored else 0, 2):
+        put(port, reply.confidences[place] | reply.confidences[place + 1] << CONFIDENCE_BITS)
+
+
+@kernel
+def take_reply(port: Port, reply: Reply) -> bool:
+    reply.kind, size = take_header(port)
+    reply.step, reply.row = take(port), take(port)
+    length, is_scored = size - REPLY_WORDS, reply.kind == SCORED_DRAFT
+    if is_scored:
+        length = 2 * length // 3
+    if not DRAFT <= reply.kind <= RESEND or not 0 <= length <= DRAFT_LEN_MAX:
+        return False
+    reply.length = length
+    take_all(port, reply.tokens, 0, length)
+    for place in range(0, length if is_scored else 0, 2):
+        pair = take(port)
+        reply.confidences[place] = pair & CONFIDENCE_SCALE
+        reply.confidences[place + 1] = pair >> CONFIDENCE_BITS & CONFIDENCE_SCALE
+    return not is_scored or size == reply_words_max(length)

@@ -1,10 +1,10 @@
 """An exact index of a history's n-grams: a path-compressed trie, kept in one hash table.
 
-A look-up starts with the suffix of `len_min` tokens, whose entry is its earliest occurrence. If
-that agrees with the suffix for m tokens, then no longer match lies before it, and the look-up goes
-on with the suffix of m + 1. So a longer n-gram needs an entry only where it first branches off from
-the earliest occurrence of its own suffix. That is at most one entry for each token, and none inside
-a repeat. A look-up takes at most `len_max - len_min + 1` hops, whatever the text.
+A look-up starts with the last `len_min` tokens, whose entry is their earliest occurrence. If that
+agrees with the history for m tokens, then no longer match lies before it, and the look-up goes on
+with the last m + 1. So a longer n-gram needs an entry only where it first branches off from the
+earliest occurrence of its last tokens. That is at most one entry for each token, and none inside a
+repeat. A look-up takes at most `len_max - len_min + 1` hops, whatever the text.
 
 For the latest occurrence, each new end takes over the entries on its path, and the ends that it
 displaces are filed under the n-grams at which they branch off.
@@ -88,9 +88,9 @@ def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
 
 @kernel
 def extend_index(
-    index: Index, tokens: Int32Array, stop_end: int, planned_len: int, cells_max: int
-) -> bool:
-    """Work towards having every end below `stop_end` indexed. False if memory ran out.
+    index: Index, tokens: Int32Array, stop_end: int, planned_len: int, granted_bytes: int
+) -> int:
+    """Work towards having every end below `stop_end` indexed. Return 0, or the bytes it needs.
 
     A full table is replaced by an empty, larger one, and scanning covers the gap until it is
     filled again. That needs no second table, and no pause for rehashing.
@@ -99,18 +99,12 @@ def extend_index(
         stop = min(index.table.size, index.cells_cleared + _CELLS_CLEARED_AT_ONCE)
         words(index.table)[index.cells_cleared : stop] = 0
         index.cells_cleared = stop
-        return True
+        return 0
     first_end = max(index.ends_indexed, index.len_min)
     if first_end < stop_end and not _insert_ends(index, tokens, first_end, stop_end):
-        return _replace_table(index, planned_len, cells_max)
+        return _replace_table(index, planned_len, granted_bytes)
     index.ends_indexed = stop_end
-    return True
-
-
-@kernel
-def may_need_table(index: Index, ends: int) -> bool:
-    """Whether indexing this many more ends could fill the table."""
-    return index.entries_left < (ends + 1) * _hops_max(index)
+    return 0
 
 
 @kernel
@@ -121,16 +115,19 @@ def drop_index(index: Index) -> None:
 
 
 @kernel
-def _replace_table(index: Index, planned_len: int, cells_max: int) -> bool:
+def _replace_table(index: Index, planned_len: int, granted_bytes: int) -> int:
     cells = int(_CELLS_PER_TOKEN * (planned_len + _hops_max(index)))
     cells = max(cells, index.table.size + index.table.size // 4)
+    growth_bytes = (cells - index.table.size) * WORD_BYTES
+    if growth_bytes > granted_bytes:
+        return growth_bytes
     drop_index(index)
-    index.table.address = malloc(cells * WORD_BYTES) if cells <= cells_max else 0
+    index.table.address = malloc(cells * WORD_BYTES)
     if index.table.address == 0:
-        return False
+        return cells * WORD_BYTES
     index.table.size = cells
     index.entries_left = int(cells * _LOAD_MAX)
-    return True
+    return 0
 
 
 @kernel

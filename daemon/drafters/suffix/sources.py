@@ -3,7 +3,7 @@
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus import blocks
-from ngramd.daemon.corpus.blocks import CELL_MASK, NO_VALUE, Namespace, cell_address, holds
+from ngramd.daemon.corpus.blocks import CELL_MASK, NO_VALUE, cell_address, holds
 from ngramd.daemon.corpus.contexts import MATCH_LEN_MAX, Window
 from ngramd.daemon.corpus.layout import (
     BLOCK_CELLS,
@@ -14,6 +14,7 @@ from ngramd.daemon.corpus.layout import (
 )
 from ngramd.daemon.corpus.table import Table
 from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import count_bits
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Span, address_of, prefetch, struct_at, word_address, words

@@ -78,7 +78,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
 
 
 def test_a_long_wait_for_the_corpus_is_not_taken_for_a_stuck_lane(start_daemon, name, monkeypatch):
-    monkeypatch.setattr("ngramd.shm.client.attachment.STUCK_S", 0.3)
+    monkeypatch.setattr("ngramd.shm.client.client.STUCK_S", 0.3)
     start_daemon(1, corpus_bytes=3 << 29)
     with Client.connect(name, None) as client:
         respond(client, "a", novel_text(400))

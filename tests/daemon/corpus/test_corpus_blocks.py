@@ -11,14 +11,14 @@ from ngramd.daemon.corpus.contents import read_contents
 from ngramd.daemon.corpus.contexts import LEAD_LEN, MATCH_LEN_MAX, Window
 from ngramd.daemon.corpus.layout import BLOCK_CELLS, CorpusMemory
 from ngramd.daemon.drafters.suffix.sources import CORPUS, Sources, compare_context, token_at
-from ngramd.shm.namespaces import namespace_words
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at
 
 
 def write(sources_address, response_address, token, may_restart):
     sources = struct_at(Sources, sources_address)
-    namespace = struct_at(blocks.Namespace, sources.namespace)
+    namespace = struct_at(Namespace, sources.namespace)
     response = struct_at(blocks.Response, response_address)
     if may_restart:
         blocks.resume_response(sources.corpus, namespace, response)
@@ -39,9 +39,7 @@ class Party:
     """One worker's view, for one namespace."""
 
     def __init__(self, corpus, name):
-        words = namespace_words(name)
-        self.namespace = blocks.Namespace(size=len(words))
-        self.namespace.words[: len(words)] = words
+        self.namespace = Namespace.of(name)
         self.sources = Sources(namespace=ctypes.addressof(self.namespace), corpus=corpus.view())
         self.response = blocks.Response()
 

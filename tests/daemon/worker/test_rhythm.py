@@ -1,4 +1,5 @@
-from ngramd.daemon.worker.rhythm import Rhythm, note_step
+from ngramd.daemon.worker.loop import note_step
+from ngramd.daemon.worker.state import Rhythm
 
 MS = 1_000_000
 

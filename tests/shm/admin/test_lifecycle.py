@@ -89,10 +89,10 @@ def test_a_killed_daemon_is_reported_as_not_running(name, start_daemon, command)
 def test_a_worker_that_cannot_boot_ends_the_daemon_with_a_reason(name):
     program = f"""
 from ngramd.cli.main import main
-from ngramd.daemon.supervisor import workers as worker
+from ngramd.daemon.supervisor import children
 def fail(*arguments):
     raise MemoryError("no room for the state")
-worker.new_worker_state = fail
+children.assign = fail
 main(["start", "--name", {name!r}])
 """
     result = run(sys.executable, "-c", program, check=False)

@@ -11,14 +11,16 @@ import numpy as np
 import pytest
 
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.worker.indexer import index_slice
+from ngramd.daemon.drafters.dispatch import new_workspaces
+from ngramd.daemon.drafters.ngram.index import Index
+from ngramd.daemon.worker.requests import work_slice
 from ngramd.daemon.worker.serving import has_news, serve_lane
-from ngramd.daemon.worker.state import Limits, WorkerState, new_worker_state
+from ngramd.daemon.worker.state import Limits, WorkerState, assign, new_worker_state
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
-from ngramd.shm.namespaces import namespace_words
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.options import TIES, digest_drafters
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.lane import locate_port
 from ngramd.shm.wire.records import (
@@ -26,9 +28,11 @@ from ngramd.shm.wire.records import (
     ASK,
     DRAFT,
     FINISH,
-    OPEN_NGRAM,
-    OPEN_SUFFIX,
+    LOST,
+    OPEN,
+    RESEND,
     SCORED_DRAFT,
+    encode_terms,
 )
 from tests.support.processes import run
 
@@ -43,7 +47,7 @@ class Forger:
         self.rng = rng
         header = segment.control.lanes[0]
         self.own, self.peer = (header.client, header.worker)[:: -1 if as_worker else 1]
-        span = locate_port(segment, 0, 0, as_worker=as_worker).outgoing
+        span = locate_port(segment.control, segment.geometry, 0, 0, as_worker=as_worker).outgoing
         self.ring = np.frombuffer(
             segment.memory, np.int32, span.size, span.address - segment.address
         )
@@ -56,7 +60,7 @@ class Forger:
         rng = self.rng
         record = [(len(fields) + 1) << 8 | kind, *fields]
         if rng.random() < 0.03:
-            position = rng.randrange(min(8, len(record)))
+            position = rng.randrange(min(20 if kind == OPEN else 8, len(record)))
             nearby = record[position] + rng.choice([-256, -1, 1, 256])
             odd = [nearby, rng.choice(ODD_WORDS), -(2**31), rng.randrange(-(2**31), 2**31)]
             record[position] = rng.choice(odd)
@@ -75,7 +79,7 @@ def serve_once(address):
     if has_news(state.lanes[0]):
         serve_lane(state, 0)
     for _ in range(8):
-        index_slice(state)
+        work_slice(state)
 
 
 def read_past_the_ring(address):
@@ -84,18 +88,29 @@ def read_past_the_ring(address):
 
 
 def opening(slot, rng):
-    if rng.random() < 0.5:
-        shortest = rng.choice([1, 2, 5, 20])
-        return OPEN_NGRAM, slot, rng.choice([0, 2000]), shortest, shortest + 9, rng.randrange(2)
+    shortest = rng.choice([1, 2, 5, 20])
+    options = rng.choice(
+        [
+            DraftOptions(
+                prompt_lookup_min=shortest, prompt_lookup_max=shortest + 9, tie=rng.choice(TIES)
+            ),
+            DraftOptions(
+                drafter="suffix",
+                min_confidence=0,
+                namespace=rng.choice([None, "a", "b" * 255]),
+                prediction=rng.choice([(), (1,)]),
+            ),
+        ]
+    )
     lengths = sorted(rng.choices([0, 5, 2000], k=3))
-    namespace = rng.choice([(), namespace_words("a"), namespace_words("b" * 255)])
-    flags = rng.choices([0, 1], k=2)
-    return OPEN_SUFFIX, slot, lengths[2], *lengths[:2], 0, *flags, *namespace
+    return OPEN, slot, lengths[2], *lengths[:2], rng.randrange(2), *encode_terms(options)
 
 
 def fuzz_worker(segment, rng):
     corpus = CorpusMemory(1 << 20)
-    state = new_worker_state(segment, corpus, 0, Limits(1 << 20, 1 << 62))
+    workspaces = new_workspaces(corpus)
+    state = new_worker_state(segment, corpus, workspaces, Limits(1 << 20, 1 << 62))
+    assign(state, segment, 0)
     address = ctypes.addressof(state)
     with pytest.raises(IndexError):  # So the checks really are on.
         compile_entry(read_past_the_ring)(address)
@@ -123,7 +138,8 @@ def fuzz_worker(segment, rng):
         for _ in range(100):  # A patient request's ASK waits for the indexer.
             if forger.peer.head < forger.own.tail:
                 serve(address)
-        indexed += state.requests[0].index.ends_indexed > 0
+        shown = state.requests[0].shown
+        indexed += shown.drafter == 0 and Index.from_buffer(shown.own).ends_indexed > 0
     assert min(counters.drafts, counters.malformed_records, indexed) > 200
     assert corpus.header.blocks_taken > 3 * corpus.block_count
     forger.restart(forger.own.epoch + 1)
@@ -133,10 +149,11 @@ def fuzz_worker(segment, rng):
 
 def fuzz_client(segment, rng):
     forger = Forger(segment, True, rng)
+    segment.control.header.drafters_digest = digest_drafters()
     client = Client(segment, deadline_ms=0.01)
     drafters = ("ngram", "suffix", "ngram")
     requests = [client.open([1, 2], DraftOptions(drafter=d, vocab_size=500)) for d in drafters]
-    lane = client._state.lanes[0]
+    lane = client._attachment.state.owner.lanes[0]
     drafted = resets = 0
     for _ in range(ROUNDS):
         if forger.own.epoch != forger.peer.epoch:
@@ -148,10 +165,14 @@ def fuzz_client(segment, rng):
         for row in rng.sample(range(3), 3):
             tokens = forger.tokens(k)
             scores = [rng.randrange(-(2**31), 2**31) for _ in tokens[::2]]
-            kind, rest = rng.choice([(DRAFT, tokens), (SCORED_DRAFT, tokens + scores)])
-            forger.write(kind, client._state.step, row, *rest)
+            kind, rest = rng.choices(
+                [(DRAFT, tokens), (SCORED_DRAFT, tokens + scores), (LOST, []), (RESEND, [])],
+                [9, 9, 1, 1],
+            )[0]
+            forger.write(kind, client._step.number, row, *rest)
         drafts = client.collect()
-        assert all(len(row) <= k and all(0 <= t < 500 for t in row) for row in drafts.tolist())
+        assert (drafts.lengths <= k).all()
+        assert all(0 <= token < 500 for row in drafts.tolist() for token in row)
         assert ((drafts.confidences >= 0) & (drafts.confidences <= 1)).all()
         drafted += drafts.lengths.any()
         lane.is_stuck = lane.is_behind and lane.is_open  # Sooner than the client would.

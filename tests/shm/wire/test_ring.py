@@ -90,7 +90,7 @@ def main(name):
     segment = Segment.create(name, WORKERS_MAX)
     segment.unlink()
     is_consumer = (producer := os.fork()) != 0
-    port = locate_port(segment, 0, 0, as_worker=is_consumer)
+    port = locate_port(segment.control, segment.geometry, 0, 0, as_worker=is_consumer)
     block = (segment.control.workers if is_consumer else segment.control.clients)[0]
     addresses = ctypes.addressof(port), ctypes.addressof(block.doorbell)
     if not is_consumer:

@@ -1,0 +1,342 @@
+"""The compiled functions that `Client` calls. Each queues all of a call, or none of it.
+
+Only the common forms of argument are read here. For any other, `Client` converts them or raises.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from ngramd.shm.client.drafts import packed_words_max
+from ngramd.shm.client.state import (
+    CLOSE_CALL,
+    FINISH_CALL,
+    OPEN_CALL,
+    SLOT_MASK,
+    STEP_CALL,
+    Caller,
+    ClientState,
+    Request,
+    Step,
+)
+from ngramd.shm.client.step import NO_WAIT, SLEEP, SPIN, drain, is_full, push, release_buffers
+from ngramd.shm.limits import (
+    DRAFT_LEN_MAX,
+    HISTORY_LEN_MAX,
+    PADDING,
+    REQUESTS_MAX,
+    TOKEN_MAX,
+    TOKEN_MIN,
+)
+from ngramd.shm.native.atomics import load_acquire
+from ngramd.shm.native.compiler import compile_entry, kernel
+from ngramd.shm.native.cpython import (
+    NOT_AN_INT,
+    PyBuffer,
+    PyObject,
+    drop_gil,
+    from_object,
+    is_list,
+    list_item,
+    list_size,
+    new_bytearray,
+    none,
+    read_int,
+    release_buffer,
+    take_gil,
+    to_object,
+    try_get_buffer,
+)
+from ngramd.shm.native.libc import free, malloc, monotonic_ns
+from ngramd.shm.native.memory import (
+    address_of,
+    clear,
+    copy_bytes,
+    read_at,
+    struct_at,
+    word_address,
+    words,
+)
+from ngramd.shm.native.structs import WORD_BYTES
+from ngramd.shm.native.token_buffer import TokenBuffer, reserve
+
+# Verdicts. All but the first mean that nothing was queued.
+QUEUED: Final = 0
+CLOSED: Final = -1
+QUEUE_FULL: Final = -2
+STEP_UNCOLLECTED: Final = -3
+UNCOMMON_FORM: Final = -4
+UNKNOWN_HANDLE: Final = -5
+REPEATED_HANDLE: Final = -6
+TOKEN_AFTER_PADDING: Final = -7
+HISTORY_TOO_LONG: Final = -8
+OUT_OF_MEMORY: Final = -9
+OUT_OF_SLOTS: Final = -10
+
+# What `run` does after it has drained the queue.
+NOTHING: Final = 0
+COLLECT_WHOLE: Final = 1  # Hand over a step's drafts, unless there is something to report.
+COLLECT: Final = 2
+
+_SIGNED_FORMATS: Final = (ord("i"), ord("l"), ord("q"))
+_REQUEST_BYTES: Final = ctypes.sizeof(Request)
+
+
+def run(address: int, purpose: int) -> Any:
+    """Be the owner for a while. Return the step's packed drafts, or None."""
+    state = struct_at(ClientState, address)
+    caller, step = state.caller, state.step
+    if purpose != NOTHING and (caller.is_closed or not caller.has_step):
+        return to_object(none())
+    drain(state.owner, state.queue, NO_WAIT if purpose == NOTHING else SPIN)
+    if purpose == NOTHING:
+        return to_object(none())
+    if not load_acquire(step, "is_over"):
+        thread = drop_gil()
+        drain(state.owner, state.queue, SLEEP)
+        take_gil(thread)
+    # Acquire, paired with the release in `step._end_step`.
+    if caller.is_closed or not load_acquire(step, "is_over"):
+        return to_object(none())
+    if purpose == COLLECT_WHOLE and step.rows_missed + step.rows_refused:
+        return to_object(none())
+    caller.has_step = False
+    drafts = step.packed_drafts
+    return to_object(new_bytearray(drafts.span.address, drafts.length * WORD_BYTES))
+
+
+def queue_step(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> int:
+    state = struct_at(ClientState, address)
+    caller, step = state.caller, state.step
+    verdict = _admit(state)
+    if verdict != QUEUED:
+        return verdict
+    if caller.has_step:
+        return STEP_UNCOLLECTED
+    step.called_ns = monotonic_ns()
+    step.k = read_int(from_object(k))
+    if not is_list(from_object(handles)) or not 0 <= step.k <= DRAFT_LEN_MAX:
+        return UNCOMMON_FORM
+    step.number += 1
+    step.batch = list_size(from_object(handles))
+    verdict = _read_batch(caller, step, from_object(handles), from_object(new_tokens))
+    if verdict != QUEUED:
+        return verdict
+    if not reserve(step.packed_drafts, packed_words_max(step.batch, step.k)):
+        return OUT_OF_MEMORY
+    for index in range(step.batch):
+        row = step.rows[index]
+        caller.tickets[row.handle & SLOT_MASK].history_len += row.token_count
+    step.has_confidences, step.is_over, caller.has_step = caller.has_confidences, 0, True
+    push(state.queue, STEP_CALL, address_of(step))
+    return QUEUED
+
+
+def queue_open(
+    address: int,
+    serial: int,
+    parts: PyObject,
+    max_model_len: int,
+    vocab_size: int,
+    load: int,
+    has_confidences: int,
+) -> int:
+    """Return a handle, or a verdict.
+
+    `parts` is a list of the fenced prediction, the prompt, the stop tokens and the terms. Each is a
+    list, or a contiguous int32 array.
+    """
+    state = struct_at(ClientState, address)
+    caller = state.caller
+    verdict = _admit(state)
+    if verdict != QUEUED:
+        return verdict
+    if caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
+        return OUT_OF_SLOTS
+    place = malloc(_REQUEST_BYTES)
+    if place == 0:
+        return OUT_OF_MEMORY
+    clear(place, _REQUEST_BYTES)
+    request = struct_at(Request, place)
+    targets = request.history, request.history, request.stop_tokens, request.terms
+    for number in range(len(targets)):
+        verdict = _extend(caller, targets[number], list_item(from_object(parts), number))
+        if verdict != QUEUED:
+            release_buffers(request)
+            free(place)
+            return verdict
+    slot = _take_slot(caller)
+    ticket = caller.tickets[slot]
+    ticket.handle = request.handle = serial * REQUESTS_MAX + slot
+    ticket.history_len = request.prompt_len = request.stored_len = request.history.length
+    request.max_model_len, request.vocab_size, request.load = max_model_len, vocab_size, load
+    caller.has_confidences |= has_confidences != 0
+    push(state.queue, OPEN_CALL, place)
+    return int(ticket.handle)
+
+
+def queue_other(address: int, kind: int, argument: int) -> int:
+    state = struct_at(ClientState, address)
+    caller = state.caller
+    verdict = _admit(state)
+    if verdict != QUEUED:
+        return verdict
+    if kind == FINISH_CALL:
+        slot = argument & SLOT_MASK
+        if argument == 0 or caller.tickets[slot].handle != argument:
+            return UNKNOWN_HANDLE
+        caller.tickets[slot].handle = 0
+        caller.free_slots[caller.free_count] = slot
+        caller.free_count += 1
+    caller.is_closed = kind == CLOSE_CALL
+    push(state.queue, kind, argument)
+    return QUEUED
+
+
+class Entries(NamedTuple):
+    run: Callable[[int, int], bytearray | None]
+    queue_step: Callable[[int, Any, Any, Any], int]
+    queue_open: Callable[[int, int, list[Any], int, int, int, int], int]
+    queue_other: Callable[[int, int, int], int]
+
+
+@functools.cache
+def compile_entries() -> Entries:
+    return Entries(
+        compile_entry(run),
+        compile_entry(queue_step),
+        compile_entry(queue_open),
+        compile_entry(queue_other),
+    )
+
+
+@kernel
+def _admit(state: ClientState) -> int:
+    if state.caller.is_closed:
+        return CLOSED
+    return QUEUE_FULL if is_full(state.queue) else QUEUED
+
+
+@kernel
+def _take_slot(caller: Caller) -> int:
+    if caller.free_count == 0:
+        caller.slots_used += 1
+        return caller.slots_used - 1
+    caller.free_count -= 1
+    return caller.free_slots[caller.free_count]
+
+
+@kernel
+def _extend(caller: Caller, buffer: TokenBuffer, tokens: int) -> int:
+    if is_list(tokens):
+        count = list_size(tokens)
+        verdict = _make_room(buffer, buffer.length, count)
+        for index in range(0 if verdict else count):
+            token = read_int(list_item(tokens, index))
+            if not TOKEN_MIN <= token <= TOKEN_MAX:
+                return UNCOMMON_FORM
+            words(buffer.span)[buffer.length + index] = token
+    elif try_get_buffer(tokens, address_of(caller.array)):
+        count = caller.array.size_bytes // WORD_BYTES
+        verdict = _make_room(buffer, buffer.length, count)
+        if verdict == QUEUED:
+            target = word_address(words(buffer.span), buffer.length)
+            copy_bytes(target, caller.array.data, count * WORD_BYTES)
+        release_buffer(address_of(caller.array))
+    else:
+        return UNCOMMON_FORM
+    buffer.length += count
+    return verdict
+
+
+@kernel
+def _make_room(buffer: TokenBuffer, history_len: int, count: int) -> int:
+    if history_len + count > HISTORY_LEN_MAX:
+        return HISTORY_TOO_LONG
+    return QUEUED if reserve(buffer, buffer.length + count) else OUT_OF_MEMORY
+
+
+@kernel
+def _read_batch(caller: Caller, step: Step, handles: int, new_tokens: int) -> int:
+    if is_list(new_tokens):
+        if list_size(new_tokens) != step.batch:
+            return UNCOMMON_FORM
+        return _read_rows(caller, step, handles, new_tokens)
+    if not try_get_buffer(new_tokens, address_of(caller.array)):
+        return UNCOMMON_FORM
+    verdict = UNCOMMON_FORM
+    if _is_token_matrix(caller.array, step.batch):
+        verdict = _read_rows(caller, step, handles, 0)
+    release_buffer(address_of(caller.array))
+    return verdict
+
+
+@kernel
+def _read_rows(caller: Caller, step: Step, handles: int, lists: int) -> int:
+    """From `lists`, or from `caller.array` if that is 0."""
+    new_tokens = step.new_tokens
+    new_tokens.length = 0
+    for index in range(step.batch):
+        caller.refused_row = index
+        handle = read_int(list_item(handles, index))
+        if handle == NOT_AN_INT:
+            return UNCOMMON_FORM
+        ticket = caller.tickets[handle & SLOT_MASK]
+        if handle == 0 or ticket.handle != handle:
+            return UNKNOWN_HANDLE
+        if ticket.last_step == step.number:
+            return REPEATED_HANDLE
+        ticket.last_step = step.number
+        row = step.rows[index]
+        row.handle, row.first_token = handle, new_tokens.length
+        items = list_item(lists, index) if lists else 0
+        verdict = _read_row(new_tokens, ticket.history_len, caller.array, items, index)
+        if verdict != QUEUED:
+            return verdict
+        row.token_count = new_tokens.length - row.first_token
+    return QUEUED
+
+
+@kernel
+def _read_row(target: TokenBuffer, history_len: int, array: PyBuffer, items: int, row: int) -> int:
+    if items and not is_list(items):
+        return UNCOMMON_FORM
+    count = list_size(items) if items else read_at(np.int64, array.shape + 8)
+    while count and _read_token(array, items, row, count - 1) == PADDING:
+        count -= 1
+    verdict = _make_room(target, history_len, count)
+    for column in range(0 if verdict else count):
+        token = _read_token(array, items, row, column)
+        if not TOKEN_MIN <= token <= TOKEN_MAX:
+            return UNCOMMON_FORM
+        if token == PADDING:
+            return TOKEN_AFTER_PADDING
+        words(target.span)[target.length] = token
+        target.length += 1
+    return verdict
+
+
+@kernel
+def _read_token(array: PyBuffer, items: int, row: int, column: int) -> int:
+    """From the list `items`, or from the array's row if that is 0."""
+    if items:
+        return read_int(list_item(items, column))
+    place = array.data + row * read_at(np.int64, array.strides)
+    place += column * read_at(np.int64, array.strides + 8)
+    token: int = read_at(np.int32, place) if array.item_bytes == 4 else read_at(np.int64, place)
+    return token
+
+
+@kernel
+def _is_token_matrix(array: PyBuffer, batch: int) -> bool:
+    """Whether it has `batch` rows of int32 or int64, in this machine's byte order."""
+    if array.dimensions != 2 or array.strides == 0 or array.format == 0:
+        return False
+    return bool(
+        read_at(np.int64, array.shape) == batch
+        and read_at(np.int8, array.format) in _SIGNED_FORMATS
+        and read_at(np.int8, array.format + 1) == 0
+    )

@@ -1,0 +1,268 @@
+"""The client's half of a lane: open it, send histories and asks, and receive drafts.
+
+The client announces a new epoch and leaves the rings alone. The worker forgets the lane's
+requests and announces the same epoch. Either party closes the lane by announcing the epoch's
+negative: a client when it leaves, a worker when it is new, has read nonsense, or has long heard
+nothing. What a full ring won't take stays in the history for later.
+"""
+
+from typing import Final
+
+from ngramd.shm.client.drafts import confidence_place, length_place, token_place
+from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, Step
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import struct_at, words
+from ngramd.shm.wire.lane import (
+    announce_epoch,
+    own_epoch,
+    peer_cpu,
+    peer_epoch,
+    poll,
+    publish,
+    room,
+    wake_peer,
+)
+from ngramd.shm.wire.records import (
+    APPEND_WORDS,
+    ASK_WORDS,
+    FINISH_WORDS,
+    LOST,
+    OPEN_WORDS,
+    RECORDS_PER_PUBLISH,
+    RESEND,
+    SCORED_DRAFT,
+    STEP_MASK,
+    Reply,
+    put_append,
+    put_ask,
+    put_finish,
+    put_open,
+    reply_words_max,
+    take_reply,
+)
+
+ASK_TOKENS_MAX: Final = 128  # More go ahead of the ASK, in chunks.
+_CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
+_EPOCH_MASK: Final = (1 << 62) - 1
+_NO_LANES_EPOCH: Final = -1  # For a request that its worker holds, but must be told of again.
+
+
+@kernel
+def step_of(owner: Owner) -> Step:
+    step: Step = struct_at(Step, owner.step)
+    return step
+
+
+@kernel
+def sync_lane(owner: Owner, lane: Lane) -> bool:
+    """Read the worker's side of the lane, and return whether the rings may be used."""
+    answer = peer_epoch(lane.port)
+    if lane.epoch == 0 or lane.is_stuck:
+        _reset_lane(owner, lane)
+    elif answer == lane.epoch and poll(lane.port):
+        lane.is_open = True
+    elif lane.is_open or abs(answer) == lane.epoch:
+        _reset_lane(owner, lane)
+    return lane.is_open
+
+
+@kernel
+def advance_lane(owner: Owner, worker: int) -> bool:
+    """In a step: receive and send what can be, and return whether anything moved."""
+    lane = owner.lanes[worker]
+    port = lane.port
+    before = port.read + port.written
+    if not sync_lane(owner, lane):
+        return False
+    if port.read < port.read_limit and not _receive_replies(owner, worker):
+        _reset_lane(owner, lane)
+        return False
+    if lane.is_behind and lane.asks_in_flight == 0 and room(port) == port.outgoing.size:
+        lane.is_behind = False
+    if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
+        _send_asks(owner, lane)
+    return port.read + port.written != before
+
+
+@kernel
+def shares_cpu(owner: Owner, lane: Lane) -> bool:
+    return peer_cpu(lane.port) == owner.cpu
+
+
+@kernel
+def unsent(request: Request) -> int:
+    return request.history.length - request.sent
+
+
+@kernel
+def stop_awaiting(owner: Owner, row: Row) -> None:
+    row.is_awaited = False
+    owner.lanes[row.worker].rows_awaited -= 1
+    owner.rows_awaited -= 1
+
+
+@kernel
+def add_to_backlog(lane: Lane, slot: int) -> None:
+    if lane.backlog_start >= lane.backlog_stop:
+        lane.backlog_start = slot
+        lane.backlog_stop = slot + 1
+    else:
+        lane.backlog_start = min(lane.backlog_start, slot)
+        lane.backlog_stop = max(lane.backlog_stop, slot + 1)
+
+
+@kernel
+def send_backlog(owner: Owner, worker: int) -> None:
+    """Send at most one ring's worth of what no step is waiting for."""
+    lane = owner.lanes[worker]
+    if lane.backlog_start >= lane.backlog_stop or not sync_lane(owner, lane) or lane.is_behind:
+        return
+    written = lane.port.written
+    while lane.backlog_start < lane.backlog_stop:
+        slot = lane.backlog_start
+        request = owner.requests[slot]
+        if owner.finishes_owed[slot] >> worker & 1:
+            if room(lane.port) < FINISH_WORDS:
+                break
+            put_finish(lane.port, slot)
+            owner.finishes_owed[slot] &= ~(1 << worker)
+        if request.handle and request.worker == worker and not _send_history(owner, lane, slot):
+            break
+        lane.backlog_start += 1
+    if lane.port.written != written:
+        publish(lane.port)
+        wake_peer(lane.port)
+
+
+@kernel
+def _reset_lane(owner: Owner, lane: Lane) -> None:
+    """Make the worker forget this lane's requests. Each is sent again, from its first token."""
+    # Masked, because what is read from the segment may be anything.
+    lane.epoch = (max(lane.epoch, abs(own_epoch(lane.port))) & _EPOCH_MASK) + 1
+    lane.is_open = lane.is_stuck = False
+    lane.asks_in_flight = 0
+    lane.unasked_row = lane.first_row
+    lane.backlog_start = 0
+    lane.backlog_stop = owner.slots_used
+    announce_epoch(lane.port, lane.epoch)
+
+
+@kernel
+def _send_asks(owner: Owner, lane: Lane) -> None:
+    """Ask for as many of the step's drafts as both rings have room for."""
+    step, port = step_of(owner), lane.port
+    written = port.written
+    # On another core the worker can start on the first rows. On ours it would only interrupt.
+    is_parallel = not shares_cpu(owner, lane)
+    # Every reply has its room beforehand, so a worker never waits for a client.
+    asks_max = port.incoming.size // reply_words_max(step.k)
+    asks = 0
+    while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
+        row = step.rows[lane.unasked_row]
+        slot = row.handle & SLOT_MASK
+        request = owner.requests[slot]
+        is_due = row.is_awaited and row.asked_epoch != lane.epoch
+        if is_due and request.handle != row.handle:  # Finished in mid-step.
+            stop_awaiting(owner, row)
+        elif is_due:
+            is_far_ahead = request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX
+            if is_far_ahead and not _send_history(owner, lane, slot):
+                break
+            if room(port) < ASK_WORDS + unsent(request):
+                break
+            history = request.history
+            put_ask(port, slot, step.number, lane.unasked_row, step.k, history, request.sent)
+            request.sent = history.length
+            row.asked_epoch = lane.epoch
+            lane.asks_in_flight += 1
+            asks += 1
+            if asks % RECORDS_PER_PUBLISH == 1 and is_parallel:
+                publish(port)
+                if asks == 1:
+                    wake_peer(port)
+        lane.unasked_row = row.next_row
+    if port.written != written:
+        publish(port)
+        wake_peer(port)
+
+
+@kernel
+def _send_history(owner: Owner, lane: Lane, slot: int) -> bool:
+    """Return whether the worker has now been sent the whole history."""
+    port, request = lane.port, owner.requests[slot]
+    if request.epoch != lane.epoch:
+        if room(port) < OPEN_WORDS + request.terms.length:
+            return False
+        lengths = request.history.length, request.prompt_len, request.stored_len
+        put_open(port, slot, lengths, owner.patience.is_endless, request.terms)
+        request.epoch = lane.epoch
+        request.sent = 0
+        owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
+    while unsent(request):
+        count = min(unsent(request), port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS)
+        if room(port) < APPEND_WORDS + count:
+            return False
+        put_append(port, slot, request.history, request.sent, count)
+        request.sent += count
+        if unsent(request):
+            publish(port)
+    return True
+
+
+@kernel
+def _receive_replies(owner: Owner, worker: int) -> bool:
+    """Read every reply that has come. False if one is malformed."""
+    step, lane, reply = step_of(owner), owner.lanes[worker], owner.reply
+    while lane.port.read < lane.port.read_limit:
+        if not take_reply(lane.port, reply) or lane.asks_in_flight == 0:
+            return False
+        lane.asks_in_flight -= 1
+        if lane.is_behind:  # It comes too late.
+            continue
+        if reply.step != step.number & STEP_MASK or not 0 <= reply.row < step.batch:
+            return False
+        row = step.rows[reply.row]
+        if row.worker != worker or reply.length > step.k:
+            return False
+        if not row.is_awaited:
+            continue
+        request = owner.requests[row.handle & SLOT_MASK]
+        is_wanted = request.handle == row.handle  # Or it was finished in mid-step.
+        if is_wanted and reply.kind == RESEND:
+            request.epoch, row.asked_epoch = _NO_LANES_EPOCH, 0
+            lane.unasked_row = lane.first_row
+            continue
+        if is_wanted and reply.kind != LOST:
+            _cut_draft(step, request, reply)
+        stop_awaiting(owner, row)
+    return True
+
+
+@kernel
+def _cut_draft(step: Step, request: Request, reply: Reply) -> None:
+    """Take as much as the request allows. The client cuts, so that it need not trust a worker."""
+    packed, history = words(step.packed_drafts.span), request.history
+    first = token_place(step.batch, step.k, reply.row)
+    length = 0
+    while length < min(reply.length, request.max_model_len - history.length):
+        token = reply.tokens[length]
+        if not 0 <= token < request.vocab_size:
+            break
+        packed[first + length] = words(history.span)[history.length + length] = token
+        length += 1
+        if _is_stop_token(request, token):
+            break
+    packed[length_place(reply.row)] = request.draft_len = length
+    request.stored_len = history.length
+    first = confidence_place(step.batch, step.k, reply.row)
+    for place in range(length if reply.kind == SCORED_DRAFT else 0):
+        packed[first + place] = reply.confidences[place]
+
+
+@kernel
+def _is_stop_token(request: Request, token: int) -> bool:
+    stop_tokens = words(request.stop_tokens.span)
+    found = False
+    for index in range(request.stop_tokens.length):
+        found |= stop_tokens[index] == token
+    return found
