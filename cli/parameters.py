@@ -7,7 +7,7 @@ from typing import Final
 
 import click
 
-from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, LOOKUP_LEN_MAX, WORKERS_MAX
+from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.segment.file import check_name
 from ngramd.shm.segment.mapping import DEFAULT_NAME
@@ -17,7 +17,6 @@ _SIZE_BYTES_MIN: Final = 1 << 20
 _SIZE_BYTES_MAX: Final = 1 << 50
 
 K: Final = click.IntRange(1, DRAFT_LEN_MAX)
-LOOKUP_LEN: Final = click.IntRange(1, LOOKUP_LEN_MAX)
 WORKERS: Final = click.IntRange(1, WORKERS_MAX)
 
 json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

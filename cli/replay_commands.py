@@ -10,17 +10,10 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 from click.core import ParameterSource
 
+from ngramd.cli.drafter_flags import drafter_flags
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
 from ngramd.cli.output import format_figures, note
-from ngramd.cli.parameters import (
-    DEFAULT_K,
-    LOOKUP_LEN,
-    WORKERS,
-    K,
-    json_option,
-    parse_name,
-    parsed_by,
-)
+from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, json_option, parse_name, parsed_by
 from ngramd.cli.replaying import (
     check_report_path,
     compare_drafters,
@@ -35,7 +28,7 @@ from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.options import DRAFTERS, TIES
+from ngramd.shm.options import DRAFTERS
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 if TYPE_CHECKING:
@@ -51,31 +44,11 @@ _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 
 @click.command()
 @log_options
-@click.option("--drafter", type=click.Choice(DRAFTERS), default=_DEFAULTS.drafter)
-@click.option(
-    "--prompt-lookup-min",
-    type=LOOKUP_LEN,
-    default=_DEFAULTS.prompt_lookup_min,
-    help="The shortest suffix to look up.",
-)
-@click.option(
-    "--prompt-lookup-max",
-    type=LOOKUP_LEN,
-    default=_DEFAULTS.prompt_lookup_max,
-    help="The longest suffix to look up.",
-)
-@click.option(
-    "--tie", type=click.Choice(TIES), default=_DEFAULTS.tie, help="Which occurrence to copy from."
-)
-@click.option(
-    "--min-confidence",
-    type=click.FloatRange(0, 1),
-    default=_DEFAULTS.min_confidence,
-    help="For suffix: end a draft where the chance that it is right falls below this.",
-)
+@click.option("--drafter", type=click.Choice(list(DRAFTERS)), default=_DEFAULTS.drafter)
+@drafter_flags(with_defaults=True)
 @click.option(
     "--namespace",
-    help="For suffix: read and feed this part of a running daemon's corpus, not a fresh one.",
+    help="Read and feed this part of a running daemon's corpus, not a fresh one.",
 )
 @no_corpus_option
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
@@ -116,7 +89,7 @@ def replay(
     check_report_path(report, log)
     if tp > 1 and importlib.util.find_spec("torch") is None:
         raise missing_extra("torch", "torch", f"--tp {tp}")
-    is_fresh = options.drafter == "suffix" and options.namespace is None and not no_corpus
+    is_fresh = DRAFTERS[options.drafter].takes_namespace and not (options.namespace or no_corpus)
     with read_log(log) as requests:
         settings = ReplaySettings(options, k, concurrency, choose_requests(requests.requests))
         if options.namespace:

@@ -6,23 +6,23 @@ from typing import Any
 
 import click
 
-from ngramd.cli.parameters import DEFAULT_K, LOOKUP_LEN, WORKERS, K, parse_name, parsed_by
+from ngramd.cli.drafter_flags import drafter_flags
+from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import UnsupportedVllmError, installed_generation
-from ngramd.shm.options import DRAFTERS, TIES
+from ngramd.shm.options import DRAFTERS
 
 
 @click.command("vllm-config")
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
 @click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
 @click.option(
-    "--drafter", type=click.Choice(DRAFTERS), help="By default suffix, or ngram with its options."
+    "--drafter",
+    type=click.Choice(list(DRAFTERS)),
+    help="By default suffix, or the one whose options are given.",
 )
 @click.option("--namespace", help="Share responses with the engines that name the same one.")
-@click.option("--min-confidence", type=float, help="End a suffix draft below this chance.")
-@click.option("--prompt-lookup-min", type=LOOKUP_LEN, help="The shortest n-gram to look up.")
-@click.option("--prompt-lookup-max", type=LOOKUP_LEN, help="The longest n-gram to look up.")
-@click.option("--tie", type=click.Choice(TIES), help="Which occurrence to copy from.")
+@drafter_flags(with_defaults=False)
 @click.option("--deadline-ms", type=float, help="The longest that a step waits for its drafts.")
 @click.option("--workers", type=WORKERS, help="For a private daemon.")
 def vllm_config(k: int, **options: Any) -> None:

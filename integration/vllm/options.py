@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Final
 
 from ngramd.integration.vllm.generations import Generation
@@ -10,26 +10,22 @@ from ngramd.shm import DraftOptions
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.arguments import as_int_in_range, check_deadline
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, WORKERS_MAX
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, drafters_with, options_of
 from ngramd.shm.segment.file import check_name
 
 _LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
-_NGRAM_OPTIONS: Final = (*_LOOKUP_OPTIONS, "tie")
-_SUFFIX_OPTIONS: Final = ("namespace", "min_confidence")
-_OPTION_NAMES: Final = (
-    "name",
-    "drafter",
-    *_SUFFIX_OPTIONS,
-    *_NGRAM_OPTIONS,
-    "deadline_ms",
-    "workers",
-)
+_OPTION_NAMES: Final = ("name", "drafter", "namespace", *OWN_OPTIONS, "deadline_ms", "workers")
 
 NESTING: Final = "/"  # Between the engine's namespace and a request's.
 _NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
 
-# The n-gram defaults are those of each generation's own `ngram`.
-_DEFAULT_LOOKUP_LEN: Final = 5
-_DEFAULT_TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}
+_DEFAULT_DRAFTER: Final = "suffix"
+# The n-gram defaults are those of each generation's own `ngram`. V2 verifies all k places anyway,
+# or trims them itself by their confidences.
+_DEFAULTS: Final[dict[Generation, dict[str, Any]]] = {
+    Generation.V1: dict.fromkeys(_LOOKUP_OPTIONS, 5) | {"tie": "earliest"},
+    Generation.V2: dict.fromkeys(_LOOKUP_OPTIONS, 5) | {"tie": "latest", "min_confidence": 0.0},
+}
 _PLACES: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "speculator_options"}
 
 
@@ -77,24 +73,25 @@ def _parse(given: Any, generation: Generation) -> ShimOptions:
 
 
 def _parse_drafter(given: dict[str, Any], generation: Generation) -> DraftOptions:
-    for_ngram = [option for option in _NGRAM_OPTIONS if option in given]
-    for_suffix = [option for option in _SUFFIX_OPTIONS if option in given]
-    draft = DraftOptions(drafter=given.get("drafter", "ngram" if for_ngram else "suffix"))
-    if misplaced := (for_ngram if draft.drafter == "suffix" else for_suffix):
-        reason = "drafter" if "drafter" in given else for_ngram[0]
+    owners = {name: option.drafter for name, option in OWN_OPTIONS.items() if name in given}
+    reason = next((name for name, owner in owners.items() if owner != _DEFAULT_DRAFTER), None)
+    drafter = owners[reason] if reason else _DEFAULT_DRAFTER
+    if "drafter" in given:
+        drafter, reason = DraftOptions(drafter=given["drafter"]).drafter, "drafter"
+    misplaced = [name for name, owner in owners.items() if owner != drafter]
+    if "namespace" in given and not DRAFTERS[drafter].takes_namespace:
+        misplaced.insert(0, "namespace")
+    if misplaced:
         raise ValueError(
-            f"{misplaced[0]} is not an option of the {draft.drafter} drafter, which {reason} "
-            "selects. Leave one of them out."
+            f"{misplaced[0]} is not an option of the {drafter} drafter, which {reason} selects. "
+            "Leave one of them out."
         )
-    if draft.drafter == "suffix":
-        # V2 verifies all k places anyway, or trims them itself by their confidences.
-        default = 0.0 if generation is Generation.V2 else draft.min_confidence
-        return replace(draft, min_confidence=given.get("min_confidence", default))
-    # As in vLLM, one bound alone sets both.
-    bounds = [given[option] for option in _LOOKUP_OPTIONS if option in given]
-    bounds = bounds or [_DEFAULT_LOOKUP_LEN]
-    tie = given.get("tie", _DEFAULT_TIES[generation])
-    return replace(draft, prompt_lookup_min=bounds[0], prompt_lookup_max=bounds[-1], tie=tie)
+    values = _DEFAULTS[generation].copy()
+    if bounds := [given[name] for name in _LOOKUP_OPTIONS if name in given]:
+        values |= dict.fromkeys(_LOOKUP_OPTIONS, bounds[0])  # As in vLLM, one alone sets both.
+    values |= given
+    own = {name: values[name] for name in options_of(drafter) if name in values}
+    return DraftOptions(drafter=drafter, **own)
 
 
 def check_namespace_part(part: Any, what: str) -> None:
@@ -117,9 +114,11 @@ def read_v2_options(speculative_config: Any) -> ShimOptions:
             )
         given[option] = inner if outer is None else outer
     options = parse_options(given, speculative_config.num_speculative_tokens, Generation.V2)
-    if speculative_config.enable_adaptive_verification and options.draft.drafter != "suffix":
+    gives_confidences = DRAFTERS[options.draft.drafter].gives_confidences
+    if speculative_config.enable_adaptive_verification and not gives_confidences:
         raise ValueError(
-            "ngramd: enable_adaptive_verification needs confidences, which only the suffix "
-            "drafter gives. Leave out that or the n-gram options."
+            "ngramd: enable_adaptive_verification needs confidences, which only the "
+            f"{' or '.join(drafters_with('gives_confidences'))} drafter gives. Leave out that or "
+            f"the options of {options.draft.drafter}."
         )
     return options

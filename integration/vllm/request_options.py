@@ -17,6 +17,7 @@ from ngramd.integration.namespaces import scope_of
 from ngramd.integration.tracker import logger
 from ngramd.integration.vllm.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.shm import DraftOptions
+from ngramd.shm.options import DRAFTERS, drafters_with
 
 _PREFIX: Final = "ngramd"
 _NAMESPACE_KEY: Final = f"{_PREFIX}_namespace"
@@ -30,7 +31,9 @@ class RequestOptions:
         self._unshared = self._default = dataclasses.replace(
             options.draft, max_model_len=max_model_len, vocab_size=vocab_size
         )
-        if options.draft.drafter != "suffix":
+        traits = DRAFTERS[options.draft.drafter]
+        self._takes_extras = traits.takes_namespace or traits.takes_prediction
+        if not self._takes_extras:
             return
         self._engine_namespace = options.namespace or ""
         self._prediction_len_max: int = model_config.max_model_len
@@ -62,8 +65,9 @@ class RequestOptions:
                 raise ValueError(
                     f"{reprlib.repr(key)} is neither {_NAMESPACE_KEY} nor {_PREDICTION_KEY}"
                 )
-        if self._default.drafter != "suffix":
-            raise ValueError(f"{given[0]} needs the suffix drafter, and the engine uses ngram")
+        if not self._takes_extras:
+            able, ours = " or ".join(drafters_with("takes_namespace")), self._default.drafter
+            raise ValueError(f"{given[0]} needs the {able} drafter, and the engine uses {ours}")
         namespace = self._default.namespace
         if _NAMESPACE_KEY in extra_args:
             namespace = self._nest(extra_args[_NAMESPACE_KEY])

@@ -16,6 +16,7 @@ from ngramd.integration.replay.traces import Log
 from ngramd.integration.replay.tune import wording
 from ngramd.integration.replay.tune.advice import Advice
 from ngramd.integration.replay.tune.survey import Survey
+from ngramd.shm.options import DRAFTERS, options_of
 
 # The policy is a second guard: even a fault in escaping could run and fetch nothing.
 _METADATA: Final = Markup(
@@ -73,11 +74,11 @@ def write_report(path: Path, page: str) -> None:
 
 def _describe_run(log: Log, settings: ReplaySettings, figures: dict[str, Any]) -> str:
     options = settings.options
-    if options.drafter == "ngram":
-        drafter = f"ngram, lookup {options.prompt_lookup_min} to {options.prompt_lookup_max}"
-    else:
-        corpus = "with" if options.namespace else "without"
-        drafter = f"{options.drafter} {corpus} a corpus, min confidence {options.min_confidence:g}"
+    drafter = options.drafter
+    if DRAFTERS[drafter].takes_namespace:
+        drafter += " with a corpus" if options.namespace else " without a corpus"
+    for name in options_of(options.drafter):
+        drafter += f", {name.replace('_', ' ')} {getattr(options, name)}"
     skipped = f" {log.bad_records:,} bad record(s) were skipped." if log.bad_records else ""
     return (
         f"This run replayed {figures['requests']:,} requests, {settings.concurrency} at a time. "

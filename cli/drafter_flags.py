@@ -1,0 +1,33 @@
+"""A flag for each option of each drafter."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import click
+
+from ngramd.shm.options import OWN_OPTIONS, Chance, Choice, Count
+
+CommandT = TypeVar("CommandT", bound=Callable[..., None])
+
+
+def drafter_flags(*, with_defaults: bool) -> Callable[[CommandT], CommandT]:
+    def add_flags(command: CommandT) -> CommandT:
+        for name, option in reversed(OWN_OPTIONS.items()):
+            command = click.option(
+                f"--{name.replace('_', '-')}",
+                type=_click_type(option.kind),
+                default=option.default if with_defaults else None,
+                help=f"For {option.drafter}: {option.meaning}.",
+            )(command)
+        return command
+
+    return add_flags
+
+
+def _click_type(kind: Count | Choice | Chance) -> click.ParamType:
+    match kind:
+        case Count(highest):
+            return click.IntRange(1, highest)
+        case Choice(choices):
+            return click.Choice(choices)
+    return click.FloatRange(0, 1)
