@@ -1,6 +1,7 @@
 """`ngramd corpus list`, `import`, `export` and `forget`."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
 from ngramd.cli.output import format_namespaces, note, progress_bar
-from ngramd.cli.parameters import json_option, name_option, parse_namespace, parsed_by
+from ngramd.cli.parameters import GivenPath, json_option, name_option, parse_namespace, parsed_by
 from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import (
@@ -61,10 +62,7 @@ def import_command(log: "Log", name: str, namespace: str | None, unscoped: bool)
     from ngramd.daemon.corpus.snapshot import is_snapshot
 
     read_status(name)  # Fail now if there is no daemon, and not after a long read.
-    try:
-        snapshots = [path for path in log.paths if is_snapshot(path)]
-    except OSError as error:
-        raise click.FileError(error.filename, error.strerror) from None
+    snapshots = [path for path in log.paths if is_snapshot(path)]
     if snapshots and (namespace is not None or len(snapshots) < len(log.paths)):
         raise click.UsageError("import snapshots with no log and no --namespace")
     if snapshots:
@@ -76,7 +74,7 @@ def import_command(log: "Log", name: str, namespace: str | None, unscoped: bool)
 
 
 @corpus.command()
-@click.argument("path", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("path", metavar="FILE", type=GivenPath(dir_okay=False, path_type=Path))
 @name_option
 @click.option("--namespace", callback=parsed_by(parse_namespace), help="Export only this one.")
 def export(path: Path, name: str, namespace: str | None) -> None:
@@ -89,7 +87,7 @@ def export(path: Path, name: str, namespace: str | None) -> None:
     if only == []:
         raise _no_such_namespace(namespace)
     try:
-        write_atomically(path.resolve(), export_corpus(name, only))
+        write_atomically(Path(os.path.realpath(path)), export_corpus(name, only))
     except OSError as error:
         raise click.ClickException(f"cannot write {str(path)!a}: {error.strerror}") from None
     note(f"wrote {path.stat().st_size} bytes to {path}")

@@ -11,6 +11,7 @@ import click
 from ngramd.cli.output import format_status, note
 from ngramd.cli.parameters import (
     WORKERS,
+    GivenPath,
     json_option,
     name_option,
     parse_corpus_size,
@@ -63,7 +64,7 @@ from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 )
 @click.option(
     "--state-dir",
-    type=click.Path(file_okay=False, resolve_path=True),
+    type=GivenPath(file_okay=False, resolve_path=True),
     help="Keep a snapshot of the corpus here, and load it at the start.",
 )
 @click.option(

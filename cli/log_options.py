@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from ngramd.cli.output import note, progress_bar
-from ngramd.cli.parameters import parse_namespace, parsed_by
+from ngramd.cli.parameters import GivenPath, parse_namespace, parsed_by
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.errors import BadRecordError, ReplayError
 from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer
@@ -37,7 +37,7 @@ _PARAMETERS: Final = (
         metavar="LOG...",
         nargs=-1,
         required=True,
-        type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+        type=GivenPath(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
     ),
     click.option(
         "--tokenizer",

@@ -1,6 +1,11 @@
 """The `ngramd` command group."""
 
+import contextlib
 import pkgutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any, Final
 
 import click
@@ -20,6 +25,7 @@ _COMMANDS: Final = {
     "demo": "replay_commands:demo",
     "vllm-config": "vllm_commands:vllm_config",
 }
+_END_SIGNALS: Final = (signal.SIGTERM, signal.SIGHUP)
 
 
 class _Commands(click.Group):
@@ -32,9 +38,28 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _signals_unwind():
+                return super().invoke(ctx)
         except (DaemonError, ReplayError) as error:
             raise click.ClickException(printable(str(error))) from error
+        except OSError as error:
+            if error.filename is None:  # Not about a path that the user can mend.
+                raise
+            raise click.ClickException(f"{str(error.filename)!a}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """As Ctrl-C does, so that a command that is told to end removes its partial files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in _END_SIGNALS if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _with_variables(command: click.Command) -> click.Command:

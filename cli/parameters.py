@@ -3,7 +3,7 @@
 import grp
 import re
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import click
 
@@ -20,6 +20,15 @@ K: Final = click.IntRange(1, DRAFT_LEN_MAX)
 WORKERS: Final = click.IntRange(1, WORKERS_MAX)
 
 json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class GivenPath(click.Path):
+    """Not the empty text, which an unset variable leaves, and which would mean this folder."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail("the path is empty", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 def parsed_by(parse: Callable[[str], object]) -> Callable[[object, object, str | None], object]:

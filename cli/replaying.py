@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from ngramd.cli.output import note, progress_bar
+from ngramd.cli.parameters import GivenPath
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.limits import REQUESTS_MAX
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from ngramd.integration.replay.tune.survey import Survey
 report_option: Final = click.option(
     "--report",
-    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    type=GivenPath(dir_okay=False, readable=False, writable=True, path_type=Path),
     metavar="FILE.html",
     help="Also write a page of charts. It quotes a few responses.",
 )

@@ -26,7 +26,7 @@ spec:
         exec: {command: [ngramd, status]}
         periodSeconds: 2
         timeoutSeconds: 5
-        failureThreshold: 90
+        failureThreshold: 450  # The first start compiles, which is slow on a busy node.
       livenessProbe:  # Slower than the supervisor, which replaces a stalled worker by itself.
         exec: {command: [ngramd, status]}
         periodSeconds: 10
