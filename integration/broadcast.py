@@ -75,13 +75,18 @@ class DraftBroadcast:
         if reason := bytes(failure.tolist()).rstrip(b"\0"):
             raise DaemonError(f"rank 0 has no daemon. {reason.decode(errors='replace')}")
 
-    def share(self, row_drafts: "RowDrafts | None") -> None:
-        """Every rank calls this in every step. Rank 0 passes its drafts, if it has any."""
+    def load(self, row_drafts: "RowDrafts | None") -> None:
+        """Rank 0 passes its drafts, if it has any. If this raises, none will be sent."""
         try:
             if self.is_leader:
                 self._load(row_drafts)
-        finally:  # No rank may wait alone.
-            self._broadcast(self._message)
+        except BaseException:
+            self._clear()
+            raise
+
+    def send(self) -> None:
+        """Every rank calls this in every step, whatever went wrong: no rank may wait alone."""
+        self._broadcast(self._message)
 
     def _load(self, row_drafts: "RowDrafts | None") -> None:
         if self._upload is None:
@@ -91,9 +96,12 @@ class DraftBroadcast:
             self._write(row_drafts)
             self._upload.send()
         else:
-            self._tokens.fill_(PADDING)
-            if self._has_confidences:
-                self.confidences.zero_()
+            self._clear()
+
+    def _clear(self) -> None:
+        self._tokens.fill_(PADDING)
+        if self._has_confidences:
+            self.confidences.zero_()
 
     def _write(self, row_drafts: "RowDrafts | None") -> None:
         self._host_tokens.fill(PADDING)

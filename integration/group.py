@@ -90,7 +90,10 @@ class GroupProposer:
             if self._leader:
                 row_drafts = self._leader.draft(requests, new_tokens, k)
         finally:
-            self._broadcast.share(row_drafts)
+            try:
+                self._broadcast.load(row_drafts)
+            finally:
+                self._broadcast.send()
         if self._leader:
             self._leader.raise_open_error()
         return self._broadcast.drafts(len(requests), k)

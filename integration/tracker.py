@@ -1,9 +1,10 @@
-"""Keep the daemon's histories equal to vLLM's, whatever vLLM does to its requests.
+"""Keep the daemon's histories equal to an engine's, whatever it does to its requests.
 
 A prompt goes to the client's `open` and a response to its `propose`, each token once: that is how
 the daemon knows what may enter the corpus.
 """
 
+import logging
 import operator
 import sys
 from collections.abc import Callable, Hashable
@@ -12,19 +13,16 @@ from typing import TYPE_CHECKING, Any, Final
 
 from ngramd.integration.broadcast import RowDrafts
 from ngramd.shm import DaemonError, DraftOptions
-from ngramd.shm.log import rate_limited_logger
 
 if TYPE_CHECKING:
     from ngramd.shm import Client
-
-logger = rate_limited_logger("vllm.ngramd")  # Under vLLM's, to share its handler and level.
 
 _UNKNOWN_LEN: Final = sys.maxsize  # Longer than any history, so the request is started over.
 
 
 @dataclass(slots=True)
 class Batch:
-    """A batch as vLLM has it. The first four have an item for each row."""
+    """As the engine has it. The first four have an item for each row."""
 
     keys: list[Any]  # Which request the row holds. The tracker keeps this list.
     history_lens: list[int]  # With the new tokens.
@@ -35,8 +33,9 @@ class Batch:
 
 
 class RequestTracker:
-    def __init__(self, client: "Client") -> None:
+    def __init__(self, client: "Client", logger: logging.Logger) -> None:
         self._client = client
+        self._logger = logger
         # A dict for each field lets a step go through its rows without a loop in Python.
         self._handles: dict[Hashable, int] = {}  # Not those that are past one of ngramd's limits.
         self._options: dict[Hashable, DraftOptions] = {}
@@ -55,7 +54,7 @@ class RequestTracker:
         try:
             self._handles[key] = self._client.open(history, options)
         except (ValueError, MemoryError) as error:
-            logger.warning("ngramd will not draft for a request: %s", error)
+            self._logger.warning("ngramd will not draft for a request: %s", error)
         else:
             self._options[key] = options
         self._history_lens[key] = len(history)
@@ -92,7 +91,7 @@ class RequestTracker:
             return self._draft_some_rows(batch)
         except DaemonError:  # The client has taken the tokens, and sends them when it can.
             raise
-        except Exception:
+        except BaseException:  # After Ctrl-C too, the client may or may not have the tokens.
             self._enter_batch([])
             self._history_lens.update(dict.fromkeys(batch.keys, _UNKNOWN_LEN))
             raise
@@ -110,7 +109,7 @@ class RequestTracker:
         self._batch_lens = list(map(self._history_lens.get, keys))
 
     def _catch_up(self, batch: Batch, old_lens: list[int]) -> None:
-        """vLLM skips the proposer in some steps, and takes tokens back in others."""
+        """An engine skips the proposer in some steps, and takes tokens back in others."""
         self._enter_batch([])
         missed = {}
         for row, (key, old_len) in enumerate(zip(batch.keys, old_lens, strict=True)):

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.connection import Connection
-from ngramd.integration.tracker import Batch, RequestTracker, logger
+from ngramd.integration.tracker import Batch, RequestTracker
+from ngramd.integration.vllm.guard import guarded, logger
 from ngramd.integration.vllm.options import ShimOptions
 from ngramd.integration.vllm.request_options import RequestOptions
 from ngramd.shm.admin.control import is_usable
@@ -39,7 +40,7 @@ class ShimCore:
                 model_config = vllm_config.model_config
                 self._request_options = RequestOptions(options, model_config, max_model_len)
                 self._connection = _connect(options)
-                self._tracker = RequestTracker(self._connection.client)
+                self._tracker = RequestTracker(self._connection.client, logger)
 
     def is_open(self, key: Hashable) -> bool:
         return self._tracker is not None and self._tracker.is_open(key)
@@ -49,38 +50,44 @@ class ShimCore:
         if self._tracker:
             self._tracker.open(key, prompt, self._request_options.choose(sampling_params))
 
+    @guarded("ngramd could not store the end of a response")
     def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
         """Call before `finish` if the request's last steps may not have reached `draft`."""
-        try:
-            if self._tracker:
-                self._tracker.complete(key, prompt_len, response)
-        except Exception:
-            logger.exception("ngramd could not store the end of a response")
+        if self._tracker:
+            self._tracker.complete(key, prompt_len, response)
 
+    @guarded("ngramd could not end a request")
     def finish(self, key: Hashable) -> None:
         if self._tracker:
             self._tracker.finish(key)
 
+    @guarded("ngramd could not end its requests")
     def finish_all(self) -> None:
         if self._tracker:
             self._tracker.finish_all()
 
     def draft(self, read_batch: Callable[[], Batch]) -> "RowDrafts | None":
-        """Only rank 0 reads the step, and gets drafts.
-
-        A step with no drafts is only slower, but an exception would end the engine.
-        """
-        try:
+        """Only rank 0 reads the batch, and gets drafts."""
+        try:  # Not `guarded`, which would cost every step a call.
             return self._tracker.draft(read_batch()) if self._tracker else None
         except Exception:
             logger.exception("ngramd has no drafts for this step")
             return None
 
     def share(self, row_drafts: "RowDrafts | None", batch: int) -> GroupDrafts:
-        """Give every rank what `draft` returned on rank 0, as `[batch, k_max]`."""
-        self._broadcast.share(row_drafts)
+        """Give every rank what `draft` returned on rank 0, as `[batch, k_max]`.
+
+        Only the collective itself may raise: the engine's group is broken then, and to go on would
+        let its ranks disagree.
+        """
+        try:
+            self._broadcast.load(row_drafts)
+        except Exception:
+            logger.exception("ngramd could not hand over this step's drafts")
+        self._broadcast.send()
         return self._broadcast.drafts(batch, self.k_max)
 
+    @guarded("ngramd could not detach")
     def close(self) -> None:
         self._tracker = None
         if self._connection:

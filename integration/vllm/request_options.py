@@ -14,7 +14,7 @@ from typing import Any, Final
 import numpy as np
 
 from ngramd.integration.namespaces import scope_of
-from ngramd.integration.tracker import logger
+from ngramd.integration.vllm.guard import logger
 from ngramd.integration.vllm.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.shm import DraftOptions
 from ngramd.shm.options import DRAFTERS, drafters_with

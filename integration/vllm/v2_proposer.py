@@ -11,10 +11,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.tracker import Batch, logger
+from ngramd.integration.tracker import Batch
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, Download, new_buffer
 from ngramd.integration.vllm.core import ShimCore
 from ngramd.integration.vllm.frames import find_new_request
+from ngramd.integration.vllm.guard import guarded, logger
 from ngramd.integration.vllm.options import read_v2_options
 from ngramd.shm.limits import PADDING
 
@@ -49,6 +50,7 @@ class V2Proposer:
             lambda batch: (drafts[:batch], is_empty[:batch], last_tokens[:batch])
         )
 
+    @guarded("ngramd will not draft for a request")
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """A new request, one with streamed input, or one that is back from preemption."""
         if not self._core.is_leader:
@@ -60,6 +62,7 @@ class V2Proposer:
         has_response = len(request.prefill_token_ids) > request.prompt_len
         if has_response and self._core.is_open(request.req_id):
             return
+        self._core.finish(request.req_id)  # Even if the rest fails: its history is another's.
         sampling_params = None if _WARM_UP_ID.match(request.req_id) else request.sampling_params
         # The daemon indexes the prompt during the prefill. It comes as an `array.array`.
         prompt = np.array(request.prefill_token_ids, np.int32)
