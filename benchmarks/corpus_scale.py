@@ -70,8 +70,8 @@ class Traffic:
 def memory_mib(name: str) -> tuple[float, float]:
     """The largest of the workers' shared memory, and their private memory together."""
     infos = [psutil.Process(worker.pid).memory_info() for worker in read_status(name).workers]
-    maps = psutil.Process(read_status(name).workers[0].pid).memory_maps()
-    corpus_bytes = sum(mapping.rss for mapping in maps if "ngramd-corpus" in mapping.path)
+    maps = psutil.Process(read_status(name).workers[0].pid).memory_maps(grouped=False)
+    (corpus_bytes,) = (mapping.rss for mapping in maps if mapping.size == DEFAULT_CORPUS_BYTES)
     return corpus_bytes / 2**20, sum(info.rss - info.shared for info in infos) / 2**20
 
 
@@ -89,7 +89,7 @@ def measure_filling(name: str, traffic: Traffic) -> Iterator[Figure]:
     held = sum(size.tokens for size in list_namespaces(name))
     yield Figure("ns to store a token in the full corpus", bulk_ns, 50)
     yield Figure(f"bytes for each of {held:,} tokens held", DEFAULT_CORPUS_BYTES / held, 40)
-    yield Figure("MiB of corpus in memory at the end", corpus_mib, DEFAULT_CORPUS_BYTES >> 20)
+    yield Figure("MiB of corpus in memory at the end", corpus_mib)
     yield Figure("MiB that workers grew by once it was full", private_mib - private_when_full, 4)
     title = f"p99 step when full over a tenth full, {full_us:.1f} over {tenth_us:.1f} µs"
     yield Figure(title, full_us / tenth_us, 2)

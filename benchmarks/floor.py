@@ -80,6 +80,6 @@ def round_trips_us(trips: int, peer_sleeps: bool, pause_s: float) -> list[float]
             times_ns.append(ping(address, count, peer_sleeps))
     finally:
         os.sched_setaffinity(0, cpus)
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
         os.waitpid(pid, 0)
     return [float(np.percentile(times_ns, percent)) / 1000 for percent in (50, 99)]

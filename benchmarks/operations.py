@@ -1,11 +1,10 @@
 """Measure recovery from faults, start-up, idle cost, degenerate text and long prompts."""
 
-import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Final
 
 import click
@@ -52,8 +51,9 @@ class Batch:
         return time.perf_counter() - began_s
 
 
-def workers() -> list[psutil.Process]:
-    return [psutil.Process(worker.pid) for worker in read_status(DAEMON_NAME).workers]
+def own_processes(pids: Collection[int]) -> list[psutil.Process]:
+    """A status can hold a pid of 0, which would stand for our whole process group."""
+    return [child for child in psutil.Process().children(recursive=True) if child.pid in pids]
 
 
 def measure_recovery() -> Iterator[Figure]:
@@ -64,13 +64,16 @@ def measure_recovery() -> Iterator[Figure]:
             ("frozen", signal.SIGSTOP, 10),
         ):
             batch.seconds_until_whole()
-            for worker in workers():
+            for worker in own_processes(
+                [worker.pid for worker in read_status(DAEMON_NAME).workers]
+            ):
                 worker.send_signal(fault)
             time.sleep(0.001)
             yield Figure(
                 f"s to full drafts, all workers {title}", batch.seconds_until_whole(), limit_s
             )
-        os.kill(read_status(DAEMON_NAME).pid, signal.SIGKILL)
+        (supervisor,) = own_processes([read_status(DAEMON_NAME).pid])
+        supervisor.kill()
         while batch.step():
             pass
         began_s = time.perf_counter()
@@ -162,7 +165,9 @@ def measure_all() -> Iterator[Figure]:
     yield from measure_start()
     with running_daemon(WORKERS):
         for measure in (measure_cpu, measure_degenerate_text, measure_long_prompt):
-            with Client.connect(DAEMON_NAME) as client:
+            # With a deadline, a slow step would count as a quick one with no drafts.
+            deadline_ms = None if measure is measure_degenerate_text else DEFAULT_DEADLINE_MS
+            with Client.connect(DAEMON_NAME, deadline_ms) as client:
                 yield from measure(client)
 
 

@@ -10,15 +10,13 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.file import remove_if_dead
-from tests.support.processes import segments, unique_name, wait_until
-
-_RUN_MARKER = "TEST_RUN_OF_NGRAMD"
+from tests.support.processes import RUN_MARKER, segments, unique_name, wait_until
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _nothing_is_left_behind():
     """Every process that a test starts inherits the marker, even one that leaves its parent."""
-    os.environ[_RUN_MARKER] = marker = secrets.token_hex(8)
+    os.environ[RUN_MARKER] = marker = secrets.token_hex(8)
     segments_before = segments()
     yield
 

@@ -67,7 +67,7 @@ class Child(abc.ABC):
     def kill(self) -> None:
         """A child holds nothing that needs saving, and SIGKILL ends a frozen one too."""
         if self.pid:
-            os.kill(self.pid, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
 
     def wait(self) -> None:
         if self.pid:

@@ -71,7 +71,7 @@ class CorpusJobs:
     def stop(self) -> None:
         """Call once the workers have ended."""
         if self._job_pid:
-            os.kill(self._job_pid, signal.SIGKILL)
+            os.kill(self._job_pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
             os.waitpid(self._job_pid, 0)
             self._forget_last_save()
         if self._needs_save():

@@ -12,15 +12,11 @@ from ngramd.shm import Client, DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import lane_number
-from tests.support.processes import freeze, has_ended, run, wait_until
+from tests.support.processes import freeze, has_ended, kill, run, thaw, wait_until, worker_pids
 from tests.support.traffic import Traffic
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 SHORT_PROMPTS = (30, 200)
-
-
-def worker_pids(name):
-    return [worker.pid for worker in read_status(name).workers]
 
 
 def test_each_worker_serves_its_part_of_a_large_batch_without_the_others(name, start_daemon):
@@ -36,7 +32,7 @@ def test_each_worker_serves_its_part_of_a_large_batch_without_the_others(name, s
             wait_until(lambda: step().all())
             freeze(pid)
             answered.append(step())
-            os.kill(pid, signal.SIGCONT)
+            thaw(pid)
     assert answered[0].sum() == answered[1].sum() == 100
     assert (answered[0] + answered[1] == 1).all()
 
@@ -53,7 +49,7 @@ def test_a_frozen_worker_costs_one_deadline_and_its_late_replies_are_dropped(nam
         for _ in range(50):
             assert not any(traffic.step()[0])
         assert doorbell.nap == naps > 0  # It slept for the first deadline, and never again.
-        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        thaw(worker_pids(name)[0])
         wait_until(traffic.step_is_whole)
         assert read_status(name).clients[0].timeouts >= 51
         assert read_status(name).workers[0].restarts == 0
@@ -66,7 +62,7 @@ def test_open_and_finish_do_not_wait_for_a_frozen_worker(name, start_daemon):
         requests = [client.open([n, *range(100, 30_000), n], ANY_MATCH) for n in range(4)]
         client.finish(requests.pop(0))
         assert read_status(name).workers[0].restarts == 0
-        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        thaw(worker_pids(name)[0])
         assert client.propose(requests, [[]] * 3, 2).tolist() == [[100, 101]] * 3
         wait_until(lambda: read_status(name).workers[0].requests == 3)
 
@@ -78,7 +74,7 @@ def test_a_patient_client_loses_no_draft_to_a_dead_or_stalled_worker(name, start
         traffic = Traffic(client, seed=1, open_requests=80, prompt_lens=SHORT_PROMPTS)
         traffic.check_steps(3)
         for pid in worker_pids(name):
-            os.kill(pid, fault)
+            kill(pid, fault)
         traffic.check_steps(3)
     assert [worker.restarts for worker in read_status(name).workers] == [1, 1]
 
@@ -91,7 +87,7 @@ def test_random_kills_never_give_a_wrong_draft(name, start_daemon):
         for _ in range(8):
             wait_until(lambda: all(worker_pids(name)) and traffic.step_is_whole())
             victim = rng.choice(worker_pids(name))
-            os.kill(victim, signal.SIGKILL)
+            kill(victim)
             wait_until(lambda: traffic.step_is_whole() and victim not in worker_pids(name))  # noqa: B023
 
 
@@ -126,7 +122,7 @@ def test_an_interrupted_wait_leaves_the_client_usable(name, start_daemon):
         with subprocess.Popen(interrupter), pytest.raises(KeyboardInterrupt):
             client.propose([request], [[1]], 8)
         signal.signal(signal.SIGUSR1, handler)
-        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        thaw(worker_pids(name)[0])
         assert client.propose([request], [[2]], 3).tolist() == [[3, 1, 2]]
 
 
@@ -182,7 +178,7 @@ def test_a_lane_that_a_stray_write_has_wedged_starts_over(name, start_daemon, wo
         client.submit([request], [[]], 1)
         side, field = word.split(".")
         setattr(getattr(lane, side), field, tail)  # As a tail, it hides the ask.
-        os.kill(worker_pids(name)[0], signal.SIGCONT)
+        thaw(worker_pids(name)[0])
         client.collect()
         wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
 

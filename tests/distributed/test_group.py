@@ -1,7 +1,5 @@
 """No rank waits alone, whatever goes wrong on rank 0. The scenarios run in three real ranks."""
 
-import os
-import signal
 from unittest import mock
 
 import pytest
@@ -12,7 +10,7 @@ from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import run_scenarios
-from tests.support.processes import has_ended, mapped_segments, torchrun, wait_until
+from tests.support.processes import has_ended, kill, mapped_segments, torchrun, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 
@@ -67,7 +65,7 @@ def a_killed_daemon_gives_every_rank_empty_drafts():
         assert proposer.propose([request], [[1]], 2).tolist() == [[2, 3]]
         if is_leader():
             status = read_status(proposer.daemon_name)
-            os.kill(status.pid, signal.SIGKILL)
+            kill(status.pid)
             wait_until(lambda: all(has_ended(worker.pid) for worker in status.workers))
         assert proposer.propose([request], [[2]], 2).tolist() == [[]]
 

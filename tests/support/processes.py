@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,10 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ngramd.shm.admin.control import read_status
+
 ROOT = Path(__file__).parents[2]
+RUN_MARKER = "TEST_RUN_OF_NGRAMD"  # A variable that all of a run's processes inherit.
 NGRAMD = [sys.executable, "-m", "ngramd.cli"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 TORCHRUN_ON_LOOPBACK = [
@@ -58,9 +62,44 @@ def has_ended(pid):
         return True
 
 
+def own_process(pid):
+    """A status can hold 0, or a pid of another namespace. Neither may ever get a signal."""
+    assert pid > 0, f"{pid} stands for a group of processes"
+    process = psutil.Process(pid)
+    if psutil.Process() not in process.parents():  # A detached daemon has the marker instead.
+        marker = process.environ().get(RUN_MARKER)
+        assert marker == os.environ.get(RUN_MARKER, ""), f"this run did not start {pid}"
+    return process
+
+
+def kill(pid, number=signal.SIGKILL):
+    own_process(pid).send_signal(number)
+
+
+def kill_group(leader, number):
+    assert os.getpgid(own_process(leader).pid) == leader
+    os.killpg(leader, number)  # noqa: TID251
+
+
 def freeze(pid):
-    psutil.Process(pid).suspend()
+    kill(pid, signal.SIGSTOP)
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def thaw(pid):
+    kill(pid, signal.SIGCONT)
+
+
+def worker_pids(name):
+    """Once every worker runs."""
+    pids = []
+
+    def all_run():
+        pids[:] = [worker.pid for worker in read_status(name).workers]
+        return all(pids)
+
+    wait_until(all_run)
+    return pids
 
 
 def free_port():

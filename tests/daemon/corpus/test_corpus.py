@@ -1,6 +1,5 @@
 """The corpus: what is shared, what is kept apart, and what is forgotten first."""
 
-import os
 import random
 import signal
 import time
@@ -12,7 +11,7 @@ import pytest
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
-from tests.support.processes import unique_name, wait_until
+from tests.support.processes import kill, unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import decode, draft_after, knows, novel_text, respond, suffix
 
 SMALLEST = 1 << 20
@@ -71,7 +70,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
     with Client.connect(name, None) as client:
         request = client.open(novel_text(50), suffix("a"))
         client.propose([request], [novel_text(30, 1)], 1)
-        os.kill(read_status(name).workers[0].pid, signal.SIGKILL)
+        kill(worker_pids(name)[0])
         wait_until(lambda: read_status(name).restarts == 1)
         client.propose([request], [novel_text(20, 2)], 1)
     assert list_namespaces(name) == [("a", 2, 50)]
@@ -100,7 +99,7 @@ def test_drafts_do_not_depend_on_the_namespaces_name(start_daemon, name):
 
 def test_a_full_corpus_forgets_the_oldest_first_and_takes_no_more_memory(start_daemon, name):
     start_daemon(1, corpus_bytes=SMALLEST)
-    worker = psutil.Process(read_status(name).workers[0].pid)
+    worker = psutil.Process(worker_pids(name)[0])
     texts = [novel_text(400, seed) for seed in range(1000)]
     with Client.connect(name, None) as client:
         for number, text in enumerate(texts):
@@ -163,9 +162,9 @@ def test_no_token_crosses_while_the_corpus_wraps_and_workers_freeze_and_die(star
         traffic = [pool.submit(tenant_traffic, name, tenant, 6) for tenant in range(3)]
         while not traffic[-1].done():
             if pid := rng.choice(read_status(name).workers).pid:
-                os.kill(pid, signal.SIGSTOP)  # Perhaps in mid-insert, while the ring moves on.
+                kill(pid, signal.SIGSTOP)  # Perhaps in mid-insert, while the ring moves on.
                 time.sleep(0.15)
-                os.kill(pid, signal.SIGKILL if rng.random() < 0.2 else signal.SIGCONT)
+                kill(pid, signal.SIGKILL if rng.random() < 0.2 else signal.SIGCONT)
                 time.sleep(0.15)
     results = [future.result() for future in traffic]
     assert [foreign for _, foreign in results] == [0, 0, 0]

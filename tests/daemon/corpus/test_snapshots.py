@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import os
 import resource
 import shutil
-import signal
 import struct
 import sys
 from pathlib import Path
@@ -17,7 +15,7 @@ from ngramd.daemon.corpus.snapshot import SnapshotError, read_snapshot
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
-from tests.support.processes import ngramd, run, unique_name, wait_until
+from tests.support.processes import kill, ngramd, run, unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import knows, novel_text, respond
 
 FIXTURE = Path(__file__).with_name("corpus-v1.snapshot")
@@ -215,8 +213,8 @@ def test_a_caller_that_leaves_or_a_job_that_dies_holds_up_no_later_command(start
         parts = export_corpus(name)
         next(parts)
         if is_killed:
-            (job,) = {c.pid for c in supervisor.children()} - {read_status(name).workers[0].pid}
-            os.kill(job, signal.SIGKILL)
+            (job,) = {c.pid for c in supervisor.children()} - {worker_pids(name)[0]}
+            kill(job)
             with pytest.raises(DaemonError, match="ended with signal 9"):
                 list(parts)
         parts.close()

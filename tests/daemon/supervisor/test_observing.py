@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import signal
 import socket
 
 import psutil
@@ -12,7 +11,17 @@ import pytest
 from ngramd.shm import Client, DaemonError, DraftOptions, log
 from ngramd.shm.admin.control import find_problems, read_status
 from ngramd.shm.wire.latency import BUCKETS, bucket_limit_ns, percentile_us
-from tests.support.processes import ROOT, free_port, freeze, ngramd, scrape, wait_until
+from tests.support.processes import (
+    ROOT,
+    free_port,
+    freeze,
+    kill,
+    ngramd,
+    scrape,
+    thaw,
+    wait_until,
+    worker_pids,
+)
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 COUNTS = {
@@ -32,10 +41,10 @@ def make_traffic(name):
         assert client.propose(requests, [[1, -1], [8, -1]], 8).tolist() == [[2, 3, 1], []]
         assert client.propose(requests, [[2, 3, 9, 1], [9]], 4).tolist() == [[2, 3, 1, 2], []]
         client.propose(requests, [[5, 3], []], 0)  # A wrong first token: the 3 does not count.
-        worker = read_status(name).workers[0].pid
+        worker = worker_pids(name)[0]
         freeze(worker)
         client.propose(requests, [[1], [1]], 4)
-        os.kill(worker, signal.SIGCONT)
+        thaw(worker)
 
 
 def listening(pid):
@@ -76,13 +85,13 @@ def test_status_works_and_fails_the_health_check_when_a_process_hangs(name, star
     assert find_problems(name) == []
     freeze(supervisor.pid)
     try:
-        freeze(read_status(name).workers[1].pid)
+        freeze(worker_pids(name)[1])
         result = ngramd("status", "--name", name, check=False)
         assert result.returncode == 1
         assert "not healthy (worker 1 does not answer" in result.stdout
         wait_until(lambda: "the supervisor has stalled" in find_problems(name))
     finally:
-        os.kill(supervisor.pid, signal.SIGCONT)
+        thaw(supervisor.pid)
     wait_until(lambda: find_problems(name) == [])
 
 
@@ -95,7 +104,7 @@ def test_metrics_match_the_status_and_outlive_their_exporter(name, start_daemon)
     supervisor = psutil.Process(start_daemon(1, metrics_port=port).pid)
     assert listening(supervisor.pid) == {("127.0.0.1", port)}
     make_traffic(name)
-    (exporter,) = (p for p in supervisor.children() if p.pid != read_status(name).workers[0].pid)
+    (exporter,) = (p for p in supervisor.children() if p.pid != worker_pids(name)[0])
     exporter.kill()
     with socket.create_connection(("127.0.0.1", port)):  # A silent scraper holds up no other.
         families = scrape(port)
@@ -150,7 +159,7 @@ def test_the_log_names_causes(name, tmp_path):
     log_file = tmp_path / "log"
     ngramd("start", "--name", name, "--detach", "--log-file", log_file, "--memory-limit=1MiB")
     try:
-        os.kill(read_status(name).workers[0].pid, signal.SIGKILL)
+        kill(worker_pids(name)[0])
         wait_until(lambda: "worker 0 ended with signal 9" in log_file.read_text())
         with Client.connect(name, deadline_ms=None) as client:
             client.propose([client.open(list(range(300_000)))], [[]], 1)

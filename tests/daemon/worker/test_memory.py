@@ -1,8 +1,6 @@
 """Memory has a limit, costs only drafts when it runs out, and levels off."""
 
-import os
 import random
-import signal
 import subprocess
 import sys
 
@@ -11,7 +9,7 @@ import psutil
 
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
-from tests.support.processes import ROOT, freeze, wait_until
+from tests.support.processes import ROOT, freeze, thaw, wait_until, worker_pids
 from tests.support.traffic import Traffic
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
@@ -42,7 +40,7 @@ def test_memory_levels_off_as_requests_come_and_go(name, start_daemon):
     start_daemon(1)
     rng = random.Random(0)
     tokens = np.random.default_rng(0).integers(1000, size=20_000, dtype=np.int32)
-    processes = [psutil.Process(), psutil.Process(read_status(name).workers[0].pid)]
+    processes = [psutil.Process(), psutil.Process(worker_pids(name)[0])]
     with Client.connect(name, deadline_ms=None) as client:
         requests = [client.open(tokens) for _ in range(30)]
 
@@ -83,7 +81,7 @@ traffic.check_steps(5)
                 lambda: bystander.check_steps(9) or read_status(name).workers[0].requests <= 3
             )
         finally:
-            os.kill(frozen.pid, signal.SIGCONT)
+            thaw(frozen.pid)
     assert frozen.returncode == 0
 
 

@@ -21,6 +21,8 @@ from tests.support.processes import (
     ROOT,
     freeze,
     has_ended,
+    kill,
+    kill_group,
     ngramd,
     run,
     segments,
@@ -59,7 +61,7 @@ def test_a_foreground_daemon_stops_cleanly_on_a_signal_to_its_group(name, stop_s
     with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as process:
         assert "is ready" in process.stdout.readline()
         pids = all_pids(name)
-        os.killpg(process.pid, stop_signal)
+        kill_group(process.pid, stop_signal)
         assert process.communicate(timeout=30) == ("", "")
     assert process.returncode == 0
     assert all(map(has_ended, pids))
@@ -146,7 +148,7 @@ def test_a_private_daemon_that_dies_is_replaced():
         traffic = Traffic(client, seed=0, open_requests=5, prompt_lens=[100])
         wait_until(traffic.step_is_whole)
         first_pids = all_pids(daemon.name)
-        os.kill(first_pids[0], signal.SIGKILL)
+        kill(first_pids[0])
         wait_until(lambda: all(map(has_ended, first_pids)))
         wait_until(traffic.step_is_whole, timeout_s=200)
         second_pids = all_pids(daemon.name)
@@ -199,7 +201,7 @@ with Client.connect({name!r}, None) as client:
         try:
             assert b"is ready" in daemon.stdout.readline()
             compiled_before_ready = log.read_text()
-            os.kill(all_pids(name)[1], signal.SIGKILL)
+            kill(all_pids(name)[1])
             run(sys.executable, "-c", watch_compiler + use, env=cold_cache)
         finally:
             daemon.terminate()

@@ -23,7 +23,7 @@ from ngramd.shm.wire.lane import (
 )
 from ngramd.shm.wire.layout import Doorbell
 from ngramd.shm.wire.records import APPEND, put_header, take_header
-from tests.support.processes import run
+from tests.support.processes import kill, run
 
 RECORDS = 10_000_000
 PAYLOAD_WORDS_MAX = 64
@@ -99,7 +99,7 @@ def main(name):
     try:
         print(consume(*addresses), port.read // port.incoming.size, port.read_limit - port.read)
     finally:
-        os.kill(producer, 9)
+        kill(producer)
         os.wait()
 
 
