@@ -25,8 +25,11 @@ demo: $(LINKED)
 
 install: $(LINKED) $(VENV)/extras
 
+# The demo fills the compile cache, which two test processes would otherwise both do.
 test: install
-	$(BIN)/pytest
+	$(BIN)/ngramd demo > /dev/null
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not alone'
+	$(BIN)/pytest -m alone
 	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
 		| grep 'successfully passed!'
 

@@ -1,23 +1,26 @@
 import contextlib
+import logging
 import os
 import secrets
 
 import psutil
 import pytest
 
-from ngramd.shm import Client
+from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.file import remove_if_dead
 from tests.support.processes import RUN_MARKER, segments, unique_name, wait_until
+from tests.support.traffic import SUFFIX
+
+_SEGMENTS_BEFORE = pytest.StashKey()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _nothing_is_left_behind():
+def _no_process_is_left_behind():
     """Every process that a test starts inherits the marker, even one that leaves its parent."""
     os.environ[RUN_MARKER] = marker = secrets.token_hex(8)
-    segments_before = segments()
     yield
 
     def survivors():
@@ -27,7 +30,6 @@ def _nothing_is_left_behind():
     with contextlib.suppress(AssertionError):
         wait_until(lambda: not survivors(), timeout_s=5)
     assert survivors() == []
-    assert segments() <= segments_before
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +43,17 @@ def daemon():
 def client(daemon):
     with Client.connect(daemon.name, deadline_ms=None) as connected:
         yield connected
+
+
+@pytest.fixture(params=["ngram", "suffix"])
+def drafter(request):
+    return request.param
+
+
+@pytest.fixture
+def options(drafter):
+    """They draft from any match, and for `suffix` with a corpus, as an engine's would."""
+    return SUFFIX if drafter == "suffix" else DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 
 
 @pytest.fixture
@@ -66,7 +79,25 @@ def start_daemon(name):
         supervisor.wait()
 
 
+@pytest.fixture(autouse=True)
+def _logs_start_unlimited():
+    """Or a test that looks for a message would depend on how often earlier ones caused it."""
+    for logger in map(logging.getLogger, ("ngramd", "vllm.ngramd")):
+        for limit in logger.filters:
+            limit._windows.clear()
+
+
+def pytest_sessionstart(session):
+    session.stash[_SEGMENTS_BEFORE] = segments()
+
+
 def pytest_sessionfinish(session):
-    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
-    if skipped and os.environ.get("CI"):  # Every test here can run there.
+    if hasattr(session.config, "workerinput"):  # One of several processes, and others still run.
+        return
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    faults = [f"left behind: {name}" for name in segments() - session.stash[_SEGMENTS_BEFORE]]
+    if reporter.stats.get("skipped") and os.environ.get("CI"):
+        faults.append("a test was skipped, and every test can run in CI")
+    for fault in faults:
+        reporter.write_line(f"\nFAILED: {fault}", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

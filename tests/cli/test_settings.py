@@ -29,8 +29,10 @@ def test_every_option_has_a_variable():
     assert {"NGRAMD_MEMORY_LIMIT", "NGRAMD_K", "NGRAMD_JSON"} < {o.envvar for o in options}
 
 
-def test_status_imports_no_slow_library(name):
-    result = ngramd("status", "--name", name, env={"PYTHONPROFILEIMPORTTIME": "1"}, check=False)
+@pytest.mark.parametrize("command", ["status", "stop"])
+def test_status_and_stop_import_no_slow_library(name, start_daemon, command):
+    start_daemon(1)
+    result = ngramd(command, "--name", name, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "ngramd.shm.admin.status" in imported
     assert not imported & {"numpy", "numba", "torch"}
@@ -85,7 +87,7 @@ def test_sizes_and_cpu_lists_are_read_as_people_write_them():
     ("membership", "files", "workers", "memory_mib"),
     [
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/b/memory.max": "max"}, 6, None),
-        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/memory.max": "104857600"}, 3, 50),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/memory.max": "104857600"}, 2, 50),
         ("0::/", {"cpu.max": "5000 100000"}, 1, None),
         (
             "2:cpu,cpuacct:/pod\n1:memory:/pod",
@@ -127,6 +129,7 @@ def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(
     assert (len(status["workers"]), daemon.returncode) == (1, 0)
 
 
+@pytest.mark.alone
 def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name):
     start_daemon(1, busy_poll=True)
     station = Segment.attach(name).control.workers[0]

@@ -39,9 +39,9 @@ def test_counts_equal_those_of_vllms_own_ngram(run_engine, version, tp):
     assert_same_drafts(run_engine(version, "ngramd", tp), run_engine(version, "ngram"), comparable)
 
 
-@generations
-def test_samples_of_one_prompt_are_drafted_for(run_engine, version):
-    samples = run_engine(version, "ngramd", 1)["samples"]
+def test_samples_of_one_prompt_are_drafted_for(run_engine):
+    """V2 counts its filling as drafts, so there the comparison with its `ngram` shows this."""
+    samples = run_engine(V1, "ngramd", 1)["samples"]
     assert [len(output) for output in samples["outputs"]] == [14] * 3
     assert samples["counts"]["drafts"] >= 3
 

@@ -92,6 +92,7 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(rep
     ours = replay(calls, "--drafter=suffix", "--min-confidence=0.1")
     print("vLLM:", drafts, drafted, accepted, "replay:", ours)
     assert ours[:2] == [drafts, drafted]
+    assert ours[2] > 0
     assert 0 <= accepted - ours[2] < K * len(calls)
 
 

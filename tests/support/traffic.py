@@ -2,16 +2,23 @@
 
 import random
 
-from ngramd.shm import Client
+from ngramd.shm import Client, DraftOptions
 from tests.support.oracle import knotty_tokens, oracle_draft, random_options
+
+SUFFIX = DraftOptions(drafter="suffix", namespace="traffic", min_confidence=0)
 
 
 class Request:
     def __init__(self, proposer, rng, prompt_len):
-        self.options = random_options(rng)
-        self.tokens = knotty_tokens(rng, prompt_len + rng.randint(10, 300))
-        self.length = prompt_len
-        self.handle = proposer.open(self.tokens[:prompt_len], self.options)
+        self.options, self.tokens, self.length = self.invent(rng, prompt_len)
+        self.handle = proposer.open(self.tokens[: self.length], self.options)
+
+    def invent(self, rng, prompt_len):
+        return (
+            random_options(rng),
+            knotty_tokens(rng, prompt_len + rng.randint(10, 300)),
+            prompt_len,
+        )
 
     def advance(self, count):
         new_tokens = self.tokens[self.length : self.length + count]
@@ -22,10 +29,36 @@ class Request:
         return oracle_draft(self.tokens[: self.length], self.options, k)
 
 
+class LoopingRequest(Request):
+    """For `suffix`, which has no oracle: its text is a loop, so only one draft is right."""
+
+    def invent(self, rng, prompt_len):
+        self.loop = rng.sample(range(1000, 1_000_000), rng.randint(3, 9))
+        prompt_len = max(prompt_len, 30)
+        return SUFFIX, self.text(0, prompt_len + rng.randint(10, 300)), prompt_len
+
+    def text(self, start, count):
+        return [self.loop[place % len(self.loop)] for place in range(start, start + count)]
+
+    def expected_draft(self, k):
+        return self.text(self.length, k)
+
+
+REQUESTS = {"ngram": Request, "suffix": LoopingRequest}
+
+
 class Traffic:
     """Requests come and go, and each step takes most of them, in a new order."""
 
-    def __init__(self, proposer, seed, open_requests, prompt_lens=(0, 1, 30, 200, 1000, 1500)):
+    def __init__(
+        self,
+        proposer,
+        seed,
+        open_requests,
+        prompt_lens=(0, 1, 30, 200, 1000, 1500),
+        drafter="ngram",
+    ):
+        self.new_request = REQUESTS[drafter]
         self.proposer = proposer
         self.rng = random.Random(seed)
         self.open_requests = open_requests
@@ -38,7 +71,7 @@ class Traffic:
         """Return the drafts that came, and those that should have."""
         rng = self.rng
         while len(self.requests) < self.open_requests:
-            self.requests.append(Request(self.proposer, rng, rng.choice(self.prompt_lens)))
+            self.requests.append(self.new_request(self.proposer, rng, rng.choice(self.prompt_lens)))
         batch = rng.sample(
             self.requests, len(self.requests) - rng.randint(0, len(self.requests) // 4)
         )

@@ -1,6 +1,7 @@
 """Snapshots, and the `ngramd corpus` commands."""
 
 import hashlib
+import io
 import json
 import resource
 import shutil
@@ -8,15 +9,28 @@ import struct
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from ngramd.daemon.corpus.snapshot import SnapshotError, read_snapshot
+from ngramd.daemon.corpus.contents import Contents
+from ngramd.daemon.corpus.snapshot import SnapshotError, decode, encode, read_snapshot
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
-from tests.support.processes import kill, ngramd, run, unique_name, wait_until, worker_pids
-from tests.support.suffix_traffic import knows, novel_text, respond
+from ngramd.shm.limits import HISTORY_LEN_MAX
+from ngramd.shm.segment.mapping import Segment
+from tests.support.processes import (
+    freeze,
+    kill,
+    ngramd,
+    run,
+    thaw,
+    unique_name,
+    wait_until,
+    worker_pids,
+)
+from tests.support.suffix_traffic import knows, novel_text, respond, suffix
 
 FIXTURE = Path(__file__).with_name("corpus-v1.snapshot")
 IN_FIXTURE = [
@@ -130,7 +144,6 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
         (as_documented([""], [0], [1], [5]), "namespaces are malformed"),
         (as_documented(["a"], [1], [1], [5]), "not listed"),
         (as_documented(["a"], [0], [2], [5]), "do not add up"),
-        (as_documented(["a"], [0], [2], [-1, 5]), "no request could have given"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -138,6 +151,61 @@ def test_a_malformed_snapshot_is_refused_with_its_fault(snapshot, data, reason):
     snapshot.write_bytes(data)
     with pytest.raises(SnapshotError, match=reason):
         read_snapshot(snapshot)
+
+
+def test_a_response_longer_than_any_history_is_refused(snapshot):
+    snapshot.write_bytes(b"".join(encode(Contents.of([("a", range(HISTORY_LEN_MAX + 1))]))))
+    with pytest.raises(SnapshotError, match="no request could have given"):
+        read_snapshot(snapshot)
+
+
+def test_a_snapshot_with_a_stray_minus_one_opens_with_all_else(start, name, snapshot):
+    tokens = [1, 2, -1, 3, -1, -1, 4, -2, 5, -1]
+    snapshot.write_bytes(as_documented(["a", "b"], [0, 1, 1, 0], [4, 1, 3, 2], tokens))
+    start()
+    assert list(snapshot.parent.iterdir()) == [snapshot]
+    exported = decode(io.BytesIO(b"".join(export_corpus(name))))
+    assert list(exported.responses()) == [("a", [1, 2]), ("a", [3]), ("b", [4, -2]), ("a", [5])]
+
+
+def test_a_minus_one_that_is_written_over_a_lane_is_never_stored(start, name, snapshot):
+    start()
+    text, segment = novel_text(30), Segment.attach(name)
+    with Client.connect(name, None) as client:
+        request = client.open([], suffix("a"))
+        client.propose([request], [[]], 0)
+        freeze(worker_pids(name)[0])
+        client.submit([request], [text], 0)
+        rings = np.frombuffer(
+            segment.memory, np.int32, offset=segment.geometry.token_ring_offset(0)
+        )
+        (place,) = np.flatnonzero(rings == text[10])
+        rings[place] = -1
+        thaw(worker_pids(name)[0])
+        client.collect()
+    assert read_status(name).workers[0].malformed_records == 1
+    stop_daemon(name)
+    assert snapshot.read_bytes() == as_documented(["a"], [0], [30], text)
+
+
+def test_many_short_responses_are_loaded_and_imported_with_no_step(start, name, snapshot):
+    responses = [(f"user {number % 1000}", [number, number + 1]) for number in range(100_000)]
+    snapshot.write_bytes(b"".join(encode(Contents.of(responses))))
+    start(2)
+    ngramd("corpus", "import", snapshot, "--name", name)
+    status = read_status(name)
+    assert (status.stored_tokens, status.steps, status.workers[0].drafts) == (400_000, 0, 0)
+    kept = list(decode(io.BytesIO(b"".join(export_corpus(name)))).responses())
+    assert kept == (responses * 2)[-len(kept) :]
+    assert len(kept) > len(responses)
+
+
+def test_an_import_too_large_for_one_command_arrives_whole(start, name, tmp_path):
+    responses = [("a", np.arange(1_000_000) + number) for number in range(6)]
+    (path := tmp_path / "large").write_bytes(b"".join(encode(Contents.of(responses))))
+    start()
+    assert "6 responses of 6000000" in ngramd("corpus", "import", path, "--name", name).stdout
+    assert b"".join(export_corpus(name)) == path.read_bytes()
 
 
 def test_every_changed_byte_is_noticed(snapshot):

@@ -57,16 +57,20 @@ def test_a_loop_is_drafted_past_the_end_of_the_history(client, period):
 @pytest.mark.parametrize("seed", range(5))
 def test_where_a_token_has_had_one_successor_that_is_drafted_and_never_a_stranger(client, seed):
     rng = random.Random(seed)
-    history, request = [], client.open([], suffix())
+    history, request, checked = [], client.open([], suffix()), 0
     for _ in range(400):
-        new_tokens = rng.choices(range(300), k=rng.randint(1, 4))
-        history += new_tokens
-        (draft,) = client.propose([request], [new_tokens], 4).tolist()
+        start = len(history)
+        for _ in range(rng.randint(1, 4)):  # An even token has one successor.
+            is_even = history and history[-1] % 2 == 0
+            history.append(history[-1] + 1 if is_even else rng.randrange(300))
+        (draft,) = client.propose([request], [history[start:]], 4).tolist()
         successors = {b for a, b in itertools.pairwise(history) if a == history[-1]}
         assert set(draft) <= set(history)
         assert draft or not successors
         if len(successors) == 1 and history.count(history[-1]) > 3:
             assert draft[0] in successors
+            checked += 1
+    assert checked > 5
 
 
 def test_a_growing_history_stays_indexed_as_its_table_is_replaced(client):

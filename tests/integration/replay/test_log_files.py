@@ -3,7 +3,6 @@
 import gzip
 import json
 import sys
-import tracemalloc
 
 import pytest
 
@@ -193,6 +192,17 @@ def test_a_tokenizer_is_a_folder_or_a_file_and_a_broken_one_is_named(read, tmp_p
             read(PAIR, tokenizer=str(tmp_path / name), on_bad=print)
 
 
+# The whole process's peak: tracemalloc would miss what Arrow and SQLite hold.
+READ_AND_SHOW_PEAK = """
+import pathlib, sys
+from ngramd.integration.replay.spool import spooled
+from ngramd.integration.replay.traces import read_trace
+with spooled(read_trace(pathlib.Path(sys.argv[1]))) as requests:
+    assert sum(1 for _ in requests) == int(sys.argv[2])
+print(int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10)
+"""
+
+
 @pytest.mark.parametrize("format_", ["jsonl", "array", "csv", "parquet", "batch"])
 def test_ten_times_the_log_takes_the_same_memory(tmp_path, format_):
     def peak_bytes(count):
@@ -203,15 +213,9 @@ def test_ten_times_the_log_takes_the_same_memory(tmp_path, format_):
         else:
             content = FORMATS[format_]([call] * count)
         (tmp_path / "log").write_bytes(as_bytes(content))
-        tracemalloc.start()
-        try:
-            with spooled(read_trace(tmp_path / "log")) as requests:
-                assert sum(1 for _ in requests) == count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        return int(run(sys.executable, "-c", READ_AND_SHOW_PEAK, tmp_path / "log", count).stdout)
 
-    assert peak_bytes(3000) < peak_bytes(300) + (1 << 20)
+    assert peak_bytes(10_000) < peak_bytes(1000) + (16 << 20)  # The log grows by 45 MB.
 
 
 def test_a_spool_gives_back_what_it_was_given_and_keeps_a_shared_start_once(tmp_path):

@@ -216,6 +216,11 @@ def test_a_missing_extra_is_named(tmp_path, knotty_trace):
 
 
 def test_other_commands_do_not_wait_for_what_reads_logs():
-    program = "import sys, ngramd.cli.main; print(*sys.modules)"
+    program = """
+import sys
+from ngramd.cli.main import main
+assert all(main.get_command(None, name) for name in ("start", "stop", "corpus", "vllm-config"))
+print(*sys.modules)
+"""
     loaded = set(run(sys.executable, "-c", program).stdout.split())
     assert not loaded & {"numba", "sqlite3", "tokenizers", "ngramd.integration.replay.traces"}

@@ -83,6 +83,7 @@ def test_tunes_page_has_its_advice_and_shows_the_corpus_warming(tmp_path):
     assert page.texts("tag", "code") == printed.splitlines()[-1:]
     cold, *warm = page.texts("class", "series corpus")[1].split("up to request ")[1:]
     assert cold == "1: 1.00"
+    assert len(warm) == 4
     assert all(float(period.split()[1]) > 5 for period in warm)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import random
 
 import pytest
@@ -107,9 +108,10 @@ def test_with_no_name_it_takes_the_default_daemon_or_else_a_private_one(
 ):
     monkeypatch.setattr(core, "DEFAULT_NAME", name)
     caplog.set_level(logging.INFO)
-    before = segments("private")
+    ours = f"private-{os.getpid()}-"
+    before = segments(ours)
     alone = new_engine(workers=1)
-    (private,) = (file.removeprefix("ngramd-") for file in segments("private") - before)
+    (private,) = (file.removeprefix("ngramd-") for file in segments(ours) - before)
     assert f"started a private daemon '{private}'" in caplog.text
     status = read_status(private)
     assert len(status.workers) == 1

@@ -2,11 +2,12 @@
 
 import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ngramd.shm import DraftOptions
+from ngramd.shm import Client, DraftOptions, Drafts
 from ngramd.shm.admin.control import read_status
 from tests.support.device_calls import STAND_IN
 from tests.support.oracle import oracle_draft
@@ -117,3 +118,44 @@ def test_adaptive_verification_gets_each_rows_confidences(new_engine, client):
     assert confidences[:2].tolist() == [[0] * K, [*expected, 0, 0]]
     engine.step(0, prefilling=[], a=[2])
     assert not confidences.any()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"prefill_token_ids": None},
+        {"prefill_token_ids": [1, 2**40]},
+        {"prefill_token_ids": [[1], [2, 3]]},
+        {"prompt_len": None},
+        {"req_id": 7},
+    ],
+    ids=str,
+)
+def test_a_request_that_cannot_be_read_costs_only_its_own_drafts(new_engine, caplog, fault):
+    engine = new_engine(**LOOKUP)
+    engine.add("good", [4, 5, 6])
+    add_request = engine.speculator.add_request
+    engine.speculator.add_request = lambda slot, data: add_request(
+        slot, SimpleNamespace(**vars(data) | fault)
+    )
+    engine.add("bad", [1, 2, 3])
+    assert engine.step(bad=[1], good=[4]) == [[1] * K, [5, 6, 4, 4, 4]]
+    assert "will not draft for a request" in caplog.text
+
+
+def test_no_hook_raises_whatever_the_client_does(new_engine, monkeypatch):
+    engine = new_engine(**LOOKUP)
+    for request_id in "ab":
+        engine.add(request_id, [1, 2, 3])
+    with monkeypatch.context() as patches:
+        for method in ("open", "propose", "finish"):
+            patches.setattr(Client, method, lambda *_arguments: 1 / 0)
+        engine.add("c", [1, 2, 3])
+        assert engine.step(a=[1], c=[1]) == [[1] * K] * 2
+        engine.finish("a")
+        engine.speculator.reset_state()
+    engine.add("d", [1, 2, 3])
+    with monkeypatch.context() as patches:
+        patches.setattr(Drafts, "tokens", property(lambda _drafts: 1 / 0))
+        assert engine.step(d=[1]) == [[1] * K]
+    assert engine.step(d=[2]) == [[3, 1, 2, 2, 2]]

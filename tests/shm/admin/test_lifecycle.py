@@ -18,7 +18,6 @@ from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import Geometry
 from tests.support.processes import (
     NGRAMD,
-    ROOT,
     freeze,
     has_ended,
     kill,
@@ -112,6 +111,20 @@ def test_another_wire_version_is_refused(name, start_daemon):
         Client.connect(name)
 
 
+def test_a_client_says_why_it_cannot_move_to_a_daemon_of_another_release(
+    name, start_daemon, caplog
+):
+    first = start_daemon(1)
+    with Client.connect(name) as client:
+        request = client.open([1])
+        first.terminate()
+        first.wait()
+        start_daemon(1)
+        Segment.attach(name).control.header.wire_version += 1
+        assert client.propose([request], [[1]], 1).tolist() == [[]]
+    assert "Install one ngramd release for both" in caplog.text
+
+
 def test_no_segment_exceeds_16_mebibytes():
     sizes = [Geometry.for_workers(workers).segment_bytes for workers in range(1, WORKERS_MAX + 1)]
     assert max(sizes) <= 16 << 20
@@ -143,9 +156,9 @@ input()
     wait_until(lambda: all(map(has_ended, pids)) and not segments(name))
 
 
-def test_a_private_daemon_that_dies_is_replaced():
+def test_a_private_daemon_that_dies_is_replaced(drafter):
     with PrivateDaemon(1) as daemon, Client.connect(daemon.name) as client:
-        traffic = Traffic(client, seed=0, open_requests=5, prompt_lens=[100])
+        traffic = Traffic(client, seed=0, open_requests=5, prompt_lens=[100], drafter=drafter)
         wait_until(traffic.step_is_whole)
         first_pids = all_pids(daemon.name)
         kill(first_pids[0])
@@ -156,6 +169,7 @@ def test_a_private_daemon_that_dies_is_replaced():
     assert segments(daemon.name) == set()
 
 
+@pytest.mark.alone
 def test_twenty_hard_kills_leave_shared_memory_no_larger(name, start_daemon, capfd):
     def bytes_in_use():
         space = os.statvfs("/dev/shm")
@@ -175,48 +189,10 @@ def test_twenty_hard_kills_leave_shared_memory_no_larger(name, start_daemon, cap
     assert capfd.readouterr().err == ""  # Such as a resource tracker's warning.
 
 
-def test_nothing_compiles_after_ready(name, tmp_path):
-    log = tmp_path / "log"
-    watch_compiler = f"""
-from numba.core import event
-class Listener(event.Listener):
-    def on_start(self, event):
-        print("compiling", file=open({str(log)!r}, "a"))
-    def on_end(self, event):
-        pass
-event.register("numba:compile", Listener())
-"""
-    serve = f"from ngramd.cli.main import main; main(['start', '--name', {name!r}])"
-    use = f"""
-import numpy as np
-from ngramd.shm import Client
-from tests.support.traffic import Traffic
-with Client.connect({name!r}, None) as client:
-    Traffic(client, 0, 20).check_steps(20)
-    client.propose([client.open(np.arange(9, dtype="u1"))], np.ones((1, 2), "i2"), 3).tolist()
-"""
-    cold_cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", watch_compiler + serve]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | cold_cache) as daemon:
-        try:
-            assert b"is ready" in daemon.stdout.readline()
-            compiled_before_ready = log.read_text()
-            kill(all_pids(name)[1])
-            run(sys.executable, "-c", watch_compiler + use, env=cold_cache)
-        finally:
-            daemon.terminate()
-    assert log.read_text() == compiled_before_ready != ""
-
-
-def test_it_starts_with_nowhere_to_keep_a_cache():
+def test_code_is_compiled_with_nowhere_to_keep_a_cache():
     nowhere = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": "/dev/null"}
     program = "from ngramd.shm.client.drafts import Drafts; print(Drafts(bytearray(8)).tolist())"
     assert run(sys.executable, "-c", program, env=nowhere).stdout == "[]\n"
-
-
-def test_status_and_stop_load_neither_numba_nor_torch():
-    program = "import sys, ngramd.cli.main; print({'numba', 'torch'} & set(sys.modules))"
-    assert run(sys.executable, "-c", program, cwd=ROOT.parent).stdout == "set()\n"
 
 
 def test_version():

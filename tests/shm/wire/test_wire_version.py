@@ -3,11 +3,19 @@
 import ctypes
 import hashlib
 
-from ngramd.shm import limits
-from ngramd.shm.wire import layout, records
+import numpy as np
 
-# Never change an entry: raise WIRE_VERSION, and add one.
-DIGESTS = {1: "2f54deef7e27b630", 2: "22c8aa2f124d5b44"}
+from ngramd.shm import Client, DraftOptions, limits
+from ngramd.shm.native.compiler import compile_entry
+from ngramd.shm.native.memory import struct_at
+from ngramd.shm.options import digest_drafters
+from ngramd.shm.segment import mailbox
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire import layout, records
+from ngramd.shm.wire.lane import Port, locate_port
+
+# Never change a released entry: raise WIRE_VERSION, and add one. Version 1 is daa89de's.
+DIGESTS = {2: "ce97431a5219ebf1"}
 
 
 def describe(kind):
@@ -18,15 +26,40 @@ def describe(kind):
     return kind._type_
 
 
-def constants(module):
-    return sorted((k, v) for k, v in vars(module).items() if k.isupper() and type(v) is int)
+def constants(module, kind=int):
+    public = ((name, value) for name, value in vars(module).items() if name[0].isupper())
+    return sorted((name, value) for name, value in public if type(value) is kind)
 
 
-def test_the_wire_changes_only_with_its_version():
+def write_reply(port, reply):
+    records.put_reply(struct_at(Port, port), struct_at(records.Reply, reply))
+
+
+def write_each_record(name):
+    """Return the rings, after the real writers have put a record of each kind into them."""
+    segment = Segment.create(name, 1)
+    segment.unlink()
+    segment.control.header.drafters_digest = digest_drafters()
+    segment.control.lanes[0].worker.epoch = 1
+    rings = np.frombuffer(segment.memory, np.int32, offset=segment.geometry.token_ring_offset(0))
+    with Client(segment, 1000) as client:
+        options = DraftOptions(drafter="suffix", namespace="n", min_confidence=0.5, prediction=[9])
+        client.finish(client.open([7, 8], options))
+        client.submit([client.open([6], DraftOptions(tie="latest"))], [[5, 4]], 3)
+    port = locate_port(segment.control, segment.geometry, 0, 0, as_worker=True)
+    for kind in (records.DRAFT, records.SCORED_DRAFT):
+        reply = records.Reply(kind, 11, 12, 3, (13, 14, 15), (16, 17, 18))
+        compile_entry(write_reply)(ctypes.addressof(port), ctypes.addressof(reply))
+    assert np.count_nonzero(rings) > 40
+    return rings.tobytes()
+
+
+def test_the_wire_changes_only_with_its_version(name):
     wire = [
         describe(layout.Control),
         [layout.Geometry.for_workers(count + 1) for count in range(limits.WORKERS_MAX)],
-        constants(limits),
-        constants(records),
+        *map(constants, (layout, limits, records)),
+        constants(mailbox, bytes),
+        write_each_record(name),
     ]
     assert hashlib.sha256(repr(wire).encode()).hexdigest()[:16] == DIGESTS[layout.WIRE_VERSION]

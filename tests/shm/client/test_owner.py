@@ -1,0 +1,175 @@
+"""Calls are queued for one owner, so neither an exception nor a thread can wedge a client."""
+
+import collections
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ngramd.shm import Client
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.client.state import CALLS_MAX, ClientState
+from ngramd.shm.client.step import SLEEP, drain
+from ngramd.shm.native.compiler import compile_entry
+from ngramd.shm.native.memory import struct_at
+from tests.support.processes import freeze, run, thaw, wait_until, worker_pids
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupt(*_arguments):
+    raise Interrupt
+
+
+def interrupted_at(place, call):
+    """Raise before the `place`-th bytecode of ngramd's. Return False if `call` has fewer."""
+
+    def trace(frame, event, _argument):
+        nonlocal place
+        if not frame.f_globals["__name__"].startswith("ngramd."):
+            return None
+        frame.f_trace_opcodes = True
+        place -= event == "opcode"
+        return interrupt() if place < 0 else trace
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 wants this before `settrace`.
+    sys.settrace(trace)
+    try:
+        call()
+    except Interrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+CALLS = {
+    "propose": lambda client, request, _: client.propose([request], [[1, 2]], 2),
+    "propose, converting": lambda client, request, _: client.propose((request,), ((1, 2),), 2),
+    "submit": lambda client, request, _: client.submit([request], [[1, 2]], 2),
+    "open": lambda client, _, options: client.open((5, 6), options),
+    "finish": lambda client, request, _: client.finish(request),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_after_an_exception_at_any_bytecode_the_next_step_works(client, options, call):
+    place, refusals = 0, 0
+    while True:
+        request, bystander = (client.open([1, 2] * 3, options) for _ in range(2))
+        if not interrupted_at(place, lambda: CALLS[call](client, request, options)):  # noqa: B023
+            break
+        batch = [bystander] if call == "finish" else [bystander, request]
+        try:
+            drafts = client.propose(batch, [[1]] * len(batch), 1)
+        except RuntimeError:  # The submit had done all of its work.
+            refusals += 1
+            drafts = client.propose(batch, [[1]] * len(batch), 1)
+        assert drafts.tolist() == [[2]] * len(batch), place
+        place += 1
+    assert place > 20
+    assert refusals <= (2 if call == "submit" else 0)
+
+
+@pytest.mark.parametrize("deadline_ms", [10, None])
+def test_five_hundred_interrupts_inside_propose_cost_no_later_call(daemon, options, deadline_ms):
+    rng, outcomes = random.Random(0), collections.Counter()
+    former = signal.signal(number := signal.SIGUSR1, interrupt)
+    main = threading.get_ident()
+    with Client.connect(daemon.name, deadline_ms) as client:
+        requests = [client.open([1, 2] * 3, options) for _ in range(20)]
+        rows = [[1, 2]] * len(requests)
+        for _ in range(500):
+            timer = threading.Timer(rng.uniform(0, 0.001), signal.pthread_kill, (main, number))
+            try:
+                timer.start()
+                while True:
+                    client.propose(requests, rows, 2)
+                    time.sleep(0)
+            except Interrupt:
+                timer.join()
+            (draft, *_) = client.propose(requests, rows, 2).tolist()
+            outcomes[tuple(draft)] += 1
+    signal.signal(number, former)
+    assert outcomes.keys() <= {(1, 2), *([()] if deadline_ms else [])}
+    assert outcomes[1, 2] > 100
+
+
+def test_a_step_that_was_never_collected_is_refused_once_and_then_dropped(client, options):
+    request = client.open([1, 2, 3, 1, 2, 3], options)
+    client.submit([request], [[1]], 1)
+    with pytest.raises(RuntimeError, match="call collect"):
+        client.propose([request], [[2]], 1)
+    assert client.propose([request], [[2]], 1).tolist() == [[3]]
+
+
+def drain_as_a_stream_would(address):
+    state = struct_at(ClientState, address)
+    while state.queue.done < state.queue.pushed or state.owner.is_stepping:
+        drain(state.owner, state.queue, SLEEP)
+
+
+def test_another_thread_can_drain_late_and_a_finish_follows_its_last_step(
+    name, start_daemon, options
+):
+    start_daemon(1)
+    with Client.connect(name, None) as client, ThreadPoolExecutor(1) as pool:
+        owner = client._attachment.state.owner
+        owner.is_taken = 1  # So each call is only queued.
+        request = client.open([1, 2, 3, 1, 2, 3], options)
+        client.submit([request], [[1]], 2)
+        client.finish(request)
+        heir = client.open([7, 8, 9, 7, 8, 9], options)  # In the same slot.
+        assert read_status(name).workers[0].requests == 0
+        owner.is_taken = 0
+        pool.submit(compile_entry(drain_as_a_stream_would, nogil=True), client._address).result()
+        assert client.collect().tolist() == [[2, 3]]
+        assert client.propose([heir], [[7]], 2).tolist() == [[8, 9]]
+
+
+def test_calls_wait_for_room_in_the_queue(client, options):
+    owner = client._attachment.state.owner
+    owner.is_taken = 1
+    threading.Timer(0.2, setattr, (owner, "is_taken", 0)).start()
+    requests = [client.open([n, 5, n], options) for n in range(10, 10 + 2 * CALLS_MAX)]
+    assert client.propose(requests, [[]] * len(requests), 1).tolist() == [[5]] * len(requests)
+
+
+def test_closing_ends_a_step_that_another_thread_waits_for(name, start_daemon):
+    start_daemon(1)
+    client = Client.connect(name, None)
+    request = client.open([1])
+    freeze(worker_pids(name)[0])
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(client.propose, [request], [[1]], 1)
+        wait_until(lambda: client._attachment.state.owner.is_stepping)
+        client.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            step.result()
+    thaw(worker_pids(name)[0])
+    assert read_status(name).clients == []
+
+
+def test_a_history_that_finds_no_memory_costs_only_its_own_drafts(daemon):
+    program = f"""
+import numpy, psutil, resource
+from ngramd.shm import Client, DraftOptions
+client = Client.connect({daemon.name!r}, None)
+options = DraftOptions(prompt_lookup_min=1)
+requests = [client.open(numpy.ones(size, "i4"), options) for size in (3_500_000, 9)]
+rows = numpy.ones((2, 100_000), "i4")
+rows[1, 1:] = -1
+client.propose(requests, rows, 1)
+limit = psutil.Process().memory_info().vms + (1 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+print([client.propose(requests, rows, 1).tolist() for _ in range(5)][-1])
+"""
+    result = run(sys.executable, "-c", program)
+    assert result.stdout == "[[], [1]]\n"
+    assert result.stderr == "no memory for the histories of 1 request(s)\n"

@@ -1,0 +1,47 @@
+"""The layout stays one that can be walked. `make lint` checks the directions of imports."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+from ngramd.daemon.worker import loop
+from ngramd.shm.client import calls, client, drafts
+from tests.support.processes import ROOT
+
+PACKAGES = ("cli", "daemon", "integration", "shm")
+
+
+def test_each_folder_says_in_one_line_what_it_holds():
+    folders = {path.parent for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
+    assert len(folders) > len(PACKAGES)
+    for folder in folders:
+        description = ast.get_docstring(ast.parse((folder / "__init__.py").read_text()))
+        assert len(description.splitlines()) == 1, folder
+
+
+def functions_reached_from(function, found):
+    found.add(function)
+    for name in function.__code__.co_names:
+        callee = function.__globals__.get(name)
+        is_ours = inspect.isfunction(callee) and callee.__module__.startswith("ngramd.")
+        if is_ours and callee not in found:
+            functions_reached_from(callee, found)
+    return found
+
+
+def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_crosses():
+    """`shm/native` is the language that they are written in, and the corpus comes after."""
+    found = set()
+    for entry in client.Client.propose, calls.queue_step, calls.run, drafts._unpack:
+        functions_reached_from(entry, found)
+    functions_reached_from(loop._serve_forever, found)
+    modules = {function.__module__.removeprefix("ngramd.") for function in found}
+    crossed = {
+        f"{module.replace('.', '/')}.py"
+        for module in modules
+        if not module.startswith(("shm.native", "daemon.corpus"))
+    } | {"daemon/drafters/dispatch.py"}
+    page = Path(ROOT, "docs/step.md").read_text().split("\n## ")[0]
+    assert crossed == set(re.findall(r"`([\w/]+\.py)`", page))
+    assert len(crossed) <= 12
