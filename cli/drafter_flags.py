@@ -1,7 +1,7 @@
 """A flag for each option of each drafter."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -24,7 +24,7 @@ def drafter_flags(*, with_defaults: bool) -> Callable[[CommandT], CommandT]:
     return add_flags
 
 
-def _click_type(kind: Count | Choice | Chance) -> click.ParamType:
+def _click_type(kind: Count | Choice | Chance) -> Any:
     match kind:
         case Count(highest):
             return click.IntRange(1, highest)

@@ -33,7 +33,7 @@ def functions_reached_from(function, found):
 def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_crosses():
     """`shm/native` is the language that they are written in, and the corpus comes after."""
     found = set()
-    for entry in client.Client.propose, calls.queue_step, calls.run, drafts._unpack:
+    for entry in client.Client.propose, calls.propose, drafts._unpack:
         functions_reached_from(entry, found)
     functions_reached_from(loop._serve_forever, found)
     modules = {function.__module__.removeprefix("ngramd.") for function in found}

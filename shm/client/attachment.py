@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from ngramd.shm.client.calls import NOTHING, QUEUE_FULL, QUEUED, compile_entries
+from ngramd.shm.client.calls import QUEUE_FULL, QUEUED, compile_entries
 from ngramd.shm.client.state import (
     ATTACH_CALL,
     CLOSE_CALL,
@@ -60,8 +60,11 @@ class Attachment:
         """Queue a call and drain the queue. If that is interrupted, the next call drains it."""
         while (verdict := entry(self.address, *arguments)) == QUEUE_FULL:
             self._drain_shortly()
-        self.entries.run(self.address, NOTHING)
+        self.drain()
         return verdict
+
+    def drain(self) -> None:
+        self.entries.run(self.address, False)
 
     def order(self, kind: int, argument: int = 0) -> int:
         return self.call(self.entries.queue_other, kind, argument)
@@ -107,7 +110,7 @@ class Attachment:
     def _drain_shortly(self) -> None:
         """For when another thread is the owner, which it never is for long."""
         time.sleep(_POLL_S)
-        self.entries.run(self.address, NOTHING)
+        self.drain()
 
     def _move_to(self, segment: Segment) -> None:
         segment.check_trust()

@@ -76,63 +76,34 @@ HISTORY_TOO_LONG: Final = -8
 OUT_OF_MEMORY: Final = -9
 OUT_OF_SLOTS: Final = -10
 
-# What `run` does after it has drained the queue.
-NOTHING: Final = 0
-COLLECT_WHOLE: Final = 1  # Hand over a step's drafts, unless there is something to report.
-COLLECT: Final = 2
-
 _SIGNED_FORMATS: Final = (ord("i"), ord("l"), ord("q"))
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
 
 
-def run(address: int, purpose: int) -> Any:
-    """Be the owner for a while. Return the step's packed drafts, or None."""
+def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> Any:
+    """A whole step in one call. Return its packed drafts, or None if `Client` has more to do."""
     state = struct_at(ClientState, address)
-    caller, step = state.caller, state.step
-    if purpose != NOTHING and (caller.is_closed or not caller.has_step):
-        return to_object(none())
-    drain(state.owner, state.queue, NO_WAIT if purpose == NOTHING else SPIN)
-    if purpose == NOTHING:
-        return to_object(none())
-    if not load_acquire(step, "is_over"):
-        thread = drop_gil()
-        drain(state.owner, state.queue, SLEEP)
-        take_gil(thread)
-    # Acquire, paired with the release in `step._end_step`.
-    if caller.is_closed or not load_acquire(step, "is_over"):
-        return to_object(none())
-    if purpose == COLLECT_WHOLE and step.rows_missed + step.rows_refused:
-        return to_object(none())
-    caller.has_step = False
-    drafts = step.packed_drafts
-    return to_object(new_bytearray(drafts.span.address, drafts.length * WORD_BYTES))
+    step = state.step
+    verdict = _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
+    state.caller.verdict = verdict
+    if verdict == QUEUED and _await_step(state) and step.rows_missed + step.rows_refused == 0:
+        return to_object(_hand_over(state))
+    return to_object(none())
+
+
+def run(address: int, collects: int) -> Any:
+    """Be the owner for a while. If it `collects`, return the step's drafts once it is over."""
+    state = struct_at(ClientState, address)
+    if not collects:
+        drain(state.owner, state.queue, NO_WAIT)
+    elif state.caller.has_step and not state.caller.is_closed and _await_step(state):
+        return to_object(_hand_over(state))
+    return to_object(none())
 
 
 def queue_step(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> int:
     state = struct_at(ClientState, address)
-    caller, step = state.caller, state.step
-    verdict = _admit(state)
-    if verdict != QUEUED:
-        return verdict
-    if caller.has_step:
-        return STEP_UNCOLLECTED
-    step.called_ns = monotonic_ns()
-    step.k = read_int(from_object(k))
-    if not is_list(from_object(handles)) or not 0 <= step.k <= DRAFT_LEN_MAX:
-        return UNCOMMON_FORM
-    step.number += 1
-    step.batch = list_size(from_object(handles))
-    verdict = _read_batch(caller, step, from_object(handles), from_object(new_tokens))
-    if verdict != QUEUED:
-        return verdict
-    if not reserve(step.packed_drafts, packed_words_max(step.batch, step.k)):
-        return OUT_OF_MEMORY
-    for index in range(step.batch):
-        row = step.rows[index]
-        caller.tickets[row.handle & SLOT_MASK].history_len += row.token_count
-    step.has_confidences, step.is_over, caller.has_step = caller.has_confidences, 0, True
-    push(state.queue, STEP_CALL, address_of(step))
-    return QUEUED
+    return _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
 
 
 def queue_open(
@@ -197,7 +168,8 @@ def queue_other(address: int, kind: int, argument: int) -> int:
 
 
 class Entries(NamedTuple):
-    run: Callable[[int, int], bytearray | None]
+    propose: Callable[[int, Any, Any, Any], bytearray | None]
+    run: Callable[[int, bool], bytearray | None]
     queue_step: Callable[[int, Any, Any, Any], int]
     queue_open: Callable[[int, int, list[Any], int, int, int, int], int]
     queue_other: Callable[[int, int, int], int]
@@ -206,11 +178,58 @@ class Entries(NamedTuple):
 @functools.cache
 def compile_entries() -> Entries:
     return Entries(
+        compile_entry(propose),
         compile_entry(run),
         compile_entry(queue_step),
         compile_entry(queue_open),
         compile_entry(queue_other),
     )
+
+
+@kernel
+def _await_step(state: ClientState) -> bool:
+    """Return whether it is over. That can take several calls."""
+    drain(state.owner, state.queue, SPIN)
+    # Acquires, paired with the release in `step._end_step`.
+    if not load_acquire(state.step, "is_over"):
+        thread = drop_gil()
+        drain(state.owner, state.queue, SLEEP)
+        take_gil(thread)
+    return bool(load_acquire(state.step, "is_over")) and not state.caller.is_closed
+
+
+@kernel
+def _hand_over(state: ClientState) -> int:
+    state.caller.has_step = False
+    drafts = state.step.packed_drafts
+    return int(new_bytearray(drafts.span.address, drafts.length * WORD_BYTES))
+
+
+@kernel
+def _queue_step(state: ClientState, handles: int, new_tokens: int, k: int) -> int:
+    caller, step = state.caller, state.step
+    verdict = _admit(state)
+    if verdict != QUEUED:
+        return verdict
+    if caller.has_step:
+        return STEP_UNCOLLECTED
+    step.called_ns = monotonic_ns()
+    step.k = read_int(k)
+    if not is_list(handles) or not 0 <= step.k <= DRAFT_LEN_MAX:
+        return UNCOMMON_FORM
+    step.number += 1
+    step.batch = list_size(handles)
+    verdict = _read_batch(caller, step, handles, new_tokens)
+    if verdict != QUEUED:
+        return verdict
+    if not reserve(step.packed_drafts, packed_words_max(step.batch, step.k)):
+        return OUT_OF_MEMORY
+    for index in range(step.batch):
+        row = step.rows[index]
+        caller.tickets[row.handle & SLOT_MASK].history_len += row.token_count
+    step.has_confidences, step.is_over, caller.has_step = caller.has_confidences, 0, True
+    push(state.queue, STEP_CALL, address_of(step))
+    return QUEUED
 
 
 @kernel
@@ -308,15 +327,18 @@ def _read_row(target: TokenBuffer, history_len: int, array: PyBuffer, items: int
     while count and _read_token(array, items, row, count - 1) == PADDING:
         count -= 1
     verdict = _make_room(target, history_len, count)
-    for column in range(0 if verdict else count):
+    if verdict != QUEUED:
+        return verdict
+    tokens, first = words(target.span), target.length
+    for column in range(count):
         token = _read_token(array, items, row, column)
         if not TOKEN_MIN <= token <= TOKEN_MAX:
             return UNCOMMON_FORM
         if token == PADDING:
             return TOKEN_AFTER_PADDING
-        words(target.span)[target.length] = token
-        target.length += 1
-    return verdict
+        tokens[np.uint64(first + column)] = token
+    target.length += count
+    return QUEUED
 
 
 @kernel

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 from ngramd.shm import arguments
 from ngramd.shm.client import calls
 from ngramd.shm.client.attachment import Attachment
-from ngramd.shm.client.calls import COLLECT, COLLECT_WHOLE, NOTHING
 from ngramd.shm.client.drafts import Drafts, compile_unpack
 from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience
 from ngramd.shm.errors import DaemonError
@@ -57,6 +56,7 @@ class Client:
         # A step takes about a microsecond, so attribute look-ups count.
         self._caller, self._step = attachment.state.caller, attachment.state.step
         self._address = attachment.address
+        self._propose = attachment.entries.propose
         self._queue_step, self._run = attachment.entries.queue_step, attachment.entries.run
         compile_unpack()
         attachment.await_lanes()
@@ -87,7 +87,7 @@ class Client:
         # Before it is read.
         arguments.check_history_len(operator.length_hint(prompt_tokens), "prompt_tokens")
         handle = calls.UNCOMMON_FORM
-        if type(prompt_tokens) is list:
+        if isinstance(prompt_tokens, list):
             handle = self._open(prompt_tokens, options)
         if handle == calls.UNCOMMON_FORM:
             handle = self._open(arguments.as_prompt(prompt_tokens), options)
@@ -101,23 +101,26 @@ class Client:
         `new_tokens` is a list of lists or a 2-D integer array, and its rows may be padded with
         -1. If the arguments are refused, no history has changed.
         """
-        if self._queue_step(self._address, requests, new_tokens, k):
-            self._queue_step_slowly(requests, new_tokens, k)
+        packed = self._propose(self._address, requests, new_tokens, k)
+        if packed is None:
+            if self._caller.verdict != calls.QUEUED:
+                self._queue_step_slowly(requests, new_tokens, k)
+            packed = self._collect()
         drafts = _new_object(Drafts)  # A Python `__init__` would take a tenth of a small step.
-        drafts._packed = self._run(self._address, COLLECT_WHOLE) or self._collect_slowly()
+        drafts._packed = packed
         return drafts
 
     def submit(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> None:
         """The first half of `propose`. It does not wait."""
         if self._queue_step(self._address, requests, new_tokens, k):
             self._queue_step_slowly(requests, new_tokens, k)
-        self._run(self._address, NOTHING)
+        self._attachment.drain()
         self._owes_collect = True
 
     def collect(self) -> Drafts:
         """The second half of `propose`. Time between the halves is not part of the deadline."""
         self._owes_collect = False
-        return Drafts(self._run(self._address, COLLECT_WHOLE) or self._collect_slowly())
+        return Drafts(self._collect())
 
     def finish(self, request: int) -> None:
         """End a request, and free what it holds here and in the daemon."""
@@ -177,7 +180,7 @@ class Client:
             raise self._explain(verdict, f"new_tokens[{row}]")
 
     def _await_drafts(self) -> bytearray:
-        while (packed := self._run(self._address, COLLECT)) is None:
+        while (packed := self._run(self._address, True)) is None:
             self._check_open()
             if not self._caller.has_step:
                 raise RuntimeError("there is no step to collect: call submit() first")
@@ -185,8 +188,9 @@ class Client:
                 self._attachment.order(ABANDON_CALL)
         return packed
 
-    def _collect_slowly(self) -> bytearray:
-        attachment, step, packed = self._attachment, self._step, self._await_drafts()
+    def _collect(self) -> bytearray:
+        attachment, step = self._attachment, self._step
+        packed = self._await_drafts()
         if step.rows_refused:
             logger.error("no memory for the histories of %d request(s)", step.rows_refused)
         if not step.rows_missed:
@@ -201,7 +205,7 @@ class Client:
         if has_moved:  # Ask the new daemon for the drafts that its predecessor took with it.
             handles = [row.handle for row in step.rows[: step.batch]]
             if not attachment.call(self._queue_step, handles, [[]] * len(handles), step.k):
-                return self._collect_slowly()
+                return self._collect()
         fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
         raise DaemonError(f"daemon {attachment.name!r} {fault}")
 

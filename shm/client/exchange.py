@@ -8,11 +8,14 @@ nothing. What a full ring won't take stays in the history for later.
 
 from typing import Final
 
+import numpy as np
+
 from ngramd.shm.client.drafts import confidence_place, length_place, token_place
 from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, Step
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.lane import (
+    Port,
     announce_epoch,
     own_epoch,
     peer_cpu,
@@ -32,11 +35,13 @@ from ngramd.shm.wire.records import (
     RESEND,
     SCORED_DRAFT,
     STEP_MASK,
-    Reply,
+    Received,
     put_append,
     put_ask,
     put_finish,
     put_open,
+    received_confidence,
+    received_token,
     reply_words_max,
     take_reply,
 )
@@ -233,30 +238,31 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
             lane.unasked_row = lane.first_row
             continue
         if is_wanted and reply.kind != LOST:
-            _cut_draft(step, request, reply)
+            _cut_draft(step, request, lane.port, reply)
         stop_awaiting(owner, row)
     return True
 
 
 @kernel
-def _cut_draft(step: Step, request: Request, reply: Reply) -> None:
+def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> None:
     """Take as much as the request allows. The client cuts, so that it need not trust a worker."""
-    packed, history = words(step.packed_drafts.span), request.history
-    first = token_place(step.batch, step.k, reply.row)
-    length = 0
-    while length < min(reply.length, request.max_model_len - history.length):
-        token = reply.tokens[length]
-        if not 0 <= token < request.vocab_size:
+    packed, history_len = words(step.packed_drafts.span), request.history.length
+    tokens, first = words(request.history.span), token_place(step.batch, step.k, reply.row)
+    length, length_max = 0, min(reply.length, request.max_model_len - history_len)
+    vocab_size, has_stop_tokens = request.vocab_size, request.stop_tokens.length > 0
+    while length < length_max:
+        token = received_token(port, reply, length)
+        if not 0 <= token < vocab_size:
             break
-        packed[first + length] = words(history.span)[history.length + length] = token
+        packed[np.uint64(first + length)] = tokens[np.uint64(history_len + length)] = token
         length += 1
-        if _is_stop_token(request, token):
+        if has_stop_tokens and _is_stop_token(request, token):
             break
     packed[length_place(reply.row)] = request.draft_len = length
-    request.stored_len = history.length
+    request.stored_len = history_len
     first = confidence_place(step.batch, step.k, reply.row)
     for place in range(length if reply.kind == SCORED_DRAFT else 0):
-        packed[first + place] = reply.confidences[place]
+        packed[first + place] = received_confidence(port, reply, place)
 
 
 @kernel

@@ -12,7 +12,7 @@ from ngramd.shm.native.cpython import PyBuffer
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
-from ngramd.shm.wire.records import Reply
+from ngramd.shm.wire.records import Received
 
 CALLS_MAX: Final = 128
 NO_ROW: Final = -1
@@ -55,6 +55,7 @@ class Caller(Struct):
     is_closed: bool
     has_step: bool  # One was queued, and its drafts have not been handed over.
     has_confidences: bool  # It has opened a request whose drafter gives them.
+    verdict: int  # Of the last `calls.propose`.
     refused_row: int
     slots_used: int  # No slot from here on was ever taken.
     free_count: int
@@ -170,7 +171,7 @@ class Owner(Struct):
     sending_ns: int  # From the call until the rows were handed to their lanes.
     began_ns: int  # As if the wait had come straight after that. 0 until it comes.
     progress_ns: int
-    reply: Reply
+    reply: Received
 
     lanes: Annotated[list[Lane], WORKERS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]

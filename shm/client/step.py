@@ -41,7 +41,7 @@ from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, monotonic_ns
-from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at, words
+from ngramd.shm.native.memory import address_of, clear, copy_bytes, copy_words, struct_at, words
 from ngramd.shm.native.token_buffer import release, reserve
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
 from ngramd.shm.wire.lane import Port, peer_delays
@@ -239,12 +239,12 @@ def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool
         request.is_refused = True
         return False
     tokens, new_tokens = words(history.span), words(step.new_tokens.span)
-    is_accepted = True
-    for index in range(row.token_count):
-        token = new_tokens[row.first_token + index]
-        is_accepted &= index < request.draft_len and tokens[history.length + index] == token
-        owner.accepted_tokens += is_accepted
-        tokens[history.length + index] = token
+    first, length, accepted = row.first_token, history.length, 0
+    comparable = min(row.token_count, request.draft_len)
+    while accepted < comparable and tokens[length + accepted] == new_tokens[first + accepted]:
+        accepted += 1
+    copy_words(new_tokens, first, tokens, length, row.token_count)
+    owner.accepted_tokens += accepted
     history.length += row.token_count
     request.draft_len = 0
     return True
@@ -339,7 +339,7 @@ def _end_step(owner: Owner, now_ns: int) -> None:
         _find_stuck_lanes(owner, now_ns)
     _count_step(owner, step, now_ns - owner.began_ns)
     owner.is_stepping = False
-    # Release, paired with the acquire in `calls.run`: the caller sees the drafts.
+    # Release, paired with the acquire in `calls._await_step`: the caller sees the drafts.
     store_release(step, "is_over", 1)
 
 

@@ -127,8 +127,8 @@ def copy_bytes(_typer: Any, _target: Any, _source: Any, _size_bytes: Any) -> Any
 @kernel
 def copy_words(source: Words, start: int, target: Words, offset: int, count: int) -> None:
     if count < _MEMMOVE_WORDS_MIN:
-        for index in range(count):
-            target[offset + index] = source[start + index]
+        for index in range(count):  # Unsigned places spare the test for a negative one.
+            target[np.uint64(offset + index)] = source[np.uint64(start + index)]
         return
     # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
     target[offset + count - 1] = source[start + count - 1]

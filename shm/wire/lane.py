@@ -136,15 +136,19 @@ def wake_peer(port: Port) -> None:
 
 @kernel
 def put(port: Port, word: int) -> None:
-    words(port.outgoing)[port.written & (port.outgoing.size - 1)] = word
+    words(port.outgoing)[np.uint64(port.written & (port.outgoing.size - 1))] = word
     port.written += 1
 
 
 @kernel
+def peek(port: Port, position: int) -> int:
+    return int(np.int64(words(port.incoming)[np.uint64(position & (port.incoming.size - 1))]))
+
+
+@kernel
 def take(port: Port) -> int:
-    word = words(port.incoming)[port.read & (port.incoming.size - 1)]
     port.read += 1
-    return int(np.int64(word))
+    return peek(port, port.read - 1)
 
 
 @kernel

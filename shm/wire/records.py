@@ -15,7 +15,7 @@ from ngramd.shm.native.memory import Int32Array, words
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.options import DRAFTERS, DraftOptions, options_of
-from ngramd.shm.wire.lane import Port, put, put_all, take, take_all
+from ngramd.shm.wire.lane import Port, peek, put, put_all, take
 
 MALFORMED: Final = 0
 # To the worker. The second word is a slot.
@@ -65,7 +65,7 @@ class Opening(Struct):
 
 @struct
 class Reply(Struct):
-    """The answer to an ASK, on its way out or in."""
+    """The answer to an ASK, to be written."""
 
     kind: int
     step: int
@@ -73,6 +73,17 @@ class Reply(Struct):
     length: int
     tokens: Annotated[list[Int32], DRAFT_LEN_MAX]
     confidences: Annotated[list[Int32], DRAFT_LEN_MAX]  # Out of CONFIDENCE_SCALE.
+
+
+@struct
+class Received(Struct):
+    """A reply, as read. Its draft stays in the ring, which is good until the next `publish`."""
+
+    kind: int
+    step: int
+    row: int
+    length: int
+    start: int  # The ring's position of its tokens.
 
 
 def encode_terms(options: DraftOptions) -> list[int]:
@@ -216,18 +227,24 @@ def put_reply(port: Port, reply: Reply) -> None:
 
 
 @kernel
-def take_reply(port: Port, reply: Reply) -> bool:
+def take_reply(port: Port, reply: Received) -> bool:
     reply.kind, size = take_header(port)
     reply.step, reply.row = take(port), take(port)
-    length, is_scored = size - REPLY_WORDS, reply.kind == SCORED_DRAFT
-    if is_scored:
-        length = 2 * length // 3
-    if not DRAFT <= reply.kind <= RESEND or not 0 <= length <= DRAFT_LEN_MAX:
+    reply.start = port.read
+    port.read += size - REPLY_WORDS
+    is_scored = reply.kind == SCORED_DRAFT
+    reply.length = 2 * (size - REPLY_WORDS) // 3 if is_scored else size - REPLY_WORDS
+    if not DRAFT <= reply.kind <= RESEND or not 0 <= reply.length <= DRAFT_LEN_MAX:
         return False
-    reply.length = length
-    take_all(port, reply.tokens, 0, length)
-    for place in range(0, length if is_scored else 0, 2):
-        pair = take(port)
-        reply.confidences[place] = pair & CONFIDENCE_SCALE
-        reply.confidences[place + 1] = pair >> CONFIDENCE_BITS & CONFIDENCE_SCALE
-    return not is_scored or size == reply_words_max(length)
+    return not is_scored or size == reply_words_max(reply.length)
+
+
+@kernel
+def received_token(port: Port, reply: Received, place: int) -> int:
+    return peek(port, reply.start + place)
+
+
+@kernel
+def received_confidence(port: Port, reply: Received, place: int) -> int:
+    pair = peek(port, reply.start + reply.length + (place >> 1))
+    return pair >> CONFIDENCE_BITS * (place & 1) & CONFIDENCE_SCALE

@@ -61,7 +61,7 @@ def _open(request: Request, options_address: int) -> bool:
     index.len_min = options.prompt_lookup_min
     index.len_max = options.prompt_lookup_max
     index.latest = options.tie == _LATEST
-    return index.len_min <= index.len_max
+    return bool(index.len_min <= index.len_max)
 
 
 @kernel
