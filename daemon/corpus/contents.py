@@ -25,20 +25,20 @@ class Contents(NamedTuple):
     """Responses, oldest first."""
 
     namespaces: list[str]
-    owners: NDArray[np.uint32]  # Each response's index in `namespaces`.
+    namespace_numbers: NDArray[np.uint32]  # For each response, an index into `namespaces`.
     lengths: NDArray[np.uint32]
     tokens: NDArray[np.int32]  # End to end.
 
     @classmethod
     def of(cls, responses: Iterable[tuple[str, ArrayLike]]) -> "Contents":
         namespaces: dict[str, int] = {}
-        owners, texts = [], []
+        namespace_numbers, texts = [], []
         for namespace, tokens in responses:
-            owners.append(namespaces.setdefault(namespace, len(namespaces)))
+            namespace_numbers.append(namespaces.setdefault(namespace, len(namespaces)))
             texts.append(np.asarray(tokens, np.int32))
         return cls(
             list(namespaces),
-            np.array(owners, np.uint32),
+            np.array(namespace_numbers, np.uint32),
             np.array([len(text) for text in texts], np.uint32),
             np.concatenate([np.empty(0, np.int32), *texts]),
         )
@@ -56,14 +56,16 @@ class Contents(NamedTuple):
 
     def responses(self) -> Iterator[tuple[str, list[int]]]:
         start = 0
-        for owner, length in zip(self.owners.tolist(), self.lengths.tolist(), strict=True):
-            yield self.namespaces[owner], self.tokens[start : start + length].tolist()
+        for number, length in zip(
+            self.namespace_numbers.tolist(), self.lengths.tolist(), strict=True
+        ):
+            yield self.namespaces[number], self.tokens[start : start + length].tolist()
             start += length
 
     def sizes(self) -> list[tuple[str, int, int]]:
         """Each namespace with its responses and its tokens."""
-        responses = np.bincount(self.owners).tolist()
-        tokens = np.bincount(self.owners, self.lengths).astype(np.int64).tolist()
+        responses = np.bincount(self.namespace_numbers).tolist()
+        tokens = np.bincount(self.namespace_numbers, self.lengths).astype(np.int64).tolist()
         return sorted(zip(self.namespaces, responses, tokens, strict=True))
 
 

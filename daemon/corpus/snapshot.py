@@ -92,12 +92,12 @@ def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         os.close(folder)
 
 
-def _check_parts(names: bytes, owners: bytes, lengths: bytes, tokens: bytes) -> Contents:
+def _check_parts(names: bytes, namespace_numbers: bytes, lengths: bytes, tokens: bytes) -> Contents:
     """A right checksum does not show that the writer was sound."""
     try:
         contents = Contents(
             json.loads(names),
-            np.frombuffer(owners, np.uint32),
+            np.frombuffer(namespace_numbers, np.uint32),
             np.frombuffer(lengths, np.uint32),
             np.frombuffer(tokens, np.int32),
         )
@@ -107,7 +107,7 @@ def _check_parts(names: bytes, owners: bytes, lengths: bytes, tokens: bytes) -> 
             check_namespace(namespace)
     except (TypeError, ValueError, RecursionError) as error:
         raise SnapshotError(f"its namespaces are malformed: {error}") from None
-    if (contents.owners >= len(contents.namespaces)).any():
+    if (contents.namespace_numbers >= len(contents.namespaces)).any():
         raise SnapshotError("a response has a namespace that is not listed")
     if contents.lengths.sum(dtype=np.uint64) != len(contents.tokens):
         raise SnapshotError("its responses' lengths do not add up to its tokens")

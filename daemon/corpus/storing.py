@@ -34,7 +34,7 @@ class _Load(Struct):
     writer: Writer
     response: Response
     namespaces: int  # An address.
-    owners: Span
+    namespace_numbers: Span
     lengths: Span
     tokens: Span
 
@@ -89,7 +89,7 @@ def _store_all(address: int) -> None:
     load = struct_at(_Load, address)
     response, start = load.response, 0
     for number in range(load.lengths.size):
-        place = load.namespaces + words(load.owners)[number] * _NAMESPACE_BYTES
+        place = load.namespaces + words(load.namespace_numbers)[number] * _NAMESPACE_BYTES
         stop = start + words(load.lengths)[number]
         response.first_block = 0  # It has not begun.
         namespace = struct_at(Namespace, place)

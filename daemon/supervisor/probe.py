@@ -21,14 +21,16 @@ class Probe:
         self._client = Client(segment, _DEADLINE_MS)
         batch = LOAD_BEFORE_SPILL * (segment.workers - 1) + 1  # It reaches the last worker.
         self._requests = [self._client.open(_PROMPT, _OPTIONS) for _ in range(batch)]
+        self._unanswered = self._requests
 
     def try_round_trip(self) -> bool:
-        """Return False if a worker did not answer in time."""
-        batch = len(self._requests)
-        drafts = self._client.propose(self._requests, [[]] * batch, k=len(_DRAFT)).tolist()
+        """Return whether every worker has answered by now, in this step or an earlier one."""
+        requests = self._unanswered
+        drafts = self._client.propose(requests, [[]] * len(requests), k=len(_DRAFT)).tolist()
         if wrong := [draft for draft in drafts if draft not in ([], _DRAFT)]:
             raise DaemonError(f"a worker drafted {wrong[0]} where {_DRAFT} is right")
-        return all(drafts)
+        self._unanswered = [one for one, draft in zip(requests, drafts, strict=True) if not draft]
+        return not self._unanswered
 
     def close(self) -> None:
         for request in self._requests:

@@ -6,14 +6,16 @@ import time
 from typing import Final
 
 from ngramd.shm.admin.status import DaemonStatus, take_status
-from ngramd.shm.errors import DaemonError
+from ngramd.shm.errors import DaemonError, MismatchError
 from ngramd.shm.native.linux import FUTEX_WAKE, SYS_FUTEX
-from ngramd.shm.segment.file import remove_if_dead
+from ngramd.shm.segment.file import map_file, open_file, remove_if_dead
+from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.segment.mailbox import read_last_words
 from ngramd.shm.segment.mapping import POLL_S, Segment, Watch
-from ngramd.shm.wire.layout import WAKEUPS_OFFSET
+from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, WAKEUPS_OFFSET, Header
 
 PING_TIMEOUT_S: Final = 1.0
+_STOP_SILENCE_S_MAX: Final = 60.0
 _SUPERVISOR_SILENCE_S_MAX: Final = 2.0
 _HEADER_TIMEOUT_S: Final = 2.0
 
@@ -49,16 +51,22 @@ def stop_daemon(name: str) -> None:
     """Return once the daemon has ended. What a killed one left is removed, too."""
     try:
         with contextlib.closing(_attach(name)) as segment:
-            segment.control.header.stop_requested = 1
-            watch = Watch()
-            while segment.is_supervised():
-                if watch.is_stuck(segment.control.header.progress):
-                    raise watch.complain(name, "stopping")
-                time.sleep(POLL_S)
+            _stop(name, segment.locks, segment.control.header)
             if fault := read_last_words(segment):
                 raise DaemonError(f"daemon {name!r} has stopped, but {fault}")
+    except MismatchError:  # As after an upgrade. All that a stop needs is alike in every version.
+        with contextlib.closing(ByteLocks(open_file(name))) as locks:
+            _stop(name, locks, Header.from_buffer(map_file(name, locks)))
     finally:
         remove_if_dead(name)
+
+
+def _stop(name: str, locks: ByteLocks, header: Header) -> None:
+    header.stop_requested = 1
+    watch = Watch(name, "stopping", _STOP_SILENCE_S_MAX)
+    while locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
+        watch.check(header.progress)
+        time.sleep(POLL_S)
 
 
 def _silent_workers(segment: Segment) -> list[int]:

@@ -66,10 +66,9 @@ def await_ready(process: Process, name: str) -> list[str]:
     with process.stdout as reports:
         poller = select.poll()  # An engine may have more descriptors than select() takes.
         poller.register(reports, select.POLLIN)
-        watch = Watch()
+        watch = Watch.of_start(name)
         while not poller.poll(_PROGRESS_POLL_MS):
-            if watch.is_stuck(_read_progress(name)):
-                raise watch.complain(name, "starting")
+            watch.check(_read_progress(name))
         report = reports.readline().decode(errors="replace").strip()
     if not report.startswith(READY):
         raise DaemonError(report or f"daemon {name!r} ended with code {process.wait()} at start")

@@ -168,8 +168,8 @@ class Owner(Struct):
     step: int  # The address of the latest Step.
     rows_awaited: int
     accepted_tokens: int
-    sending_ns: int  # From the call until the rows were handed to their lanes.
-    began_ns: int  # As if the wait had come straight after that. 0 until it comes.
+    spent_ns: int  # In the step so far, but for the time between `submit` and `collect`.
+    began_ns: int  # As if there were no such time. 0 until the wait begins.
     progress_ns: int
     reply: Received
 

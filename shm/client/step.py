@@ -128,7 +128,7 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
             owner.open_lanes += sync_lane(owner, owner.lanes[worker])
     else:  # None of the rest lets a step go on.
         if owner.is_stepping:
-            _end_step(owner, owner.progress_ns if owner.began_ns else owner.sending_ns)
+            _end_step(owner)
         if kind == ATTACH_CALL:
             _attach(owner, struct_at(Seating, argument))
         elif kind == CLOSE_CALL:
@@ -228,7 +228,7 @@ def _begin_step(owner: Owner, address: int) -> None:
             _start_lane(owner, worker)
     # Last, because the workers are busy by now.
     clear_drafts(step.packed_drafts, step.batch, step.k, step.has_confidences)
-    owner.sending_ns = monotonic_ns() - step.called_ns
+    owner.spent_ns = monotonic_ns() - step.called_ns
 
 
 @kernel
@@ -282,7 +282,7 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
     doorbell = struct_at(Seat, owner.seat).doorbell
     now_ns = monotonic_ns()
     if owner.began_ns == 0:
-        owner.began_ns, owner.progress_ns = now_ns - owner.sending_ns, now_ns
+        owner.began_ns, owner.progress_ns = now_ns - owner.spent_ns, now_ns
     deadline_ns = owner.began_ns + owner.patience.wait_ns_max
     return_ns = now_ns + (_SLEEP_NS_MAX if waiting == SLEEP else _SPIN_NS_MAX)
     is_nap_announced, ticket = False, 0
@@ -292,6 +292,7 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
             if owner.lanes[worker].rows_awaited:
                 progressed |= advance_lane(owner, worker)
         now_ns = monotonic_ns()
+        owner.spent_ns = now_ns - owner.began_ns
         is_over = owner.rows_awaited == 0 or now_ns >= deadline_ns
         if progressed:
             owner.progress_ns = now_ns
@@ -299,7 +300,7 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
             if not (progressed or is_over) and now_ns < return_ns:
                 sleep(doorbell, ticket, min(deadline_ns, return_ns) - now_ns)
                 owner.cpu = note_cpu(doorbell)
-                _find_stuck_lanes(owner, now_ns)
+                _find_stuck_lanes(owner)
             end_nap(doorbell)
             is_nap_announced = False
         elif not (progressed or is_over):
@@ -311,7 +312,7 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
             else:
                 return False
         if is_over:
-            _end_step(owner, now_ns)
+            _end_step(owner)
         if is_over or now_ns >= return_ns:
             return is_over
 
@@ -326,7 +327,7 @@ def _holds_a_workers_cpu(owner: Owner) -> bool:
 
 
 @kernel
-def _end_step(owner: Owner, now_ns: int) -> None:
+def _end_step(owner: Owner) -> None:
     step = step_of(owner)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
@@ -336,8 +337,8 @@ def _end_step(owner: Owner, now_ns: int) -> None:
         if lane.backlog_start < lane.backlog_stop:
             send_backlog(owner, worker)
     if step.rows_missed:
-        _find_stuck_lanes(owner, now_ns)
-    _count_step(owner, step, now_ns - owner.began_ns)
+        _find_stuck_lanes(owner)
+    _count_step(owner, step)
     owner.is_stepping = False
     # Release, paired with the acquire in `calls._await_step`: the caller sees the drafts.
     store_release(step, "is_over", 1)
@@ -358,8 +359,9 @@ def _give_up_on(owner: Owner, lane: Lane) -> None:
 
 
 @kernel
-def _find_stuck_lanes(owner: Owner, now_ns: int) -> None:
+def _find_stuck_lanes(owner: Owner) -> None:
     """Whatever was written over a lane, a new epoch mends it. Call while drafts are late."""
+    now_ns = monotonic_ns()
     if now_ns < owner.next_stuck_check_ns:
         return
     owner.next_stuck_check_ns = now_ns + owner.patience.stuck_ns
@@ -373,7 +375,7 @@ def _find_stuck_lanes(owner: Owner, now_ns: int) -> None:
 
 
 @kernel
-def _count_step(owner: Owner, step: Step, latency_ns: int) -> None:
+def _count_step(owner: Owner, step: Step) -> None:
     """Into the segment, for `ngramd status` and the metrics."""
     seat, packed = struct_at(Seat, owner.seat), words(step.packed_drafts.span)
     hits = drafted_tokens = 0
@@ -389,5 +391,5 @@ def _count_step(owner: Owner, step: Step, latency_ns: int) -> None:
         traffic.misses += step.batch - hits - step.rows_missed
         traffic.timeouts += step.rows_missed
         traffic.drafted_tokens += drafted_tokens
-    seat.latency_sum_ns += latency_ns
-    seat.latency_buckets[latency_bucket(latency_ns)] += 1
+    seat.latency_sum_ns += owner.spent_ns
+    seat.latency_buckets[latency_bucket(owner.spent_ns)] += 1

@@ -1,1 +1,1 @@
-"""What numba lacks for systems code: atomics, raw memory, libc and CPython's C API."""
+"""What numba lacks for systems code: structs, atomics, vectors, libc and CPython's C API."""

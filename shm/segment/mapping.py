@@ -23,28 +23,32 @@ from ngramd.shm.wire.layout import (
 )
 
 DEFAULT_NAME: Final = "default"
-SILENCE_S_MAX: Final = 60.0  # A start or a stop may take any time, but not pause for this long.
+START_SILENCE_S_MAX: Final = 180.0  # A start may take any time, but not pause for this long.
 POLL_S: Final = 0.01
 
 
 class Watch:
     """Tells a daemon that is slow, as when it compiles on a busy host, from one that is stuck."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, doing: str, silence_s_max: float) -> None:
+        self._complaint = (
+            f"daemon {name!r} has made no progress in {doing} for {silence_s_max:g} s. "
+            "If it is frozen, kill it."
+        )
+        self._silence_s_max = silence_s_max
         self._progress = 0
         self._since_s = time.monotonic()
 
-    def is_stuck(self, progress: int) -> bool:
-        """`progress` is the header's, or 0 while there is none."""
+    @classmethod
+    def of_start(cls, name: str) -> "Watch":
+        return cls(name, "starting", START_SILENCE_S_MAX)
+
+    def check(self, progress: int) -> None:
+        """Raise `DaemonError` if it is stuck. `progress` is the header's, or else 0."""
         if progress != self._progress:
             self._progress, self._since_s = progress, time.monotonic()
-        return time.monotonic() - self._since_s > SILENCE_S_MAX
-
-    def complain(self, name: str, doing: str) -> DaemonError:
-        return DaemonError(
-            f"daemon {name!r} has made no progress in {doing} for {SILENCE_S_MAX:g} s. "
-            "If it is frozen, kill it."
-        )
+        if time.monotonic() - self._since_s > self._silence_s_max:
+            raise DaemonError(self._complaint)
 
 
 class Segment:
@@ -84,7 +88,7 @@ class Segment:
     def attach(cls, name: str, *, ready: bool = True, timeout_s: float = math.inf) -> "Segment":
         """Map a live daemon's segment, once the daemon is ready if `ready`."""
         locks = ByteLocks(segment_file.open_file(name))
-        watch, header, deadline = Watch(), Header(), time.monotonic() + timeout_s
+        watch, header, deadline = Watch.of_start(name), Header(), time.monotonic() + timeout_s
         try:
             while locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
                 if locks.stat().st_size >= ctypes.sizeof(Header):
@@ -97,8 +101,7 @@ class Segment:
                             return cls(name, locks, memory, header.workers)
                 if time.monotonic() >= deadline:
                     raise DaemonError(f"daemon {name!r} is not ready after {timeout_s:g} s")
-                if watch.is_stuck(header.progress):
-                    raise watch.complain(name, "starting")
+                watch.check(header.progress)
                 time.sleep(POLL_S)
             raise segment_file.not_running(name)
         except BaseException:

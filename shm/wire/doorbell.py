@@ -13,7 +13,7 @@ from ngramd.shm.wire.layout import WAKEUPS_OFFSET, Doorbell
 
 @kernel
 def announce_nap(doorbell: Doorbell) -> int:
-    """Return the ticket for `sleep`. Only the doorbell's owner may call."""
+    """Return the ticket for `sleep`. Only the doorbell's sleeper may call."""
     ticket: int = load_acquire(doorbell, "wakeups")
     store_release(doorbell, "nap", (doorbell.nap + 2) | 1)
     full_fence()  # Paired with the fence in `wake`.
@@ -33,9 +33,9 @@ def end_nap(doorbell: Doorbell) -> None:
 
 @kernel
 def wake(doorbell: Doorbell, nap_woken: int) -> int:
-    """Wake the owner if it sleeps, and return the `nap_woken` for the next call.
+    """Wake the sleeper if it sleeps, and return the `nap_woken` for the next call.
 
-    An owner takes a while to come round, and one system call for each nap is enough.
+    A sleeper takes a while to come round, and one system call for each nap is enough.
     """
     full_fence()  # Paired with the fence in `announce_nap`.
     nap: int = load_acquire(doorbell, "nap")
@@ -47,7 +47,7 @@ def wake(doorbell: Doorbell, nap_woken: int) -> int:
 
 @kernel
 def note_cpu(doorbell: Doorbell) -> int:
-    """Tell the peers where the owner runs, so that they don't spin on its core."""
+    """Tell the peers where the sleeper runs, so that they don't spin on its core."""
     cpu: int = sched_getcpu()
     if doorbell.cpu != cpu:  # An idle store would take the line from those who read it.
         store_release(doorbell, "cpu", cpu)

@@ -26,7 +26,7 @@ LETTER_BYTES: Final = 32_768
 
 @struct
 class Header(Struct):
-    """The supervisor writes."""
+    """The supervisor writes. No version moves `magic`, `wire_version` or `stop_requested`."""
 
     magic: int
     wire_version: int
@@ -66,7 +66,7 @@ class WorkerCounters(Struct):
     heartbeat: int
     requests: int  # Open now.
     memory_bytes: int  # Histories and indexes, now.
-    unindexed_requests: int  # Waiting for the indexer now.
+    unindexed_requests: int  # Waiting for their drafters' work now.
     drafts: int  # Ever made, empty ones too.
     memory_refusals: int
     malformed_records: int

@@ -1,4 +1,4 @@
-/* The sleep and wake handshake of shm/doorbell.py: one worker, and two clients that may die.
+/* The sleep and wake handshake of shm/wire/doorbell.py: one worker, and two clients that may die.
  *
  * Stores go through store buffers, so a load can pass an earlier store unless a fence stands
  * between. The worker's sleep has no timeout here, so a lost wake-up is a deadlock. */
@@ -6,7 +6,7 @@
 #define CLIENTS 2
 #define STEPS 2
 
-byte nap, rings, tail[CLIENTS];       /* As other processes see them. */
+byte nap, wakeups, tail[CLIENTS];     /* As other processes see them. */
 byte own_nap, own_tail[CLIENTS];      /* As their writers do. */
 byte head[CLIENTS];
 bool in_futex;
@@ -27,7 +27,7 @@ active proctype worker() {
     do
     :: head[0] = tail[0];
        head[1] = tail[1];
-       ticket = rings;                               /* announce_nap */
+       ticket = wakeups;                             /* announce_nap */
        own_nap = (own_nap + 2) | 1;
 #ifndef NO_SLEEPER_FENCE
        nap == own_nap;
@@ -37,7 +37,7 @@ active proctype worker() {
 #ifdef NO_TICKET
        in_futex = !news;
 #else
-       in_futex = !news && rings == ticket;          /* The kernel compares atomically. */
+       in_futex = !news && wakeups == ticket;        /* The kernel compares atomically. */
 #endif
 end:   if
        :: !in_futex
@@ -51,7 +51,7 @@ end:   if
 
 active [CLIENTS] proctype client() {
     byte me = _pid - 2;
-    byte seen, nap_rung;
+    byte seen, nap_woken;
     do
     :: own_tail[me] == STEPS -> break
     :: else ->
@@ -62,10 +62,10 @@ active [CLIENTS] proctype client() {
 #endif
        seen = nap;
        if
-       :: (seen & 1) && seen != nap_rung -> rings++; MAY_DIE; in_futex = false
+       :: (seen & 1) && seen != nap_woken -> wakeups++; MAY_DIE; in_futex = false
        :: else
        fi;
-       nap_rung = seen;
+       nap_woken = seen;
        head[me] == own_tail[me]                      /* Blocks for ever if the wake-up was lost. */
     od;
 dead:

@@ -1,4 +1,5 @@
-/* Opening, closing and reclaiming one lane: shm/client/epochs.py, daemon/serving.py, shm/seats.py.
+/* Opening, closing and reclaiming one lane: shm/client/exchange.py, daemon/worker/serving.py and
+ * shm/segment/seats.py.
  *
  * Two clients take the seat in turn, and may die at any point, as may the worker. Checked: a
  * worker only ever extends a whole history of the client that is asking; a client only takes

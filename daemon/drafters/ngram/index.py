@@ -9,7 +9,8 @@ repeat. A look-up takes at most `len_max - len_min + 1` hops, whatever the text.
 For the latest occurrence, each new end takes over the entries on its path, and the ends that it
 displaces are filed under the n-grams at which they branch off.
 
-An n-gram's last `len_min` tokens, its root, have a rolling hash. The rest are hashed backwards.
+An n-gram is named by its end: the position just past its last token. Its last `len_min` tokens, its
+root, have a rolling hash, and the rest are hashed backwards.
 """
 
 from typing import Final

@@ -1,4 +1,8 @@
-"""Make a draft: choose the likeliest next token, again and again."""
+"""Make a draft: choose the likeliest next token, again and again.
+
+For each token it gathers candidates, which have followed contexts like the present one, and a small
+fitted network gives each a probability.
+"""
 
 import ctypes
 import math

@@ -41,7 +41,7 @@ def start_slowly(name, daemon, monkeypatch):
         wait_until(lambda: segments(name) and psutil.Process(process.pid).num_threads() > 1)
         return process
 
-    monkeypatch.setattr(mapping, "SILENCE_S_MAX", SILENCE_S)
+    monkeypatch.setattr(mapping, "START_SILENCE_S_MAX", SILENCE_S)
     with contextlib.ExitStack() as resources:
         yield start
 

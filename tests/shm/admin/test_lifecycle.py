@@ -104,11 +104,13 @@ main(["start", "--name", {name!r}])
     assert segments(name) == set()
 
 
-def test_another_wire_version_is_refused(name, start_daemon):
-    start_daemon(1)
+def test_a_daemon_of_another_wire_version_is_refused_but_can_be_stopped(name, start_daemon):
+    supervisor = start_daemon(1)
     Segment.attach(name).control.header.wire_version += 1
     with pytest.raises(DaemonError, match="wire version"):
         Client.connect(name)
+    ngramd("stop", "--name", name)
+    assert supervisor.wait() == 0
 
 
 def test_a_client_says_why_it_cannot_move_to_a_daemon_of_another_release(

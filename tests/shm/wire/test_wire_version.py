@@ -63,3 +63,9 @@ def test_the_wire_changes_only_with_its_version(name):
         write_each_record(name),
     ]
     assert hashlib.sha256(repr(wire).encode()).hexdigest()[:16] == DIGESTS[layout.WIRE_VERSION]
+
+
+def test_what_a_stop_needs_lies_where_it_did_in_version_1():
+    fields = layout.Header.magic, layout.Header.wire_version, layout.Header.stop_requested
+    assert [field.offset for field in fields] == [0, 8, 128]
+    assert (layout.Control.header.offset, layout.SUPERVISOR_LOCK_BYTE) == (0, 0)
