@@ -123,13 +123,10 @@ def main(traces: Path) -> None:
 
     with running_daemon(1) as name:
         encode_us, decode_us, lists_us, whole_us = measure(name, time_parts).T
-        rows["encode: check, append and send"] = encode_us
-        rows["the rest: both hand-overs, and the draft"] = (
-            whole_us - encode_us - decode_us - lists_us
-        )
-        rows["decode: cut and pack the drafts"] = decode_us
-        rows["making the Python lists"] = lists_us
-        rows["**a step, back to back**"] = whole_us
+        rows["`submit`: check, append and send"] = encode_us
+        rows["`collect`, once the replies are there: cut and pack"] = decode_us
+        rows["`tolist`"] = lists_us
+        rows["**`propose` and `tolist`, back to back**"] = whole_us
         rows["paced, with the worker waking ahead"] = measure(name, after_pause((PAUSE_S, PAUSE_S)))
         rows["irregular, with the worker to wake"] = measure(name, after_pause((0.001, 0.009)))
     with running_daemon(1, busy_poll=True) as name:
