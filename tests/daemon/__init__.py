@@ -1,0 +1,1 @@
+"""A whole daemon, under faults and upgrades."""

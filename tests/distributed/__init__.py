@@ -1,0 +1,1 @@
+"""Groups of real ranks, under torchrun."""

@@ -1,0 +1,1 @@
+"""The package, in new environments."""

@@ -1,0 +1,1 @@
+"""Drafts beside those of vLLM's own proposer."""

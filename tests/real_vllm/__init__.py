@@ -1,0 +1,1 @@
+"""The shims in real vLLM."""

@@ -1,0 +1,1 @@
+"""The corpus, its blocks and its snapshots."""

@@ -1,0 +1,1 @@
+"""Each drafter's drafts."""

@@ -1,0 +1,1 @@
+"""Starting, status, metrics and logs."""

@@ -1,0 +1,1 @@
+"""Logs, replay, tune and the report."""

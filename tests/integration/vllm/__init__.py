@@ -1,0 +1,1 @@
+"""Both shims, under stand-in runners."""

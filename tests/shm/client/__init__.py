@@ -1,0 +1,1 @@
+"""A client and its arguments."""

@@ -1,11 +1,8 @@
 """Calls are queued for one owner, so neither an exception nor a thread can wedge a client."""
 
 import collections
-import random
-import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,10 +20,6 @@ class Interrupt(BaseException):
     pass
 
 
-def interrupt(*_arguments):
-    raise Interrupt
-
-
 def interrupted_at(place, call):
     """Raise before the `place`-th bytecode of ngramd's. Return False if `call` has fewer."""
 
@@ -36,7 +29,9 @@ def interrupted_at(place, call):
             return None
         frame.f_trace_opcodes = True
         place -= event == "opcode"
-        return interrupt() if place < 0 else trace
+        if place < 0:
+            raise Interrupt
+        return trace
 
     sys._getframe().f_trace_opcodes = True  # Python 3.12 wants this before `settrace`.
     sys.settrace(trace)
@@ -79,26 +74,26 @@ def test_after_an_exception_at_any_bytecode_the_next_step_works(client, options,
 
 @pytest.mark.parametrize("deadline_ms", [10, None])
 def test_five_hundred_interrupts_inside_propose_cost_no_later_call(daemon, options, deadline_ms):
-    rng, outcomes = random.Random(0), collections.Counter()
-    former = signal.signal(number := signal.SIGUSR1, interrupt)
-    main = threading.get_ident()
-    with Client.connect(daemon.name, deadline_ms) as client:
-        requests = [client.open([1, 2] * 3, options) for _ in range(20)]
-        rows = [[1, 2]] * len(requests)
-        for _ in range(500):
-            timer = threading.Timer(rng.uniform(0, 0.001), signal.pthread_kill, (main, number))
-            try:
-                timer.start()
-                while True:
-                    client.propose(requests, rows, 2)
-                    time.sleep(0)
-            except Interrupt:
-                timer.join()
-            (draft, *_) = client.propose(requests, rows, 2).tolist()
-            outcomes[tuple(draft)] += 1
-    signal.signal(number, former)
-    assert outcomes.keys() <= {(1, 2), *([()] if deadline_ms else [])}
-    assert outcomes[1, 2] > 100
+    """In a process of its own, since pytest has this one's timer."""
+    program = f"""
+import random, signal
+from ngramd.shm import Client, DraftOptions
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+client, rng = Client.connect({daemon.name!r}, {deadline_ms}), random.Random(0)
+requests, rows = [client.open([1, 2] * 3, {options!r}) for _ in range(4)], [[1, 2]] * 4
+inside = 0
+while inside < 500:
+    try:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.00001, 0.0005))
+        while True:
+            client.propose(requests, rows, 2)
+    except KeyboardInterrupt as error:
+        inside += error.__traceback__.tb_next is not None
+    print(client.propose(requests, rows, 2).tolist()[0])
+"""
+    drafts = collections.Counter(run(sys.executable, "-c", program).stdout.splitlines())
+    assert drafts.keys() <= {"[1, 2]", "[]" if deadline_ms else "[1, 2]"}
+    assert drafts["[1, 2]"] > 100
 
 
 def test_a_step_that_was_never_collected_is_refused_once_and_then_dropped(client, options):

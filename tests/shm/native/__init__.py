@@ -1,0 +1,1 @@
+"""Vectors, and the compile cache."""

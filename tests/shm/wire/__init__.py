@@ -1,0 +1,1 @@
+"""Rings, records, barriers and the wire version."""
