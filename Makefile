@@ -25,8 +25,9 @@ demo: $(LINKED)
 
 install: $(LINKED) $(VENV)/extras
 
-# The demo fills the compile cache, which two test processes would otherwise both do.
+# The first two fill the caches, which the tests' many processes might otherwise each do without.
 test: install
+	$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/ngramd demo > /dev/null
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not alone'
 	$(BIN)/pytest -m alone

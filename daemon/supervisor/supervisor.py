@@ -171,9 +171,10 @@ def _compile(segment: Segment) -> Callable[[int], None]:
     def compile_the_rest() -> None:
         with showing_progress(segment):
             compile_entries()
-            compile_unpack()
             compile_loader()
 
+    with showing_progress(segment):
+        compile_unpack()  # The smallest goes first, so that numba's own start is paid only once.
     child_pid = 0
     with contextlib.suppress(OSError):
         child_pid = fork_child("compiling the client", compile_the_rest)

@@ -52,7 +52,7 @@ def test_the_numbas_that_are_tested_are_the_bounds_of_what_is_accepted():
     assert f'"{bounds}"' in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize(("python", "numba"), zip(PYTHONS, NUMBAS, strict=True))
+@pytest.mark.parametrize(("python", "numba"), list(zip(PYTHONS, NUMBAS, strict=True)))
 def test_the_demo_runs_from_the_wheel_on_conda_forges_python(wheel, tmp_path, python, numba):
     assert shutil.which("micromamba"), "install micromamba"
     create = ["micromamba", "create", "-qyp", tmp_path / "env", "--override-channels"]
