@@ -24,6 +24,7 @@ from ngramd.shm.limits import (
     PADDING,
     REQUESTS_MAX,
     TOKEN_MAX,
+    WORKERS_MAX,
 )
 from ngramd.shm.log import logger
 from ngramd.shm.options import DRAFTERS, DraftOptions
@@ -197,7 +198,7 @@ class Client:
             return packed
         is_alive = attachment.is_daemon_alive()
         if is_alive and (late := step.late_workers):
-            workers = ", ".join(f"worker {n}" for n in range(64) if late >> n & 1)
+            workers = ", ".join(f"worker {n}" for n in range(WORKERS_MAX) if late >> n & 1)
             logger.warning("%s of daemon %r missed the deadline", workers, attachment.name)
         has_moved = not is_alive and attachment.try_reattach()
         if not self._is_patient:
