@@ -44,7 +44,7 @@ test-install: install
 	$(BIN)/pytest tests/install
 
 test-vllm: install $(VLLM_VENV)/ngramd
-	$(BIN)/pytest tests/real_vllm
+	$(BIN)/pytest -n 2 --dist loadgroup --durations 30 tests/real_vllm
 
 test-gpu: install
 	$(BIN)/pytest tests/gpu

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 
@@ -23,6 +24,14 @@ ENGINE = {
     "enable_prefix_caching": False,
     "enable_prompt_embeds": True,
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A process for each generation, so that the tests that share an engine stay together."""
+    for item in items:
+        version = item.callspec.params.get("version") if hasattr(item, "callspec") else None
+        item.add_marker(pytest.mark.xdist_group("v2" if version and rig.is_v2(version) else "v1"))
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +66,7 @@ def run_engine(daemon, tmp_path_factory):
             "out": str(out),
         }
         command = [rig.PROGRAMS / "python", *launcher, "-m", "tests.real_vllm.engine"]
-        with rig.sweeping_vllms_segments():
+        with rig.sweeping_vllms_segments() if tp > 1 else contextlib.nullcontext():
             run(*command, json.dumps(job), env=rig.environment(version, tp), timeout_s=1500)
         ranks = [json.loads(path.read_text()) for path in sorted(out.parent.iterdir())]
         assert ranks[0]["version"].startswith(version)

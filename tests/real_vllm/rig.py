@@ -5,6 +5,7 @@ releases are their official wheels' Python, laid over that build's compiled part
 """
 
 import contextlib
+import fcntl
 import shutil
 import zipfile
 from pathlib import Path
@@ -54,9 +55,12 @@ def is_v2(version):
 
 def environment(version, tp=1):
     variables = _STAY_ON_THIS_HOST | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_TARGET_DEVICE": "cpu"}
-    if tp > 1:
-        variables["VLLM_CPU_OMP_THREADS_BIND"] = "0|1"
-    variables["PYTHONPATH"] = str(_overlay(version))
+    # Two engines run at a time, and vLLM would bind both to the first core.
+    variables["VLLM_CPU_OMP_THREADS_BIND"] = "0|1" if tp > 1 else "nobind"
+    variables["OMP_NUM_THREADS"] = "1"
+    variables["PYTHONDONTWRITEBYTECODE"] = ""  # Or each process compiles the overlay again.
+    with _alone_in("unpacking"):
+        variables["PYTHONPATH"] = str(_overlay(version))
     if is_v2(version):
         variables["TRITON_INTERPRET"] = "1"
     return variables
@@ -65,12 +69,20 @@ def environment(version, tp=1):
 @contextlib.contextmanager
 def sweeping_vllms_segments():
     """At TP 2, vLLM's CPU backend can leave its own segments behind."""
-    before = set(Path("/dev/shm").glob("vllm_dist_*"))
-    try:
+    with _alone_in("sweeping"):
+        before = set(Path("/dev/shm").glob("vllm_dist_*"))
+        try:
+            yield
+        finally:
+            for path in set(Path("/dev/shm").glob("vllm_dist_*")) - before:
+                path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _alone_in(task):
+    with (FOLDER / f"{task}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-    finally:
-        for path in set(Path("/dev/shm").glob("vllm_dist_*")) - before:
-            path.unlink(missing_ok=True)
 
 
 def _overlay(version):

@@ -46,7 +46,6 @@ def version(request):
 
 @pytest.fixture(scope="module")
 def runs(version, run_engine, daemon, tmp_path_factory):
-    before = segments()
     log = tmp_path_factory.mktemp("server") / "log"
     # The server shares its cores with the daemon, and must not lose drafts for that.
     flags = printed_flags(version, "--namespace=team", "--deadline-ms=5000")
@@ -60,7 +59,7 @@ def runs(version, run_engine, daemon, tmp_path_factory):
         name = re.search(r"ngramd (?:started|attached).* daemon '(.*)'", log.read_text())[1]
         workloads = KEPT_APART + SHARED + GREEDY + (("warm_up",) if rig.is_v2(version) else ())
         second = run_engine(version, "ngramd", 1, workloads, name=name, namespace="team")
-    wait_until(lambda: segments() <= before)
+    wait_until(lambda: not segments(name))
     return SimpleNamespace(
         repeated=repeated,
         novel=[novel, tenants],
