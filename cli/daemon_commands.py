@@ -20,7 +20,6 @@ from ngramd.cli.parameters import (
     parse_size,
     parsed_by,
 )
-from ngramd.daemon.supervisor.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.daemon.supervisor.systemd import notify_ready
 from ngramd.shm.admin.config import (
     DEFAULT_CORPUS_BYTES,
@@ -30,6 +29,7 @@ from ngramd.shm.admin.config import (
     DaemonConfig,
 )
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
+from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
 
 
 @click.command()

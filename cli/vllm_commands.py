@@ -24,7 +24,7 @@ from ngramd.shm.options import DRAFTERS
 @click.option("--namespace", help="Share responses with the engines that name the same one.")
 @drafter_flags(with_defaults=False)
 @click.option("--deadline-ms", type=float, help="The longest that a step waits for its drafts.")
-@click.option("--workers", type=WORKERS, help="For a private daemon.")
+@click.option("--workers", type=WORKERS, help="For a private daemon. By default to fit its engine.")
 def vllm_config(k: int, **options: Any) -> None:
     """Print the flags that make the installed vLLM draft with ngramd."""
     given = {option: value for option, value in options.items() if value is not None}

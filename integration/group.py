@@ -11,9 +11,13 @@ from ngramd.integration.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.connection import Connection
 from ngramd.integration.transfers import HOST, Download
 from ngramd.shm import DraftOptions
+from ngramd.shm.admin.host import usable_cpus
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
+from ngramd.shm.admin.sizing import size_private_daemon
 from ngramd.shm.arguments import as_int_in_range, as_new_tokens
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.log import logger
+from ngramd.shm.options import DRAFTERS
 
 _SAMPLER_DTYPES: Final = (torch.int32, torch.int64)
 
@@ -22,7 +26,8 @@ class GroupProposer:
     """`Client`'s `open`, `propose` and `finish` for a whole group.
 
     Every rank builds one and makes the same calls in the same order. Only the group's rank 0
-    attaches to a daemon: the one called `name`, or else a private one with `workers` workers.
+    attaches to a daemon: the one called `name`, or else a private one with `workers` workers,
+    where None means as many as `batch_max` wants and the ranks leave CPUs for.
     Only rank 0 reads tokens and options, so the other ranks may pass None for them.
 
     Each step is one broadcast of an int32 `[batch_max, k_max]` tensor on `device`, which is by
@@ -37,7 +42,7 @@ class GroupProposer:
         batch_max: int = 256,
         k_max: int = 16,
         name: str | None = None,
-        workers: int = PRIVATE_WORKERS,
+        workers: int | None = PRIVATE_WORKERS,
         deadline_ms: float | None = DEFAULT_DEADLINE_MS,
         device: torch.device | str | None = None,
     ) -> None:
@@ -56,6 +61,8 @@ class GroupProposer:
         self._leader: Leader | None = None
         with self._broadcast.shared_failure():
             if self._broadcast.is_leader:
+                if workers is None:
+                    workers = PRIVATE_WORKERS if name else self._fit_workers(group)
                 new_tokens_max = self._batch_max * (self._k_max + 1)
                 self._leader = Leader(
                     Connection(name, workers, deadline_ms), new_tokens_max, device
@@ -114,6 +121,14 @@ class GroupProposer:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+    def _fit_workers(self, group: dist.ProcessGroup | None) -> int:
+        """Each request chooses its drafter later, so this plans for the dearest."""
+        drafter = max(DRAFTERS, key=lambda name: DRAFTERS[name].load)
+        ranks = dist.get_world_size(group)
+        sizing = size_private_daemon(self._batch_max, drafter, usable_cpus(), ranks)
+        logger.info("the private daemon gets %d worker(s): %s", *sizing)
+        return sizing.workers
 
     def _check_step(self, requests: Sequence[int], k: int) -> int:
         """Return `k` as a plain int."""

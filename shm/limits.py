@@ -11,6 +11,7 @@ DRAFT_LEN_MAX: Final = 256  # One draft must fit the smallest ring.
 CORPUS_BYTES_MAX: Final = 8 << 30  # A larger one could not be saved within a stop's time.
 DEADLINE_MS_MAX: Final = 3_600_000
 DEFAULT_DEADLINE_MS: Final = 10.0
+LOAD_PER_WORKER: Final = 1024  # What one serves within that deadline, in units of `Traits.load`.
 
 TOKEN_MIN: Final = -(1 << 31)
 TOKEN_MAX: Final = (1 << 31) - 1

@@ -13,13 +13,13 @@ from ngramd.daemon.corpus.storing import compile_loader
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
-from ngramd.daemon.supervisor.host import default_memory_limit_bytes
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
 from ngramd.daemon.supervisor.progress import showing_progress
 from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.host import default_memory_limit_bytes
 from ngramd.shm.client.calls import compile_entries
 from ngramd.shm.client.drafts import compile_unpack
 from ngramd.shm.errors import DaemonError

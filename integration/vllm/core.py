@@ -13,6 +13,8 @@ from ngramd.integration.vllm.guard import guarded, logger
 from ngramd.integration.vllm.options import ShimOptions
 from ngramd.integration.vllm.request_options import RequestOptions
 from ngramd.shm.admin.control import is_usable
+from ngramd.shm.admin.host import usable_cpus
+from ngramd.shm.admin.sizing import Sizing, size_private_daemon
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 
@@ -39,7 +41,7 @@ class ShimCore:
             if self.is_leader:
                 model_config = vllm_config.model_config
                 self._request_options = RequestOptions(options, model_config, max_model_len)
-                self._connection = _connect(options)
+                self._connection = _connect(vllm_config, options)
                 self._tracker = RequestTracker(self._connection.client, logger)
 
     def is_open(self, key: Hashable) -> bool:
@@ -94,9 +96,26 @@ class ShimCore:
             self._connection.close()
 
 
-def _connect(options: ShimOptions) -> Connection:
+def _connect(vllm_config: Any, options: ShimOptions) -> Connection:
     name = options.name or (DEFAULT_NAME if is_usable(DEFAULT_NAME) else None)
-    connection = Connection(name, options.workers, options.deadline_ms)
-    how = "attached to the running" if name else "started a private"
-    logger.info("ngramd %s daemon %r", how, connection.daemon_name)
+    sizing = _size_daemon(vllm_config, options)
+    connection = Connection(name, sizing.workers, options.deadline_ms)
+    if name:
+        logger.info("ngramd attached to the running daemon %r", name)
+    else:
+        message = "ngramd started a private daemon %r with %d worker(s): %s"
+        logger.info(message, connection.daemon_name, *sizing)
     return connection
+
+
+def _size_daemon(vllm_config: Any, options: ShimOptions) -> Sizing:
+    if options.workers is not None:
+        return Sizing(options.workers, "the workers option says so")
+    parallel = vllm_config.parallel_config
+    ranks = getattr(parallel, "local_world_size", parallel.tensor_parallel_size)
+    # The API server is a process too. So is the scheduler, unless it shares a lone rank's.
+    engine_cpus = ranks + (1 if ranks == 1 else 2)
+    replicas = getattr(parallel, "data_parallel_size_local", 1) or 1  # Each starts a daemon.
+    batch_max = vllm_config.scheduler_config.max_num_seqs
+    cpus = max(1, usable_cpus() // replicas)
+    return size_private_daemon(batch_max, options.draft.drafter, cpus, engine_cpus)

@@ -7,7 +7,6 @@ from typing import Any, Final
 
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
-from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.arguments import as_int_in_range, check_deadline
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, drafters_with, options_of
@@ -32,7 +31,7 @@ _PLACES: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "
 @dataclass(frozen=True)
 class ShimOptions:
     name: str | None
-    workers: int
+    workers: int | None  # None: as many as fit the engine.
     deadline_ms: float | None
     namespace: str | None  # As given, so not yet scoped to the tokenizer.
     draft: DraftOptions
@@ -67,7 +66,9 @@ def _parse(given: Any, generation: Generation) -> ShimOptions:
         check_namespace_part(namespace, "namespace")
         if NESTING in namespace:
             raise ValueError(f"namespace cannot hold {NESTING!r}, which marks a request's own")
-    workers = as_int_in_range(given.get("workers", PRIVATE_WORKERS), "workers", 1, WORKERS_MAX)
+    workers = given.get("workers")
+    if workers is not None:
+        workers = as_int_in_range(workers, "workers", 1, WORKERS_MAX)
     present = {option: value for option, value in given.items() if value is not None}
     return ShimOptions(name, workers, deadline_ms, namespace, _parse_drafter(present, generation))
 

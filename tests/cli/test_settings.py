@@ -11,8 +11,8 @@ import pytest
 
 from ngramd.cli.main import main
 from ngramd.cli.parameters import parse_cpus, parse_size
-from ngramd.daemon.supervisor.host import default_memory_limit_bytes, default_workers
 from ngramd.shm import Client
+from ngramd.shm.admin.host import default_memory_limit_bytes, default_workers
 from ngramd.shm.segment.mapping import Segment
 from tests.support.processes import NGRAMD, ROOT, ngramd, segments, wait_until
 

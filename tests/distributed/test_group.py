@@ -70,6 +70,12 @@ def a_killed_daemon_gives_every_rank_empty_drafts():
         assert proposer.propose([request], [[2]], 2).tolist() == [[]]
 
 
+def with_no_number_of_workers_the_daemon_fits_the_cpus_that_the_ranks_leave():
+    cpus = mock.patch("ngramd.integration.group.usable_cpus", lambda: dist.get_world_size() + 3)
+    with cpus, GroupProposer(batch_max=4096, workers=None) as proposer:
+        assert not is_leader() or len(read_status(proposer.daemon_name).workers) == 3
+
+
 def a_missing_daemon_stops_every_rank_with_the_reason():
     with pytest.raises(DaemonError, match="no daemon named 'test-absent'"):
         GroupProposer(name="test-absent")
@@ -92,6 +98,7 @@ SCENARIOS = [
     a_call_that_raises_on_rank_0_gives_the_others_empty_drafts,
     a_refused_prompt_is_raised_after_the_broadcast_and_costs_only_its_own_drafts,
     a_killed_daemon_gives_every_rank_empty_drafts,
+    with_no_number_of_workers_the_daemon_fits_the_cpus_that_the_ranks_leave,
     a_missing_daemon_stops_every_rank_with_the_reason,
     a_subgroups_own_rank_0_attaches,
 ]

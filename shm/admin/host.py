@@ -11,7 +11,12 @@ DEFAULT_MEMORY_LIMIT_BYTES_MAX: Final = 8 << 30
 
 
 def default_workers(cpus: list[int] | None, root: Path = Path("/")) -> int:
-    counts = [DEFAULT_WORKERS_MAX, len(cpus or os.sched_getaffinity(0))]
+    return min(DEFAULT_WORKERS_MAX, usable_cpus(cpus, root))
+
+
+def usable_cpus(cpus: list[int] | None = None, root: Path = Path("/")) -> int:
+    """How many it can keep busy, of `cpus` or else of its affinity mask."""
+    counts = [len(cpus or os.sched_getaffinity(0))]
     for folder in _cgroups("cpu", root):
         numbers = _read_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(numbers) == 2:  # The quota and the period. With no quota, only the period.

@@ -1,0 +1,21 @@
+"""How many workers an engine's private daemon gets."""
+
+from typing import NamedTuple
+
+from ngramd.shm.limits import LOAD_PER_WORKER, WORKERS_MAX
+from ngramd.shm.options import DRAFTERS
+
+
+class Sizing(NamedTuple):
+    workers: int
+    reason: str  # For the log.
+
+
+def size_private_daemon(batch_max: int, drafter: str, cpus: int, engine_cpus: int) -> Sizing:
+    """Enough for a full batch, on those of the `cpus` that the engine does not keep busy."""
+    wanted = min(WORKERS_MAX, -(-batch_max * DRAFTERS[drafter].load // LOAD_PER_WORKER))
+    workers = max(1, min(wanted, cpus - engine_cpus))
+    reason = f"a batch of {batch_max} {drafter} requests wants {wanted}"
+    if workers < wanted:
+        reason += f", but the engine needs {engine_cpus} CPU(s) and has {cpus}"
+    return Sizing(workers, reason)
