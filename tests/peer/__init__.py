@@ -1,1 +1,1 @@
-"""Drafts beside those of vLLM's own proposer."""
+"""Drafts beside those of vLLM's own drafters."""
