@@ -105,9 +105,10 @@ def compare_drafters(
     with Client.connect(daemon_name, deadline_ms=None) as client:
         for number, drafter in enumerate(drafters, start=1):
             label = f"[{number}/{len(drafters)}] {drafter.label}"
-            label += f" ({drafter.options.tie})" if drafter.is_vllms else ""
+            label += f" ({drafter.options.tie})" if drafter.is_vllms_ngram else ""
+            proposer = drafter.new_model() if drafter.is_vllms_suffix else client
             with progress_bar(label, requests.requests) as bar:
                 surveys.append(
-                    run_survey(client, requests, drafter, k_max, concurrency, bar.update)
+                    run_survey(proposer, requests, drafter, k_max, concurrency, bar.update)
                 )
     return surveys

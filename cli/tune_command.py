@@ -91,7 +91,7 @@ def tune(
 ) -> None:
     """Estimate what speculation would gain on recorded traffic, and print the best flags for vLLM.
 
-    It compares vLLM's ngram settings with ngramd's suffix drafter, over k and confidence. LOG is
+    It compares vLLM's own ngram and suffix drafters with ngramd's, over k and confidence. LOG is
     as for `ngramd replay`.
     """
     from ngramd.cli.tuning_text import advice_as_json, format_advice
@@ -137,6 +137,7 @@ def _report_the_best(
     advice: list["Advice"],
     concurrency: int,
 ) -> None:
+    from ngramd.integration.replay.engine import replay
     from ngramd.integration.replay.report.page import render_report, write_report
     from ngramd.integration.replay.report.responses import choose_requests
     from ngramd.integration.replay.settings import ReplaySettings
@@ -144,8 +145,13 @@ def _report_the_best(
     best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup).point
     options = dataclasses.replace(best.drafter.options, min_confidence=best.min_confidence)
     settings = ReplaySettings(options, best.k, concurrency, choose_requests(requests.requests))
-    outcome = replay_with_progress(
-        daemon_name, requests, settings, fresh_corpus=best.drafter.has_corpus
-    )
-    write_report(report, render_report(log, outcome, advice[0].surveys, advice))
+    if best.drafter.is_vllms_suffix:
+        label = best.drafter.label
+        outcome = replay(best.drafter.new_model(), requests, settings, lambda _finished: None)
+    else:
+        label = None
+        outcome = replay_with_progress(
+            daemon_name, requests, settings, fresh_corpus=best.drafter.has_corpus
+        )
+    write_report(report, render_report(log, outcome, advice[0].surveys, advice, label))
     note(f"wrote {report}")

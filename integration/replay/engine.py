@@ -11,7 +11,7 @@ from ngramd.shm import DraftOptions
 
 
 class Proposer(Protocol):
-    """A `Client` or a `GroupProposer`."""
+    """A `Client`, a `GroupProposer`, or a model of another's drafter."""
 
     def open(self, prompt_tokens: Any, options: DraftOptions | None = None) -> int: ...
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> Any: ...

@@ -93,9 +93,18 @@ def test_each_rule_of_the_corpus_at_its_default_size():
     assert both.draft([10, 11]) == [11, 11, 11]  # Only three tokens of a prompt are kept.
     both.store([20, 21, 22, 23], [21, 22, 24, 25, 26], [21, 22, 24, 25, 26])
     assert both.draft([20, 21, 22]) == [24, 25, 26]  # Shorter matches that go on for longer.
+    both.store([30, 31, 32, 33, 34], [31, 32, 35, 36, 37], [31, 32, 35, 36, 37])
+    assert both.draft([30, 31, 32]) == [33, 34, 32]  # The longer match wins a tie of scores.
 
 
-@pytest.mark.parametrize(("k", "corpus_tokens", "alphabet"), [(3, 48, 2), (4, 150, 3), (8, 999, 5)])
+@pytest.mark.parametrize(("corpus_tokens", "draft"), [(12, [3, 4, 5]), (11, [2, 2, 2])])
+def test_the_corpus_wraps_only_when_a_response_does_not_fit(corpus_tokens, draft):
+    both = SideBySide(3, corpus_tokens)
+    both.store([1, 2, 3, 4, 5], [6, 7, 8, 9, 10])
+    assert both.draft([1, 2]) == draft
+
+
+@pytest.mark.parametrize(("k", "corpus_tokens", "alphabet"), [(3, 48, 2), (4, 150, 3), (8, 600, 5)])
 def test_votes_among_similar_responses_while_the_corpus_wraps(k, corpus_tokens, alphabet):
     rng = random.Random(corpus_tokens)
     both = SideBySide(k, corpus_tokens)

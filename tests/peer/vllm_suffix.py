@@ -115,10 +115,8 @@ def _import_triton(folder):
     os.environ["TRITON_INTERPRET"] = "1"
     sys.path.append(str(folder))
     interpreter = importlib.import_module("triton.runtime.interpreter")
-    builder, load = (
-        interpreter.InterpreterBuilder,
-        interpreter.InterpreterBuilder.create_masked_load,
-    )
+    builder = interpreter.InterpreterBuilder
+    load = builder.create_masked_load
 
     def load_with_any_mask(self, pointers, mask, *others):
         """The interpreter takes only boolean masks, and itself makes others."""

@@ -15,7 +15,7 @@ from ngramd.shm import DraftOptions
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
 from tests.real_vllm.server import serving
-from tests.support.logs import as_jsonl, message
+from tests.support.logs import as_jsonl, filled_forms, message
 from tests.support.oracle import oracle_draft
 from tests.support.processes import ngramd, run
 
@@ -98,7 +98,8 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(rep
 
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
 def test_the_last_line_of_tune_starts_vllm(version, tmp_path):
-    (tmp_path / "log").write_text(as_jsonl([{"prompt": [1], "response": list(range(200))}] * 10))
+    records = ({"prompt": [0], "response": response} for response in filled_forms(20))
+    (tmp_path / "log").write_text(as_jsonl(records))
     tune = [rig.PROGRAMS / "ngramd", "tune", tmp_path / "log"]
     flags = shlex.split(run(*tune, env=rig.environment(version)).stdout.splitlines()[-1])
     assert "namespace" in flags[-1]

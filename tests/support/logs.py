@@ -117,6 +117,14 @@ def as_batch(calls, has_status=True):
     return inputs, outputs
 
 
+def filled_forms(count):
+    """Responses that differ in every tenth token. ngramd drafts past those, and vLLM does not."""
+    return [
+        [1000 + 10 * number + place // 10 if place % 10 == 9 else place + 1 for place in range(100)]
+        for number in range(count)
+    ]
+
+
 def as_jsonl(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 

@@ -16,6 +16,7 @@ from ngramd.integration.replay.traces import Log
 from ngramd.integration.replay.tune import wording
 from ngramd.integration.replay.tune.advice import Advice
 from ngramd.integration.replay.tune.survey import Survey
+from ngramd.shm import DraftOptions
 from ngramd.shm.options import DRAFTERS, options_of
 
 # The policy is a second guard: even a fault in escaping could run and fetch nothing.
@@ -32,14 +33,17 @@ def render_report(
     outcome: Outcome,
     surveys: list[Survey],
     advice: Sequence[Advice] = (),
+    drafter_label: str | None = None,
 ) -> str:
+    """`drafter_label` is for a drafter that the outcome's options do not describe."""
     settings, figures = outcome.settings, outcome.figures()
     title = f"Speculation on {', '.join(path.name for path in log.paths)}"
     style = Markup(Path(__file__).with_name("style.css").read_text())
+    drafter = drafter_label or _describe_drafter(settings.options)
     body = tag(
         "main",
         tag("h1", title),
-        tag("p", _describe_run(log, settings, figures), class_="quiet"),
+        tag("p", _describe_run(log, drafter, settings, figures), class_="quiet"),
         _headline(figures),
         tag(
             "section",
@@ -72,13 +76,16 @@ def write_report(path: Path, page: str) -> None:
         raise ReplayError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _describe_run(log: Log, settings: ReplaySettings, figures: dict[str, Any]) -> str:
-    options = settings.options
+def _describe_drafter(options: DraftOptions) -> str:
     drafter = options.drafter
     if DRAFTERS[drafter].takes_namespace:
         drafter += " with a corpus" if options.namespace else " without a corpus"
     for name in options_of(options.drafter):
         drafter += f", {name.replace('_', ' ')} {getattr(options, name)}"
+    return drafter
+
+
+def _describe_run(log: Log, drafter: str, settings: ReplaySettings, figures: dict[str, Any]) -> str:
     skipped = f" {log.bad_records:,} bad record(s) were skipped." if log.bad_records else ""
     return (
         f"This run replayed {figures['requests']:,} requests, {settings.concurrency} at a time. "

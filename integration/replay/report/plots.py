@@ -19,12 +19,15 @@ def acceptance_by_position(figures: dict[str, Any]) -> Markup:
 
 
 def gain_against_drafted(surveys: list[Survey], figures: dict[str, Any]) -> Markup:
-    ngram = [point for survey in surveys if survey.drafter.is_vllms for point in survey.points()]
+    points = [point for survey in surveys for point in survey.points()]
+    ngram = [point for point in points if point.drafter.is_vllms_ngram]
+    their_suffix = [point for point in points if point.drafter.is_vllms_suffix]
     default = [point for point in ngram if point.drafter.lookup == VLLM_DEFAULT_LOOKUP]
     this_run = Dot(figures["drafted_per_step"], figures["tokens_per_step"], "this run")
     lines = [
         Series("vLLM ngram, default lookup", "default", _frontier(default)),
         Series("vLLM ngram, best lookup", "ngram", _frontier(ngram)),
+        *([Series("vLLM suffix", "vllm-suffix", _frontier(their_suffix))] if their_suffix else []),
         *(_series(survey, _frontier(survey.points())) for survey in _of_suffix(surveys)),
         Series("this run", "run", [this_run]),
     ]

@@ -1,10 +1,13 @@
 """The drafters that are compared, and the flags that select each in vLLM."""
 
-from typing import Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
+
+if TYPE_CHECKING:
+    from ngramd.integration.replay.tune.vllm_suffix.proposer import VllmSuffixProposer
 
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)
 NAMESPACE: Final = "default"
@@ -15,11 +18,17 @@ _TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}
 class Drafter(NamedTuple):
     label: str
     options: DraftOptions
+    is_vllms: bool = False
 
     @property
-    def is_vllms(self) -> bool:
-        """Our `ngram` drafter gives vLLM's drafts, so it stands in for vLLM's own."""
-        return self.options.drafter == "ngram"
+    def is_vllms_ngram(self) -> bool:
+        """Our `ngram` drafter gives the same drafts, so it stands in."""
+        return self.is_vllms and self.options.drafter == "ngram"
+
+    @property
+    def is_vllms_suffix(self) -> bool:
+        """No daemon gives its drafts, so a model does."""
+        return self.is_vllms and self.options.drafter == "suffix"
 
     @property
     def lookup(self) -> tuple[int, int]:
@@ -30,16 +39,20 @@ class Drafter(NamedTuple):
         return self.options.namespace is not None
 
     def runs_on(self, generation: Generation) -> bool:
+        if self.is_vllms_suffix:
+            return generation is Generation.V2
         return not self.is_vllms or self.options.tie == _TIES[generation]
 
     def engine_arguments(
         self, generation: Generation, k: int, min_confidence: float | None
     ) -> dict[str, Any]:
         if self.is_vllms:
-            lookup = dict(zip(("prompt_lookup_min", "prompt_lookup_max"), self.lookup, strict=True))
-            return {
-                "speculative_config": {"method": "ngram", "num_speculative_tokens": k, **lookup}
-            }
+            config = {"method": self.options.drafter, "num_speculative_tokens": k}
+            if self.is_vllms_ngram:
+                config["prompt_lookup_min"], config["prompt_lookup_max"] = self.lookup
+            elif not self.has_corpus:
+                config["suffix_decoding_corpus_tokens"] = 0
+            return {"speculative_config": config}
         options = {
             "drafter": self.options.drafter,
             "min_confidence": min_confidence,
@@ -48,18 +61,27 @@ class Drafter(NamedTuple):
         given = {name: value for name, value in options.items() if value is not None}
         return engine_arguments(generation, k, given)
 
+    def new_model(self) -> "VllmSuffixProposer":
+        """For vLLM's `suffix`. The import compiles for seconds, so it waits until here."""
+        from ngramd.integration.replay.tune.vllm_suffix.proposer import VllmSuffixProposer
+
+        return VllmSuffixProposer() if self.has_corpus else VllmSuffixProposer(corpus_tokens=0)
+
 
 def drafters_for(generations: list[Generation], with_corpus: bool) -> list[Drafter]:
     drafters = [
         Drafter(
             f"vLLM ngram, lookup {low} to {high}",
             DraftOptions(prompt_lookup_min=low, prompt_lookup_max=high, tie=_TIES[generation]),
+            is_vllms=True,
         )
         for generation in generations
         for low, high in _LOOKUPS
     ]
-    drafters.append(Drafter("ngramd suffix", DraftOptions(drafter="suffix", min_confidence=0)))
-    if with_corpus:
-        options = DraftOptions(drafter="suffix", min_confidence=0, namespace=NAMESPACE)
-        drafters.append(Drafter("ngramd suffix with a corpus", options))
-    return drafters
+    alone = DraftOptions(drafter="suffix", min_confidence=0)
+    sharing = DraftOptions(drafter="suffix", min_confidence=0, namespace=NAMESPACE)
+    for label, is_vllms in (("vLLM suffix", True), ("ngramd suffix", False)):
+        drafters.append(Drafter(label, alone, is_vllms))
+        if with_corpus:
+            drafters.append(Drafter(f"{label} with a corpus", sharing, is_vllms))
+    return [drafter for drafter in drafters if any(map(drafter.runs_on, generations))]

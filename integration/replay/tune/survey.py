@@ -1,7 +1,8 @@
 """Find what a drafter gives at every k and `min_confidence`, in one pass over a log.
 
 For `ngram` this is exact. `suffix` remembers where its last draft came from, and here it drafts
-after every token, so a few of its drafts differ from those of a replay.
+after every token, so a few of its drafts differ from those of a replay. vLLM's `suffix` scores
+whole drafts, so at a smaller k its corpus may choose another.
 """
 
 import itertools
@@ -10,11 +11,11 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from ngramd.integration.replay.engine import Proposer
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.spool import Spool
 from ngramd.integration.replay.tune.counting import count_steps
 from ngramd.integration.replay.tune.drafters import Drafter
-from ngramd.shm import Client
 
 FLOORS: Final = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
 _PERIODS_MAX: Final = 20
@@ -83,7 +84,7 @@ class _Running:
 
 
 def run_survey(
-    client: Client,
+    proposer: Proposer,
     requests: Spool,
     drafter: Drafter,
     k_max: int,
@@ -97,26 +98,26 @@ def run_survey(
     running: list[_Running] = []
     while True:
         for number, request in itertools.islice(waiting, batch - len(running)):
-            handle = client.open(request.prompt, drafter.options)
+            handle = proposer.open(request.prompt, drafter.options)
             running.append(_Running(number, handle, request, k_max))
         if not running:
             return survey
-        _draft_a_stretch(client, running, k_max)
+        _draft_a_stretch(proposer, running, k_max)
         for done in running:
             if not done.remaining:
-                client.finish(done.handle)
+                proposer.finish(done.handle)
                 survey.add(done)
                 on_progress(1)
         running = [unfinished for unfinished in running if unfinished.remaining]
 
 
-def _draft_a_stretch(client: Client, running: list[_Running], k_max: int) -> None:
+def _draft_a_stretch(proposer: Proposer, running: list[_Running], k_max: int) -> None:
     """Steps in which the batch stays the same, so that their drafts can be moved in bulk."""
     length = min(_STRETCH_STEPS_MAX, *(request.remaining for request in running))
     handles = [request.handle for request in running]
     tokens = np.stack([request.response[request.position :][:length] for request in running], 1)
     steps = [
-        client.propose(handles, new_tokens, k_max) for new_tokens in tokens[..., None].tolist()
+        proposer.propose(handles, new_tokens, k_max) for new_tokens in tokens[..., None].tolist()
     ]
     drafts = np.array([step.tokens for step in steps])
     confidences = np.array([step.confidences for step in steps])

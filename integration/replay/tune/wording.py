@@ -4,7 +4,12 @@ import json
 import shlex
 from typing import Final
 
-from ngramd.integration.replay.tune.advice import WORTHWHILE_SPEEDUP, Advice, Estimate
+from ngramd.integration.replay.tune.advice import (
+    WAIT_GAIN_MIN,
+    WORTHWHILE_SPEEDUP,
+    Advice,
+    Estimate,
+)
 from ngramd.integration.vllm.generations import Generation
 
 HEADINGS: Final = (
@@ -63,14 +68,30 @@ def verdict(advice: Advice) -> str:
             f"is {best.speedup:.2f}x, and less than {WORTHWHILE_SPEEDUP}x is lost to its fixed "
             "costs. Run vLLM with no speculation."
         )
-    sharing = (
-        " Its namespace lets all of the engine's users draft from each other's responses; if they "
-        "must not, tune with --no-corpus."
-    )
-    return (
-        f"On vLLM {advice.versions}, {best.point.drafter.label} gives an estimated "
-        f"{best.speedup:.2f}x.{sharing if best.point.drafter.has_corpus else ''}"
-    )
+    drafter = best.point.drafter
+    sentences = [
+        f"On vLLM {advice.versions}, {drafter.label} gives an estimated {best.speedup:.2f}x."
+    ]
+    if drafter.has_corpus:
+        sentences.append(
+            f"Its {'corpus' if drafter.is_vllms else 'namespace'} lets all of the engine's users "
+            "draft from each other's responses; if they must not, tune with --no-corpus."
+        )
+    if advice.generation is Generation.V2:
+        sentences.append(_against_the_other_side(advice))
+    return " ".join(sentences)
+
+
+def _against_the_other_side(advice: Advice) -> str:
+    is_vllms = advice.best().point.drafter.is_vllms
+    other = advice.best_of(vllms=not is_vllms)
+    gives = f"{other.point.drafter.label} gives {other.speedup:.2f}x"
+    if is_vllms:
+        return (
+            f"vLLM's own drafter is the better choice here: {gives}, and must gain "
+            f"{WAIT_GAIN_MIN - 1:.0%} to be worth its wait for the GPU in each step."
+        )
+    return f"{gives}, but does not wait for the GPU in each step, a cost that is left out here."
 
 
 def flags(estimate: Estimate) -> str:

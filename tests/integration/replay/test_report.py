@@ -81,6 +81,8 @@ def test_tunes_page_has_its_advice_and_shows_the_corpus_warming(tmp_path):
     page = Page(tmp_path / "r.html")
     assert page.texts("tag", "h2") == [*SECTIONS, "What to run", "Responses"]
     assert page.texts("tag", "code") == printed.splitlines()[-1:]
+    assert "Drafter: vLLM suffix with a corpus, k = " in page.texts("tag", "main")[0]
+    assert len(page.texts("class", "series vllm-suffix")) == 1
     cold, *warm = page.texts("class", "series corpus")[1].split("up to request ")[1:]
     assert cold == "1: 1.00"
     assert len(warm) == 4

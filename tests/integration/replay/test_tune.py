@@ -4,6 +4,8 @@ import dataclasses
 import json
 import random
 import shlex
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,11 +14,13 @@ from ngramd.integration.replay.engine import replay
 from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.spool import spooled
 from ngramd.integration.replay.traces import read_trace
+from ngramd.integration.replay.tune.advice import Advice
 from ngramd.integration.replay.tune.drafters import drafters_for
-from ngramd.integration.replay.tune.survey import run_survey
+from ngramd.integration.replay.tune.survey import Point, run_survey
+from ngramd.integration.replay.tune.wording import verdict
 from ngramd.integration.vllm.generations import Generation
 from ngramd.integration.vllm.options import parse_options
-from tests.support.logs import as_jsonl
+from tests.support.logs import as_jsonl, filled_forms
 from tests.support.processes import ROOT, ngramd
 
 DEMO_TRACE = ROOT / "cli" / "demo_trace.jsonl"
@@ -64,10 +68,11 @@ def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():
         "0.34 and later",
     )
     for advice in (older, newer):
+        margin = 1.01 if advice is older else 1.01 * 1.03  # For sharing, and for the wait.
         for row in advice["drafters"]:
             expected = row["tokens_per_step"] / (1 + 0.1 * row["verified_per_step"])
             assert row["estimated_speedup"] == pytest.approx(expected)
-            assert row["estimated_speedup"] <= advice["best"]["estimated_speedup"] * 1.01
+            assert row["estimated_speedup"] <= advice["best"]["estimated_speedup"] * margin
     assert all(row["verified_per_step"] < row["k"] for row in older["drafters"])
     assert all(row["verified_per_step"] == row["k"] for row in newer["drafters"])
     (dearer,) = tune(DEMO_TRACE, "--verify-cost", 0.4, "--vllm", "0.35.1")["advice"]
@@ -78,16 +83,46 @@ def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():
     ("version", "generation"), [("0.32", Generation.V1), ("0.35", Generation.V2)]
 )
 def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, version, generation):
-    result = ngramd("tune", write_log(tmp_path / "log", [noise(0)] * 20), "--vllm", version)
+    result = ngramd("tune", write_log(tmp_path / "log", filled_forms(20)), "--vllm", version)
     assert "estimates" in result.stdout
     assert "--no-corpus" in result.stdout
-    assert "[8/8] ngramd suffix with a corpus" in result.stderr
+    drafters = 8 if generation is Generation.V1 else 10
+    assert f"[{drafters}/{drafters}] ngramd suffix with a corpus" in result.stderr
+    assert ("vLLM suffix" in result.stdout) == (generation is Generation.V2)
     flags = shlex.split(result.stdout.splitlines()[-1])
     assert flags[0] == "--speculative-config"
     config, last = json.loads(flags[1]), json.loads(flags[-1])
     options = last["ngramd" if generation is Generation.V1 else "speculator_options"]
     assert (options["drafter"], options["namespace"]) == ("suffix", "default")
     parse_options(options, config["num_speculative_tokens"], generation)
+
+
+def test_vllms_own_suffix_is_advised_where_it_exists_and_drafts_as_well(tmp_path):
+    older, newer = tune(write_log(tmp_path / "log", [noise(0)] * 20))["advice"]
+    assert older["best"]["drafter"] == "ngramd suffix with a corpus"
+    assert not any(row["drafter"].startswith("vLLM suffix") for row in older["drafters"])
+    best = newer["best"]
+    assert best["drafter"] == "vLLM suffix with a corpus"
+    config = {"method": "suffix", "num_speculative_tokens": best["k"]}
+    assert best["engine_arguments"] == {"speculative_config": config}
+    (alone,) = (row for row in newer["drafters"] if row["drafter"] == "vLLM suffix")
+    assert alone["tokens_per_step"] == 1
+    assert alone["engine_arguments"]["speculative_config"]["suffix_decoding_corpus_tokens"] == 0
+
+
+@pytest.mark.parametrize(
+    ("our_gain", "winner", "reason"),
+    [(1.02, "vLLM", "own drafter is the better choice"), (1.04, "ngramd", "does not wait")],
+)
+def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winner, reason):
+    theirs, ours = drafters_for([Generation.V2], False)[-2:]
+    surveys = [
+        SimpleNamespace(drafter=drafter, points=partial(list, [Point(drafter, 4, 0, rate, 4)]))
+        for drafter, rate in ((theirs, 2), (ours, 2 * our_gain))
+    ]
+    said = verdict(Advice(surveys, Generation.V2, verify_cost=0))
+    assert said.startswith(f"On vLLM 0.34 and later, {winner} suffix gives")
+    assert reason in said
 
 
 def test_no_corpus_is_advised_where_it_does_not_help(tmp_path):

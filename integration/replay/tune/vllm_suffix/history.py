@@ -20,6 +20,7 @@ class History:
     def __init__(self, prompt: Int32Array) -> None:
         self.prompt_len = self._len = len(prompt)
         self._tokens = prompt
+        self._chained = 0
         self._make_room(self._len)
 
     @property
