@@ -1,5 +1,6 @@
 """Small integer and float tricks for kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Final, cast
 
@@ -13,6 +14,7 @@ MULTIPLIER: Final = 0x2545F4914F6CDD1D  # Odd, with well-mixed bits.
 LOW_32_BITS: Final = 0xFFFFFFFF
 
 float32: Final = cast(Callable[[float], float], np.float32)
+_DOUBLINGS_PER_E: Final = float32(math.log2(math.e))
 
 
 @kernel
@@ -32,6 +34,17 @@ def magnitude(count: int) -> float:
     """About log2(1 + count) / 4, read off a float's exponent and mantissa."""
     bits = np.float32(count + 1).view(np.int32) - (127 << 23)
     return float32(int(bits)) * float32(2.0**-25)
+
+
+@kernel
+def exponential(power: float) -> float:
+    """e to the power, within 0.03%, with no call. The power is clamped, so sums stay finite."""
+    doublings = max(min(power, float32(30)), float32(-30)) * _DOUBLINGS_PER_E
+    whole = int(doublings + float32(64)) - 64
+    part = doublings - float32(whole)
+    cubic = float32(0.6951786) + part * (float32(0.2261273) + part * float32(0.0782442))
+    power_of_two: Any = np.int32((whole + 127) << 23).view(np.float32)
+    return float32((float32(1) + part * cubic) * power_of_two)
 
 
 @kernel

@@ -27,6 +27,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # Without its runtime numba counts no references and allocates nothing behind our back.
 _OPTIONS: Final = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINED: Final[set[Callable[..., Any]]] = set()
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
@@ -45,6 +46,12 @@ def kernel(function: FunctionT) -> FunctionT:
         functools.partial(_emit_call, function),
     )
     return function
+
+
+def inlined_kernel(function: FunctionT) -> FunctionT:
+    """For one that is called so often that a call's cost shows, though LLVM finds it too large."""
+    _INLINED.add(function)
+    return kernel(function)
 
 
 def switch(kernels: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
@@ -131,6 +138,7 @@ def _compile_kernel(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
     flags.no_compile = flags.no_cpython_wrapper = True
     context = cpu_target.target_context
     library = _LinkOnlyLibrary(context.codegen(), function.__name__)
+    flags.forceinline = function in _INLINED
     return compiler.compile_extra(
         cpu_target.typing_context, context, function, arguments, None, flags, {}, library
     )

@@ -9,5 +9,7 @@ FUTEX_WAIT: Final = 0
 FUTEX_WAKE: Final = 1
 
 MADV_POPULATE_WRITE: Final = 23  # Since Linux 5.14.
+MADV_COLLAPSE: Final = 25  # Since Linux 6.1.
+MAP_FIXED: Final = 0x10
 
 PR_SET_PDEATHSIG: Final = 1

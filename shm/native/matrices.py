@@ -10,7 +10,9 @@ from ngramd.shm.native.vectors import emit_load, emit_splat, emit_store
 
 _FLOAT: Final = ir.FloatType()
 _FLOAT_BYTES: Final = 4
-_PARTIAL_SUMS: Final = 4  # So that an addition need not wait for the one before it.
+# Floats of partial sums: enough that an addition need not wait for the one before it, and few
+# enough to stay in AVX2's registers.
+_SUMS_LEN: Final = 64
 
 
 @primitive
@@ -23,7 +25,9 @@ def add_product(
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         sums, start, inputs, weights = arguments[:4]
-        partial = [emit_load(builder, start, row_type)] + [row_type(-0.0)] * (_PARTIAL_SUMS - 1)
+        partial = [emit_load(builder, start, row_type)] + [row_type(-0.0)] * (
+            _SUMS_LEN // width - 1
+        )
         for offset in range(0, rows.literal_value * _FLOAT_BYTES, _FLOAT_BYTES):
             value = emit_load(builder, builder.add(inputs, inputs.type(offset)), _FLOAT)
             row = emit_load(builder, builder.add(weights, weights.type(offset * width)), row_type)

@@ -1,6 +1,6 @@
 """View raw addresses as structs and arrays, in compiled code."""
 
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -15,8 +15,6 @@ from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 Int32Array: TypeAlias = NDArray[np.int32]
 Words: TypeAlias = Int32Array | list[int]  # Also an array inside a struct.
-
-_MEMMOVE_WORDS_MIN: Final = 32  # Below this a plain loop is quicker than the call.
 
 
 @struct
@@ -126,13 +124,24 @@ def copy_bytes(_typer: Any, _target: Any, _source: Any, _size_bytes: Any) -> Any
 
 @kernel
 def copy_words(source: Words, start: int, target: Words, offset: int, count: int) -> None:
-    if count < _MEMMOVE_WORDS_MIN:
-        for index in range(count):  # Unsigned places spare the test for a negative one.
-            target[np.uint64(offset + index)] = source[np.uint64(start + index)]
+    """A few words take two moves that overlap, where a loop would mispredict its end."""
+    if count <= 0:
         return
     # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
-    target[offset + count - 1] = source[start + count - 1]
-    copy_bytes(word_address(target, offset), word_address(source, start), count * WORD_BYTES)
+    target[np.uint64(offset + count - 1)] = source[np.uint64(start + count - 1)]
+    to, of, size_bytes = (
+        word_address(target, offset),
+        word_address(source, start),
+        count * WORD_BYTES,
+    )
+    if count < 4:
+        target[np.uint64(offset)] = source[np.uint64(start)]
+        target[np.uint64(offset + (count >> 1))] = source[np.uint64(start + (count >> 1))]
+    elif count <= 8:
+        copy_bytes(to, of, 16)
+        copy_bytes(to + size_bytes - 16, of + size_bytes - 16, 16)
+    else:
+        copy_bytes(to, of, size_bytes)
 
 
 def field_pointer(builder: Any, record_type: Any, record: Any, field: str) -> Any:
