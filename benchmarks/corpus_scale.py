@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 
 from benchmarks.common import Figure, report, running_daemon, traces_argument
-from benchmarks.decoding import DEFAULT, TimedClient, Workloads, decode, load_workloads
+from benchmarks.decoding import DEFAULT, TimedClient, decode
+from benchmarks.workloads import Workloads, load_workloads
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.shm import Client
 from ngramd.shm.admin.config import DEFAULT_CORPUS_BYTES

@@ -3,17 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Final
-
-import click
 
 from benchmarks.common import wait_for_indexers
 from ngramd.integration.replay.engine import Proposer, replay
 from ngramd.integration.replay.figures import Counts
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.settings import ReplaySettings
-from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.mapping import Segment
@@ -21,15 +17,6 @@ from ngramd.shm.segment.mapping import Segment
 K: Final = 8
 DEFAULT: Final = DraftOptions(drafter="suffix", namespace="benchmark")
 FULL: Final = DraftOptions(drafter="suffix", namespace="benchmark", min_confidence=0)
-
-Workloads = dict[str, list[RecordedRequest]]
-
-
-def load_workloads(traces: Path, tokenizer: str | None = None) -> Workloads:
-    paths = sorted(traces.glob("*.jsonl"))
-    if not paths:
-        raise click.UsageError(f"{traces} holds no .jsonl trace")
-    return {path.stem: list(read_trace(path, tokenizer)) for path in paths}
 
 
 def decode(

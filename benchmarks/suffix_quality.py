@@ -1,4 +1,4 @@
-"""Compare the `suffix` drafter's tokens per step with those of Arctic Inference."""
+"""Compare the `suffix` drafter's tokens per step with Arctic Inference's and vLLM's."""
 
 import contextlib
 import tempfile
@@ -22,14 +22,14 @@ from benchmarks.common import (
 from benchmarks.decoding import (
     DEFAULT,
     FULL,
-    Workloads,
     decode,
-    load_workloads,
     new_daemon_client,
     tokens_per_step,
 )
+from benchmarks.workloads import Workloads, load_workloads
 from ngramd.integration.replay.figures import Counts
 from ngramd.integration.replay.recorded import RecordedRequest
+from ngramd.integration.replay.tune.vllm_suffix.proposer import VllmSuffixProposer
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 
@@ -52,21 +52,28 @@ def print_rates(title: str, results: list[Counts]) -> list[float]:
     return rates
 
 
-def compare_with_arctic(workloads: Workloads) -> Iterator[Figure]:
+def compare_with_peers(workloads: Workloads) -> Iterator[Figure]:
     traces = workloads.values()
     print_heading("drafter", *workloads, "mean", "drafted a step")
     their_default, tuned = (
         print_rates(title, [decode(ArcticProposer(settings), trace) for trace in traces])
         for title, settings in (("Arctic, defaults", DEFAULTS), ("Arctic, tuned", TUNED))
     )
+    print_rates("vLLM's `suffix`, no corpus", [decode(VllmSuffixProposer(0), t) for t in traces])
+    vllm = print_rates("vLLM's `suffix`", [decode(VllmSuffixProposer(), t) for t in traces])
     print_rates("`suffix`, no namespace", [decode_ours(trace, NO_CORPUS) for trace in traces])
     default_counts = [decode_ours(trace, DEFAULT) for trace in traces]
     default = print_rates("`suffix`, defaults", default_counts)
     best = print_rates("`suffix`, `min_confidence` 0", [decode_ours(t, FULL) for t in traces])
     gains = [ours / theirs for ours, theirs in zip(best, tuned, strict=True)]
-    yield Figure("`min_confidence` 0 over tuned Arctic", geometric_mean(gains), lowest=1.06)
-    yield Figure("the same, on the worst trace", min(gains), lowest=1)
-    for title, others, lowest in (("Arctic's", their_default, 1), ("our best", best, 0.95)):
+    yield Figure("`min_confidence` 0 over tuned Arctic", geometric_mean(gains), lowest=1.09)
+    yield Figure("the same, on the worst trace", min(gains), lowest=1.03)
+    yield Figure("the same over vLLM's `suffix`", geometric_mean(best) / geometric_mean(vllm))
+    for title, others, lowest in (
+        ("Arctic's", their_default, 1),
+        ("vLLM's `suffix`", vllm, 1),
+        ("our best", best, 0.95),
+    ):
         ratio = geometric_mean(default) / geometric_mean(others)
         yield Figure(f"defaults over {title}", ratio, lowest=lowest)
     drafted = mean(counts.drafted_tokens / counts.steps for counts in default_counts)
@@ -76,6 +83,8 @@ def compare_with_arctic(workloads: Workloads) -> Iterator[Figure]:
         theirs = tokens_per_step(decode(ArcticProposer(TUNED), rollouts, FULL, SAMPLES_AT_ONCE))
         title = f"`rollouts` at concurrency 8, {ours:.3f} over tuned Arctic's {theirs:.3f}"
         yield Figure(title, ours / theirs, lowest=1.05)
+        theirs = tokens_per_step(decode(VllmSuffixProposer(), rollouts, FULL, SAMPLES_AT_ONCE))
+        yield Figure(f"the same over vLLM's {theirs:.3f}", ours / theirs)
 
 
 def rate_of_engines(requests: Requests, daemons: int) -> float:
@@ -118,7 +127,7 @@ def print_sharing(workloads: Workloads) -> None:
 @click.option("--sharing/--no-sharing", default=True, help="Also measure what sharing gains.")
 def main(traces: Path, tokenizer: str | None, sharing: bool) -> None:
     workloads = load_workloads(traces, tokenizer)
-    figures = list(compare_with_arctic(workloads))
+    figures = list(compare_with_peers(workloads))
     click.echo()
     if sharing:
         print_sharing(workloads)

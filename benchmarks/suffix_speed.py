@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.arctic_peer import DEFAULTS, TUNED, ArcticProposer
 from benchmarks.common import Figure, print_heading, print_row, report, traces_argument
-from benchmarks.decoding import DEFAULT, FULL, Workloads, decode, load_workloads, new_daemon_client
+from benchmarks.decoding import DEFAULT, FULL, decode, new_daemon_client
+from benchmarks.workloads import Workloads, load_workloads
 
 LARGE_BATCH: Final = 32
 SETTINGS: Final = (("defaults", DEFAULTS, DEFAULT), ("best", TUNED, FULL))

@@ -12,7 +12,16 @@ from ngramd.shm.admin.status import DaemonStatus, Traffic
 
 _ITEMS_A_REDRAW: Final = 64
 _BAR_CHARS: Final = 14  # With its label it must fit a line, or each redraw leaves one behind.
-_TRAFFIC_HEADINGS = ("steps", "hits", "misses", "timeouts", "drafted", "accepted")
+_TRAFFIC_HEADINGS = (
+    "steps",
+    "hits",
+    "misses",
+    "timeouts",
+    "drafted",
+    "accepted",
+    "hurried",
+    "shed",
+)
 
 
 def printable(message: str) -> str:

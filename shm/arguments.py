@@ -3,6 +3,7 @@
 import numbers
 import operator
 import reprlib
+from array import ArrayType
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -66,10 +67,15 @@ def as_token_array(values: Any, what: str, dimensions: int) -> NDArray[np.int32]
 
 
 def as_prompt(given: Any) -> NDArray[np.int32]:
-    tokens = given if hasattr(given, "__array__") else as_token_list(given, "prompt_tokens")
-    array = as_token_array(tokens, "prompt_tokens", dimensions=1)
-    check_history_len(len(array), "prompt_tokens")
-    return array
+    is_array = hasattr(given, "__array__") or isinstance(given, ArrayType)
+    tokens = given if is_array else as_token_list(given, "prompt_tokens")
+    prompt = as_token_array(tokens, "prompt_tokens", dimensions=1)
+    check_history_len(len(prompt), "prompt_tokens")
+    return prompt
+
+
+def can_slice(given: Any) -> bool:
+    return isinstance(given, list | tuple | ArrayType) or getattr(given, "ndim", None) == 1
 
 
 def as_new_tokens(given: Any, batch: int) -> list[list[int]] | NDArray[np.int32]:

@@ -28,11 +28,14 @@ class Traits(NamedTuple):
     gives_confidences: bool = False
     takes_namespace: bool = False
     takes_prediction: bool = False
+    takes_pieces: bool = False  # It drafts from a history whose start has not come yet.
 
 
 DRAFTERS: Final = {
     "ngram": Traits(),
-    "suffix": Traits(load=4, gives_confidences=True, takes_namespace=True, takes_prediction=True),
+    "suffix": Traits(
+        8, gives_confidences=True, takes_namespace=True, takes_prediction=True, takes_pieces=True
+    ),
 }
 
 

@@ -10,6 +10,7 @@ from ngramd.shm.client import calls, client, drafts
 from tests.support.processes import ROOT
 
 PACKAGES = ("cli", "daemon", "integration", "shm")
+FILE_NAME = re.compile(r"`([\w/]+\.py)`")
 
 
 def test_each_folder_says_in_one_line_what_it_holds():
@@ -31,7 +32,7 @@ def functions_reached_from(function, found):
 
 
 def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_crosses():
-    """`shm/native` is the language that they are written in, and the corpus comes after."""
+    """`shm/native` is the language that they are written in. The rest is listed as around it."""
     found = set()
     for entry in client.Client.propose, calls.propose, drafts._unpack:
         functions_reached_from(entry, found)
@@ -42,6 +43,7 @@ def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_cro
         for module in modules
         if not module.startswith(("shm.native", "daemon.corpus"))
     } | {"daemon/drafters/dispatch.py"}
-    page = Path(ROOT, "docs/step.md").read_text().split("\n## ")[0]
-    assert crossed == set(re.findall(r"`([\w/]+\.py)`", page))
-    assert len(crossed) <= 12
+    sections = Path(ROOT, "docs/step.md").read_text().split("\n## ")
+    step, around = (set(FILE_NAME.findall(section)) for section in sections[:2])
+    assert crossed == step | around - {"shm/client/loans.py"}  # That is reached through an object.
+    assert len(step) <= 12

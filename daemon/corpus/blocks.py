@@ -24,7 +24,7 @@ from ngramd.daemon.corpus.layout import (
 from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.arithmetic import LOW_32_BITS
 from ngramd.shm.native.atomics import increment, load_acquire, store_release
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.structs import Struct, struct
 
@@ -60,7 +60,7 @@ def cell_address(corpus: CorpusView, position: int) -> int:
     return _block_address(corpus, position >> BLOCK_SHIFT) + (position & CELL_MASK) * CELL_BYTES
 
 
-@kernel
+@inlined_kernel
 def read_token(corpus: CorpusView, namespace: Namespace, position: int) -> int:
     """Negative unless the position holds a token of this namespace."""
     block = position >> BLOCK_SHIFT

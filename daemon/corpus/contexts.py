@@ -6,26 +6,32 @@ import numpy as np
 
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MIN
 from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply
-from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array
+from ngramd.shm.native.compiler import inlined_kernel, kernel
+from ngramd.shm.native.memory import Int32Array, copy_words
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import GUARD_WORDS
 
-# The kinds of context. Changing them needs new weights. The first are levels: the last n tokens.
-LEVEL_LENS: Final = (1, 2, 4)
+# A level is a context of the last n tokens. Where a word takes many tokens, the long ones matter.
+LEVEL_LENS: Final = (1, 2, 3, 4, 6, 8, 12, 16)
 LEVELS: Final = len(LEVEL_LENS)
-GAPPED: Final = LEVELS  # The two tokens before the last.
-AFTER_NEW_TOKEN: Final = LEVELS + 1  # Any token that had not occurred before.
-RESPONSE_START: Final = LEVELS + 2  # All of a response so far, while that is short.
+
+# The kinds of context that the scorer is told of. Changing them needs new weights.
+SHORT_LEVELS: Final = 2  # Each is a kind.
+LONGEST: Final = SHORT_LEVELS  # Of the other levels, the longest that a table has, and the next.
+LONG_KINDS: Final = 2
+GAPPED: Final = LONGEST + LONG_KINDS  # The two tokens before the last.
+AFTER_NEW_TOKEN: Final = GAPPED + 1  # Any token that had not occurred before.
+RESPONSE_START: Final = GAPPED + 2  # All of a response so far, while that is short.
 CONTEXT_NAMES: Final = (
-    *(f"last_{length}" for length in LEVEL_LENS),
+    *("last_1", "last_2", "longest", "next_longest"),
     *("gapped", "after_new_token", "response_start"),
 )
 CONTEXTS: Final = len(CONTEXT_NAMES)
 
 AFTER_NEW_TOKEN_HASH: Final = MULTIPLIER >> 2
 GAPPED_LEN: Final = 3
-CONTEXT_LEN_MAX: Final = 6
+START_LEN_MAX: Final = 6
+CONTEXT_LEN_MAX: Final = max(START_LEN_MAX, *LEVEL_LENS)
 MATCH_LEN_MAX: Final = 48
 LEAD_LEN: Final = MATCH_LEN_MAX + GUARD_WORDS  # What a window holds before any push.
 PUSHES_MAX: Final = DRAFT_LEN_MAX
@@ -44,12 +50,13 @@ class Window(Struct):
     end: int
 
 
-@kernel
+@inlined_kernel
 def open_window(window: Window, tokens: Int32Array, end: int, lead_len: int) -> None:
     """Start with the `lead_len` tokens before `end`, which may reach before the text's start."""
-    for back in range(1, lead_len + 1):
-        token = tokens[np.uint64(end - back)] if back <= end else TOKEN_MIN
-        window.tokens[np.uint64(LEAD_LEN - back)] = token
+    known_len = min(lead_len, end)
+    copy_words(tokens, end - known_len, window.tokens, LEAD_LEN - known_len, known_len)
+    for back in range(known_len + 1, lead_len + 1):
+        window.tokens[np.uint64(LEAD_LEN - back)] = TOKEN_MIN
     running = window.sums[LEAD_LEN - CONTEXT_LEN_MAX] = 0
     for index in range(LEAD_LEN - CONTEXT_LEN_MAX, LEAD_LEN):
         running = add_multiply(running, window.tokens[index] + 1, MULTIPLIER)

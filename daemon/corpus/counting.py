@@ -1,8 +1,8 @@
 """Count a slice of new tokens into a table.
 
-A token is counted after its shortest context, and after each longer one for as long as the shorter
-had been seen before: a context that is new already leads to the one place where it occurred. If
-even the last two tokens are new, the looser kinds of context are counted instead.
+A token is counted after the last token, and after the last two if that one had been seen before.
+Each longer context is counted only if the shorter has had another successor: until then the shorter
+says it all. If even the last two tokens are new, the looser kinds of context are counted instead.
 
 The slice goes through one kind of context at a time, so that its cache misses overlap.
 """
@@ -15,6 +15,8 @@ from ngramd.daemon.corpus.contexts import (
     GAPPED_LEN,
     LEAD_LEN,
     LEVELS,
+    SHORT_LEVELS,
+    START_LEN_MAX,
     Window,
     gapped_hash,
     level_hash,
@@ -31,7 +33,7 @@ from ngramd.daemon.corpus.table import (
     token_tag,
 )
 from ngramd.shm.native.arithmetic import add_multiply, lowest_bit
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import Int32Array, prefetch
 from ngramd.shm.native.structs import Struct, struct
 
@@ -70,10 +72,12 @@ def count_slice(
         while rest:
             offset, rest = _pop(rest)
             _aim(table, tally, offset, level_hash(window, LEAD_LEN + offset, level))
-        unseen = chosen ^ _count(table, tally, chosen)
-        chosen ^= unseen
-        unpaired |= unseen if level <= 1 else 0
-        new = unseen if level == 0 else new
+        seen, forked = _count(table, tally, chosen)
+        unpaired |= chosen ^ seen if level < SHORT_LEVELS else 0
+        new = chosen ^ seen if level == 0 else new
+        chosen = seen if level + 1 < SHORT_LEVELS else forked
+        if chosen == 0:
+            break
     rest = new
     while rest:
         offset, rest = _pop(rest)
@@ -90,7 +94,7 @@ def count_slice(
 def count_response_start(table: Table, tally: Tally, count: int, earlier_len: int) -> None:
     """After `count_slice`, for tokens that have only `earlier_len` of their response before."""
     chosen = 0
-    for offset in range(max(0, 1 - earlier_len), min(count, CONTEXT_LEN_MAX + 1 - earlier_len)):
+    for offset in range(max(0, 1 - earlier_len), min(count, START_LEN_MAX + 1 - earlier_len)):
         context = start_hash(tally.window, LEAD_LEN + offset, earlier_len + offset)
         _aim(table, tally, offset, context)
         chosen |= 1 << offset
@@ -105,15 +109,17 @@ def _aim(table: Table, tally: Tally, offset: int, context: int) -> None:
     tally.keys[offset], tally.buckets[offset] = key, address
 
 
-@kernel
-def _count(table: Table, tally: Tally, chosen: int) -> int:
-    """Return those whose context had been seen."""
-    seen, limit, lifetime = 0, table.position_limit, table.lifetime
+@inlined_kernel
+def _count(table: Table, tally: Tally, chosen: int) -> tuple[int, int]:
+    """Return those whose context had been seen, and those where it had had another successor."""
+    seen, forked, limit, lifetime = 0, 0, table.position_limit, table.lifetime
     while chosen:
         offset, chosen = _pop(chosen)
         address, key, position = tally.buckets[offset], tally.keys[offset], tally.positions[offset]
-        seen |= int(count_successor(address, key, position, limit, lifetime)) << offset
-    return seen
+        was_seen, is_forked = count_successor(address, key, position, limit, lifetime)
+        seen |= int(was_seen) << offset
+        forked |= int(is_forked) << offset
+    return seen, forked
 
 
 @kernel

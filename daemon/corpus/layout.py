@@ -12,13 +12,13 @@ The values of a response, block after block, are: the length of its namespace's 
 name, TOKENS_FOLLOW, and its tokens.
 """
 
-import contextlib
 import ctypes
 import mmap
 from typing import Annotated, Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import KEY_WORDS
+from ngramd.shm.native.huge_pages import AlignedMapping
 from ngramd.shm.native.structs import Struct, struct
 
 CELL_BYTES: Final = 8
@@ -74,15 +74,17 @@ class CorpusMemory:
     def __init__(self, size_bytes: int) -> None:
         self.block_count = size_bytes * _RING_PERCENT // 100 // BLOCK_BYTES
         try:
-            self.memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_SHARED)
+            self.mapping = AlignedMapping(size_bytes)  # Look-ups are bound by misses in the TLB.
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
-        self.memory.madvise(mmap.MADV_DONTDUMP)
-        with contextlib.suppress(OSError):  # Look-ups are bound by misses in the TLB.
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = self.mapping.memory
         self.header = CorpusHeader.from_buffer(self.memory)
         self.header.blocks_taken = self.block_count
         self.ring_offset = _HEADER_BYTES
+
+    @property
+    def is_used(self) -> bool:
+        return self.header.blocks_taken > self.block_count
 
     def view(self) -> CorpusView:
         address = ctypes.addressof(self.header)

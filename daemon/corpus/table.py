@@ -5,7 +5,7 @@ that has gone longest without use for its count. Entries are hints, checked agai
 before use, so workers write to the corpus's table at the same time with no lock.
 """
 
-from typing import Annotated, Final
+from typing import Annotated, Final, TypeVar
 
 from ngramd.daemon.corpus.layout import BUCKET_BYTES
 from ngramd.shm.native.arithmetic import LOW_32_BITS, MULTIPLIER, add_multiply, scale_hash
@@ -37,6 +37,8 @@ _CONTEXT_TAGS: Final = (1 << (31 - _CONTEXT_SHIFT)) - 1
 
 _INT32_MAX: Final = (1 << 31) - 1
 _POSITIONS_OFFSET: Final = ENTRIES * WORD_BYTES
+
+_Keys = TypeVar("_Keys", int, Vector)
 
 
 @struct
@@ -78,6 +80,20 @@ def entries_of(table: Table, address: int, context: int) -> int:
 
 
 @kernel
+def entries_at(address: int, position: int) -> int:
+    """A mask of the bucket's entries that point there."""
+    return int(as_bits(_ages(address, position) == 0))
+
+
+@kernel
+def may_have_lost(table: Table, context: int) -> bool:
+    """Whether the context has no entry, in a bucket so full that it may have given one up."""
+    address = bucket_address(table, context)
+    has_room = as_bits(load_vector(address, ENTRIES) == 0)
+    return not (has_room or entries_of(table, address, context))
+
+
+@kernel
 def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, int]:
     """The context's live entries: their mask, total and highest count, and latest position."""
     keys, ages = load_vector(address, ENTRIES), _ages(address, table.position_limit)
@@ -89,8 +105,10 @@ def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, 
 
 
 @kernel
-def count_successor(address: int, key: int, position: int, limit: int, lifetime: int) -> bool:
-    """Count a token after a context, in their bucket. Return whether the context was there.
+def count_successor(
+    address: int, key: int, position: int, limit: int, lifetime: int
+) -> tuple[bool, bool]:
+    """Count a token after a context. Return whether that was there, and with another token.
 
     It rewrites the whole bucket, so that the next count need not wait to learn which entry.
     """
@@ -106,7 +124,7 @@ def count_successor(address: int, key: int, position: int, limit: int, lifetime:
     store_vector(address, select(is_chosen, select(is_known, keys, key) + 1, keys))
     positions = splat(limit, ENTRIES) - ages
     store_vector(address + _POSITIONS_OFFSET, select(is_chosen, position, positions))
-    return bool(as_bits(is_sibling))
+    return bool(as_bits(is_sibling)), bool(as_bits(is_sibling ^ is_known))
 
 
 @kernel
@@ -121,12 +139,12 @@ def token_tag(token: int) -> int:
 
 
 @kernel
-def entry_tag(key: int) -> int:
+def entry_tag(key: _Keys) -> _Keys:
     return key >> _TOKEN_SHIFT & _TOKEN_TAG_MASK
 
 
 @kernel
-def entry_count(key: int) -> int:
+def entry_count(key: _Keys) -> _Keys:
     return key & _COUNT_MAX
 
 

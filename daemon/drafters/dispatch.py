@@ -29,11 +29,12 @@ def _each(operation: str) -> Callable[..., Any]:
 
 open: Final = _each("open")
 draft: Final = _each("draft")
+prepare: Final = _each("prepare")
+rehearse: Final = _each("rehearse")
 note_tokens: Final = _each("note_tokens")
 has_work: Final = _each("has_work")
 lag: Final = _each("lag")
 work: Final = _each("work")
-prefetch: Final = _each("prefetch")
 size_bytes: Final = _each("size_bytes")
 free: Final = _each("free")
 

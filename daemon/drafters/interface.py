@@ -8,10 +8,10 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.options import options_of
-from ngramd.shm.wire.records import Reply
+from ngramd.shm.wire.records import RECORDS_PER_PUBLISH, Reply
 
-OWN_BYTES_MAX: Final = 160
-PREFETCH_LINKS: Final = 2
+OWN_BYTES_MAX: Final = 168
+GROUP_LEN_MAX: Final = RECORDS_PER_PUBLISH
 
 
 @struct
@@ -25,7 +25,18 @@ class Request(Struct):
     workspace: int  # The address of what its `new_workspace` made.
     prompt_len: int  # With the prediction.
     planned_len: int  # The history will soon be this long.
+    missing_len: int  # The history's tokens before this have not come yet, and must not be read.
     has_prediction: bool
+
+
+@struct
+class Turn(Struct):
+    """A request's turn to be drafted for, in a group that is drafted for together."""
+
+    k: int
+    is_hurried: bool  # The step has no time for the best draft.
+    place: int  # In the group: below GROUP_LEN_MAX.
+    links: int  # How often `prepare` has been called in this turn.
 
 
 def options_layout(drafter: str) -> Any:
@@ -55,7 +66,12 @@ def _no_work(_request: Request, _granted_bytes: int) -> int:
 
 
 @kernel
-def _no_prefetch(_request: Request, _link: int) -> None:
+def _no_link(_request: Request, _turn: Turn) -> bool:
+    return False
+
+
+@kernel
+def _no_rehearsal(_request: Request, _k: int) -> None:
     pass
 
 
@@ -66,8 +82,16 @@ class Drafter(NamedTuple):
     """What it keeps in each request's `own`."""
     open: Callable[[Request, int], bool]
     """Read the options at this address, each in its range. False if they contradict each other."""
-    draft: Callable[[Request, int, Reply], int]
+    draft: Callable[[Request, Turn, Reply], int]
     """Put up to k tokens, and any confidences, into the reply, and return how many."""
+    prepare: Callable[[Request, Turn], bool] = _no_link
+    """Go on with a draft as far as its next cache miss, start that load, and return True.
+
+    A group's requests take turns at this until each returns False, so their misses overlap. It is
+    not called for a request that is alone.
+    """
+    rehearse: Callable[[Request, int], None] = _no_rehearsal
+    """A step is about to come. Warm what a draft of this length will use, and change nothing."""
     note_tokens: Callable[[Request], None] = _nothing
     """Tokens were appended to the history."""
     has_work: Callable[[Request], bool] = _never
@@ -76,8 +100,6 @@ class Drafter(NamedTuple):
     """How many tokens `work` must get through before a draft is as good as it can be."""
     work: Callable[[Request, int], int] = _no_work
     """Do a slice of work, taking at most so many more bytes. Return 0, or the bytes it needs."""
-    prefetch: Callable[[Request, int], None] = _no_prefetch
-    """Start loading the given link of the chain of cache misses that the next draft is."""
     size_bytes: Callable[[Request], int] = _zero
     """What it has allocated for the request."""
     free: Callable[[Request], None] = _nothing

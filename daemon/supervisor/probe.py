@@ -3,7 +3,7 @@
 from typing import Final
 
 from ngramd.shm.client.client import Client
-from ngramd.shm.client.step import LOAD_BEFORE_SPILL
+from ngramd.shm.client.pacing import LOAD_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Final
 
+from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.storing import compile_loader
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child
@@ -31,6 +32,7 @@ from ngramd.shm.segment.seats import vacate_abandoned_seats
 
 TICK_S: Final = 0.1
 BOOT_TIMEOUT_S: Final = 30.0
+_GATHERING_S: Final = 0.005  # Of each tick.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -113,6 +115,7 @@ class Supervisor:
             logger.info("client %d died; its requests are freed", pid)
         if self._jobs:
             self._jobs.tend()
+            _gather_pages(self._jobs.corpus)
 
     def _should_stop(self) -> bool:
         is_orphaned = self._config.owner_pid not in (None, os.getppid())
@@ -186,6 +189,13 @@ def _compile(segment: Segment) -> Callable[[int], None]:
             os.waitpid(child_pid, 0)
     compile_the_rest()  # From the cache, if there is one.
     return loop
+
+
+def _gather_pages(corpus: CorpusMemory) -> None:
+    """Here and not in a worker, as Linux may have to compact memory first."""
+    stop_s = time.monotonic() + _GATHERING_S
+    while corpus.is_used and time.monotonic() < stop_s and corpus.mapping.gather_page():
+        pass
 
 
 def _pin(cpus: list[int] | None) -> None:

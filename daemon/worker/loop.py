@@ -1,4 +1,4 @@
-"""A worker's loop, which never returns to Python: steps first, then drafters' work, then waiting.
+"""A worker's loop, which never returns to Python: steps first, then chores, then waiting.
 
 Waking a worker takes far longer than a small step does. So it spins while a step is likely, on a
 core that no peer needs, and sleeps otherwise.
@@ -7,24 +7,37 @@ core that no peer needs, and sleeps otherwise.
 from collections.abc import Callable
 from typing import Final
 
-from ngramd.daemon.worker.requests import counters_of, map_corpus_slice, work_slice
-from ngramd.daemon.worker.serving import close_quiet_lanes, disown_lane, has_news, serve_lane
-from ngramd.daemon.worker.state import CPU_SET_WORDS, Rhythm, WorkerState
+from ngramd.daemon.worker.chores import do_chore
+from ngramd.daemon.worker.cores import is_crowded, meets_worker, move_aside, roam
+from ngramd.daemon.worker.requests import counters_of, map_corpus_slice
+from ngramd.daemon.worker.serving import (
+    any_news,
+    close_quiet_lanes,
+    disown_lane,
+    has_news,
+    rehearse,
+    serve_lane,
+)
+from ngramd.daemon.worker.state import Rhythm, WorkerState
 from ngramd.shm.limits import CLIENTS_MAX
-from ngramd.shm.native.atomics import load_acquire, spin_hint, store_release
+from ngramd.shm.native.atomics import spin_hint, store_release
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.libc import monotonic_ns, sched_getaffinity, sched_setaffinity
-from ngramd.shm.native.memory import address_of, struct_at
+from ngramd.shm.native.libc import monotonic_ns
+from ngramd.shm.native.memory import struct_at
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
 from ngramd.shm.wire.lane import peer_cpu
-from ngramd.shm.wire.layout import NO_CPU, Control, Doorbell
+from ngramd.shm.wire.layout import Control, Doorbell
 
 SPIN_NS: Final = 100_000  # After any work.
 NAP_NS_MAX: Final = 1_000_000_000  # An idle worker still shows a heartbeat.
 _SHORT_NAPS_BEFORE_MOVE: Final = 2
 _MOVE_INTERVAL_NS: Final = 1_000_000
 
-_BURST_NS: Final = 300_000  # Calls closer than this belong to one forward pass.
+# A client on our core gets it for as long again as its step took, and the least of these besides.
+_QUIET_NS_MIN: Final = 100_000
+_QUIET_NS_MAX: Final = 2_000_000
+
+_BURST_NS: Final = 300_000  # Answers closer than this belong to one forward pass.
 # The worker spins from a margin before the predicted time to a margin after it. That costs a
 # sixteenth of a core when the prediction is right, and at most an eighth when it is wrong.
 _PERIODS_PER_MARGIN: Final = 16
@@ -49,21 +62,42 @@ def _serve_forever(address: int) -> None:
         for seat in range(CLIENTS_MAX):
             if has_news(state.lanes[seat]):
                 if serve_lane(state, seat):
-                    note_step(state.lanes[seat].rhythm, monotonic_ns())
+                    _note_answer(state, seat)
                 last_seat = seat
         has_requests = station.counters.requests > 0
         if station.has_requests != has_requests:
             store_release(station, "has_requests", has_requests)
         # One slice even when busy, or steps that never pause would be scanned for ever.
-        if not (work_slice(state) or map_corpus_slice(state)):
+        has_worked = do_chore(state) or map_corpus_slice(state)
+        if not has_worked:
+            state.quiet_until_ns = 0
+        if not has_worked or _should_keep_quiet(state, station.doorbell.cpu):
             _idle(state, station.doorbell, last_seat)
+
+
+@kernel
+def _note_answer(state: WorkerState, seat: int) -> None:
+    lane, now_ns = state.lanes[seat], monotonic_ns()
+    note_step(lane.rhythm, now_ns)
+    quiet_ns = min(_QUIET_NS_MIN + now_ns - lane.rhythm.last_step_ns, _QUIET_NS_MAX)
+    if now_ns + quiet_ns > state.quiet_until_ns:
+        state.quiet_until_ns, state.quiet_seat = now_ns + quiet_ns, seat
+
+
+@kernel
+def _should_keep_quiet(state: WorkerState, cpu: int) -> bool:
+    """Whether chores would take the core from a client that has just had its drafts."""
+    if state.quiet_until_ns and monotonic_ns() > state.quiet_until_ns:
+        state.quiet_until_ns = 0
+    return state.quiet_until_ns != 0 and peer_cpu(state.lanes[state.quiet_seat].port) == cpu
 
 
 @kernel
 def note_step(rhythm: Rhythm, now_ns: int) -> None:
     """Predict the next: an engine's forward passes take nearly the same time one after another."""
-    latest = now_ns - rhythm.last_step_ns
-    if latest < _BURST_NS:
+    latest, gap_ns = now_ns - rhythm.last_step_ns, now_ns - rhythm.last_answer_ns
+    rhythm.last_answer_ns = now_ns
+    if gap_ns < _BURST_NS:
         return
     first, second = rhythm.period_before_ns, rhythm.last_period_ns
     shortest, longest = min(first, second, latest), max(first, second, latest)
@@ -84,24 +118,30 @@ def _idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
     if now_ns >= state.next_sweep_ns:
         state.next_sweep_ns = now_ns + NAP_NS_MAX // 2
         close_quiet_lanes(state, now_ns)
-    is_polling = state.limits.busy_poll and counters_of(state).requests > 0
+        roam(state.cores)
+    has_requests = counters_of(state).requests > 0
+    is_polling = state.limits.busy_poll and has_requests
     wants_a_core = is_polling or state.short_naps >= _SHORT_NAPS_BEFORE_MOVE
-    if not _is_crowded(state, last_seat, doorbell.cpu):
+    wants_a_core |= has_requests and meets_worker(state, doorbell.cpu)
+    if not is_crowded(state, last_seat, doorbell.cpu):
         state.short_naps = 0
     elif wants_a_core and now_ns > state.next_move_ns:
         state.next_move_ns = now_ns + _MOVE_INTERVAL_NS
-        _move_aside(state, last_seat)
+        move_aside(state, last_seat, doorbell)
     if _spin(state, doorbell, last_seat, now_ns + SPIN_NS):
         return
-    if is_polling and not _is_crowded(state, last_seat, doorbell.cpu):
+    if is_polling and not is_crowded(state, last_seat, doorbell.cpu):
         return
     seat = _next_expected_seat(state, now_ns)
+    stop_ns = state.quiet_until_ns or now_ns + NAP_NS_MAX
     if seat < 0:
-        woken = _nap(state, doorbell, now_ns + NAP_NS_MAX)
+        woken = _nap(state, doorbell, stop_ns)
     else:
         rhythm = state.lanes[seat].rhythm
-        woken = _nap(state, doorbell, min(rhythm.wake_ns, now_ns + NAP_NS_MAX))
+        woken = _nap(state, doorbell, min(rhythm.wake_ns, stop_ns))
         if not woken and monotonic_ns() >= rhythm.wake_ns:
+            if not is_crowded(state, seat, note_cpu(doorbell)):
+                rehearse(state, seat)
             _spin(state, doorbell, seat, rhythm.give_up_ns)
             rhythm.give_up_ns = 0
     is_short = woken and monotonic_ns() < now_ns + SPIN_NS
@@ -111,9 +151,9 @@ def _idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
 @kernel
 def _spin(state: WorkerState, doorbell: Doorbell, seat: int, stop_ns: int) -> bool:
     """Return whether work came."""
-    if _is_crowded(state, seat, note_cpu(doorbell)):
+    if is_crowded(state, seat, note_cpu(doorbell)):
         return False
-    while not _any_news(state):
+    while not any_news(state):
         if monotonic_ns() > stop_ns:
             return False
         spin_hint()
@@ -125,10 +165,10 @@ def _nap(state: WorkerState, doorbell: Doorbell, stop_ns: int) -> bool:
     """Return whether work came."""
     ticket = announce_nap(doorbell)
     timeout_ns = stop_ns - monotonic_ns()
-    if timeout_ns > 0 and not _any_news(state):
+    if timeout_ns > 0 and not any_news(state):
         sleep(doorbell, ticket, timeout_ns)
     end_nap(doorbell)
-    return _any_news(state)
+    return any_news(state)
 
 
 @kernel
@@ -142,53 +182,3 @@ def _next_expected_seat(state: WorkerState, now_ns: int) -> int:
         ):
             found = seat
     return found
-
-
-@kernel
-def _any_news(state: WorkerState) -> bool:
-    for seat in range(CLIENTS_MAX):  # noqa: SIM110 - numba has no generator expressions.
-        if has_news(state.lanes[seat]):
-            return True
-    return False
-
-
-@kernel
-def _is_crowded(state: WorkerState, seat: int, cpu: int) -> bool:
-    """Whether this client, or another worker that has requests, last ran on `cpu`."""
-    crowded = peer_cpu(state.lanes[seat].port) == cpu
-    for worker in range(state.workers):
-        crowded |= _other_workers_cpu(state, worker) == cpu
-    return crowded
-
-
-@kernel
-def _move_aside(state: WorkerState, seat: int) -> None:
-    """Move to a core that none of them uses, if we may run on one.
-
-    Two processes that wake each other in turn never look like too much for one core, so the
-    scheduler can leave them there, at a context switch each way, while another core idles.
-    """
-    size_bytes = CPU_SET_WORDS * 8
-    if sched_getaffinity(0, size_bytes, address_of(state.allowed_cpus)) != 0:
-        return
-    for word in range(CPU_SET_WORDS):
-        state.free_cpus[word] = state.allowed_cpus[word]
-    _mark_taken(state, peer_cpu(state.lanes[seat].port))
-    for worker in range(state.workers):
-        _mark_taken(state, _other_workers_cpu(state, worker))
-    if sched_setaffinity(0, size_bytes, address_of(state.free_cpus)) == 0:  # An empty set fails.
-        sched_setaffinity(0, size_bytes, address_of(state.allowed_cpus))
-
-
-@kernel
-def _other_workers_cpu(state: WorkerState, worker: int) -> int:
-    station = struct_at(Control, state.control).workers[worker]
-    if worker == state.number or not load_acquire(station, "has_requests"):
-        return NO_CPU
-    return int(load_acquire(station.doorbell, "cpu"))
-
-
-@kernel
-def _mark_taken(state: WorkerState, cpu: int) -> None:
-    if 0 <= cpu < CPU_SET_WORDS * 64:
-        state.free_cpus[cpu >> 6] &= ~(1 << (cpu & 63))

@@ -1,7 +1,6 @@
 """A request's life in a worker: its history, its response, its drafter's work, and their memory.
 
-A drafter works in slices between steps, so as to delay nobody. What finds no room is put off, and
-tried again at the request's next step.
+What finds no room is put off, and tried again at the request's next step.
 """
 
 import ctypes
@@ -9,7 +8,7 @@ from typing import Final
 
 from ngramd.daemon.corpus.storing import store_tokens
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.drafters.interface import Request
+from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.worker.state import ServedRequest, WorkerState
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
 from ngramd.shm.namespaces import Namespace
@@ -24,7 +23,8 @@ from ngramd.shm.wire.lane import Port, take_all
 from ngramd.shm.wire.layout import Control, WorkerCounters
 from ngramd.shm.wire.records import LOST, RESEND, Opening, Reply
 
-_CATCH_UP_LEN_MAX: Final = 256  # A drafter that lags by no more catches up within a step.
+CATCH_UP_LEN_MAX: Final = 256  # A drafter that lags by no more catches up within a step.
+_UNSTORED_LEN_MAX: Final = 128  # No more wait for a chore.
 # Drafters get this much of the limit: with no index a draft is slow, with no history empty.
 _WORK_PERCENT_MAX: Final = 75
 _MAPPED_SLICE_BYTES: Final = 1 << 16
@@ -45,14 +45,14 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     counters_of(state).requests += 1
     request.is_open, request.is_lost, request.is_patient = True, False, opening.is_patient
     request.is_starved = False
-    request.received_len = request.response.first_block = 0
-    request.stored_len = opening.stored_len
+    request.received_len, request.stored_len = opening.missing_len, opening.stored_len
+    request.response.first_block = 0
     shown = request.shown
     clear(address_of(shown), _REQUEST_BYTES)
     shown.drafter = opening.drafter
     shown.workspace = state.drafters[opening.drafter].workspace
     shown.prompt_len, shown.planned_len = opening.prompt_len, opening.history_len
-    shown.has_prediction = opening.has_prediction
+    shown.missing_len, shown.has_prediction = opening.missing_len, opening.has_prediction
     if opening.namespace.size:
         state.is_corpus_used = True
         shown.namespace = malloc(_NAMESPACE_BYTES)
@@ -61,7 +61,9 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     if not dispatch.open(shown.drafter, shown, address_of(opening.options)):
         return False
     has_namespace = shown.namespace != 0 or opening.namespace.size == 0
-    if not (has_namespace and _make_room(state, request, opening.history_len)):
+    if has_namespace and _make_room(state, request, opening.history_len):
+        shown.history.length = opening.missing_len
+    else:
         _lose(state, request)
     return True
 
@@ -75,23 +77,47 @@ def close_request(state: WorkerState, request: ServedRequest) -> None:
 
 
 @kernel
-def append_tokens(state: WorkerState, request: ServedRequest, port: Port, count: int) -> bool:
+def append_tokens(
+    state: WorkerState, request: ServedRequest, port: Port, count: int, is_hurried: bool
+) -> bool:
     """Move `count` tokens from the lane to the history. False if no client could have sent them."""
     shown = request.shown
     history = shown.history
     request.received_len += count
     if not request.is_open or request.received_len > HISTORY_LEN_MAX:
         return False
+    if not is_hurried:  # A draft is then the same whether or not there was time for the chore.
+        store_response(state, request)
     is_full = request.received_len > history.span.size and not request.is_lost
     if is_full and not _make_room(state, request, request.received_len):
         _lose(state, request)
     if request.is_lost:
         port.read += count
         return True
-    take_all(port, words(history.span), history.length, count)
+    tokens, start = words(history.span), history.length
+    take_all(port, tokens, start, count)
+    for position in range(max(start, request.stored_len), start + count if shown.namespace else 0):
+        if tokens[position] == PADDING:
+            return False
     history.length += count
     dispatch.note_tokens(shown.drafter, shown)
-    return shown.namespace == 0 or _store_response(state, request)
+    if unstored_len(request) > _UNSTORED_LEN_MAX:
+        store_response(state, request)
+    return True
+
+
+@kernel
+def prepend_tokens(request: ServedRequest, port: Port, count: int) -> bool:
+    """As `append_tokens`, for a piece of the history's missing start."""
+    shown = request.shown
+    if not request.is_open or count > shown.missing_len:
+        return False
+    shown.missing_len -= count
+    if request.is_lost:
+        port.read += count
+    else:
+        take_all(port, words(shown.history.span), shown.missing_len, count)
+    return True
 
 
 @kernel
@@ -100,13 +126,30 @@ def prepare_slice(state: WorkerState, request: ServedRequest, k: int) -> bool:
     if request.is_lost:
         return False
     shown = request.shown
-    if k and dispatch.lag(shown.drafter, shown) > _CATCH_UP_LEN_MAX and _work(state, request):
+    if k and dispatch.lag(shown.drafter, shown) > CATCH_UP_LEN_MAX and work(state, request):
         return True
     return shown.namespace != 0 and map_corpus_slice(state)
 
 
 @kernel
-def draft(state: WorkerState, request: ServedRequest, k: int, reply: Reply) -> None:
+def catch_up(state: WorkerState, request: ServedRequest, turn: Turn) -> bool:
+    """Do what cannot wait until after the reply. Return whether the drafter is to be asked."""
+    if request.is_lost:
+        return False
+    if turn.k == 0:
+        if request.is_patient:  # With nothing to draft, the corpus is what it waits for.
+            store_response(state, request)
+        return False
+    shown = request.shown
+    lag = 0 if turn.is_hurried else dispatch.lag(shown.drafter, shown)
+    if lag <= CATCH_UP_LEN_MAX or request.is_patient:
+        while lag and work(state, request):
+            lag = dispatch.lag(shown.drafter, shown)
+    return True
+
+
+@kernel
+def draft(state: WorkerState, request: ServedRequest, turn: Turn, reply: Reply) -> None:
     shown = request.shown
     reply.length = 0
     if request.is_lost:
@@ -114,40 +157,8 @@ def draft(state: WorkerState, request: ServedRequest, k: int, reply: Reply) -> N
         reply.kind = RESEND if _make_room(state, request, request.received_len) else LOST
         return
     reply.kind = state.drafters[shown.drafter].reply_kind
-    if k == 0:
-        return
-    lag = dispatch.lag(shown.drafter, shown)
-    if lag <= _CATCH_UP_LEN_MAX or request.is_patient:
-        while lag and _work(state, request):
-            lag = dispatch.lag(shown.drafter, shown)
-    reply.length = dispatch.draft(shown.drafter, shown, k, reply)
-
-
-@kernel
-def queue_if_behind(state: WorkerState, request: ServedRequest) -> None:
-    if request.is_queued or not _has_work(request):
-        return
-    request.is_queued = True
-    request.next_queued = 0
-    if state.first_queued:
-        struct_at(ServedRequest, state.last_queued).next_queued = address_of(request)
-    else:
-        state.first_queued = address_of(request)
-    state.last_queued = address_of(request)
-    counters_of(state).unindexed_requests += 1
-
-
-@kernel
-def work_slice(state: WorkerState) -> bool:
-    """Do a little for the request that has waited longest. False if none waits."""
-    if state.first_queued == 0:
-        return False
-    request = struct_at(ServedRequest, state.first_queued)
-    if not (_has_work(request) and _work(state, request) and _has_work(request)):
-        request.is_queued = False
-        state.first_queued = request.next_queued
-        counters_of(state).unindexed_requests -= 1
-    return True
+    if turn.k:
+        reply.length = dispatch.draft(shown.drafter, shown, turn, reply)
 
 
 @kernel
@@ -164,30 +175,32 @@ def map_corpus_slice(state: WorkerState) -> bool:
 
 
 @kernel
-def _store_response(state: WorkerState, request: ServedRequest) -> bool:
-    history = request.shown.history
-    tokens, start = words(history.span), request.stored_len
-    if start >= history.length:
-        return True
-    for position in range(start, history.length):
-        if tokens[position] == PADDING:
-            return False
-    namespace = struct_at(Namespace, request.shown.namespace)
-    store_tokens(state.writer, namespace, request.response, tokens, start, history.length)
-    counters_of(state).stored_tokens += history.length - start
-    request.stored_len = history.length
-    return True
+def unstored_len(request: ServedRequest) -> int:
+    shown = request.shown
+    return max(shown.history.length - request.stored_len, 0) if shown.namespace else 0
 
 
 @kernel
-def _has_work(request: ServedRequest) -> bool:
+def store_response(state: WorkerState, request: ServedRequest) -> None:
+    """Put the response's new tokens into the corpus."""
+    count = unstored_len(request)
+    if count:
+        tokens, start = words(request.shown.history.span), request.stored_len
+        namespace = struct_at(Namespace, request.shown.namespace)
+        store_tokens(state.writer, namespace, request.response, tokens, start, start + count)
+        counters_of(state).stored_tokens += count
+        request.stored_len += count
+
+
+@kernel
+def has_work(request: ServedRequest) -> bool:
     shown = request.shown
     return request.is_open and not request.is_lost and bool(dispatch.has_work(shown.drafter, shown))
 
 
 @kernel
-def _work(state: WorkerState, request: ServedRequest) -> bool:
-    """False if the drafter needs memory that there is not."""
+def work(state: WorkerState, request: ServedRequest) -> bool:
+    """Do a slice of the drafter's work. False if it needs memory that there is not."""
     shown, granted_bytes = request.shown, 0
     while True:
         wanted_bytes: int = dispatch.work(shown.drafter, shown, granted_bytes)
@@ -246,6 +259,7 @@ def _lose(state: WorkerState, request: ServedRequest) -> None:
 def _free(state: WorkerState, request: ServedRequest) -> None:
     shown = request.shown
     if not request.is_lost:
+        store_response(state, request)
         dispatch.free(shown.drafter, shown)
     release(shown.history)
     free(shown.namespace)

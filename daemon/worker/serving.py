@@ -1,22 +1,27 @@
 """The worker's half of a lane: agree to its epoch, act on its records, and answer its asks."""
 
+import ctypes
+from typing import Final
+
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.drafters.interface import PREFETCH_LINKS
+from ngramd.daemon.worker.chores import clear_recent, note_chores
 from ngramd.daemon.worker.requests import (
     append_tokens,
+    catch_up,
     close_request,
     counters_of,
     draft,
     open_request,
     prepare_slice,
-    queue_if_behind,
+    prepend_tokens,
 )
 from ngramd.daemon.worker.state import ServedLane, ServedRequest, WorkerState
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
+from ngramd.shm.native.arithmetic import lowest_bit
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import address_of, struct_at
+from ngramd.shm.native.libc import monotonic_ns
+from ngramd.shm.native.memory import address_of, prefetch, struct_at, word_address, words
 from ngramd.shm.wire.lane import (
-    Port,
     announce_epoch,
     own_epoch,
     peer_epoch,
@@ -32,15 +37,24 @@ from ngramd.shm.wire.records import (
     ASK,
     ASK_WORDS,
     FINISH,
+    HURRIED_ASK,
     MALFORMED,
     OPEN,
+    PREPEND,
     RECORDS_PER_PUBLISH,
+    glance,
     put_reply,
     reply_words_max,
     take_ask,
     take_open,
     take_slot,
 )
+
+_LANE_TURN_NS: Final = 100_000  # After so long with one lane, the others have their turns.
+_REQUEST_BYTES: Final = ctypes.sizeof(ServedRequest)
+_CACHE_LINE_BYTES: Final = 64
+_REHEARSALS_MAX: Final = 24
+_REHEARSED_SLOTS_MAX: Final = 64
 
 
 @kernel
@@ -57,6 +71,14 @@ def has_news(lane: ServedLane) -> bool:
     if peer_epoch(lane.port) != lane.epoch:
         return True
     return lane.is_open and (not poll(lane.port) or lane.port.read < lane.port.read_limit)
+
+
+@kernel
+def any_news(state: WorkerState) -> bool:
+    for seat in range(CLIENTS_MAX):  # noqa: SIM110 - numba has no generator expressions.
+        if has_news(state.lanes[seat]):
+            return True
+    return False
 
 
 @kernel
@@ -88,6 +110,19 @@ def close_quiet_lanes(state: WorkerState, now_ns: int) -> None:
 
 
 @kernel
+def rehearse(state: WorkerState, seat: int) -> None:
+    """Just before the lane's next step. The forward pass has left the caches cold."""
+    lane, count = state.lanes[seat], 0
+    for slot in range(min(lane.slots_used, _REHEARSED_SLOTS_MAX) if lane.k else 0):
+        request = state.requests[seat * REQUESTS_MAX + slot]
+        if request.is_open and not request.is_lost:
+            if count == _REHEARSALS_MAX or any_news(state):
+                return
+            dispatch.rehearse(request.shown.drafter, request.shown, lane.k)
+            count += 1
+
+
+@kernel
 def _start_over(state: WorkerState, seat: int, answer: int) -> None:
     lane = state.lanes[seat]
     for slot in range(lane.slots_used):
@@ -101,19 +136,42 @@ def _start_over(state: WorkerState, seat: int, answer: int) -> None:
 def _serve_records(state: WorkerState, seat: int) -> bool:
     """Return False at the first malformed record."""
     port = state.lanes[seat].port
-    state.asks_held = 0
+    state.asks_held = stop_ns = 0
     while port.read < port.read_limit:
+        _prefetch_requests(state, seat)
         for _ in range(RECORDS_PER_PUBLISH):
             if not _serve_record(state, seat):
                 return False
             if port.read == port.read_limit:
                 break
-        if not _answer_asks(state, port):
+        if not _answer_asks(state, seat):
             return False
         publish(port)
         counters_of(state).heartbeat += 1
+        if port.read < port.read_limit:
+            now_ns = monotonic_ns()
+            stop_ns = stop_ns or now_ns + _LANE_TURN_NS
+            if now_ns > stop_ns:
+                return True
     wake_peer(port)  # Only now: a client woken on our core would take it from us.
     return True
+
+
+@kernel
+def _prefetch_requests(state: WorkerState, seat: int) -> None:
+    """Those of the next group of records. Nothing is checked yet, and any address is safe."""
+    port = state.lanes[seat].port
+    position = port.read
+    for _ in range(RECORDS_PER_PUBLISH):
+        size, slot = glance(port, position)
+        request = state.requests[seat * REQUESTS_MAX + slot]
+        for offset in range(0, _REQUEST_BYTES, _CACHE_LINE_BYTES):
+            prefetch(address_of(request) + offset)
+        history = request.shown.history
+        prefetch(word_address(words(history.span), history.length))
+        position += size
+        if not port.read < position < port.read_limit:
+            return
 
 
 @kernel
@@ -124,56 +182,73 @@ def _serve_record(state: WorkerState, seat: int) -> bool:
     if kind == MALFORMED:
         return False
     request = state.requests[seat * REQUESTS_MAX + slot]
-    if kind == ASK:
-        return _hold_ask(state, request, port, size)
-    if not _answer_asks(state, port):  # This record may change a history that was asked about.
+    if kind in (ASK, HURRIED_ASK):
+        return _hold_ask(state, seat, request, size, kind == HURRIED_ASK)
+    if not _answer_asks(state, seat):  # This record may change a history that was asked about.
         return False
-    if kind == APPEND:
-        is_sound = append_tokens(state, request, port, size - APPEND_WORDS)
-        queue_if_behind(state, request)
-        return is_sound
     if kind == OPEN:
         lane.slots_used = max(lane.slots_used, slot + 1)
         return take_open(port, size, state.opening) and open_request(state, request, state.opening)
     if kind == FINISH:
         close_request(state, request)
-    return kind == FINISH
-
-
-@kernel
-def _hold_ask(state: WorkerState, request: ServedRequest, port: Port, size: int) -> bool:
-    held = state.asks[state.asks_held]
-    held.request = address_of(request)
-    if not take_ask(port, size, held.ask) or not request.is_open:
-        return False
-    if request.is_patient and prepare_slice(state, request, held.ask.k):
-        put_off(port, ASK_WORDS)  # The other lanes go first.
         return True
-    state.asks_held += 1
-    return append_tokens(state, request, port, size - ASK_WORDS)
+    if kind == APPEND:
+        is_sound = append_tokens(state, request, port, size - APPEND_WORDS, False)
+    else:
+        is_sound = kind == PREPEND and prepend_tokens(request, port, size - APPEND_WORDS)
+    note_chores(state, seat, request)
+    return is_sound
 
 
 @kernel
-def _answer_asks(state: WorkerState, port: Port) -> bool:
+def _hold_ask(
+    state: WorkerState, seat: int, request: ServedRequest, size: int, is_hurried: bool
+) -> bool:
+    lane, held = state.lanes[seat], state.asks[state.asks_held]
+    port, ask, turn = lane.port, held.ask, held.turn
+    if not take_ask(port, size, ask) or not request.is_open:
+        return False
+    if request.is_patient:  # It drafts from all that earlier steps brought.
+        if ask.step != lane.step and clear_recent(state, seat):
+            lane.step = ask.step
+        if ask.step != lane.step or prepare_slice(state, request, ask.k):
+            put_off(port, ASK_WORDS)  # The other lanes go first.
+            return True
+    held.request, lane.k = address_of(request), ask.k
+    turn.k, turn.is_hurried, turn.place, turn.links = ask.k, is_hurried, state.asks_held, 0
+    state.asks_held += 1
+    return append_tokens(state, request, port, size - ASK_WORDS, is_hurried)
+
+
+@kernel
+def _answer_asks(state: WorkerState, seat: int) -> bool:
     """Write a reply to each held ask. False if the client left no room for one.
 
-    A look-up is a chain of cache misses. Taking the whole group through one link at a time lets
-    the misses overlap.
+    A draft is a chain of cache misses. Taking the whole group through one link at a time lets the
+    misses overlap.
     """
-    count, reply = state.asks_held, state.reply
-    state.asks_held = 0
-    for link in range(PREFETCH_LINKS if count > 1 else 0):
-        for number in range(count):
-            request = struct_at(ServedRequest, state.asks[number].request)
-            if not request.is_lost:
-                dispatch.prefetch(request.shown.drafter, request.shown, link)
-    for number in range(count):
-        ask, request = state.asks[number].ask, struct_at(ServedRequest, state.asks[number].request)
-        if room(port) < reply_words_max(ask.k):
+    port, count, reply = state.lanes[seat].port, state.asks_held, state.reply
+    state.asks_held = unprepared = 0
+    for place in range(count):
+        held = state.asks[place]
+        unprepared |= catch_up(state, struct_at(ServedRequest, held.request), held.turn) << place
+    while unprepared and count > 1:
+        rest = unprepared
+        while rest:
+            place, rest = lowest_bit(rest), rest & (rest - 1)
+            held = state.asks[place]
+            shown = struct_at(ServedRequest, held.request).shown
+            if not dispatch.prepare(shown.drafter, shown, held.turn):
+                unprepared ^= 1 << place
+            held.turn.links += 1
+    for place in range(count):
+        held = state.asks[place]
+        request = struct_at(ServedRequest, held.request)
+        if room(port) < reply_words_max(held.ask.k):
             return False
-        reply.step, reply.row = ask.step, ask.row
-        draft(state, request, ask.k, reply)
+        reply.step, reply.row = held.ask.step, held.ask.row
+        draft(state, request, held.turn, reply)
         put_reply(port, reply)
-        queue_if_behind(state, request)
+        note_chores(state, seat, request)
     counters_of(state).drafts += count
     return True

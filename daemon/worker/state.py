@@ -7,15 +7,16 @@ from typing import Annotated, Final
 from ngramd.daemon.corpus.blocks import Response
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.storing import Writer
-from ngramd.daemon.drafters.interface import Request
+from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Request, Turn
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
-from ngramd.shm.native.structs import Struct, allocate, struct
+from ngramd.shm.native.structs import Int32, Struct, allocate, struct
 from ngramd.shm.options import DRAFTERS
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.lane import Port, locate_port
-from ngramd.shm.wire.records import DRAFT, RECORDS_PER_PUBLISH, SCORED_DRAFT, Ask, Opening, Reply
+from ngramd.shm.wire.records import DRAFT, SCORED_DRAFT, Ask, Opening, Reply
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
+CHORE_KINDS: Final = 2
 
 
 @struct
@@ -33,24 +34,25 @@ class ServedRequest(Struct):
     is_lost: bool  # There was no room for its history.
     is_starved: bool  # There was none for its drafter.
     is_patient: bool
-    is_queued: bool  # For its drafter's work. This and `next_queued` outlast the request.
+    chores: Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
     received_len: int  # The history's length, even if that is lost.
     shown: Request  # To its drafter.
     response: Response
     stored_len: int  # The tokens up to here are in the corpus, or must not be.
     counted_bytes: int  # Its part of the worker's `memory_bytes`.
-    next_queued: int  # An address, or 0.
-    _pad: Annotated[list[int], 3]
+    next_queued: Annotated[list[int], CHORE_KINDS]  # Addresses, or 0.
 
 
 @struct
 class HeldAsk(Struct):
     request: int  # The address of a ServedRequest.
     ask: Ask
+    turn: Turn
 
 
 @struct
 class Rhythm(Struct):
+    last_answer_ns: int
     last_step_ns: int
     last_period_ns: int
     period_before_ns: int
@@ -60,12 +62,21 @@ class Rhythm(Struct):
 
 
 @struct
+class ChoreQueue(Struct):
+    first: int  # The addresses of ServedRequests, or 0.
+    last: int
+
+
+@struct
 class ServedLane(Struct):
     port: Port
     epoch: int  # The client's, when we last looked.
     is_open: bool
     slots_used: int  # No slot from here on was taken in this epoch.
+    step: int  # Of the latest patient ask.
+    k: int  # Of the latest ask.
     rhythm: Rhythm
+    chores: Annotated[list[ChoreQueue], CHORE_KINDS]
     read_at_sweep: int
     quiet_since_ns: int
 
@@ -77,6 +88,14 @@ class ServedDrafter(Struct):
 
 
 @struct
+class Cores(Struct):
+    is_narrowed: bool  # From `allowed` to `kept`.
+    allowed: Annotated[list[int], CPU_SET_WORDS]
+    kept: Annotated[list[int], CPU_SET_WORDS]
+    scratch: Annotated[list[int], CPU_SET_WORDS]
+
+
+@struct
 class WorkerState(Struct):
     requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]  # First, to be aligned.
     control: int  # The segment's address.
@@ -84,21 +103,22 @@ class WorkerState(Struct):
     workers: int
     limits: Limits
     next_sweep_ns: int
-    first_queued: int  # The addresses of ServedRequests, or 0.
-    last_queued: int
+    seats_with_chores: int  # A bit for each.
+    chore_seat: int  # Whose turn it was last.
+    quiet_seat: int
+    quiet_until_ns: int  # Or 0. Until then, that client should have its core.
     is_corpus_used: bool
     corpus_bytes_mapped: int
     short_naps: int  # In a row.
     next_move_ns: int
     drafters: Annotated[list[ServedDrafter], len(DRAFTERS)]
     asks_held: int
-    asks: Annotated[list[HeldAsk], RECORDS_PER_PUBLISH]
+    asks: Annotated[list[HeldAsk], GROUP_LEN_MAX]
     reply: Reply
     lanes: Annotated[list[ServedLane], CLIENTS_MAX]
     opening: Opening
     writer: Writer
-    allowed_cpus: Annotated[list[int], CPU_SET_WORDS]
-    free_cpus: Annotated[list[int], CPU_SET_WORDS]
+    cores: Cores
 
 
 def new_worker_state(

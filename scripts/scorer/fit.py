@@ -1,4 +1,4 @@
-"""Fit the scorer to the traces in a folder, and write the `suffix` drafter's weights.json.
+"""Fit the scorer to the traces in a folder and its `more`, and write the drafter's weights.json.
 
 With --check it writes nothing. It fits once for each trace, without that trace, and shows how
 well that trace is then drafted beside the shipped weights.
@@ -9,36 +9,55 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import click
 import numpy as np
 
 from benchmarks.common import print_heading, print_row, traces_argument
+from benchmarks.workloads import BYTES, load_workloads
 from ngramd.daemon.drafters.suffix.scorer import WEIGHTS_PATH, read_weights
-from ngramd.integration.replay.traces import read_trace
-from scripts.scorer.simulation import Trace, simulate
+from scripts.scorer.simulation import Outcome, Trace, simulate
 from scripts.scorer.training import train
 
 # The scorer's choices shape what it sees next, so each round decodes with the last one's weights.
 # Each has a number of steps to record from every trace, and of epochs.
-_ROUNDS: Final = ((6000, 2), (10_000, 4), (35_000, 24))
+_ROUNDS: Final = ((4000, 4), (8000, 6), (60_000, 30))
 _USUAL_TOKENS_PER_STEP: Final = 2.5
 
 
-def fit(traces: Collection[Trace]) -> dict[str, Any]:
-    """Each trace gives as many steps as any other, and a quarter as many again with no corpus."""
+class Traffic(NamedTuple):
+    """One trace, twice."""
+
+    in_tokens: Trace
+    in_bytes: Trace
+
+
+def fit(traffic: Collection[Traffic]) -> dict[str, Any]:
     weights: dict[str, Any] | None = None
-    rates = [_USUAL_TOKENS_PER_STEP] * len(traces)
     for steps, epochs in _ROUNDS:
-        example_sets = []
-        for number, trace in enumerate(traces):
-            share = steps * rates[number] / sum(len(response) for _, response in trace)
-            rates[number], examples = simulate(trace, weights, True, share)
-            example_sets += [examples, simulate(trace[::3], weights, False, share / 2)[1]]
-        weights = train(example_sets, epochs)
+        outcomes = []
+        for in_tokens, in_bytes in traffic:
+            outcomes += [
+                _record(in_tokens, weights, steps),
+                _record(in_tokens[::3], weights, steps // 5, has_corpus=False),
+                _record(in_bytes[: len(in_bytes) // 3], weights, steps // 4),
+                _record(in_tokens[::3], weights, steps // 20, is_hurried=True),
+            ]
+        weights = train(outcomes, epochs)
     assert weights is not None
     return weights
+
+
+def _record(
+    trace: Trace,
+    weights: dict[str, Any] | None,
+    steps: int,
+    has_corpus: bool = True,
+    is_hurried: bool = False,
+) -> Outcome:
+    share = steps * _USUAL_TOKENS_PER_STEP / sum(len(response) for _, response in trace)
+    return simulate(trace, weights, has_corpus, share, is_hurried)
 
 
 def format_weights(weights: dict[str, Any]) -> str:
@@ -46,25 +65,30 @@ def format_weights(weights: dict[str, Any]) -> str:
     return re.sub(r'([{,])"', r'\1\n"', json.dumps(weights, separators=(",", ":"))) + "\n"
 
 
+def _load(traces: Path, tokenizer: str | None) -> dict[str, Trace]:
+    return {
+        name: [(one.prompt, np.array(one.response, np.int32)) for one in requests]
+        for name, requests in load_workloads(traces, tokenizer, more=True).items()
+    }
+
+
 @click.command(help=__doc__)
 @traces_argument
 @click.option("--check", is_flag=True)
 def main(traces: Path, check: bool) -> None:
-    workloads = {
-        path.stem: [(one.prompt, np.array(one.response, np.int32)) for one in read_trace(path)]
-        for path in sorted(traces.glob("*.jsonl"))
-    }
-    if len(workloads) <= check:
-        raise click.UsageError(f"{traces} holds too few .jsonl traces")
+    in_tokens, in_bytes = _load(traces, None), _load(traces, BYTES)
+    traffic = {name: Traffic(in_tokens[name], in_bytes[name]) for name in in_tokens}
     if not check:
-        WEIGHTS_PATH.write_text(format_weights(fit(workloads.values())))
+        WEIGHTS_PATH.write_text(format_weights(fit(traffic.values())))
         return
+    if len(traffic) < 2:
+        raise click.UsageError(f"{traces} holds too few .jsonl traces")
     shipped = read_weights()
     print_heading("trace", "shipped weights", "fitted without it", "ratio")
     ratios = []
-    for name, trace in workloads.items():
-        blind = fit([other for other in workloads.values() if other is not trace])
-        seen, unseen = (simulate(trace, weights, True)[0] for weights in (shipped, blind))
+    for name, trace in in_tokens.items():
+        blind = fit([one for other, one in traffic.items() if other != name])
+        seen, unseen = (simulate(trace, one, True).tokens_per_step for one in (shipped, blind))
         ratios.append(unseen / seen)
         print_row(name, f"{seen:.3f}", f"{unseen:.3f}", f"{ratios[-1]:.3f}")
     click.echo(f"\nTokens per step. The ratios' geometric mean is {geometric_mean(ratios):.3f}.")

@@ -9,25 +9,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.blocks import Response
+from ngramd.daemon.corpus.contexts import LEAD_LEN
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.storing import Writer, store_tokens
-from ngramd.daemon.drafters.interface import Request
-from ngramd.daemon.drafters.suffix.candidates import NO_CANDIDATE, UNCHECKED, candidate_at
-from ngramd.daemon.drafters.suffix.drafter import (
-    Workspace,
-    begin_draft,
-    choose_token,
-    state_of,
-    take_token,
+from ngramd.daemon.drafters.interface import Request, Turn
+from ngramd.daemon.drafters.suffix.candidates import (
+    UNCHECKED,
+    Candidates,
+    candidate_at,
+    check_hints,
 )
+from ngramd.daemon.drafters.suffix.drafter import Workspace, new_workspace
+from ngramd.daemon.drafters.suffix.drafting import (
+    begin,
+    is_worth_copying,
+    read_tables,
+    set_up,
+    state_of,
+    take_candidate,
+    take_copy,
+)
+from ngramd.daemon.drafters.suffix.gathering import probe, start_probing
 from ngramd.daemon.drafters.suffix.indexing import drop_table, extend_table, uncounted_len
-from ngramd.daemon.drafters.suffix.scorer import EVIDENCE_LEN, SITUATION_LEN, load_weights
+from ngramd.daemon.drafters.suffix.scorer import (
+    COPYING_LEN,
+    EVIDENCE_LEN,
+    SITUATION_LEN,
+    load_weights,
+)
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array, address_of, copy_bytes, struct_at
-from ngramd.shm.native.structs import allocate
+from ngramd.shm.native.memory import Int32Array, address_of, copy_bytes, struct_at, words
 from ngramd.shm.native.token_buffer import release, reserve
-from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 K: Final = 8
 _CORPUS_BYTES: Final = 64 << 20
@@ -45,101 +58,157 @@ class Examples(NamedTuple):
     is_right: NDArray[np.bool_]
 
 
+class Outcome(NamedTuple):
+    tokens_per_step: float
+    look_ups: Examples
+    copies: Examples  # Each has one row, and an empty situation.
+
+
+class _Recording(NamedTuple):
+    examples: Examples
+    filled: NDArray[np.int64]  # Choices and rows.
+
+
 def simulate(
-    trace: Trace, weights: dict[str, Any] | None, has_corpus: bool, recorded_share: float = 0.0
-) -> tuple[float, Examples]:
-    """Return the tokens per step, and the examples of a share of the steps."""
+    trace: Trace,
+    weights: dict[str, Any] | None,
+    has_corpus: bool,
+    recorded_share: float = 0.0,
+    is_hurried: bool = False,
+) -> Outcome:
+    """The examples are of `recorded_share` of the steps."""
     corpus = CorpusMemory(_CORPUS_BYTES)
-    writer, space = Writer(corpus=corpus.view()), allocate(Workspace)
-    space.sources.corpus = corpus.view()
+    writer, space = Writer(corpus=corpus.view()), new_workspace(corpus)
     if weights:  # With none, every candidate scores the same.
         load_weights(space.scorer, weights)
-    examples = Examples(
-        np.empty((_ROWS_MAX, SITUATION_LEN), np.float32),
-        np.empty((_ROWS_MAX, EVIDENCE_LEN), np.float32),
-        np.empty(_ROWS_MAX, np.int64),
-        np.empty(_ROWS_MAX, np.bool_),
-    )
-    filled = np.zeros(2, np.int64)  # Choices and rows.
+    recordings = _new_recording(SITUATION_LEN, EVIDENCE_LEN), _new_recording(0, COPYING_LEN)
     rng = np.random.default_rng(0)
-    namespace, steps = Namespace.of("fit"), 0
+    namespace, turn, steps = Namespace.of("fit"), Turn(K, is_hurried), 0
     for prompt, response in trace:
         request = Request(prompt_len=len(prompt), workspace=ctypes.addressof(space))
         request.namespace = ctypes.addressof(namespace) if has_corpus else 0
         stored = Response()
-        addresses = tuple(map(ctypes.addressof, (request, writer, stored)))
+        addresses = tuple(map(ctypes.addressof, (request, turn, writer, stored)))
         text = np.concatenate([prompt, response])
-        is_recorded = rng.random(len(text)) < recorded_share
-        steps += _decode(addresses, text, is_recorded, examples, filled)
+        is_recorded = np.zeros(len(text), np.bool_)
+        is_recorded[len(prompt) :] = rng.random(len(response)) < recorded_share
+        steps += _decode(addresses, text, is_recorded, recordings)
     tokens = sum(len(response) - 1 for _, response in trace)
-    choices, rows = filled
-    return tokens / steps, Examples(
-        examples.situations[:choices],
-        examples.evidence[:rows],
-        examples.choices[:rows],
-        examples.is_right[:rows],
+    return Outcome(tokens / steps, *map(_trim, recordings))
+
+
+def _new_recording(situation_len: int, evidence_len: int) -> _Recording:
+    examples = Examples(
+        np.empty((_ROWS_MAX, situation_len), np.float32),
+        np.empty((_ROWS_MAX, evidence_len), np.float32),
+        np.empty(_ROWS_MAX, np.int64),
+        np.empty(_ROWS_MAX, np.bool_),
     )
+    return _Recording(examples, np.zeros(2, np.int64))
+
+
+def _trim(recording: _Recording) -> Examples:
+    (situations, evidence, choices, is_right), (count, rows) = recording
+    return Examples(situations[:count], evidence[:rows], choices[:rows], is_right[:rows])
 
 
 @numba.njit(error_model="numpy")  # type: ignore[untyped-decorator]
 def _decode(
-    addresses: tuple[int, int, int],
+    addresses: tuple[int, int, int, int],
     text: Int32Array,
     is_recorded: NDArray[np.bool_],
-    examples: Examples,
-    filled: NDArray[np.int64],
+    recordings: tuple[_Recording, _Recording],
 ) -> int:
-    request = struct_at(Request, addresses[0])
-    writer, response = struct_at(Writer, addresses[1]), struct_at(Response, addresses[2])
-    space, state = struct_at(Workspace, request.workspace), state_of(request)
-    history = request.history
+    """Return the steps."""
+    request, turn = struct_at(Request, addresses[0]), struct_at(Turn, addresses[1])
+    writer, response = struct_at(Writer, addresses[2]), struct_at(Response, addresses[3])
+    space, state, history = (
+        struct_at(Workspace, request.workspace),
+        state_of(request),
+        request.history,
+    )
     reserve(history, len(text))
     copy_bytes(history.span.address, address_of(text), text.nbytes)
-    state.followed_len = stored_len = request.prompt_len
+    state.followed_len = state.index.settled_len = stored_len = request.prompt_len
     history.length = request.prompt_len + 1
     steps = 0
-    while True:
-        if request.namespace:
+    while stored_len < len(text):
+        accepted = 0
+        if history.length < len(text):
+            while uncounted_len(state.index, history.length):
+                extend_table(state.index, space.tally, history, 0, 1 << 40)
+            accepted = _draft(request, turn, len(text), is_recorded[history.length], recordings)
+            steps += 1
+        if request.namespace:  # After the draft, as in the daemon.
             namespace = struct_at(Namespace, request.namespace)
             store_tokens(writer, namespace, response, text, stored_len, history.length)
-            stored_len = history.length
-        if history.length == len(text):
-            break
-        while uncounted_len(state.index, history.length):
-            extend_table(state.index, space.tally, history, 0, 1 << 40)
-        begin_draft(space, request)
-        accepted, running = 0, 1.0
-        for right in text[history.length : history.length + K]:
-            number, confidence = choose_token(space, accepted, running)
-            if number == NO_CANDIDATE:
-                break
-            if is_recorded[history.length]:
-                _record(space, right, examples, filled)
-            take_token(space, state, number, accepted)
-            if candidate_at(space.candidates, number).token != right:
-                break
-            accepted += 1
-            running *= confidence / CONFIDENCE_SCALE
-        history.length = min(len(text), history.length + accepted + 1)
-        steps += 1
+        stored_len, history.length = history.length, min(len(text), history.length + accepted + 1)
     drop_table(state.index)
     release(history)
     return steps
 
 
 @kernel
-def _record(space: Workspace, right: int, examples: Examples, filled: NDArray[np.int64]) -> None:
-    candidates = space.candidates
-    if filled[1] + candidates.count > _ROWS_MAX:
-        return
-    situation = examples.situations[filled[0]]
-    copy_bytes(address_of(situation), address_of(candidates.situation), situation.nbytes)
+def _draft(
+    request: Request,
+    turn: Turn,
+    text_len: int,
+    is_recorded: bool,
+    recordings: tuple[_Recording, _Recording],
+) -> int:
+    """Draft up to the first wrong token, and return how many were right."""
+    space, state, history = (
+        struct_at(Workspace, request.workspace),
+        state_of(request),
+        request.history,
+    )
+    draft, scorer = space.drafts[0], space.scorer
+    set_up(draft, request, turn, space.empty_bucket)
+    begin(draft, request)
+    length_max = min(K, text_len - history.length)
+    for place in range(length_max):
+        right = words(history.span)[history.length + place]
+        if is_worth_copying(draft, scorer):
+            take_copy(draft, state)
+            if is_recorded:
+                _add_row(recordings[1], address_of(draft.copying), draft.copied_token == right)
+                _end_choice(recordings[1], 0)
+        else:
+            start_probing(draft.candidates, draft.sources, draft.window)
+            while probe(draft.candidates, draft.sources, draft.window):
+                pass
+            read_tables(draft, request)
+            check_hints(draft.candidates, draft.sources, draft.window)
+            take_candidate(draft, state, scorer)
+            if is_recorded and draft.length > place:
+                _record_look_up(recordings[0], draft.candidates, right)
+        if draft.length == place or draft.window.tokens[LEAD_LEN + place] != right:
+            return place
+    return length_max
+
+
+@kernel
+def _record_look_up(recording: _Recording, candidates: Candidates, right: int) -> None:
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
         if candidate.token != UNCHECKED:
-            row = examples.evidence[filled[1]]
-            copy_bytes(address_of(row), address_of(candidate.evidence), row.nbytes)
-            examples.choices[filled[1]] = filled[0]
-            examples.is_right[filled[1]] = candidate.token == right
-            filled[1] += 1
-    filled[0] += 1
+            _add_row(recording, address_of(candidate.evidence), candidate.token == right)
+    _end_choice(recording, address_of(candidates.situation))
+
+
+@kernel
+def _add_row(recording: _Recording, evidence: int, is_right: bool) -> None:
+    examples, (choice, row) = recording.examples, recording.filled
+    if row < _ROWS_MAX:
+        copy_bytes(address_of(examples.evidence[row]), evidence, examples.evidence[row].nbytes)
+        examples.choices[row], examples.is_right[row] = choice, is_right
+        recording.filled[1] += 1
+
+
+@kernel
+def _end_choice(recording: _Recording, situation: int) -> None:
+    examples, (choice, rows) = recording.examples, recording.filled
+    if examples.choices[rows - 1] == choice:  # Or there was no room for its rows.
+        target = examples.situations[choice]
+        copy_bytes(address_of(target), situation, target.nbytes)
+        recording.filled[0] += 1

@@ -1,4 +1,4 @@
-"""Fit the scorer's network to examples."""
+"""Fit the scorer's networks to examples."""
 
 from collections.abc import Sequence
 from typing import Any, Final
@@ -7,57 +7,72 @@ import numpy as np
 import torch
 
 from ngramd.daemon.drafters.suffix.scorer import (
-    EVIDENCE_LEN,
+    COPYING_HIDDEN_LEN,
     HIDDEN_LEN,
-    SITUATION_LEN,
+    Copying,
     Evidence,
     Situation,
     name_inputs,
 )
-from scripts.scorer.simulation import Examples
+from scripts.scorer.simulation import Examples, Outcome
 
-_BATCH_CHOICES: Final = 512
+_BATCH_CHOICES: Final = 2048
 _LEARNING_RATE: Final = 0.04
-_WEIGHT_DECAY: Final = 0.002
+_WEIGHT_DECAY: Final = 0.01
+_COPY_EPOCHS_MAX: Final = 4  # That network has few weights.
 _DECIMALS: Final = 3
 
 
 class _Network(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, situation_len: int, evidence_len: int, hidden_len: int) -> None:
         super().__init__()
-        self.evidence = torch.nn.Linear(EVIDENCE_LEN, HIDDEN_LEN, bias=False)
-        self.situation = torch.nn.Linear(SITUATION_LEN, HIDDEN_LEN)
-        self.output = torch.nn.Linear(HIDDEN_LEN, 1, bias=False)
+        self.evidence = torch.nn.Linear(evidence_len, hidden_len, bias=False)
+        self.situation = torch.nn.Parameter(torch.randn(situation_len, hidden_len) / 10)
+        self.bias = torch.nn.Parameter(torch.full([hidden_len], 0.1))
+        self.output = torch.nn.Linear(hidden_len, 1, bias=False)
 
     def forward(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
         """The mean surprise at what came next: one of the candidates, or none."""
         situations, evidence, choices, is_right = batch
-        sums = self.evidence(evidence) + self.situation(situations).index_select(0, choices)
+        sums = self.evidence(evidence) + (situations @ self.situation + self.bias).index_select(
+            0, choices
+        )
         scores = self.output(sums.relu()).squeeze(1).clamp(max=30)
         total_odds = torch.ones(len(situations)).index_add(0, choices, scores.exp())
         return (total_odds.log().sum() - (scores * is_right).sum()) / len(situations)  # type: ignore[no-any-return]
 
-    def export(self) -> dict[str, Any]:
-        def rounded(values: torch.Tensor) -> list[Any]:
-            return values.double().round(decimals=_DECIMALS).tolist()
 
-        def by_name(layout: type, layer: torch.nn.Linear) -> dict[str, Any]:
-            return dict(zip(name_inputs(layout), rounded(layer.weight.T), strict=True))
+def train(outcomes: Sequence[Outcome], epochs: int) -> dict[str, Any]:
+    """Return what `load_weights` takes."""
+    look_ups = _train([one.look_ups for one in outcomes], HIDDEN_LEN, epochs)
+    copies = _train(
+        [one.copies for one in outcomes], COPYING_HIDDEN_LEN, min(epochs, _COPY_EPOCHS_MAX)
+    )
+    return {
+        "evidence": _by_name(Evidence, look_ups.evidence.weight.T),
+        "situation": _by_name(Situation, look_ups.situation),
+        "hidden_bias": _rounded(look_ups.bias),
+        "output_weights": _rounded(look_ups.output.weight[0]),
+        "copying": _by_name(Copying, copies.evidence.weight.T),
+        "copying_bias": _rounded(copies.bias),
+        "copying_output_weights": _rounded(copies.output.weight[0]),
+    }
 
-        return {
-            "evidence": by_name(Evidence, self.evidence),
-            "situation": by_name(Situation, self.situation),
-            "hidden_bias": rounded(self.situation.bias),
-            "output_weights": rounded(self.output.weight[0]),
-        }
+
+def _rounded(values: torch.Tensor) -> list[Any]:
+    return values.double().round(decimals=_DECIMALS).tolist()
 
 
-def train(example_sets: Sequence[Examples], epochs: int) -> dict[str, Any]:
+def _by_name(layout: type, rows: torch.Tensor) -> dict[str, Any]:
+    return dict(zip(name_inputs(layout), _rounded(rows), strict=True))
+
+
+def _train(example_sets: Sequence[Examples], hidden_len: int, epochs: int) -> _Network:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     rng = np.random.default_rng(0)
     batches = _shuffle_into_batches(example_sets, rng)
-    network = _Network()
+    network = _Network(batches[0][0].shape[1], batches[0][1].shape[1], hidden_len)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, _LEARNING_RATE, total_steps=epochs * len(batches), pct_start=0.1
@@ -68,7 +83,7 @@ def train(example_sets: Sequence[Examples], epochs: int) -> dict[str, Any]:
             network(batches[number]).backward()
             optimizer.step()
             schedule.step()
-    return network.export()
+    return network
 
 
 def _shuffle_into_batches(

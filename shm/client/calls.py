@@ -15,10 +15,12 @@ from ngramd.shm.client.state import (
     CLOSE_CALL,
     FINISH_CALL,
     OPEN_CALL,
+    PIECE_CALL,
     SLOT_MASK,
     STEP_CALL,
     Caller,
     ClientState,
+    Piece,
     Request,
     Step,
 )
@@ -61,7 +63,7 @@ from ngramd.shm.native.memory import (
     words,
 )
 from ngramd.shm.native.structs import WORD_BYTES
-from ngramd.shm.native.token_buffer import TokenBuffer, reserve
+from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
 
 # Verdicts. All but the first mean that nothing was queued.
 QUEUED: Final = 0
@@ -78,6 +80,7 @@ OUT_OF_SLOTS: Final = -10
 
 _SIGNED_FORMATS: Final = (ord("i"), ord("l"), ord("q"))
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
+_PIECE_BYTES: Final = ctypes.sizeof(Piece)
 
 
 def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> Any:
@@ -86,7 +89,9 @@ def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) 
     step = state.step
     verdict = _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
     state.caller.verdict = verdict
-    if verdict == QUEUED and _await_step(state) and step.rows_missed + step.rows_refused == 0:
+    is_over = verdict == QUEUED and _await_step(state)
+    has_news = step.rows_missed + step.rows_refused + step.workers_wanted > 0
+    if is_over and not (has_news or state.caller.has_loans):
         return to_object(_hand_over(state))
     return to_object(none())
 
@@ -114,11 +119,13 @@ def queue_open(
     vocab_size: int,
     load: int,
     has_confidences: int,
+    takes_pieces: int,
+    missing_len: int,
 ) -> int:
     """Return a handle, or a verdict.
 
     `parts` is a list of the fenced prediction, the prompt, the stop tokens and the terms. Each is a
-    list, or a contiguous int32 array.
+    list, or a contiguous int32 array. The prompt's first `missing_len` tokens are left out.
     """
     state = struct_at(ClientState, address)
     caller = state.caller
@@ -132,6 +139,8 @@ def queue_open(
         return OUT_OF_MEMORY
     clear(place, _REQUEST_BYTES)
     request = struct_at(Request, place)
+    request.history.length = request.missing_len = missing_len
+    request.takes_pieces = takes_pieces != 0
     targets = request.history, request.history, request.stop_tokens, request.terms
     for number in range(len(targets)):
         verdict = _extend(caller, targets[number], list_item(from_object(parts), number))
@@ -143,10 +152,35 @@ def queue_open(
     ticket = caller.tickets[slot]
     ticket.handle = request.handle = serial * REQUESTS_MAX + slot
     ticket.history_len = request.prompt_len = request.stored_len = request.history.length
+    ticket.missing_len = missing_len
     request.max_model_len, request.vocab_size, request.load = max_model_len, vocab_size, load
     caller.has_confidences |= has_confidences != 0
     push(state.queue, OPEN_CALL, place)
     return int(ticket.handle)
+
+
+def queue_piece(address: int, handle: int, tokens: PyObject) -> int:
+    """The last of the tokens that the request's history is missing, in a form as above."""
+    state = struct_at(ClientState, address)
+    verdict = _admit(state)
+    if verdict != QUEUED:
+        return verdict
+    place = malloc(_PIECE_BYTES)
+    if place == 0:
+        return OUT_OF_MEMORY
+    clear(place, _PIECE_BYTES)
+    piece, ticket = struct_at(Piece, place), state.caller.tickets[handle & SLOT_MASK]
+    piece.handle = handle
+    verdict = _extend(state.caller, piece.tokens, from_object(tokens))
+    if ticket.handle != handle or piece.tokens.length > ticket.missing_len:
+        verdict = UNKNOWN_HANDLE
+    if verdict == QUEUED:
+        ticket.missing_len -= piece.tokens.length
+        push(state.queue, PIECE_CALL, place)
+    else:
+        release(piece.tokens)
+        free(place)
+    return verdict
 
 
 def queue_other(address: int, kind: int, argument: int) -> int:
@@ -171,7 +205,8 @@ class Entries(NamedTuple):
     propose: Callable[[int, Any, Any, Any], bytearray | None]
     run: Callable[[int, bool], bytearray | None]
     queue_step: Callable[[int, Any, Any, Any], int]
-    queue_open: Callable[[int, int, list[Any], int, int, int, int], int]
+    queue_open: Callable[[int, int, list[Any], int, int, int, int, int, int], int]
+    queue_piece: Callable[[int, int, Any], int]
     queue_other: Callable[[int, int, int], int]
 
 
@@ -182,6 +217,7 @@ def compile_entries() -> Entries:
         compile_entry(run),
         compile_entry(queue_step),
         compile_entry(queue_open),
+        compile_entry(queue_piece),
         compile_entry(queue_other),
     )
 

@@ -15,6 +15,8 @@ from ngramd.shm import arguments
 from ngramd.shm.client import calls
 from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
+from ngramd.shm.client.exchange import NEWEST_LEN
+from ngramd.shm.client.loans import Loans
 from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import (
@@ -37,6 +39,7 @@ TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
 PATIENCE_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
 STUCK_S: Final = 1.0  # A lane on which nothing moves for this long starts over.
 _OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it takes time.
+_TOKENS_SENT_PER_MS: Final = 1024  # A step can wait for a prompt this long, and hardly notice.
 _DEFAULT_OPTIONS: Final = DraftOptions()
 
 _new_object: Final = object.__new__
@@ -50,9 +53,11 @@ class Client:
         self._is_patient = deadline_ms is None
         wait_ms = PATIENCE_S * 1000 if deadline_ms is None else deadline_ms
         wait_ns = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
-        patience = Patience(wait_ns, int(STUCK_S * 1e9), self._is_patient)
+        self._whole_len_max = max(NEWEST_LEN, int(wait_ms * _TOKENS_SENT_PER_MS))
+        patience = Patience(wait_ns, int(STUCK_S * 1e9), self._whole_len_max, self._is_patient)
         self._attachment = attachment = Attachment(segment, patience)
         self._close = weakref.finalize(self, attachment.close)
+        self._loans = Loans(attachment)
         self._owes_collect = False
         # A step takes about a microsecond, so attribute look-ups count.
         self._caller, self._step = attachment.state.caller, attachment.state.step
@@ -79,21 +84,35 @@ class Client:
             segment.close()
             raise
 
-    def open(self, prompt_tokens: Tokens, options: DraftOptions | None = None) -> int:
-        """Start a request and return its handle, without waiting for the daemon."""
+    def open(
+        self, prompt_tokens: Tokens, options: DraftOptions | None = None, *, borrow: bool = False
+    ) -> int:
+        """Start a request and return its handle, without waiting for the daemon.
+
+        With `borrow`, a long prompt may be read in pieces during later steps, and not now. Its
+        tokens must then stay as they are until the request is finished.
+        """
         self._check_open()
         options = _DEFAULT_OPTIONS if options is None else options
         if not isinstance(options, DraftOptions):
             raise TypeError(f"options must be a DraftOptions, not {type(options).__name__}")
         # Before it is read.
         arguments.check_history_len(operator.length_hint(prompt_tokens), "prompt_tokens")
+        newest: Any = prompt_tokens
+        missing_len = 0
+        is_borrowed = borrow and _takes_pieces(options) and arguments.can_slice(newest)
+        if is_borrowed and len(newest) > self._whole_len_max:
+            missing_len = len(newest) - NEWEST_LEN
+            newest = newest[missing_len:]
         handle = calls.UNCOMMON_FORM
-        if isinstance(prompt_tokens, list):
-            handle = self._open(prompt_tokens, options)
+        if isinstance(newest, list):
+            handle = self._open(newest, options, missing_len)
         if handle == calls.UNCOMMON_FORM:
-            handle = self._open(arguments.as_prompt(prompt_tokens), options)
+            handle = self._open(arguments.as_prompt(newest), options, missing_len)
         if handle < 0:
             raise self._explain(handle, "the prompt with its prediction")
+        if missing_len:
+            self._loans.add(handle, prompt_tokens)
         return handle
 
     def propose(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> Drafts:
@@ -129,10 +148,12 @@ class Client:
         handle = arguments.as_int(request, "a request's handle")
         if not 0 < handle < 1 << 63 or self._attachment.order(FINISH_CALL, handle):
             raise _unknown_handle(handle)
+        self._loans.end(handle)
 
     def close(self) -> None:
         """Detach, and end every request. Closing twice is harmless."""
         self._close()
+        self._loans.end_all()
 
     def __enter__(self) -> "Client":
         return self
@@ -140,7 +161,7 @@ class Client:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _open(self, prompt: Any, options: DraftOptions) -> int:
+    def _open(self, prompt: Any, options: DraftOptions, missing_len: int) -> int:
         # To the drafter a prediction is earlier text, fenced off by tokens that no draft holds.
         fenced = [PADDING, *options.prediction, PADDING] if options.prediction else []
         traits = DRAFTERS[options.drafter]
@@ -152,6 +173,8 @@ class Client:
             options.vocab_size or TOKEN_MAX + 1,
             traits.load,
             traits.gives_confidences,
+            _takes_pieces(options),
+            missing_len,
         )
 
     def _queue_step_slowly(self, requests: Any, new_tokens: Any, k: Any) -> None:
@@ -192,6 +215,14 @@ class Client:
     def _collect(self) -> bytearray:
         attachment, step = self._attachment, self._step
         packed = self._await_drafts()
+        if self._caller.has_loans:
+            self._loans.read_on()
+        if step.workers_wanted:
+            logger.warning(
+                "daemon %r is overloaded, so drafts are hurried or shed in turns. %d requests a "
+                "step want about %d workers, each with a core, or a longer deadline",
+                *(attachment.name, step.batch, step.workers_wanted),
+            )
         if step.rows_refused:
             logger.error("no memory for the histories of %d request(s)", step.rows_refused)
         if not step.rows_missed:
@@ -226,6 +257,11 @@ class Client:
     def _check_open(self) -> None:
         if self._caller.is_closed:
             raise RuntimeError("this client is closed, or was inherited through a fork")
+
+
+def _takes_pieces(options: DraftOptions) -> bool:
+    """A prediction lies before the prompt, and is needed first."""
+    return DRAFTERS[options.drafter].takes_pieces and not options.prediction
 
 
 def _unknown_handle(handle: int) -> ValueError:

@@ -11,8 +11,19 @@ from typing import Final
 import numpy as np
 
 from ngramd.shm.client.drafts import confidence_place, length_place, token_place
-from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, Step
+from ngramd.shm.client.pacing import (
+    ASK_BEST,
+    HOLD,
+    HURRY,
+    LOAD_BEFORE_SPILL,
+    ROWS_ALWAYS_ASKED,
+    SHED,
+    choose_effort,
+    hurried_load,
+)
+from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, SlotRange, Step
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.lane import (
     Port,
@@ -26,9 +37,12 @@ from ngramd.shm.wire.lane import (
     wake_peer,
 )
 from ngramd.shm.wire.records import (
+    APPEND,
     APPEND_WORDS,
+    ASK,
     ASK_WORDS,
     FINISH_WORDS,
+    HURRIED_ASK,
     LOST,
     OPEN_WORDS,
     RECORDS_PER_PUBLISH,
@@ -36,10 +50,10 @@ from ngramd.shm.wire.records import (
     SCORED_DRAFT,
     STEP_MASK,
     Received,
-    put_append,
     put_ask,
     put_finish,
     put_open,
+    put_tokens,
     received_confidence,
     received_token,
     reply_words_max,
@@ -47,6 +61,8 @@ from ngramd.shm.wire.records import (
 )
 
 ASK_TOKENS_MAX: Final = 128  # More go ahead of the ASK, in chunks.
+NEWEST_LEN: Final = 1024  # Of a history that goes in pieces, a step waits for this much.
+_SHED_LEN_MAX: Final = 16  # Sending fewer tokens on their own costs more than it saves.
 _CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
 _EPOCH_MASK: Final = (1 << 62) - 1
 _NO_LANES_EPOCH: Final = -1  # For a request that its worker holds, but must be told of again.
@@ -86,6 +102,8 @@ def advance_lane(owner: Owner, worker: int) -> bool:
         lane.is_behind = False
     if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
         _send_asks(owner, lane)
+    if lane.rows_awaited == 0 and owner.load > LOAD_BEFORE_SPILL:
+        lane.done_ns = monotonic_ns() - owner.began_ns
     return port.read + port.written != before
 
 
@@ -107,24 +125,46 @@ def stop_awaiting(owner: Owner, row: Row) -> None:
 
 
 @kernel
-def add_to_backlog(lane: Lane, slot: int) -> None:
-    if lane.backlog_start >= lane.backlog_stop:
-        lane.backlog_start = slot
-        lane.backlog_stop = slot + 1
+def drop_rows(owner: Owner, lane: Lane, first: int, kept_len_max: int) -> int:
+    """Go without the drafts of the lane's rows from `first` on, and return how many they are.
+
+    A row with no more unsent tokens than `kept_len_max` keeps them for its next ask.
+    """
+    step, count, index = step_of(owner), 0, first
+    while index != NO_ROW:
+        row = step.rows[index]
+        if row.is_awaited:
+            stop_awaiting(owner, row)
+            if unsent(owner.requests[row.handle & SLOT_MASK]) > kept_len_max:
+                widen(lane.backlog, row.handle & SLOT_MASK)
+            count += 1
+        index = row.next_row
+    return count
+
+
+@kernel
+def widen(slots: SlotRange, slot: int) -> None:
+    if slots.start >= slots.stop:
+        slots.start, slots.stop = slot, slot + 1
     else:
-        lane.backlog_start = min(lane.backlog_start, slot)
-        lane.backlog_stop = max(lane.backlog_stop, slot + 1)
+        slots.start, slots.stop = min(slots.start, slot), max(slots.stop, slot + 1)
+
+
+@kernel
+def chunk_len_max(port: Port) -> int:
+    return port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS
 
 
 @kernel
 def send_backlog(owner: Owner, worker: int) -> None:
     """Send at most one ring's worth of what no step is waiting for."""
     lane = owner.lanes[worker]
-    if lane.backlog_start >= lane.backlog_stop or not sync_lane(owner, lane) or lane.is_behind:
+    backlog = lane.backlog
+    if backlog.start >= backlog.stop or not sync_lane(owner, lane) or lane.is_behind:
         return
     written = lane.port.written
-    while lane.backlog_start < lane.backlog_stop:
-        slot = lane.backlog_start
+    while backlog.start < backlog.stop:
+        slot = backlog.start
         request = owner.requests[slot]
         if owner.finishes_owed[slot] >> worker & 1:
             if room(lane.port) < FINISH_WORDS:
@@ -133,7 +173,7 @@ def send_backlog(owner: Owner, worker: int) -> None:
             owner.finishes_owed[slot] &= ~(1 << worker)
         if request.handle and request.worker == worker and not _send_history(owner, lane, slot):
             break
-        lane.backlog_start += 1
+        backlog.start += 1
     if lane.port.written != written:
         publish(lane.port)
         wake_peer(lane.port)
@@ -147,22 +187,27 @@ def _reset_lane(owner: Owner, lane: Lane) -> None:
     lane.is_open = lane.is_stuck = False
     lane.asks_in_flight = 0
     lane.unasked_row = lane.first_row
-    lane.backlog_start = 0
-    lane.backlog_stop = owner.slots_used
+    lane.backlog.start, lane.backlog.stop = 0, owner.slots_used
     announce_epoch(lane.port, lane.epoch)
 
 
 @kernel
 def _send_asks(owner: Owner, lane: Lane) -> None:
-    """Ask for as many of the step's drafts as both rings have room for."""
+    """Ask for as many of the step's drafts as there is time for, and room in both rings."""
     step, port = step_of(owner), lane.port
     written = port.written
     # On another core the worker can start on the first rows. On ours it would only interrupt.
     is_parallel = not shares_cpu(owner, lane)
     # Every reply has its room beforehand, so a worker never waits for a client.
     asks_max = port.incoming.size // reply_words_max(step.k)
-    asks = 0
+    asks, effort = 0, ASK_BEST
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
+        if lane.rows_asked >= ROWS_ALWAYS_ASKED and asks % RECORDS_PER_PUBLISH == 0:
+            effort = ASK_BEST if owner.patience.is_endless else choose_effort(owner, lane)
+            if effort == SHED:
+                step.rows_shed += drop_rows(owner, lane, lane.unasked_row, _SHED_LEN_MAX)
+            if effort in (HOLD, SHED):
+                break
         row = step.rows[lane.unasked_row]
         slot = row.handle & SLOT_MASK
         request = owner.requests[slot]
@@ -175,11 +220,7 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
                 break
             if room(port) < ASK_WORDS + unsent(request):
                 break
-            history = request.history
-            put_ask(port, slot, step.number, lane.unasked_row, step.k, history, request.sent)
-            request.sent = history.length
-            row.asked_epoch = lane.epoch
-            lane.asks_in_flight += 1
+            _ask(step, lane, request, effort)
             asks += 1
             if asks % RECORDS_PER_PUBLISH == 1 and is_parallel:
                 publish(port)
@@ -192,22 +233,40 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
 
 
 @kernel
+def _ask(step: Step, lane: Lane, request: Request, effort: int) -> None:
+    load = hurried_load(request.load) if effort == HURRY else request.load
+    kind = HURRIED_ASK if load < request.load else ASK
+    slot, history, row = request.handle & SLOT_MASK, request.history, lane.unasked_row
+    put_ask(lane.port, kind, slot, step.number, row, step.k, history, request.sent)
+    request.sent = history.length
+    step.rows[row].asked_epoch = lane.epoch
+    step.rows_hurried += kind == HURRIED_ASK
+    lane.asks_in_flight += 1
+    lane.rows_asked += 1
+    lane.load_asked += load
+    lane.load_unasked -= request.load
+
+
+@kernel
 def _send_history(owner: Owner, lane: Lane, slot: int) -> bool:
-    """Return whether the worker has now been sent the whole history."""
+    """Return whether the worker has now been sent all of it that a step waits for."""
     port, request = lane.port, owner.requests[slot]
     if request.epoch != lane.epoch:
         if room(port) < OPEN_WORDS + request.terms.length:
             return False
-        lengths = request.history.length, request.prompt_len, request.stored_len
+        request.sent = request.first_sent = 0
+        if request.takes_pieces and request.stored_len > owner.patience.whole_len_max:
+            request.sent = request.first_sent = request.stored_len - NEWEST_LEN
+            widen(lane.owed_pieces, slot)
+        lengths = request.history.length, request.prompt_len, request.stored_len, request.sent
         put_open(port, slot, lengths, owner.patience.is_endless, request.terms)
         request.epoch = lane.epoch
-        request.sent = 0
         owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
     while unsent(request):
-        count = min(unsent(request), port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS)
+        count = min(unsent(request), chunk_len_max(port))
         if room(port) < APPEND_WORDS + count:
             return False
-        put_append(port, slot, request.history, request.sent, count)
+        put_tokens(port, APPEND, slot, request.history, request.sent, count)
         request.sent += count
         if unsent(request):
             publish(port)

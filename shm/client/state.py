@@ -26,6 +26,7 @@ ATTACH_CALL: Final = 4  # The address of a Seating.
 GREET_CALL: Final = 5  # Open the lanes now, and count those that are.
 ABANDON_CALL: Final = 6  # End the step with the drafts that it has.
 CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
+PIECE_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
 
 
 @struct
@@ -47,6 +48,7 @@ class Ticket(Struct):
 
     handle: int  # 0 when the slot is free.
     history_len: int
+    missing_len: int  # The history's tokens before this are still the lender's.
     last_step: int
 
 
@@ -55,6 +57,7 @@ class Caller(Struct):
     is_closed: bool
     has_step: bool  # One was queued, and its drafts have not been handed over.
     has_confidences: bool  # It has opened a request whose drafter gives them.
+    has_loans: bool  # So `Client` has work to do after each step.
     verdict: int  # Of the last `calls.propose`.
     refused_row: int
     slots_used: int  # No slot from here on was ever taken.
@@ -90,8 +93,11 @@ class Step(Struct):
     packed_drafts: TokenBuffer  # See `drafts.py`.
     is_over: int
     rows_missed: int
+    rows_hurried: int
+    rows_shed: int  # Not asked for, for lack of time.
     rows_refused: int  # Their histories found no memory.
     late_workers: int  # A bit for each that was waited for in vain.
+    workers_wanted: int  # Not 0 in the one step that finds an overload to be lasting.
     rows: Annotated[list[Row], REQUESTS_MAX]
 
 
@@ -102,15 +108,32 @@ class Request(Struct):
     draft_len: int
     worker: int
     epoch: int  # The lane's when it was opened. Under any other, the worker must be told again.
-    sent: int  # Tokens of the history that were sent under that epoch.
+    sent: int  # The tokens that were sent under that epoch end here.
+    first_sent: int  # They start here.
+    missing_len: int  # The tokens before this have not been handed to us yet.
     stored_len: int  # A worker has had the tokens up to here, so they must not be stored again.
     max_model_len: int
     vocab_size: int
     stop_tokens: TokenBuffer
     is_refused: bool  # Its history found no memory, so it is drafted for no more.
+    takes_pieces: bool
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
     terms: TokenBuffer  # See `encode_terms`.
     load: int
+
+
+@struct
+class Piece(Struct):
+    """The tokens just before those that a request's history has."""
+
+    handle: int
+    tokens: TokenBuffer
+
+
+@struct
+class SlotRange(Struct):
+    start: int
+    stop: int
 
 
 @struct
@@ -135,10 +158,15 @@ class Lane(Struct):
     unasked_row: int  # No row before this one is left to ask for.
     rows_awaited: int
     asks_in_flight: int
-    # The slots that may have something unsent.
-    backlog_start: int
-    backlog_stop: int
-    load: int
+    backlog: SlotRange  # Those that may have something unsent,
+    owed_pieces: SlotRange  # or the start of a history.
+    load: int  # Of its open requests.
+    # Of this step's rows. A hurried one has less load.
+    rows_asked: int
+    load_asked: int
+    load_unasked: int
+    done_ns: int  # How far into the step its last reply came.
+    pace_ns: int  # What a unit of load has lately added to a step, or 0.
     motion: int  # When last checked for being stuck.
 
 
@@ -148,6 +176,7 @@ class Patience(Struct):
 
     wait_ns_max: int  # For one step.
     stuck_ns: int
+    whole_len_max: int  # A longer history goes in pieces, if its drafter takes them.
     is_endless: bool  # It has no deadline, so it waits for lanes that are behind, too.
 
 
@@ -169,8 +198,11 @@ class Owner(Struct):
     rows_awaited: int
     accepted_tokens: int
     spent_ns: int  # In the step so far, but for the time between `submit` and `collect`.
-    began_ns: int  # As if there were no such time. 0 until the wait begins.
-    progress_ns: int
+    began_ns: int  # As if there were no such time.
+    progress_ns: int  # 0 until the wait begins.
+    load: int  # Of the step's rows.
+    overloaded_steps: int  # In a row.
+    has_advised: bool
     reply: Received
 
     lanes: Annotated[list[Lane], WORKERS_MAX]

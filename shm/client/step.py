@@ -10,15 +10,23 @@ from typing import Final
 from ngramd.shm.client.drafts import clear_drafts, length_place
 from ngramd.shm.client.exchange import (
     ASK_TOKENS_MAX,
-    add_to_backlog,
     advance_lane,
+    drop_rows,
     send_backlog,
     shares_cpu,
     step_of,
-    stop_awaiting,
     sync_lane,
     unsent,
+    widen,
 )
+from ngramd.shm.client.pacing import (
+    LOAD_BEFORE_SPILL,
+    ROWS_ALWAYS_ASKED,
+    first_in_turn,
+    learn_paces,
+    place,
+)
+from ngramd.shm.client.pieces import send_pieces, take_piece
 from ngramd.shm.client.state import (
     ATTACH_CALL,
     CALLS_MAX,
@@ -27,6 +35,7 @@ from ngramd.shm.client.state import (
     GREET_CALL,
     NO_ROW,
     OPEN_CALL,
+    PIECE_CALL,
     SLOT_MASK,
     STEP_CALL,
     Lane,
@@ -41,7 +50,16 @@ from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, monotonic_ns
-from ngramd.shm.native.memory import address_of, clear, copy_bytes, copy_words, struct_at, words
+from ngramd.shm.native.memory import (
+    address_of,
+    clear,
+    copy_bytes,
+    copy_words,
+    prefetch,
+    struct_at,
+    word_address,
+    words,
+)
 from ngramd.shm.native.token_buffer import release, reserve
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
 from ngramd.shm.wire.lane import Port, peer_delays
@@ -53,12 +71,12 @@ NO_WAIT: Final = 0
 SPIN: Final = 1  # For as long as they keep coming, which suits a thread that holds the GIL.
 SLEEP: Final = 2
 
-# Waking a worker costs about as much as drafting for this much load.
-LOAD_BEFORE_SPILL: Final = 64
 _SPIN_NS: Final = 200_000  # With no progress. Longer than a sleeping worker takes to wake.
 # `drain` returns after this long, for Python to run other threads and its signal handlers.
 _SPIN_NS_MAX: Final = 1_000_000
 _SLEEP_NS_MAX: Final = 50_000_000
+
+_PREFETCHED_BATCH_MIN: Final = 8
 
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
 _LANE_BYTES: Final = ctypes.sizeof(Lane)
@@ -122,6 +140,8 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
         _open(owner, argument)
     elif kind == FINISH_CALL:
         _finish(owner, argument & SLOT_MASK)
+    elif kind == PIECE_CALL:
+        take_piece(owner, argument)
     elif kind == GREET_CALL:
         owner.open_lanes = 0
         for worker in range(owner.workers):
@@ -142,8 +162,8 @@ def _open(owner: Owner, address: int) -> None:
     copy_bytes(address_of(request), address, _REQUEST_BYTES)
     free(address)
     owner.slots_used = max(owner.slots_used, slot + 1)
-    _place(owner, request)
-    add_to_backlog(owner.lanes[request.worker], slot)
+    place(owner, request)
+    widen(owner.lanes[request.worker].backlog, slot)
     send_backlog(owner, request.worker)
 
 
@@ -151,27 +171,16 @@ def _open(owner: Owner, address: int) -> None:
 def _finish(owner: Owner, slot: int) -> None:
     request = owner.requests[slot]
     lane = owner.lanes[request.worker]
+    if request.epoch and unsent(request):  # It was shed, and the corpus wants all of it.
+        widen(lane.backlog, slot)
+        send_backlog(owner, request.worker)
     request.handle = 0
     release_buffers(request)
     lane.load -= request.load
     if request.epoch:
         owner.finishes_owed[slot] |= 1 << request.worker
-    add_to_backlog(lane, slot)
+    widen(lane.backlog, slot)
     send_backlog(owner, request.worker)
-
-
-@kernel
-def _place(owner: Owner, request: Request) -> None:
-    """Pack a small batch onto one worker, and spread a large one over all."""
-    request.worker = owner.first_worker
-    for offset in range(1, owner.workers):
-        least_load = owner.lanes[request.worker].load
-        if least_load < LOAD_BEFORE_SPILL:
-            break
-        worker = (owner.first_worker + offset) % owner.workers
-        if owner.lanes[worker].load < least_load:
-            request.worker = worker
-    owner.lanes[request.worker].load += request.load
 
 
 @kernel
@@ -186,7 +195,7 @@ def _attach(owner: Owner, seating: Seating) -> None:
         request = owner.requests[slot]
         request.epoch = owner.finishes_owed[slot] = 0
         if request.handle:
-            _place(owner, request)
+            place(owner, request)
 
 
 @kernel
@@ -202,13 +211,21 @@ def _close(owner: Owner, step: Step) -> None:
 def _begin_step(owner: Owner, address: int) -> None:
     """Hand the rows to their lanes."""
     owner.step, owner.is_stepping = address, True
-    owner.began_ns = owner.rows_awaited = owner.accepted_tokens = 0
+    owner.progress_ns = owner.rows_awaited = owner.accepted_tokens = owner.load = 0
     step = step_of(owner)
-    step.rows_missed = step.rows_refused = step.late_workers = 0
+    owner.began_ns = step.called_ns
+    step.rows_missed = step.rows_hurried = step.rows_shed = step.rows_refused = 0
+    step.late_workers = step.workers_wanted = 0
     owner.cpu = note_cpu(struct_at(Seat, owner.seat).doorbell)
     for worker in range(owner.workers):
-        owner.lanes[worker].first_row = NO_ROW
-    for index in range(step.batch - 1, -1, -1):
+        lane = owner.lanes[worker]
+        lane.first_row = NO_ROW
+        lane.rows_asked = lane.load_asked = lane.load_unasked = lane.done_ns = 0
+    if step.batch >= _PREFETCHED_BATCH_MIN:
+        _prefetch_histories(owner, step)
+    index = first_in_turn(step) if step.batch > ROWS_ALWAYS_ASKED else 0
+    for _ in range(step.batch):
+        index = (index or step.batch) - 1
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
         row.worker, row.asked_epoch = request.worker, 0
@@ -229,6 +246,15 @@ def _begin_step(owner: Owner, address: int) -> None:
     # Last, because the workers are busy by now.
     clear_drafts(step.packed_drafts, step.batch, step.k, step.has_confidences)
     owner.spent_ns = monotonic_ns() - step.called_ns
+
+
+@kernel
+def _prefetch_histories(owner: Owner, step: Step) -> None:
+    """A loop with no branches has many cache misses under way at once."""
+    for index in range(step.batch):
+        request = owner.requests[step.rows[index].handle & SLOT_MASK]
+        prefetch(word_address(words(request.history.span), request.history.length))
+        prefetch(address_of(request.terms))
 
 
 @kernel
@@ -256,10 +282,14 @@ def _link_row(owner: Owner, step: Step, index: int, request: Request) -> None:
     row, lane = step.rows[index], owner.lanes[request.worker]
     owner.rows_awaited += 1
     lane.rows_awaited += 1
+    owner.load += request.load
+    lane.load_unasked += request.load
+    # While rows are shed, the last are never reached.
+    light_len_max = lane.port.outgoing.size if owner.overloaded_steps else ASK_TOKENS_MAX
     if lane.first_row == NO_ROW:
         row.next_row = NO_ROW
         lane.first_row = lane.last_row = index
-    elif unsent(request) > ASK_TOKENS_MAX:
+    elif unsent(request) > light_len_max:
         row.next_row = NO_ROW
         step.rows[lane.last_row].next_row = index
         lane.last_row = index
@@ -281,7 +311,7 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
     """Return whether the step is over."""
     doorbell = struct_at(Seat, owner.seat).doorbell
     now_ns = monotonic_ns()
-    if owner.began_ns == 0:
+    if owner.progress_ns == 0:
         owner.began_ns, owner.progress_ns = now_ns - owner.spent_ns, now_ns
     deadline_ns = owner.began_ns + owner.patience.wait_ns_max
     return_ns = now_ns + (_SLEEP_NS_MAX if waiting == SLEEP else _SPIN_NS_MAX)
@@ -334,8 +364,12 @@ def _end_step(owner: Owner) -> None:
         if lane.rows_awaited:
             step.late_workers |= 1 << worker
             _give_up_on(owner, lane)
-        if lane.backlog_start < lane.backlog_stop:
+        if lane.backlog.start < lane.backlog.stop:
             send_backlog(owner, worker)
+        if lane.owed_pieces.start < lane.owed_pieces.stop:
+            send_pieces(owner, worker)
+    if owner.load > LOAD_BEFORE_SPILL and step.k:
+        learn_paces(owner, step)
     if step.rows_missed:
         _find_stuck_lanes(owner)
     _count_step(owner, step)
@@ -346,16 +380,8 @@ def _end_step(owner: Owner) -> None:
 
 @kernel
 def _give_up_on(owner: Owner, lane: Lane) -> None:
-    step = step_of(owner)
     lane.is_behind = True
-    step.rows_missed += lane.rows_awaited
-    index = lane.first_row
-    while index != NO_ROW:
-        row = step.rows[index]
-        if row.is_awaited:
-            stop_awaiting(owner, row)
-            add_to_backlog(lane, row.handle & SLOT_MASK)
-        index = row.next_row
+    step_of(owner).rows_missed += drop_rows(owner, lane, lane.first_row, 0)
 
 
 @kernel
@@ -388,8 +414,10 @@ def _count_step(owner: Owner, step: Step) -> None:
     traffic.accepted_tokens += owner.accepted_tokens
     if step.k:
         traffic.hits += hits
-        traffic.misses += step.batch - hits - step.rows_missed
-        traffic.timeouts += step.rows_missed
+        traffic.misses += step.batch - hits - step.rows_missed - step.rows_shed
+        traffic.timeouts += step.rows_missed + step.rows_shed
+        traffic.hurried += step.rows_hurried
+        traffic.shed += step.rows_shed
         traffic.drafted_tokens += drafted_tokens
     seat.latency_sum_ns += owner.spent_ns
     seat.latency_buckets[latency_bucket(owner.spent_ns)] += 1

@@ -97,6 +97,8 @@ class TrafficCounters(Struct):
     timeouts: int
     drafted_tokens: int
     accepted_tokens: int
+    hurried: int
+    shed: int
 
 
 @struct
@@ -111,7 +113,7 @@ class Seat(Struct):
     latency_sum_ns: int
     traffic: TrafficCounters
     traffic_before: TrafficCounters  # When this client attached.
-    _pad: Annotated[list[int], 2]
+    _pad: Annotated[list[int], 14]
     latency_buckets: Annotated[list[int], BUCKETS]
 
 

@@ -19,10 +19,12 @@ from ngramd.shm.wire.lane import Port, peek, put, put_all, take
 
 MALFORMED: Final = 0
 # To the worker. The second word is a slot.
-OPEN: Final = 1  # history_len, prompt_len, stored_len, is_patient, terms... (see `encode_terms`)
+OPEN: Final = 1  # The lengths of an `Opening`, is_patient, terms... (see `encode_terms`)
 APPEND: Final = 2  # tokens...
 ASK: Final = 3  # step, row, k, tokens...
 FINISH: Final = 4
+PREPEND: Final = 9  # tokens..., which go just before those that have come
+HURRIED_ASK: Final = 10  # As ASK.
 # To the client, one for each ASK. The second and third words are its step and row.
 DRAFT: Final = 5  # tokens...
 SCORED_DRAFT: Final = 6  # tokens..., confidences... (two to a word, the first lowest)
@@ -30,8 +32,8 @@ LOST: Final = 7  # The worker had no room for the history,
 RESEND: Final = 8  # and has made room now.
 
 # Sizes without the parts that vary.
-OPEN_WORDS: Final = 6
-APPEND_WORDS: Final = 2
+OPEN_WORDS: Final = 7
+APPEND_WORDS: Final = 2  # And PREPEND.
 ASK_WORDS: Final = 5
 FINISH_WORDS: Final = 2
 REPLY_WORDS: Final = 3
@@ -47,6 +49,7 @@ _KIND_BITS: Final = 8
 _TERMS_WORDS: Final = 2 + OPTIONS_MAX  # Before the namespace.
 _DRAFTER_NUMBERS: Final = {name: number for number, name in enumerate(DRAFTERS)}
 _OPTIONS: Final = {name: options_of(name) for name in DRAFTERS}
+_TAKES_PIECES: Final = np.array([traits.takes_pieces for traits in DRAFTERS.values()])
 
 
 @struct
@@ -56,6 +59,7 @@ class Opening(Struct):
     history_len: int  # So much is about to come.
     prompt_len: int  # With the prediction, which lies before the prompt.
     stored_len: int  # The tokens up to here are in the corpus, or must not be.
+    missing_len: int  # APPENDs start here, and what lies before follows in PREPENDs.
     is_patient: bool  # Its client would rather wait than have a draft from half an index.
     has_prediction: bool
     drafter: int
@@ -123,7 +127,7 @@ def take_header(port: Port) -> tuple[int, int]:
 
 @kernel
 def take_slot(port: Port) -> tuple[int, int, int]:
-    """For a worker: the next record's kind, size and slot. APPEND and FINISH have no more."""
+    """For a worker: the next record's kind, size and slot. Only OPEN and the asks have more."""
     kind, size = take_header(port)
     slot = take(port)
     is_sound = 0 <= slot < REQUESTS_MAX and (kind != FINISH or size == FINISH_WORDS)
@@ -131,8 +135,17 @@ def take_slot(port: Port) -> tuple[int, int, int]:
 
 
 @kernel
-def put_append(port: Port, slot: int, history: TokenBuffer, start: int, count: int) -> None:
-    put_header(port, APPEND, APPEND_WORDS + count)
+def glance(port: Port, position: int) -> tuple[int, int]:
+    """For a worker: the size and slot of a record to come, unchecked but for the slot's range."""
+    return peek(port, position) >> _KIND_BITS, peek(port, position + 1) & (REQUESTS_MAX - 1)
+
+
+@kernel
+def put_tokens(
+    port: Port, kind: int, slot: int, history: TokenBuffer, start: int, count: int
+) -> None:
+    """An APPEND or a PREPEND."""
+    put_header(port, kind, APPEND_WORDS + count)
     put(port, slot)
     put_all(port, words(history.span), start, count)
 
@@ -145,9 +158,9 @@ def put_finish(port: Port, slot: int) -> None:
 
 @kernel
 def put_open(
-    port: Port, slot: int, lengths: tuple[int, int, int], is_patient: bool, terms: TokenBuffer
+    port: Port, slot: int, lengths: tuple[int, int, int, int], is_patient: bool, terms: TokenBuffer
 ) -> None:
-    """`lengths` are the first three of an `Opening`."""
+    """`lengths` are the first four of an `Opening`."""
     put_header(port, OPEN, OPEN_WORDS + terms.length)
     put(port, slot)
     for length in lengths:
@@ -159,12 +172,15 @@ def put_open(
 @kernel
 def take_open(port: Port, size: int, opening: Opening) -> bool:
     opening.history_len, opening.prompt_len, opening.stored_len = take(port), take(port), take(port)
+    opening.missing_len = take(port)
     opening.is_patient = take(port) != 0
     opening.drafter = take(port)
     opening.has_prediction = take(port) != 0
     if not 0 <= opening.prompt_len <= opening.stored_len <= opening.history_len <= HISTORY_LEN_MAX:
         return False
     if not 0 <= opening.drafter < len(_OPTION_BOUNDS):
+        return False
+    if not 0 <= opening.missing_len <= opening.stored_len * _TAKES_PIECES[opening.drafter]:
         return False
     for number in range(OPTIONS_MAX):
         word = opening.options[number] = take(port)
@@ -184,10 +200,10 @@ def take_open(port: Port, size: int, opening: Opening) -> bool:
 
 @kernel
 def put_ask(
-    port: Port, slot: int, step: int, row: int, k: int, history: TokenBuffer, start: int
+    port: Port, kind: int, slot: int, step: int, row: int, k: int, history: TokenBuffer, start: int
 ) -> None:
-    """It carries the history from `start` on."""
-    put_header(port, ASK, ASK_WORDS + history.length - start)
+    """An ASK or a HURRIED_ASK. It carries the history from `start` on."""
+    put_header(port, kind, ASK_WORDS + history.length - start)
     put(port, slot)
     put(port, step & STEP_MASK)
     put(port, row)

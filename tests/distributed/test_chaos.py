@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.client.step import LOAD_BEFORE_SPILL
+from ngramd.shm.client.pacing import LOAD_BEFORE_SPILL
 from ngramd.shm.options import DRAFTERS
 from tests.distributed.ranks import gather, join_group
 from tests.support.processes import LOOPBACK, kill, thaw, torchrun

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.daemon.drafters.interface import Drafter, Request, options_layout
+from ngramd.daemon.drafters.interface import Drafter, Request, Turn, options_layout
 from ngramd.daemon.drafters.matching import VECTOR_LEN, scan_for_earliest, scan_for_latest
 from ngramd.daemon.drafters.ngram.index import (
     Index,
@@ -65,10 +65,10 @@ def _open(request: Request, options_address: int) -> bool:
 
 
 @kernel
-def _draft(request: Request, k: int, reply: Reply) -> int:
+def _draft(request: Request, turn: Turn, reply: Reply) -> int:
     tokens, length = words(request.history.span), request.history.length
     start = find_continuation(_index_of(request), tokens, length) if length else 0
-    draft_len = min(k, length - start)
+    draft_len = min(turn.k, length - start)
     copy_words(tokens, start, reply.tokens, 0, draft_len)
     return draft_len
 
@@ -82,12 +82,13 @@ def _prefetch_tail(request: Request) -> None:
 
 
 @kernel
-def _prefetch(request: Request, link: int) -> None:
+def _prepare(request: Request, turn: Turn) -> bool:
     tokens, length = words(request.history.span), request.history.length
-    if link == 0:
+    if turn.links == 0:
         prefetch_cell(_index_of(request), tokens, length)
     else:
         prefetch_match(_index_of(request), tokens, length)
+    return turn.links == 0
 
 
 @kernel
@@ -119,10 +120,10 @@ DRAFTER: Final = Drafter(
     Index,
     _open,
     _draft,
+    prepare=_prepare,
     note_tokens=_prefetch_tail,
     has_work=_has_work,
     work=_work,
-    prefetch=_prefetch,
     size_bytes=_size_bytes,
     free=_free,
 )

@@ -13,6 +13,7 @@ from ngramd.daemon.corpus.table import bucket_address, summarize, token_tag
 from ngramd.daemon.drafters.matching import VECTOR_LEN
 from ngramd.daemon.drafters.suffix.scorer import Evidence, Situation, SourceEvidence
 from ngramd.daemon.drafters.suffix.sources import (
+    CORPUS,
     HISTORY,
     SOURCES,
     Sources,
@@ -21,7 +22,7 @@ from ngramd.daemon.drafters.suffix.sources import (
 )
 from ngramd.daemon.drafters.suffix.trail import Copy, set_copy
 from ngramd.shm.native.arithmetic import float32, lowest_bit, magnitude
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import address_of, clear, prefetch
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.vectors import as_bits, load_vector
@@ -53,7 +54,9 @@ class Candidate(Struct):
 class Candidates(Struct):
     tags: Annotated[list[Int32], VECTOR_LEN]
     situation: Situation
-    longest_contexts: Annotated[list[int], SOURCES]  # That each table has seen, in tokens.
+    depths: Annotated[list[int], SOURCES]  # How many levels each table has.
+    probing: int  # A bit for each that may have more.
+    longest_contexts: Annotated[list[int], SOURCES]  # That have been read, in tokens.
     count: int
     items: Annotated[list[Candidate], CANDIDATES_MAX]
 
@@ -109,6 +112,13 @@ def note_occurrence(candidate: Candidate, source: int, position: int, matched: i
 
 
 @kernel
+def hinting_sources(candidate: Candidate) -> int:
+    """A bit for each. The others' evidence is all 0."""
+    hints = candidate.hints
+    return (hints[HISTORY].position != 0) << HISTORY | (hints[CORPUS].position != 0) << CORPUS
+
+
+@inlined_kernel
 def check_hints(candidates: Candidates, sources: Sources, window: Window) -> None:
     """A wrong hint loses its evidence. A candidate with no right one stays UNCHECKED."""
     for number in range(candidates.count):
@@ -123,10 +133,10 @@ def check_hints(candidates: Candidates, sources: Sources, window: Window) -> Non
             else:
                 clear(address_of(evidence), _SOURCE_EVIDENCE_BYTES)
                 candidate.hints[source].position = 0
-        prefetch(bucket_address(sources.tables[sources.count - 1], token_hash(candidate.token)))
+        prefetch(bucket_address(sources.tables[HISTORY], token_hash(candidate.token)))
 
 
-@kernel
+@inlined_kernel
 def describe_tokens(
     candidates: Candidates, sources: Sources, broken: Copy, prompt_len: int
 ) -> None:
@@ -140,18 +150,14 @@ def describe_tokens(
             nearness = max(float32(0), float32(3) - magnitude(abs(distance)))
             evidence.nearness_ahead = nearness if distance >= 0 else float32(0)
             evidence.nearness_behind = nearness if distance < 0 else float32(0)
-        context = token_hash(candidate.token)
-        for source in range(sources.count):
-            table = sources.tables[source]
-            _, total, _, latest = summarize(table, bucket_address(table, context), context)
-            recency = max(
-                float32(0), float32(2) - magnitude(table.position_limit - latest) / float32(2)
-            )
-            evidence.sources[source].frequency = magnitude(total)
-            evidence.sources[source].recency = recency if total else float32(0)
+        table, context = sources.tables[HISTORY], token_hash(candidate.token)
+        _, total, _, latest = summarize(table, bucket_address(table, context), context)
+        recency = float32(2) - magnitude(table.position_limit - latest) / float32(2)
+        evidence.frequency = magnitude(total)
+        evidence.recency = max(float32(0), recency) if total else float32(0)
 
 
-@kernel
+@inlined_kernel
 def _check_hint(
     candidate: Candidate, tag: int, sources: Sources, source: int, window: Window
 ) -> bool:

@@ -5,10 +5,13 @@ from typing import Final
 from ngramd.daemon.corpus.contexts import (
     AFTER_NEW_TOKEN,
     AFTER_NEW_TOKEN_HASH,
-    CONTEXT_LEN_MAX,
     GAPPED,
     LEVELS,
+    LONG_KINDS,
+    LONGEST,
     RESPONSE_START,
+    SHORT_LEVELS,
+    START_LEN_MAX,
     Window,
     gapped_hash,
     level_hash,
@@ -18,7 +21,9 @@ from ngramd.daemon.corpus.contexts import (
 from ngramd.daemon.corpus.table import (
     ENTRIES,
     Bucket,
+    Table,
     bucket_address,
+    entries_at,
     entries_of,
     entry_count,
     entry_position,
@@ -46,16 +51,18 @@ from ngramd.daemon.drafters.suffix.sources import (
 )
 from ngramd.daemon.drafters.suffix.trail import Trail
 from ngramd.shm.native.arithmetic import count_bits, float32, lowest_bit, magnitude
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import prefetch, struct_at
+from ngramd.shm.native.vectors import as_bits, load_vector
 
 _SKIPPED_LEN_MAX: Final = 48  # How far past a break the copy is looked for.
 _SHORT_EDIT_LEN: Final = 4  # Only so long is a resumption with no matching token worth a guess.
+_STRAY_TOTAL: Final = 3  # Above it, a successor that came once counts only if it is the latest.
 _ANY_COUNT: Final = 1
 _HABIT_COUNT: Final = 2  # Less than this says nothing about what follows a new token.
 
 
-@kernel
+@inlined_kernel
 def add_current_copy(candidates: Candidates, trail: Trail, sources: Sources) -> None:
     current = trail.current
     token = token_at(sources, current.source, current.position)
@@ -65,7 +72,7 @@ def add_current_copy(candidates: Candidates, trail: Trail, sources: Sources) -> 
         note_occurrence(candidate, current.source, current.position, current.length)
 
 
-@kernel
+@inlined_kernel
 def add_resumptions(candidates: Candidates, trail: Trail, sources: Sources, window: Window) -> None:
     source, position = trail.broken.source, trail.broken.position
     if position == 0:
@@ -122,46 +129,74 @@ def _nearness(distance: int) -> float:
 
 
 @kernel
-def prefetch_buckets(sources: Sources, window: Window) -> None:
+def start_probing(candidates: Candidates, sources: Sources, window: Window) -> None:
+    candidates.probing = (1 << sources.count) - 1
     for source in range(sources.count):
-        table = sources.tables[source]
-        for level in range(LEVELS):
-            prefetch(bucket_address(table, level_hash(window, window.end, level)))
-        prefetch(bucket_address(table, gapped_hash(window, window.end)))
+        candidates.depths[source] = 0
+        for level in range(SHORT_LEVELS):
+            prefetch(bucket_address(sources.tables[source], level_hash(window, window.end, level)))
+
+
+@inlined_kernel
+def probe(candidates: Candidates, sources: Sources, window: Window) -> bool:
+    """Go a level deeper in each table, as counting did. Return whether that started any load."""
+    probing, is_loading, end = candidates.probing, False, window.end
+    candidates.probing = 0
+    for source in range(sources.count):
+        if not probing >> source & 1:
+            continue
+        table, level = sources.tables[source], max(candidates.depths[source], SHORT_LEVELS - 1)
+        entries = _entries_after(table, level_hash(window, end, level))
+        if entries:
+            candidates.depths[source] = level + 1
+            if entries & (entries - 1) and level + 1 < LEVELS:
+                prefetch(bucket_address(table, level_hash(window, end, level + 1)))
+                candidates.probing |= 1 << source
+                is_loading = True
+        elif level < SHORT_LEVELS:
+            candidates.depths[source] = _entries_after(table, level_hash(window, end, 0)) != 0
+            prefetch(bucket_address(table, gapped_hash(window, end)))
+            is_loading = True
+    return is_loading
 
 
 @kernel
+def _entries_after(table: Table, context: int) -> int:
+    return entries_of(table, bucket_address(table, context), context)
+
+
+@inlined_kernel
 def add_successors(
     candidates: Candidates, sources: Sources, window: Window, response_len: int
 ) -> None:
-    """Longer contexts go first, so a candidate's hint is from the longest that it has."""
-    end = window.end
-    if sources.count > CORPUS and 0 < response_len <= CONTEXT_LEN_MAX:
+    """After probing. Longer contexts go first, so a hint is from the longest that there is."""
+    end, depths = window.end, candidates.depths
+    if sources.count > CORPUS and 0 < response_len <= START_LEN_MAX:
         context = start_hash(window, end, response_len)
         _read(candidates, sources, CORPUS, RESPONSE_START, context, response_len)
-    for level in range(LEVELS - 1, -1, -1):
-        context = level_hash(window, end, level)
+    for rank in range(LONG_KINDS + SHORT_LEVELS):
         for source in range(sources.count):
-            _read(candidates, sources, source, level, context, level_len(level))
+            if rank < LONG_KINDS:
+                level, kind, lowest = depths[source] - 1 - rank, LONGEST + rank, SHORT_LEVELS
+            else:
+                level = kind = LONG_KINDS + SHORT_LEVELS - 1 - rank
+                lowest = 0
+            if lowest <= level < depths[source]:
+                context = level_hash(window, end, level)
+                _read(candidates, sources, source, kind, context, level_len(level))
     is_new_token = candidates.longest_contexts[0] + candidates.longest_contexts[1] == 0
     for source in range(sources.count):
-        if candidates.longest_contexts[source] < 2:
-            _read(candidates, sources, source, GAPPED, gapped_hash(window, end), 0)
+        situation = candidates.situation.sources[source]
+        situation.context_len = magnitude(candidates.longest_contexts[source])
+        context = gapped_hash(window, end)
+        if depths[source] < SHORT_LEVELS and _entries_after(sources.tables[source], context):
+            _read(candidates, sources, source, GAPPED, context, 0)
         if is_new_token:
             _read(candidates, sources, source, AFTER_NEW_TOKEN, AFTER_NEW_TOKEN_HASH, 0)
 
 
 @kernel
 def _read(
-    candidates: Candidates, sources: Sources, source: int, kind: int, context: int, length: int
-) -> None:
-    address = bucket_address(sources.tables[source], context)
-    if entries_of(sources.tables[source], address, context):
-        _read_entries(candidates, sources, source, kind, context, length)
-
-
-@kernel
-def _read_entries(
     candidates: Candidates, sources: Sources, source: int, kind: int, context: int, length: int
 ) -> None:
     table = sources.tables[source]
@@ -171,11 +206,19 @@ def _read_entries(
     candidates.situation.sources[source].totals[kind] = magnitude(total)
     candidates.situation.sources[source].successors[kind] = magnitude(count_bits(entries))
     per_count = float32(1) / float32(total + 1)
-    # Weighing every successor would take twice the time, for 0.3% more tokens a step.
+    # Weighing more successors takes more time, and gains no tokens.
     count_min = highest if candidates.longest_contexts[source] else (highest + 3) // 4
     count_min = max(count_min, _HABIT_COUNT if kind == AFTER_NEW_TOKEN else _ANY_COUNT)
-    if entries and kind < LEVELS:
+    if entries and kind < GAPPED:
         candidates.longest_contexts[source] = max(candidates.longest_contexts[source], length)
+    # A vector at a time, as a branch for each entry would often be mispredicted.
+    keys = load_vector(address, ENTRIES)
+    wanted = as_bits(entry_count(keys) > count_min - 1)
+    if total > _STRAY_TOTAL:
+        wanted &= as_bits(entry_count(keys) > 1) | entries_at(address, latest)
+    for number in range(candidates.count):
+        wanted |= as_bits(entry_tag(keys) == candidates.tags[number])
+    entries &= wanted
     while entries:
         entry = lowest_bit(entries) & (ENTRIES - 1)
         entries &= entries - 1
@@ -183,8 +226,7 @@ def _read_entries(
         count = entry_count(key)
         number = find_candidate(candidates, entry_tag(key))
         if number == NO_CANDIDATE:
-            is_stray = (count == 1) & (position != latest) & (total > 3)
-            if (count < count_min) | is_stray | (candidates.count == CANDIDATES_MAX):
+            if candidates.count == CANDIDATES_MAX:
                 continue
             number = add_candidate(candidates, entry_tag(key))
         candidate = candidate_at(candidates, number)

@@ -1,4 +1,8 @@
-"""Keep the table of a request's history up to date."""
+"""Keep the table of a request's history up to date.
+
+A step's few new tokens are counted after its reply, and its draft scans them instead. What is
+counted, and in which slices, depends only on the steps, so a draft does not depend on timing.
+"""
 
 from typing import Final
 
@@ -15,6 +19,7 @@ from ngramd.shm.native.token_buffer import TokenBuffer
 _TOKENS_PER_BUCKET: Final = 2.75  # In a new table.
 _TOKENS_PER_BUCKET_MAX: Final = 4  # Then it is replaced.
 _RESPONSE_LEN_PLANNED: Final = 512
+_RECENT_LEN_MAX: Final = 32  # More new tokens than this are counted before the draft.
 _BUCKETS_CLEARED_AT_ONCE: Final = 256  # Touching a large table's every page would hold up a step.
 
 
@@ -24,6 +29,7 @@ class HistoryIndex(Struct):
     allocation: int  # The address to free. The buckets start at the next cache line.
     buckets_cleared: int
     length: int  # The history's tokens up to here are counted.
+    settled_len: int  # The history's length at the last draft, or else the prompt's.
 
 
 @kernel
@@ -33,7 +39,17 @@ def index_bytes(index: HistoryIndex) -> int:
 
 @kernel
 def uncounted_len(index: HistoryIndex, history_len: int) -> int:
-    return history_len if _needs_table(index, history_len) else history_len - index.length
+    """Of the tokens that a draft expects to find in the table."""
+    due_len = _due_len(index, history_len)
+    return due_len if _needs_table(index, due_len) else due_len - index.length
+
+
+@kernel
+def is_worth_counting(index: HistoryIndex, history_len: int) -> bool:
+    """Between steps. Only whole slices, or a draft would depend on how its prompt's chunks came."""
+    return (
+        history_len - index.length >= SLICE_LEN or index.length < index.settled_len <= history_len
+    )
 
 
 @kernel
@@ -41,15 +57,17 @@ def extend_table(
     index: HistoryIndex, tally: Tally, history: TokenBuffer, planned_len: int, granted_bytes: int
 ) -> int:
     """Do a few microseconds' work towards counting the history. Return 0, or the bytes it needs."""
-    table = index.table
-    if _needs_table(index, history.length):
-        return _replace_table(index, max(history.length, planned_len), granted_bytes)
+    table, due_len = index.table, _due_len(index, history.length)
+    if index.length < index.settled_len:
+        due_len = min(due_len, index.settled_len)
+    if _needs_table(index, due_len):
+        return _replace_table(index, max(due_len, planned_len), granted_bytes)
     if index.buckets_cleared < table.bucket_count:
         count = min(table.bucket_count - index.buckets_cleared, _BUCKETS_CLEARED_AT_ONCE)
         clear(table.buckets + index.buckets_cleared * BUCKET_BYTES, count * BUCKET_BYTES)
         index.buckets_cleared += count
         return 0
-    start, count = index.length, min(history.length - index.length, SLICE_LEN)
+    start, count = index.length, min(due_len - index.length, SLICE_LEN)
     for offset in range(count):
         tally.positions[offset] = start + offset
     table.position_limit = start + count
@@ -62,6 +80,12 @@ def extend_table(
 def drop_table(index: HistoryIndex) -> None:
     free(index.allocation)
     index.allocation = index.table.bucket_count = index.buckets_cleared = index.length = 0
+
+
+@kernel
+def _due_len(index: HistoryIndex, history_len: int) -> int:
+    is_recent = 0 <= history_len - index.settled_len <= _RECENT_LEN_MAX
+    return index.settled_len if is_recent else history_len
 
 
 @kernel

@@ -1,7 +1,8 @@
-"""Score candidates with a network of one hidden layer. `scripts/scorer/fit.py` fits it.
+"""Score tokens with two networks of one hidden layer. `scripts/scorer/fit.py` fits them.
 
-Its inputs are the fields of `Evidence` and `Situation`, and none depends on a token's id. Counts,
-lengths and distances are given as their `magnitude`, and what does not apply is 0.
+One weighs candidates, from their `Evidence` and the `Situation`. A far smaller one is for a copy
+that goes on with no look-up. No input depends on a token's id. Counts, lengths and distances are
+given as their `magnitude`, and what does not apply is 0.
 """
 
 import ctypes
@@ -14,10 +15,11 @@ import numpy as np
 
 from ngramd.daemon.corpus.contexts import CONTEXT_NAMES, CONTEXTS
 from ngramd.daemon.drafters.suffix.sources import SOURCE_NAMES, SOURCES
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.arithmetic import exponential, lowest_bit
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.matrices import add_product, rectified_dot
 from ngramd.shm.native.memory import address_of
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 
 @struct
@@ -29,14 +31,14 @@ class SourceEvidence(Struct):
     near_agreement: float
     age: float
     is_latest: float  # Of that context's successors.
-    # Of the token in any context.
-    frequency: float
-    recency: float
 
 
 @struct
 class Evidence(Struct):
     sources: Annotated[list[SourceEvidence], SOURCES]
+    # Of the token in the history, after any context.
+    frequency: float
+    recency: float
     match_lead: float  # 1 for the longest match of all, and less for shorter ones.
     is_from_response: float  # Rather than from the prompt.
     copy_len: float  # If it goes on with the current copy.
@@ -54,6 +56,7 @@ class Evidence(Struct):
 class SourceSituation(Struct):
     totals: Annotated[list[float], CONTEXTS]  # How often each context occurred,
     successors: Annotated[list[float], CONTEXTS]  # and with how many different tokens after it.
+    context_len: float  # The longest that the table has.
     match_len: float  # The longest.
 
 
@@ -70,24 +73,40 @@ class Situation(Struct):
     usual_copy_len: float
     broken_copy_len: float
     edit_nearness: float
-    is_only_copying: float  # No table was read.
 
 
-EVIDENCE_LEN: Final = ctypes.sizeof(Evidence) // ctypes.sizeof(ctypes.c_float)
-SITUATION_LEN: Final = ctypes.sizeof(Situation) // ctypes.sizeof(ctypes.c_float)
+@struct
+class Copying(Struct):
+    copy_len: float
+    usual_copy_len: float
+    is_from_corpus: float
+    response_len: float
+    last_confidence: float  # Of the draft's token before, if there is one.
 
 
-WEIGHTS_PATH: Final = Path(__file__).with_name("weights.json")
+EVIDENCE_LEN: Final = ctypes.sizeof(Evidence) // WORD_BYTES
+SITUATION_LEN: Final = ctypes.sizeof(Situation) // WORD_BYTES
+COPYING_LEN: Final = ctypes.sizeof(Copying) // WORD_BYTES
 HIDDEN_LEN: Final = 32
+COPYING_HIDDEN_LEN: Final = 16
+WEIGHTS_PATH: Final = Path(__file__).with_name("weights.json")
+
+_SOURCE_BYTES: Final = ctypes.sizeof(SourceEvidence)
+_SOURCE_LEN: Final = _SOURCE_BYTES // WORD_BYTES
+_REST_LEN: Final = EVIDENCE_LEN - SOURCES * _SOURCE_LEN
 
 
 @struct
 class Scorer(Struct):
-    # A row for each input.
+    """Weights have a row for each input."""
+
     evidence_weights: Annotated[list[float], EVIDENCE_LEN * HIDDEN_LEN]
     situation_weights: Annotated[list[float], SITUATION_LEN * HIDDEN_LEN]
     hidden_bias: Annotated[list[float], HIDDEN_LEN]
     output_weights: Annotated[list[float], HIDDEN_LEN]
+    copying_weights: Annotated[list[float], COPYING_LEN * COPYING_HIDDEN_LEN]
+    copying_bias: Annotated[list[float], COPYING_HIDDEN_LEN]
+    copying_output_weights: Annotated[list[float], COPYING_HIDDEN_LEN]
     # Scratch.
     situation_sums: Annotated[list[float], HIDDEN_LEN]
     sums: Annotated[list[float], HIDDEN_LEN]
@@ -111,25 +130,37 @@ def read_weights() -> dict[str, Any]:
 
 
 def load_weights(scorer: Scorer, weights: dict[str, Any]) -> None:
-    for part, layout in (("evidence", Evidence), ("situation", Situation)):
+    for part, layout in (("evidence", Evidence), ("situation", Situation), ("copying", Copying)):
         rows = [weights[part][name] for name in name_inputs(layout)]
         getattr(scorer, f"{part}_weights")[:] = np.ravel(rows).tolist()
-    scorer.hidden_bias[:] = weights["hidden_bias"]
-    scorer.output_weights[:] = weights["output_weights"]
+    for name in ("hidden_bias", "output_weights", "copying_bias", "copying_output_weights"):
+        getattr(scorer, name)[:] = weights[name]
 
 
-@kernel
+@inlined_kernel
 def set_situation(scorer: Scorer, situation: Situation) -> None:
     weights, bias = address_of(scorer.situation_weights), address_of(scorer.hidden_bias)
     sums = address_of(scorer.situation_sums)
     add_product(sums, bias, address_of(situation), weights, SITUATION_LEN, HIDDEN_LEN)
 
 
+@inlined_kernel
+def candidate_odds(scorer: Scorer, evidence: Evidence, sources: int) -> float:
+    """Against the next token being no candidate. `sources` has a bit for each that has evidence."""
+    inputs, weights = address_of(evidence), address_of(scorer.evidence_weights)
+    sums, start = address_of(scorer.sums), address_of(scorer.situation_sums)
+    rest = SOURCES * _SOURCE_BYTES
+    add_product(sums, start, inputs + rest, weights + rest * HIDDEN_LEN, _REST_LEN, HIDDEN_LEN)
+    while sources:
+        own, sources = lowest_bit(sources) * _SOURCE_BYTES, sources & (sources - 1)
+        add_product(sums, sums, inputs + own, weights + own * HIDDEN_LEN, _SOURCE_LEN, HIDDEN_LEN)
+    return exponential(rectified_dot(sums, address_of(scorer.output_weights), HIDDEN_LEN))
+
+
 @kernel
-def score(scorer: Scorer, evidence: Evidence) -> float:
-    """The logarithm of the candidate's odds against the next token being no candidate."""
-    weights, start = address_of(scorer.evidence_weights), address_of(scorer.situation_sums)
-    sums = address_of(scorer.sums)
-    add_product(sums, start, address_of(evidence), weights, EVIDENCE_LEN, HIDDEN_LEN)
-    log_odds: float = rectified_dot(sums, address_of(scorer.output_weights), HIDDEN_LEN)
-    return log_odds
+def copy_odds(scorer: Scorer, copying: Copying) -> float:
+    """Of the copy's next token being right."""
+    weights, bias = address_of(scorer.copying_weights), address_of(scorer.copying_bias)
+    sums, outputs = address_of(scorer.sums), address_of(scorer.copying_output_weights)
+    add_product(sums, bias, address_of(copying), weights, COPYING_LEN, COPYING_HIDDEN_LEN)
+    return exponential(rectified_dot(sums, outputs, COPYING_HIDDEN_LEN))

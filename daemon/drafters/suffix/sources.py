@@ -16,7 +16,7 @@ from ngramd.daemon.corpus.table import Table
 from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import count_bits
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import Span, address_of, prefetch, struct_at, word_address, words
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.native.vectors import Vector, as_bits, load_low_halves, load_vector
@@ -39,7 +39,7 @@ class Sources(Struct):
     tables: Annotated[list[Table], SOURCES]
 
 
-@kernel
+@inlined_kernel
 def token_at(sources: Sources, source: int, position: int) -> int:
     """Negative where there is none to draft."""
     if source == CORPUS:
@@ -64,7 +64,7 @@ def prefetch_around(sources: Sources, source: int, position: int) -> None:
             prefetch(cell_address(sources.corpus, position) - back * CELL_BYTES)
 
 
-@kernel
+@inlined_kernel
 def compare_context(
     sources: Sources, source: int, position: int, window: Window
 ) -> tuple[int, int]:

@@ -2,9 +2,10 @@
 
 from typing import Final
 
-from ngramd.daemon.drafters.suffix.sources import Sources, position_after, token_at
+from ngramd.daemon.drafters.matching import VECTOR_LEN
+from ngramd.daemon.drafters.suffix.sources import Sources, position_after, prefetch_around, token_at
 from ngramd.shm.native.arithmetic import float32, magnitude
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.structs import Struct, struct
 
 EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is forgotten.
@@ -36,11 +37,27 @@ def set_copy(copy: Copy, source: int, position: int, length: int) -> None:
     copy.length = length
 
 
+@inlined_kernel
+def prefetch_trail(trail: Trail, sources: Sources) -> None:
+    for copy in trail.current, trail.broken:
+        if copy.position:
+            prefetch_around(sources, copy.source, copy.position)
+            prefetch_around(sources, copy.source, copy.position + VECTOR_LEN)
+
+
 @kernel
 def follow(trail: Trail, sources: Sources, token: int) -> None:
     """Move past the response's next token."""
+    current = trail.current
+    is_copied = current.position and token_at(sources, current.source, current.position) == token
+    move_on(trail, sources, bool(is_copied))
+
+
+@inlined_kernel
+def move_on(trail: Trail, sources: Sources, is_copied: bool) -> None:
+    """As `follow`, for who knows whether the token is the current copy's."""
     current, broken = trail.current, trail.broken
-    if current.position and token_at(sources, current.source, current.position) == token:
+    if is_copied:
         current.position = position_after(sources, current.source, current.position)
         current.length += 1
     else:

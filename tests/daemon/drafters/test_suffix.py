@@ -48,6 +48,17 @@ def test_the_commoner_successor_beats_the_latest(client):
     assert draft_after(client, None, [*history, next(fillers), 7], k=1) == [1]
 
 
+def test_text_of_few_symbols_is_told_apart_by_long_contexts(client):
+    """As under a byte-level tokenizer. Only the twelfth token back tells what comes next."""
+    rng = random.Random(0)
+    stem, firsts = rng.choices(range(10, 14), k=11), range(20, 32)
+    words = {first: [first, *stem, first + 100] for first in firsts}
+    history = joined(words[first] for first in rng.choices(firsts, k=300))
+    history += words[20] * 2 + words[21] * 2
+    for word in words.values():
+        assert draft_after(client, None, [*history, 7, *word[:-1]], k=1) == word[-1:]
+
+
 @pytest.mark.parametrize("period", [[0], [TOKEN_MAX, 0], [5, 6, 7]])
 def test_a_loop_is_drafted_past_the_end_of_the_history(client, period):
     expected = (period * DRAFT_LEN_MAX)[:DRAFT_LEN_MAX]

@@ -31,6 +31,8 @@ COUNTS = {
     "timeouts": 2,
     "drafted_tokens": 7,
     "accepted_tokens": 2,
+    "hurried": 0,
+    "shed": 0,
 }
 
 

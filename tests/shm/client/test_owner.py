@@ -97,11 +97,11 @@ while inside < 500:
 
 
 def test_a_step_that_was_never_collected_is_refused_once_and_then_dropped(client, options):
-    request = client.open([1, 2, 3, 1, 2, 3], options)
-    client.submit([request], [[1]], 1)
+    request = client.open([31, 32, 33] * 2, options)  # The corpus knows what follows 1 and 2.
+    client.submit([request], [[31]], 1)
     with pytest.raises(RuntimeError, match="call collect"):
-        client.propose([request], [[2]], 1)
-    assert client.propose([request], [[2]], 1).tolist() == [[3]]
+        client.propose([request], [[32]], 1)
+    assert client.propose([request], [[32]], 1).tolist() == [[33]]
 
 
 def drain_as_a_stream_would(address):

@@ -13,8 +13,8 @@ import pytest
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.drafters.ngram.index import Index
-from ngramd.daemon.worker.requests import work_slice
-from ngramd.daemon.worker.serving import has_news, serve_lane
+from ngramd.daemon.worker.chores import do_chore
+from ngramd.daemon.worker.serving import has_news, rehearse, serve_lane
 from ngramd.daemon.worker.state import Limits, WorkerState, assign, new_worker_state
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
@@ -28,8 +28,10 @@ from ngramd.shm.wire.records import (
     ASK,
     DRAFT,
     FINISH,
+    HURRIED_ASK,
     LOST,
     OPEN,
+    PREPEND,
     RESEND,
     SCORED_DRAFT,
     encode_terms,
@@ -79,7 +81,8 @@ def serve_once(address):
     if has_news(state.lanes[0]):
         serve_lane(state, 0)
     for _ in range(8):
-        work_slice(state)
+        do_chore(state)
+    rehearse(state, 0)
 
 
 def read_past_the_ring(address):
@@ -88,6 +91,7 @@ def read_past_the_ring(address):
 
 
 def opening(slot, rng):
+    """Return the record, and how many of the history's first tokens it says are missing."""
     shortest = rng.choice([1, 2, 5, 20])
     options = rng.choice(
         [
@@ -103,7 +107,10 @@ def opening(slot, rng):
         ]
     )
     lengths = sorted(rng.choices([0, 5, 2000], k=3))
-    return OPEN, slot, lengths[2], *lengths[:2], rng.randrange(2), *encode_terms(options)
+    takes_pieces = options.drafter == "suffix" and not options.prediction
+    missing_len = rng.choice([0, lengths[1]]) if takes_pieces else 0
+    fields = lengths[2], *lengths[:2], missing_len, rng.randrange(2), *encode_terms(options)
+    return (OPEN, slot, *fields), missing_len
 
 
 def fuzz_worker(segment, rng):
@@ -116,31 +123,37 @@ def fuzz_worker(segment, rng):
         compile_entry(read_past_the_ring)(address)
     serve, forger = compile_entry(serve_once), Forger(segment, False, rng)
     counters = segment.control.workers[0].counters
-    open_slots, indexed = set(), 0
+    missing_lens, indexed, pieces = {}, 0, 0
     for _ in range(ROUNDS):
         if forger.peer.epoch <= 0:
             forger.restart(forger.own.epoch + 1)
-            open_slots.clear()
+            missing_lens.clear()
             serve(address)
         for _ in range(rng.randint(1, 3)):
             slot = rng.choice([0, 0, 0, REQUESTS_MAX - 1])
-            if slot not in open_slots or rng.random() < 0.01:
-                forger.write(*opening(slot, rng))
-                open_slots.add(slot)
+            if slot not in missing_lens or rng.random() < 0.01:
+                record, missing_lens[slot] = opening(slot, rng)
+                forger.write(*record)
             elif rng.random() < 0.01:
                 forger.write(FINISH, slot)
-                open_slots.remove(slot)
+                del missing_lens[slot]
+            elif missing_lens[slot] and rng.random() < 0.5:
+                piece = forger.tokens(min(missing_lens[slot], 600))
+                forger.write(PREPEND, slot, *piece)
+                missing_lens[slot] -= len(piece)
+                pieces += 1
             elif rng.random() < 0.5:
                 forger.write(APPEND, slot, *forger.tokens(300))
             else:
-                forger.write(ASK, slot, 1, 0, rng.randint(0, 20), *forger.tokens(5))
+                kind = rng.choice([ASK, ASK, HURRIED_ASK])
+                forger.write(kind, slot, 1, 0, rng.randint(0, 20), *forger.tokens(5))
         serve(address)
         for _ in range(100):  # A patient request's ASK waits for the indexer.
             if forger.peer.head < forger.own.tail:
                 serve(address)
         shown = state.requests[0].shown
         indexed += shown.drafter == 0 and Index.from_buffer(shown.own).ends_indexed > 0
-    assert min(counters.drafts, counters.malformed_records, indexed) > 200
+    assert min(counters.drafts, counters.malformed_records, indexed, pieces) > 200
     assert corpus.header.blocks_taken > 3 * corpus.block_count
     forger.restart(forger.own.epoch + 1)
     serve(address)

@@ -15,7 +15,7 @@ from ngramd.shm.wire import layout, records
 from ngramd.shm.wire.lane import Port, locate_port
 
 # Never change a released entry: raise WIRE_VERSION, and add one. Version 1 is daa89de's.
-DIGESTS = {2: "ce97431a5219ebf1"}
+DIGESTS = {2: "80f738bc2f2debf7"}
 
 
 def describe(kind):
@@ -36,7 +36,7 @@ def write_reply(port, reply):
 
 
 def write_each_record(name):
-    """Return the rings, after the real writers have put a record of each kind into them."""
+    """Return the rings, after the real writers have put a record of each shape into them."""
     segment = Segment.create(name, 1)
     segment.unlink()
     segment.control.header.drafters_digest = digest_drafters()

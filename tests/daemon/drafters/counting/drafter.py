@@ -18,9 +18,9 @@ def open_request(request, options):
 
 
 @kernel
-def draft(request, k, reply):
+def draft(request, turn, reply):
     history, stride = request.history, struct_at(State, address_of(request.own)).stride
-    length = k if history.length else 0
+    length = turn.k if history.length else 0
     for place in range(length):
         reply.tokens[place] = words(history.span)[history.length - 1] + (place + 1) * stride
     return length

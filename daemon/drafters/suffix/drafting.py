@@ -1,0 +1,303 @@
+"""Make a draft: choose the likeliest next token, again and again.
+
+For each token it gathers candidates, which have followed contexts like the present one, and a small
+fitted network gives each a probability. Gathering is a chain of cache misses, so a draft goes in
+stages, each of which ends by starting the loads that the next one needs.
+"""
+
+import ctypes
+from typing import Annotated, Final
+
+from ngramd.daemon.corpus.contexts import (
+    LEAD_LEN,
+    MATCH_LEN_MAX,
+    Window,
+    open_window,
+    push,
+    token_hash,
+)
+from ngramd.daemon.corpus.storing import aim_at_corpus
+from ngramd.daemon.corpus.table import Bucket, Table, may_have_lost
+from ngramd.daemon.drafters.interface import Request, Turn
+from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
+from ngramd.daemon.drafters.suffix.candidates import (
+    NO_CANDIDATE,
+    UNCHECKED,
+    Candidates,
+    candidate_at,
+    check_hints,
+    clear_candidates,
+    describe_tokens,
+    hinting_sources,
+)
+from ngramd.daemon.drafters.suffix.gathering import (
+    add_current_copy,
+    add_resumptions,
+    add_successors,
+    probe,
+    start_probing,
+)
+from ngramd.daemon.drafters.suffix.indexing import HistoryIndex
+from ngramd.daemon.drafters.suffix.scorer import (
+    Copying,
+    Scorer,
+    candidate_odds,
+    copy_odds,
+    set_situation,
+)
+from ngramd.daemon.drafters.suffix.sources import CORPUS, HISTORY, Sources, token_at
+from ngramd.daemon.drafters.suffix.trail import Trail, follow, move_on, prefetch_trail, set_copy
+from ngramd.shm.limits import DRAFT_LEN_MAX
+from ngramd.shm.namespaces import Namespace
+from ngramd.shm.native.arithmetic import float32, magnitude
+from ngramd.shm.native.compiler import inlined_kernel, kernel
+from ngramd.shm.native.memory import (
+    address_of,
+    copy_bytes,
+    prefetch,
+    struct_at,
+    word_address,
+    words,
+)
+from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.options import CHANCE_SCALE
+from ngramd.shm.wire.records import CONFIDENCE_SCALE
+
+# What a draft does next.
+_BEGIN: Final = 0
+_READ_TABLES: Final = 1
+_CHECK_HINTS: Final = 2
+_CHOOSE: Final = 3
+_DONE: Final = 4
+
+_TRAIL_BYTES: Final = ctypes.sizeof(Trail)
+_TABLE_BYTES: Final = ctypes.sizeof(Table)
+_FOLLOWED_LEN_MAX: Final = 1024  # Of the tokens since the last draft.
+# How far back the history is scanned: until it is indexed, for a token that a full bucket may have
+# lost, and in a hurry.
+_UNINDEXED_SCAN_LEN: Final = 1 << 17
+_RESCUE_SCAN_LEN: Final = 1 << 14
+_HURRIED_SCAN_LEN: Final = 1 << 11
+_SCAN_OVERHANG: Final = LEAD_LEN + VECTOR_LEN  # A scan may read so far before its first end.
+# A look-up pays if the draft is likely right so far, and the more so the less likely the copy is.
+_LOOK_UP_CHANCE_MIN: Final = 0.05 * CHANCE_SCALE
+_LOOK_UP_CHANCE_PER_ODDS: Final = 0.1 * CHANCE_SCALE
+_HURRIED_CHANCE_MIN: Final = CHANCE_SCALE // 8  # A hurried draft ends once it is less likely.
+_SURE_COPY_LEN: Final = 24
+_COPY_LEN_MAX: Final = 1024  # A longer one is no surer: the fit has seen few.
+
+
+@struct
+class State(Struct):
+    """For each request. Positions are the history's, which starts with the prediction."""
+
+    index: HistoryIndex
+    trail: Trail
+    followed_len: int  # The trail has moved past the tokens up to here.
+    min_confidence: int  # Out of CHANCE_SCALE.
+
+
+@struct
+class Draft(Struct):
+    """One in the making. Its tokens are in the window, after the lead."""
+
+    stage: int
+    length: int
+    k: int
+    is_hurried: bool
+    running: int  # The chance that it is right so far, out of CHANCE_SCALE.
+    copied_token: int
+    copy_odds: float
+    prompt_len: int
+    response_len: int
+    trail: Trail  # The request's, moved along the draft.
+    sources: Sources
+    copying: Copying
+    candidates: Candidates
+    confidences: Annotated[list[Int32], DRAFT_LEN_MAX]
+    window: Window
+
+
+@kernel
+def state_of(request: Request) -> State:
+    state: State = struct_at(State, address_of(request.own))
+    return state
+
+
+@inlined_kernel
+def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> None:
+    """`empty_bucket` stands in for a table that is not ready."""
+    history, state, sources = request.history, state_of(request), draft.sources
+    draft.stage, draft.length, draft.running = _BEGIN, 0, CHANCE_SCALE
+    draft.k, draft.is_hurried = turn.k, turn.is_hurried
+    draft.prompt_len, draft.response_len = request.prompt_len, history.length - request.prompt_len
+    sources.count = 2 if request.namespace else 1
+    sources.history.address, sources.history.size = history.span.address, history.span.size
+    sources.history_len, sources.namespace = history.length, request.namespace
+    copy_bytes(address_of(sources.tables[HISTORY]), address_of(state.index.table), _TABLE_BYTES)
+    if state.index.length == 0:
+        sources.tables[HISTORY].buckets = address_of(empty_bucket)
+        sources.tables[HISTORY].bucket_count = 1
+    prefetch(request.namespace)
+    for back in range(0, LEAD_LEN + 1, VECTOR_LEN):
+        prefetch(word_address(words(history.span), history.length - back))
+    prefetch_trail(state.trail, sources)
+
+
+@inlined_kernel
+def advance(draft: Draft, request: Request, scorer: Scorer) -> bool:
+    """Do one stage, and return whether there is another."""
+    stage = draft.stage
+    if stage == _READ_TABLES:
+        if not probe(draft.candidates, draft.sources, draft.window):
+            read_tables(draft, request)
+            draft.stage = _CHECK_HINTS
+    elif stage == _CHECK_HINTS:
+        check_hints(draft.candidates, draft.sources, draft.window)
+        draft.stage = _CHOOSE
+    elif stage != _DONE:
+        state, wants_more = state_of(request), True
+        if stage == _BEGIN:
+            begin(draft, request)
+        else:
+            wants_more = take_candidate(draft, state, scorer)
+        while wants_more and is_worth_copying(draft, scorer):
+            wants_more = take_copy(draft, state)
+        if wants_more:
+            start_probing(draft.candidates, draft.sources, draft.window)
+        draft.stage = _READ_TABLES if wants_more else _DONE
+    return draft.stage != _DONE
+
+
+@inlined_kernel
+def begin(draft: Draft, request: Request) -> None:
+    """Catch up with the tokens since the last draft."""
+    state, sources = state_of(request), draft.sources
+    tokens, length = words(request.history.span), request.history.length
+    if request.namespace:
+        namespace = struct_at(Namespace, request.namespace)
+        aim_at_corpus(sources.tables[CORPUS], sources.corpus, namespace)
+    open_window(draft.window, tokens, length, LEAD_LEN)
+    for position in range(max(state.followed_len, length - _FOLLOWED_LEN_MAX), length):
+        follow(state.trail, sources, tokens[position])
+    state.followed_len = state.index.settled_len = length
+    if state.trail.current.length < _SURE_COPY_LEN:
+        _scan_for_copy(draft, request, min(length - state.index.length, _UNINDEXED_SCAN_LEN))
+    copy_bytes(address_of(draft.trail), address_of(state.trail), _TRAIL_BYTES)
+
+
+@inlined_kernel
+def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
+    """Rather than looking up: there is a token to copy, and a look-up would seldom do better."""
+    copying, trail = draft.copying, draft.trail
+    draft.copied_token = token_at(draft.sources, trail.current.source, trail.current.position)
+    if draft.copied_token < 0:
+        return False
+    copying.copy_len = magnitude(min(trail.current.length, _COPY_LEN_MAX))
+    copying.usual_copy_len = trail.usual_len
+    copying.is_from_corpus = trail.current.source
+    copying.response_len = _response_magnitude(draft)
+    last = draft.confidences[draft.length - 1] if draft.length else 0
+    copying.last_confidence = float32(last) * float32(1 / CONFIDENCE_SCALE)
+    draft.copy_odds = copy_odds(scorer, copying)
+    if draft.is_hurried or trail.current.length >= _SURE_COPY_LEN:
+        return True
+    return draft.running < _LOOK_UP_CHANCE_MIN + _LOOK_UP_CHANCE_PER_ODDS * draft.copy_odds
+
+
+@inlined_kernel
+def take_copy(draft: Draft, state: State) -> bool:
+    """After `is_worth_copying`. Return whether the draft wants more tokens."""
+    odds = draft.copy_odds
+    move_on(draft.trail, draft.sources, True)
+    return _add_token(draft, state, draft.copied_token, odds / (odds + float32(1)))
+
+
+@inlined_kernel
+def read_tables(draft: Draft, request: Request) -> None:
+    candidates, sources, window = draft.candidates, draft.sources, draft.window
+    last = token_hash(window.tokens[window.end - 1])
+    is_adrift = draft.length == 0 and draft.trail.current.position == 0
+    if is_adrift and may_have_lost(sources.tables[HISTORY], last):
+        _scan_for_copy(draft, request, _RESCUE_SCAN_LEN)
+        copy_bytes(address_of(draft.trail), address_of(state_of(request).trail), _TRAIL_BYTES)
+    clear_candidates(candidates)
+    add_current_copy(candidates, draft.trail, sources)
+    add_resumptions(candidates, draft.trail, sources, window)
+    add_successors(candidates, sources, window, draft.response_len + draft.length)
+
+
+@inlined_kernel
+def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
+    """Take the likeliest, once the hints are checked. Return whether the draft wants more."""
+    describe_tokens(draft.candidates, draft.sources, draft.trail.broken, draft.prompt_len)
+    _describe_situation(draft)
+    number, chance = _choose(draft.candidates, scorer)
+    if number == NO_CANDIDATE:
+        return False
+    candidate = candidate_at(draft.candidates, number)
+    best = candidate.best
+    if best.length >= draft.trail.current.length:
+        set_copy(draft.trail.current, best.source, best.position, best.length)
+        if draft.length == 0:  # So far, nothing rests on a guess.
+            set_copy(state.trail.current, best.source, best.position, best.length)
+    follow(draft.trail, draft.sources, candidate.token)
+    return _add_token(draft, state, candidate.token, chance)
+
+
+@inlined_kernel
+def _choose(candidates: Candidates, scorer: Scorer) -> tuple[int, float]:
+    longest = magnitude(0)
+    for number in range(candidates.count):
+        longest = max(longest, magnitude(candidate_at(candidates, number).best.length))
+    set_situation(scorer, candidates.situation)
+    best, best_odds, total_odds = NO_CANDIDATE, float32(0), float32(1)
+    for number in range(candidates.count):
+        candidate = candidate_at(candidates, number)
+        if candidate.token != UNCHECKED:
+            candidate.evidence.match_lead = 1 + magnitude(candidate.best.length) - longest
+            odds = candidate_odds(scorer, candidate.evidence, hinting_sources(candidate))
+            total_odds += odds
+            best, best_odds = number if odds > best_odds else best, max(odds, best_odds)
+    return best, best_odds / total_odds
+
+
+@kernel
+def _add_token(draft: Draft, state: State, token: int, chance: float) -> bool:
+    confidence = max(1, int(chance * float32(CONFIDENCE_SCALE)))
+    draft.running = draft.running * confidence // CONFIDENCE_SCALE
+    if draft.running < state.min_confidence:
+        return False
+    push(draft.window, token)
+    draft.confidences[draft.length] = confidence
+    draft.length += 1
+    return draft.length < draft.k and not (draft.is_hurried and draft.running < _HURRIED_CHANCE_MIN)
+
+
+@kernel
+def _response_magnitude(draft: Draft) -> float:
+    return magnitude(min(draft.response_len + draft.length, 1024)) / float32(2)
+
+
+@kernel
+def _describe_situation(draft: Draft) -> None:
+    situation, sources = draft.candidates.situation, draft.sources
+    situation.candidates = magnitude(draft.candidates.count)
+    situation.response_len = _response_magnitude(draft)
+    situation.history_len = magnitude(min(sources.history_len, 16384)) / float32(4)
+    situation.usual_copy_len = draft.trail.usual_len
+    situation.has_corpus = sources.count - 1
+
+
+@kernel
+def _scan_for_copy(draft: Draft, request: Request, scan_len: int) -> None:
+    """Take up a longer match than the request's copy, if the history's last tokens hold one."""
+    tokens, length = words(request.history.span), request.history.length
+    first_end = length - (min(scan_len, _HURRIED_SCAN_LEN) if draft.is_hurried else scan_len)
+    if request.missing_len:
+        first_end = max(first_end, request.missing_len + _SCAN_OVERHANG)
+    current = state_of(request).trail.current
+    len_min = current.length + 1 if current.position else 1
+    end = scan_for_latest(tokens, length, first_end, len_min, MATCH_LEN_MAX) if scan_len else 0
+    if end:
+        set_copy(current, HISTORY, end, match_len(tokens, end, length, MATCH_LEN_MAX))

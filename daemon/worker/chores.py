@@ -1,0 +1,106 @@
+"""What a worker puts off until it has replied: storing new tokens, and its drafters' work.
+
+It goes in slices of a few microseconds, so as to delay nobody. Lanes take turns, so one engine's
+prompts do not hold up another's.
+"""
+
+from typing import Final
+
+from ngramd.daemon.drafters import dispatch
+from ngramd.daemon.worker.requests import (
+    CATCH_UP_LEN_MAX,
+    counters_of,
+    has_work,
+    store_response,
+    unstored_len,
+    work,
+)
+from ngramd.daemon.worker.state import ServedLane, ServedRequest, WorkerState
+from ngramd.shm.native.arithmetic import lowest_bit
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import address_of, struct_at
+
+# A lane's two queues. The next step would have to do the first's chores itself, so they go first.
+_RECENT: Final = 0
+_BACKLOG: Final = 1
+_RECENT_AT_ONCE: Final = 16
+
+
+@kernel
+def note_chores(state: WorkerState, seat: int, request: ServedRequest) -> None:
+    """Call after any record that brought the request tokens."""
+    if unstored_len(request):
+        _queue(state, seat, request, _RECENT)
+    if has_work(request):
+        is_recent = 0 < dispatch.lag(request.shown.drafter, request.shown) <= CATCH_UP_LEN_MAX
+        _queue(state, seat, request, _RECENT if is_recent else _BACKLOG)
+
+
+@kernel
+def do_chore(state: WorkerState) -> bool:
+    """Do one slice, for the next lane that has any. False if none has."""
+    seats = state.seats_with_chores
+    if seats == 0:
+        return False
+    later_seats = seats & (-2 << state.chore_seat)
+    seat = state.chore_seat = lowest_bit(later_seats or seats)
+    lane = state.lanes[seat]
+    if not (_do_recent(state, seat) or _do_backlog(state, lane)):
+        state.seats_with_chores &= ~(1 << seat)
+    return True
+
+
+@kernel
+def clear_recent(state: WorkerState, seat: int) -> bool:
+    """Do some of what the lane's earlier steps have left. Return whether that was all."""
+    for _ in range(_RECENT_AT_ONCE):
+        _do_recent(state, seat)
+    return state.lanes[seat].chores[_RECENT].first == 0
+
+
+@kernel
+def _do_recent(state: WorkerState, seat: int) -> bool:
+    lane = state.lanes[seat]
+    if lane.chores[_RECENT].first == 0:
+        return False
+    request = struct_at(ServedRequest, lane.chores[_RECENT].first)
+    store_response(state, request)
+    if has_work(request) and work(state, request) and has_work(request):
+        _queue(state, seat, request, _BACKLOG)
+    _drop_first(lane, _RECENT)
+    return True
+
+
+@kernel
+def _do_backlog(state: WorkerState, lane: ServedLane) -> bool:
+    if lane.chores[_BACKLOG].first == 0:
+        return False
+    request = struct_at(ServedRequest, lane.chores[_BACKLOG].first)
+    if not (has_work(request) and work(state, request) and has_work(request)):
+        _drop_first(lane, _BACKLOG)
+        counters_of(state).unindexed_requests -= 1
+    return True
+
+
+@kernel
+def _queue(state: WorkerState, seat: int, request: ServedRequest, kind: int) -> None:
+    if request.chores >> kind & 1:
+        return
+    request.chores |= 1 << kind
+    request.next_queued[kind] = 0
+    queue = state.lanes[seat].chores[kind]
+    if queue.first:
+        struct_at(ServedRequest, queue.last).next_queued[kind] = address_of(request)
+    else:
+        queue.first = address_of(request)
+    queue.last = address_of(request)
+    state.seats_with_chores |= 1 << seat
+    if kind == _BACKLOG:
+        counters_of(state).unindexed_requests += 1
+
+
+@kernel
+def _drop_first(lane: ServedLane, kind: int) -> None:
+    request = struct_at(ServedRequest, lane.chores[kind].first)
+    request.chores &= ~(1 << kind)
+    lane.chores[kind].first = request.next_queued[kind]

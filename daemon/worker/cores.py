@@ -1,0 +1,76 @@
+"""Keep a worker off the cores of its client and of other busy workers, as far as there are cores.
+
+Processes that wake each other in turn never look like too much for one core. So the scheduler can
+leave two workers on one, where they double a step's time, while another core idles.
+"""
+
+from typing import Final
+
+from ngramd.daemon.worker.state import CPU_SET_WORDS, Cores, WorkerState
+from ngramd.shm.native.atomics import load_acquire, store_release
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import sched_getaffinity, sched_setaffinity
+from ngramd.shm.native.memory import address_of, copy_bytes, struct_at
+from ngramd.shm.wire.doorbell import note_cpu
+from ngramd.shm.wire.lane import peer_cpu
+from ngramd.shm.wire.layout import NO_CPU, Control, Doorbell
+
+_SET_BYTES: Final = CPU_SET_WORDS * 8
+
+
+@kernel
+def is_crowded(state: WorkerState, seat: int, cpu: int) -> bool:
+    """Whether this client, or another worker that has requests, last ran on `cpu`."""
+    return peer_cpu(state.lanes[seat].port) == cpu or meets_worker(state, cpu)
+
+
+@kernel
+def meets_worker(state: WorkerState, cpu: int) -> bool:
+    found = False
+    for worker in range(state.workers):
+        found |= _other_workers_cpu(state, worker) == cpu
+    return found
+
+
+@kernel
+def move_aside(state: WorkerState, seat: int, doorbell: Doorbell) -> None:
+    """Leave the client's core now, and stay off the other workers' until `roam`."""
+    cores = state.cores
+    roam(cores)
+    if sched_getaffinity(0, _SET_BYTES, address_of(cores.allowed)) != 0:
+        return
+    copy_bytes(address_of(cores.kept), address_of(cores.allowed), _SET_BYTES)
+    for worker in range(state.workers):
+        _take_out(cores.kept, _other_workers_cpu(state, worker))
+    copy_bytes(address_of(cores.scratch), address_of(cores.kept), _SET_BYTES)
+    _take_out(cores.scratch, peer_cpu(state.lanes[seat].port))
+    store_release(doorbell, "cpu", NO_CPU)  # Or the worker that we leave would follow us.
+    sched_setaffinity(0, _SET_BYTES, address_of(cores.scratch))  # An empty set fails.
+    cores.is_narrowed = sched_setaffinity(0, _SET_BYTES, address_of(cores.kept)) == 0
+    note_cpu(doorbell)
+
+
+@kernel
+def roam(cores: Cores) -> None:
+    """Use all allowed cores again, unless someone has chosen others for us meanwhile."""
+    if cores.is_narrowed and sched_getaffinity(0, _SET_BYTES, address_of(cores.scratch)) == 0:
+        is_ours = True
+        for word in range(CPU_SET_WORDS):
+            is_ours &= cores.scratch[word] == cores.kept[word]
+        if is_ours:
+            sched_setaffinity(0, _SET_BYTES, address_of(cores.allowed))
+    cores.is_narrowed = False
+
+
+@kernel
+def _other_workers_cpu(state: WorkerState, worker: int) -> int:
+    station = struct_at(Control, state.control).workers[worker]
+    if worker == state.number or not load_acquire(station, "has_requests"):
+        return NO_CPU
+    return int(load_acquire(station.doorbell, "cpu"))
+
+
+@kernel
+def _take_out(cpus: list[int], cpu: int) -> None:
+    if 0 <= cpu < CPU_SET_WORDS * 64:
+        cpus[cpu >> 6] &= ~(1 << (cpu & 63))
