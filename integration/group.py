@@ -73,7 +73,9 @@ class GroupProposer:
         """The daemon that this rank is attached to: None on all but rank 0."""
         return self._leader.connection.daemon_name if self._leader else None
 
-    def open(self, prompt_tokens: Any, options: DraftOptions | None = None) -> int:
+    def open(
+        self, prompt_tokens: Any, options: DraftOptions | None = None, *, borrow: bool = False
+    ) -> int:
         """Start a request, and return a handle that is the same on every rank.
 
         To raise here would keep rank 0 from the next broadcast. So if the prompt is refused, the
@@ -82,7 +84,7 @@ class GroupProposer:
         request = next(self._handles)
         self._open_requests.add(request)
         if self._leader:
-            self._leader.open(request, prompt_tokens, options)
+            self._leader.open(request, prompt_tokens, options, borrow)
         return request
 
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> GroupDrafts:
@@ -155,11 +157,13 @@ class Leader:
         size_bytes = new_tokens_max * torch.int64.itemsize
         self._download = None if device == HOST else Download(size_bytes, device)
 
-    def open(self, request: int, prompt_tokens: Any, options: DraftOptions | None) -> None:
+    def open(
+        self, request: int, prompt_tokens: Any, options: DraftOptions | None, borrow: bool
+    ) -> None:
         try:
             if isinstance(prompt_tokens, torch.Tensor):
                 prompt_tokens = prompt_tokens.cpu()
-            self._handles[request] = self._client.open(prompt_tokens, options)
+            self._handles[request] = self._client.open(prompt_tokens, options, borrow=borrow)
         except Exception as error:
             self._open_error = self._open_error or error
 

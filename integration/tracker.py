@@ -48,11 +48,13 @@ class RequestTracker:
     def is_open(self, key: Hashable) -> bool:
         return key in self._handles
 
-    def open(self, key: Hashable, history: Any, options: DraftOptions) -> None:
-        """Start a request, or start it over."""
+    def open(
+        self, key: Hashable, history: Any, options: DraftOptions, borrow: bool = False
+    ) -> None:
+        """Start a request, or start it over. `borrow` is as for `Client.open`."""
         self.finish(key)
         try:
-            self._handles[key] = self._client.open(history, options)
+            self._handles[key] = self._client.open(history, options, borrow=borrow)
         except (ValueError, MemoryError) as error:
             self._logger.warning("ngramd will not draft for a request: %s", error)
         else:

@@ -15,6 +15,7 @@ from ngramd.integration.vllm.request_options import RequestOptions
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.host import usable_cpus
 from ngramd.shm.admin.sizing import Sizing, size_private_daemon
+from ngramd.shm.options import DRAFTERS
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 
@@ -35,6 +36,7 @@ class ShimCore:
         self._broadcast = DraftBroadcast(group, batch_max, self.k_max, device, has_confidences)
         self.is_leader = self._broadcast.is_leader
         self.confidences = self._broadcast.confidences  # Of the drafts that were last shared.
+        self.takes_pieces = DRAFTERS[options.draft.drafter].takes_pieces
         self._connection: Connection | None = None
         self._tracker: RequestTracker | None = None
         with self._broadcast.shared_failure():
@@ -47,10 +49,10 @@ class ShimCore:
     def is_open(self, key: Hashable) -> bool:
         return self._tracker is not None and self._tracker.is_open(key)
 
-    def open(self, key: Hashable, prompt: Any, sampling_params: Any) -> None:
+    def open(self, key: Hashable, prompt: Any, sampling_params: Any, borrow: bool) -> None:
         """Call before a request's first step, and whenever it gets a new prompt."""
         if self._tracker:
-            self._tracker.open(key, prompt, self._request_options.choose(sampling_params))
+            self._tracker.open(key, prompt, self._request_options.choose(sampling_params), borrow)
 
     @guarded("ngramd could not store the end of a response")
     def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:

@@ -17,6 +17,7 @@ from ngramd.integration.vllm.options import parse_options
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp")
 _PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
+_LENT_LEN_MIN: Final = 16_384
 
 
 class VllmProposer:
@@ -80,6 +81,11 @@ def _refuse_recurrent_state(model_config: Any) -> None:
         )
 
 
+def _is_all_tokens(state: Any) -> bool:
+    has_ids = state.prompt_token_ids is not None
+    return has_ids and getattr(state, "prompt_is_token_ids", None) is None
+
+
 class RowReader:
     """Follows the runner's requests from row to row, from their first step to their end.
 
@@ -137,16 +143,21 @@ class RowReader:
             # the runner drops its state then, and keeps it through a preemption.
             weakref.finalize(state, self._note_end, key, state.output_token_ids).atexit = False
         self._prompt_lens[key] = state.num_prompt_tokens
-        prompt = self._read_history(row, state.num_prompt_tokens)
-        self._core.open(key, prompt, state.sampling_params)
+        # A row is far quicker to read than a list, but rows move, so only the list can be lent.
+        is_long = state.num_prompt_tokens == len(state.prompt_token_ids or ()) > _LENT_LEN_MIN
+        if is_long and _is_all_tokens(state) and self._core.takes_pieces:
+            self._core.open(key, state.prompt_token_ids, state.sampling_params, borrow=True)
+        else:
+            prompt = self._read_history(row, state.num_prompt_tokens)
+            self._core.open(key, prompt, state.sampling_params, borrow=False)
 
     def _read_history(self, row: int, length: int) -> NDArray[np.int32]:
         """Under a prompt of embeddings, the row still holds the tokens of its former request."""
         state = self._runner.requests[self._runner.input_batch.req_ids[row]]
         history = self._tokens[row, :length]
-        is_token = getattr(state, "prompt_is_token_ids", None)
-        if state.prompt_token_ids is not None and is_token is None:
+        if _is_all_tokens(state):
             return history
+        is_token = getattr(state, "prompt_is_token_ids", None)
         history = history.copy()
         prompt = history[: state.num_prompt_tokens]
         prompt[slice(None) if is_token is None else np.logical_not(is_token)] = _PLACEHOLDER

@@ -64,9 +64,8 @@ class V2Proposer:
             return
         self._core.finish(request.req_id)  # Even if the rest fails: its history is another's.
         sampling_params = None if _WARM_UP_ID.match(request.req_id) else request.sampling_params
-        # The daemon indexes the prompt during the prefill. It comes as an `array.array`.
-        prompt = np.array(request.prefill_token_ids, np.int32)
-        self._core.open(request.req_id, prompt, sampling_params)
+        # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
+        self._core.open(request.req_id, request.prefill_token_ids, sampling_params, borrow=True)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         for request_id in finished_req_ids:

@@ -63,8 +63,8 @@ def stored(monkeypatch):
     namespaces, tokens = {}, collections.defaultdict(list)
     real_open, real_propose = Client.open, Client.propose
 
-    def open_(client, prompt, options):
-        handle = real_open(client, prompt, options)
+    def open_(client, prompt, options, borrow=False):
+        handle = real_open(client, prompt, options, borrow=borrow)
         namespaces[handle] = options.namespace and options.namespace.rpartition("@")[0]
         return handle
 

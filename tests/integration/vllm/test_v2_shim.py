@@ -149,7 +149,7 @@ def test_no_hook_raises_whatever_the_client_does(new_engine, monkeypatch):
         engine.add(request_id, [1, 2, 3])
     with monkeypatch.context() as patches:
         for method in ("open", "propose", "finish"):
-            patches.setattr(Client, method, lambda *_arguments: 1 / 0)
+            patches.setattr(Client, method, lambda *_arguments, **_options: 1 / 0)
         engine.add("c", [1, 2, 3])
         assert engine.step(a=[1], c=[1]) == [[1] * K] * 2
         engine.finish("a")
