@@ -62,10 +62,10 @@ lint: install
 bench: install $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
-		draft_quality corpus_scale; do \
+		draft_quality corpus_scale suffix_step overload long_prompts; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
-	for name in suffix_quality suffix_speed; do \
+	for name in suffix_quality suffix_tokenizers suffix_speed; do \
 		$(ARCTIC_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	$(BIN)/python -m benchmarks.operations && exit $$missed
