@@ -9,6 +9,7 @@ from typing import Final
 from ngramd.daemon.corpus.storing import store_tokens
 from ngramd.daemon.drafters import dispatch
 from ngramd.daemon.drafters.interface import Request, Turn
+from ngramd.daemon.worker.siblings import find_sibling
 from ngramd.daemon.worker.state import ServedRequest, WorkerState
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
 from ngramd.shm.namespaces import Namespace
@@ -44,7 +45,7 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     close_request(state, request)
     counters_of(state).requests += 1
     request.is_open, request.is_lost, request.is_patient = True, False, opening.is_patient
-    request.is_starved = False
+    request.is_starved = request.has_sibling = False
     request.received_len, request.stored_len = opening.missing_len, opening.stored_len
     request.response.first_block = 0
     shown = request.shown
@@ -101,7 +102,7 @@ def append_tokens(
             return False
     history.length += count
     dispatch.note_tokens(shown.drafter, shown)
-    if unstored_len(request) > _UNSTORED_LEN_MAX:
+    if unstored_len(request) > _UNSTORED_LEN_MAX or (request.has_sibling and not is_hurried):
         store_response(state, request)
     return True
 
@@ -185,6 +186,8 @@ def store_response(state: WorkerState, request: ServedRequest) -> None:
     """Put the response's new tokens into the corpus."""
     count = unstored_len(request)
     if count:
+        if request.response.first_block == 0:
+            find_sibling(state, request)
         tokens, start = words(request.shown.history.span), request.stored_len
         namespace = struct_at(Namespace, request.shown.namespace)
         store_tokens(state.writer, namespace, request.response, tokens, start, start + count)

@@ -17,6 +17,7 @@ from ngramd.shm.wire.records import DRAFT, SCORED_DRAFT, Ask, Opening, Reply
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 CHORE_KINDS: Final = 2
+BEGUN_MAX: Final = 256  # A power of two.
 
 
 @struct
@@ -35,7 +36,8 @@ class ServedRequest(Struct):
     is_starved: bool  # There was none for its drafter.
     is_patient: bool
     chores: Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
-    received_len: int  # The history's length, even if that is lost.
+    received_len: Int32  # The history's length, even if that is lost.
+    has_sibling: bool
     shown: Request  # To its drafter.
     response: Response
     stored_len: int  # The tokens up to here are in the corpus, or must not be.
@@ -119,6 +121,9 @@ class WorkerState(Struct):
     opening: Opening
     writer: Writer
     cores: Cores
+    begun: Annotated[
+        list[int], BEGUN_MAX
+    ]  # Addresses of ServedRequests, by their prompts' lengths.
 
 
 def new_worker_state(

@@ -37,6 +37,15 @@ def test_a_response_in_progress_helps_its_sibling(client, namespace):
     assert client.propose([follower], [text[:5]], 8).tolist() == [text[5:13]]
 
 
+@pytest.mark.parametrize(("prompt", "is_sibling"), [([1, 2], True), ([1, 3], False)])
+def test_only_siblings_draft_from_what_the_same_step_brought(client, namespace, prompt, is_sibling):
+    text = novel_text(100)
+    requests = [client.open(one, suffix(namespace)) for one in ([1, 2], prompt)]
+    client.propose(requests, [text[:1]] * 2, 8)
+    _, draft = client.propose(requests, [text[1:40], text[1:5]], 8).tolist()
+    assert (draft == text[5:13]) == is_sibling
+
+
 def test_the_way_that_responses_start_is_drafted(client, namespace):
     for seed in range(5):
         middle = [[7, 2, token] for token in novel_text(5, seed)]
