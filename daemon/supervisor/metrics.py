@@ -24,7 +24,7 @@ _TRAFFIC_COUNTERS: Final = {
     "timeouts": "Drafts that did not come in time.",
     "drafted_tokens": "Tokens in drafts, without padding.",
     "accepted_tokens": "Drafted tokens that the request's next tokens began with.",
-    "hurried": "Drafts that were made the cheap way, for lack of time.",
+    "hurried": "Drafts that were asked for the cheap way, for lack of time.",
     "shed": "Of the timeouts, those that were not asked for, for lack of time.",
 }
 _WORKER_COUNTERS: Final = {

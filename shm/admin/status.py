@@ -19,7 +19,7 @@ class Traffic:
     timeouts: int
     drafted_tokens: int
     accepted_tokens: int
-    hurried: int  # Of the hits and misses: those given a cheaper draft, for lack of time.
+    hurried: int  # Drafts that were asked for the cheap way, for lack of time.
     shed: int  # Of the timeouts: those that were not asked for, for lack of time.
 
 
