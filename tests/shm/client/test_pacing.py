@@ -1,10 +1,13 @@
 """Placement by pace, and steps that are too large for their deadline."""
 
+import timeit
+
 import numpy as np
 import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.client import pacing
 from ngramd.shm.client.state import Owner, Request, Step
 from ngramd.shm.native.compiler import compile_entry
@@ -15,7 +18,6 @@ from tests.support.suffix_traffic import novel_text, suffix
 ROWS = 4096
 K = 64
 PERIOD = 7
-DEADLINE_MS = 4  # A step of ROWS drafts takes one worker several times as long.
 
 
 def new_owner(*paces_ns):
@@ -96,9 +98,19 @@ class Loops:
         return tokens[:, 0] >= 0
 
 
-def test_an_overload_is_shed_in_turns_and_counted_and_logged_once(name, start_daemon, caplog):
+@pytest.fixture(scope="module")
+def short_deadline_ms():
+    """A quarter of what one worker takes for a step of ROWS, however fast this host is."""
+    with PrivateDaemon(1) as daemon, Client.connect(daemon.name, None) as client:
+        loops = Loops(client, ROWS)
+        return 1000 * min(timeit.repeat(loops.step, number=1, repeat=5)) / 4
+
+
+def test_an_overload_is_shed_in_turns_and_counted_and_logged_once(
+    name, start_daemon, caplog, short_deadline_ms
+):
     start_daemon(1)
-    with Client.connect(name, DEADLINE_MS) as client:
+    with Client.connect(name, short_deadline_ms) as client:
         loops, drafts = Loops(client, ROWS), np.zeros(ROWS, int)
 
         def each_row_has_had_turns():
@@ -109,15 +121,16 @@ def test_an_overload_is_shed_in_turns_and_counted_and_logged_once(name, start_da
         for _ in range(100):
             drafts += loops.step()
     status = read_status(name)
-    assert status.hits == drafts.sum() >= status.hurried / 2 > 0
-    assert status.hits + status.misses + status.timeouts == status.steps * ROWS
+    assert status.hits == drafts.sum()
+    assert status.hurried > 0 == status.misses
+    assert status.hits + status.timeouts == status.steps * ROWS
     assert 0 < status.shed <= status.timeouts
     assert caplog.text.count(f"{ROWS} requests a step want about") == 1
 
 
-def test_the_tokens_of_shed_rows_reach_the_corpus(name, start_daemon):
+def test_the_tokens_of_shed_rows_reach_the_corpus(name, start_daemon, short_deadline_ms):
     start_daemon(1)
-    with Client.connect(name, DEADLINE_MS) as client:
+    with Client.connect(name, short_deadline_ms) as client:
         loops = Loops(client, ROWS, "tenant")
         wait_until(lambda: loops.step().any() and read_status(name).shed > ROWS)
         probe = client.open([1, 2] * 9, suffix())
