@@ -10,6 +10,7 @@ from typing import Final
 from ngramd.daemon.worker.chores import do_chore
 from ngramd.daemon.worker.cores import is_crowded, meets_worker, move_aside, roam
 from ngramd.daemon.worker.requests import counters_of, map_corpus_slice
+from ngramd.daemon.worker.rhythm import give_up_ns, note_answer, wake_ns
 from ngramd.daemon.worker.serving import (
     any_news,
     close_quiet_lanes,
@@ -18,7 +19,7 @@ from ngramd.daemon.worker.serving import (
     rehearse,
     serve_lane,
 )
-from ngramd.daemon.worker.state import Rhythm, WorkerState
+from ngramd.daemon.worker.state import WorkerState
 from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.atomics import spin_hint, store_release
 from ngramd.shm.native.compiler import compile_entry, kernel
@@ -37,13 +38,6 @@ _MOVE_INTERVAL_NS: Final = 1_000_000
 _QUIET_NS_MIN: Final = 100_000
 _QUIET_NS_MAX: Final = 2_000_000
 
-_BURST_NS: Final = 300_000  # Answers closer than this belong to one forward pass.
-# The worker spins from a margin before the predicted time to a margin after it. That costs a
-# sixteenth of a core when the prediction is right, and at most an eighth when it is wrong.
-_PERIODS_PER_MARGIN: Final = 16
-_MARGIN_NS_MAX: Final = 1_000_000
-_TIMER_DELAY_NS: Final = 75_000  # A timed sleep ends about this much late.
-
 
 def compile_loop() -> Callable[[int], None]:
     return compile_entry(_serve_forever, nogil=True)
@@ -61,8 +55,9 @@ def _serve_forever(address: int) -> None:
         note_cpu(station.doorbell)
         for seat in range(CLIENTS_MAX):
             if has_news(state.lanes[seat]):
+                asked_ns = monotonic_ns()
                 if serve_lane(state, seat):
-                    _note_answer(state, seat)
+                    _note_answer(state, seat, asked_ns)
                 last_seat = seat
         has_requests = station.counters.requests > 0
         if station.has_requests != has_requests:
@@ -76,10 +71,10 @@ def _serve_forever(address: int) -> None:
 
 
 @kernel
-def _note_answer(state: WorkerState, seat: int) -> None:
+def _note_answer(state: WorkerState, seat: int, asked_ns: int) -> None:
     lane, now_ns = state.lanes[seat], monotonic_ns()
-    note_step(lane.rhythm, now_ns)
-    quiet_ns = min(_QUIET_NS_MIN + now_ns - lane.rhythm.last_step_ns, _QUIET_NS_MAX)
+    note_answer(lane.rhythm, asked_ns, now_ns)
+    quiet_ns = min(_QUIET_NS_MIN + now_ns - lane.rhythm.step_began_ns, _QUIET_NS_MAX)
     if now_ns + quiet_ns > state.quiet_until_ns:
         state.quiet_until_ns, state.quiet_seat = now_ns + quiet_ns, seat
 
@@ -90,25 +85,6 @@ def _should_keep_quiet(state: WorkerState, cpu: int) -> bool:
     if state.quiet_until_ns and monotonic_ns() > state.quiet_until_ns:
         state.quiet_until_ns = 0
     return state.quiet_until_ns != 0 and peer_cpu(state.lanes[state.quiet_seat].port) == cpu
-
-
-@kernel
-def note_step(rhythm: Rhythm, now_ns: int) -> None:
-    """Predict the next: an engine's forward passes take nearly the same time one after another."""
-    latest, gap_ns = now_ns - rhythm.last_step_ns, now_ns - rhythm.last_answer_ns
-    rhythm.last_answer_ns = now_ns
-    if gap_ns < _BURST_NS:
-        return
-    first, second = rhythm.period_before_ns, rhythm.last_period_ns
-    shortest, longest = min(first, second, latest), max(first, second, latest)
-    period = first + second + latest - shortest - longest  # A median, to pass over one odd step.
-    margin = min(period // _PERIODS_PER_MARGIN, _MARGIN_NS_MAX)
-    is_steady = min(period - shortest, longest - period) < margin
-    rhythm.wake_ns = now_ns + period - margin - _TIMER_DELAY_NS if is_steady else 0
-    rhythm.give_up_ns = now_ns + period + margin if is_steady else 0
-    rhythm.last_step_ns = now_ns
-    rhythm.period_before_ns = second
-    rhythm.last_period_ns = latest
 
 
 @kernel
@@ -138,12 +114,12 @@ def _idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
         woken = _nap(state, doorbell, stop_ns)
     else:
         rhythm = state.lanes[seat].rhythm
-        woken = _nap(state, doorbell, min(rhythm.wake_ns, stop_ns))
-        if not woken and monotonic_ns() >= rhythm.wake_ns:
+        woken = _nap(state, doorbell, min(wake_ns(rhythm), stop_ns))
+        if not woken and monotonic_ns() >= wake_ns(rhythm):
             if not is_crowded(state, seat, note_cpu(doorbell)):
                 rehearse(state, seat)
-            _spin(state, doorbell, seat, rhythm.give_up_ns)
-            rhythm.give_up_ns = 0
+            _spin(state, doorbell, seat, give_up_ns(rhythm))
+            rhythm.late_ns = 0
     is_short = woken and monotonic_ns() < now_ns + SPIN_NS
     state.short_naps = state.short_naps + 1 if is_short else 0
 
@@ -177,8 +153,8 @@ def _next_expected_seat(state: WorkerState, now_ns: int) -> int:
     found = -1
     for seat in range(CLIENTS_MAX):
         rhythm = state.lanes[seat].rhythm
-        if rhythm.give_up_ns > now_ns and (
-            found < 0 or rhythm.wake_ns < state.lanes[found].rhythm.wake_ns
+        if give_up_ns(rhythm) > now_ns and (
+            found < 0 or wake_ns(rhythm) < wake_ns(state.lanes[found].rhythm)
         ):
             found = seat
     return found

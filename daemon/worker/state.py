@@ -8,6 +8,7 @@ from ngramd.daemon.corpus.blocks import Response
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.storing import Writer
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Request, Turn
+from ngramd.daemon.worker.rhythm import Rhythm
 from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
 from ngramd.shm.native.structs import Int32, Struct, allocate, struct
 from ngramd.shm.options import DRAFTERS
@@ -50,17 +51,6 @@ class HeldAsk(Struct):
     request: int  # The address of a ServedRequest.
     ask: Ask
     turn: Turn
-
-
-@struct
-class Rhythm(Struct):
-    last_answer_ns: int
-    last_step_ns: int
-    last_period_ns: int
-    period_before_ns: int
-    # When to be awake. Both lie in the past if no step is expected.
-    wake_ns: int
-    give_up_ns: int
 
 
 @struct
