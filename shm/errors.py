@@ -9,5 +9,9 @@ class NotRunningError(DaemonError):
     """No live daemon has the name."""
 
 
+class NotReadyError(DaemonError):
+    """The daemon is still starting."""
+
+
 class MismatchError(DaemonError):
     """The daemon is of another release than this program."""

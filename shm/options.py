@@ -14,10 +14,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Final, NamedTuple
 
 from ngramd.shm.arguments import as_int_in_range, as_token_list, check_history_len
-from ngramd.shm.limits import LOOKUP_LEN_MAX, TOKEN_MAX
+from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, TOKEN_MAX
 from ngramd.shm.namespaces import check_namespace
 
-STOP_TOKENS_MAX: Final = 1024
+STOP_TOKENS_MAX: Final = 1024  # And banned ones.
 CHANCE_SCALE: Final = 1 << 30  # The word for a chance of 1.
 
 
@@ -117,8 +117,9 @@ class DraftOptions:
     response is expected to resemble) and from the corpus of `namespace`, which its response then
     joins. It stops where the chance that the whole draft is right falls below `min_confidence`.
 
-    A draft ends where the history would pass `max_model_len`, before an id that is negative or
-    not below `vocab_size`, and with the first of `stop_tokens`.
+    A draft holds at most `max_draft_tokens`. It ends where the history would pass `max_model_len`,
+    before an id that is negative, not below `vocab_size` or one of `banned_tokens`, and with the
+    first of `stop_tokens`.
     """
 
     drafter: str = "ngram"
@@ -131,6 +132,8 @@ class DraftOptions:
     namespace: str | None = None
     min_confidence: float = _own("suffix", 0.1, Chance(), "end a draft below this chance")
     prediction: Collection[int] = field(default=(), repr=False)
+    banned_tokens: Collection[int] = ()
+    max_draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
         traits = DRAFTERS[Choice(tuple(DRAFTERS)).check(self.drafter, "drafter")]
@@ -144,7 +147,11 @@ class DraftOptions:
         for name in ("max_model_len", "vocab_size"):
             if getattr(self, name) is not None:
                 self._set(name, as_int_in_range(getattr(self, name), name, 1, TOKEN_MAX + 1))
-        self._check_stop_tokens()
+        if self.max_draft_tokens is not None:
+            limit = as_int_in_range(self.max_draft_tokens, "max_draft_tokens", 0, DRAFT_LEN_MAX)
+            self._set("max_draft_tokens", limit)
+        self._check_token_set("stop_tokens")
+        self._check_token_set("banned_tokens")
         self._check_prediction()
         if self.namespace is not None:
             check_namespace(self.namespace)
@@ -156,17 +163,31 @@ class DraftOptions:
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
-    def _check_stop_tokens(self) -> None:
-        given = list(self.stop_tokens) if isinstance(self.stop_tokens, Set) else self.stop_tokens
-        tokens = tuple(as_token_list(given, "stop_tokens"))
+    def _check_token_set(self, name: str) -> None:
+        given = getattr(self, name)
+        if given.__class__ is tuple and not given:
+            return
+        tokens = tuple(as_token_list(list(given) if isinstance(given, Set) else given, name))
         if len(tokens) > STOP_TOKENS_MAX:
-            raise ValueError(f"stop_tokens holds {len(tokens)} ids; the limit is {STOP_TOKENS_MAX}")
-        self._set("stop_tokens", tokens)
+            raise ValueError(f"{name} holds {len(tokens)} ids; the limit is {STOP_TOKENS_MAX}")
+        self._set(name, tokens)
 
     def _check_prediction(self) -> None:
         given = () if self.prediction is None else self.prediction
         check_history_len(operator.length_hint(given), "prediction")  # Before it is read.
         self._set("prediction", tuple(as_token_list(given, "prediction")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(DraftOptions):
+    """An engine samples on past a response's end, and hands those tokens over too."""
+
+    end_tokens: Collection[int] = ()  # The response ends with the first of these,
+    end_len: int | None = None  # or when the history is this long.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_token_set("end_tokens")
 
 
 OWN_OPTIONS: Final[dict[str, OwnOption]] = {

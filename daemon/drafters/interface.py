@@ -34,6 +34,7 @@ class Turn(Struct):
     """A request's turn to be drafted for, in a group that is drafted for together."""
 
     k: int
+    min_confidence: int  # Out of CHANCE_SCALE. The client would cut what is less likely.
     is_hurried: bool  # The step has no time for the best draft.
     place: int  # In the group: below GROUP_LEN_MAX.
     links: int  # How often `prepare` has been called in this turn.

@@ -216,6 +216,7 @@ def _hold_ask(
             return True
     held.request, lane.k = address_of(request), ask.k
     turn.k, turn.is_hurried, turn.place, turn.links = ask.k, is_hurried, state.asks_held, 0
+    turn.min_confidence = ask.min_confidence
     state.asks_held += 1
     return append_tokens(state, request, port, size - ASK_WORDS, is_hurried)
 

@@ -20,14 +20,18 @@ _SUPERVISOR_SILENCE_S_MAX: Final = 2.0
 _HEADER_TIMEOUT_S: Final = 2.0
 
 
-def is_usable(name: str) -> bool:
-    """Whether a daemon runs under `name` that this process could be a client of."""
+def find_obstacle(name: str) -> DaemonError | None:
+    """Why this process could not be a client of a daemon under `name`, if it could not."""
     try:
         with contextlib.closing(_attach(name)) as segment:
             segment.check_trust()
-    except DaemonError:
-        return False
-    return True
+    except DaemonError as error:
+        return error
+    return None
+
+
+def is_usable(name: str) -> bool:
+    return find_obstacle(name) is None
 
 
 def read_status(name: str) -> DaemonStatus:

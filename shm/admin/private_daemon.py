@@ -1,4 +1,4 @@
-"""A daemon for one process alone."""
+"""A daemon for one process alone, or for the few that agree on its name."""
 
 import os
 import secrets
@@ -7,7 +7,8 @@ import weakref
 from typing import Final
 
 from ngramd.shm.admin.config import DaemonConfig
-from ngramd.shm.admin.launch import await_ready, launch, spawn, terminate
+from ngramd.shm.admin.control import is_usable
+from ngramd.shm.admin.launch import Process, await_ready, launch, spawn, terminate
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 
@@ -16,13 +17,18 @@ _RESTART_DELAY_S: Final = 1.0
 
 
 class PrivateDaemon:
-    """It ends when this process does, however that dies, and is replaced if it dies first."""
+    """It ends when this process does, however that dies, and is replaced if it dies first.
 
-    def __init__(self, workers: int = PRIVATE_WORKERS) -> None:
-        self.name = f"private-{os.getpid()}-{secrets.token_hex(4)}"
+    Of the processes that give the same `key`, one starts the daemon. The others stand by to start
+    the next.
+    """
+
+    def __init__(self, workers: int = PRIVATE_WORKERS, key: str | None = None) -> None:
+        self.name = f"private-{key or f'{os.getpid()}-{secrets.token_hex(4)}'}"
         restarter = _Restarter(
             DaemonConfig(self.name, workers, owner_pid=os.getpid(), is_private=True)
         )
+        self.is_ours = restarter.process is not None
         self._close = weakref.finalize(self, restarter.close)
 
     def close(self) -> None:
@@ -38,7 +44,12 @@ class PrivateDaemon:
 class _Restarter:
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
-        self._process = launch(config)
+        self.process: Process | None = None  # While another's daemon has the name.
+        try:
+            self.process = None if is_usable(config.name) else launch(config)
+        except DaemonError:
+            if not is_usable(config.name):  # Or another has won the race for it.
+                raise
         self._closed = threading.Event()
         self._spawning = threading.Lock()
         threading.Thread(target=self._keep_running, name="ngramd-restarter", daemon=True).start()
@@ -47,19 +58,33 @@ class _Restarter:
         if os.getpid() == self._config.owner_pid:  # A forked child must not end its parent's.
             with self._spawning:
                 self._closed.set()
-            terminate(self._process, self._config.name)
+            if process := self.process:
+                terminate(process, self._config.name)
 
     def _keep_running(self) -> None:
-        # An exit code of 0 means that someone asked it to stop.
-        while self._process.wait() != 0 and not self._closed.wait(_RESTART_DELAY_S):
-            logger.warning("the private daemon ended with code %d", self._process.returncode)
+        while self._await_end():
             try:
                 with self._spawning:
                     if self._closed.is_set():
                         return
-                    self._process = spawn(self._config)
-                await_ready(self._process, self._config.name)
+                    self.process = process = spawn(self._config)
+                await_ready(process, self._config.name)
             except (DaemonError, OSError) as error:
-                if not self._closed.is_set():
+                if self._closed.is_set():
+                    return
+                if not is_usable(self._config.name):
                     logger.error("the private daemon cannot start again: %s", error)
-                return
+                    return
+
+    def _await_end(self) -> bool:
+        """Return whether it is for us to start another."""
+        if self.process:
+            if self.process.wait() == 0 or self._closed.wait(_RESTART_DELAY_S):
+                return False  # Someone asked it to stop.
+            if not is_usable(self._config.name):
+                logger.warning("the private daemon ended with code %d", self.process.returncode)
+            self.process = None
+        while is_usable(self._config.name):
+            if self._closed.wait(_RESTART_DELAY_S):
+                return False
+        return True

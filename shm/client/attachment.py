@@ -1,6 +1,7 @@
 """Tie a client's state to a daemon's segment, and to the next daemon's if that one goes."""
 
 import ctypes
+import logging
 import os
 import time
 import weakref
@@ -16,8 +17,7 @@ from ngramd.shm.client.state import (
     Patience,
     Seating,
 )
-from ngramd.shm.errors import DaemonError, MismatchError
-from ngramd.shm.log import logger
+from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.native.structs import allocate
 from ngramd.shm.options import digest_drafters
 from ngramd.shm.segment.mapping import Segment, mismatch
@@ -35,6 +35,7 @@ class _Place(NamedTuple):
     segment: Segment
     seat: int
     seating: Seating
+    position: int  # Of its ATTACH_CALL in the queue.
 
     def leave(self) -> None:
         vacate_seat(self.segment, self.seat)
@@ -42,15 +43,17 @@ class _Place(NamedTuple):
 
 
 class Attachment:
-    def __init__(self, segment: Segment, patience: Patience) -> None:
-        self.name = segment.name
+    def __init__(self, segment: Segment, patience: Patience, logger: logging.Logger) -> None:
+        self.name, self.logger = segment.name, logger
         self.entries = compile_entries()
         self.state = allocate(ClientState)
         self.state.owner.patience = patience
         self.address = ctypes.addressof(self.state)
         self._next_check_s = 0.0
-        self._is_daemon_alive = True
-        # The owner may be at any of these, if a move was interrupted, so all must stay mapped.
+        # A patient step has no deadline to tell it, so its verdict must be fresh.
+        self._check_interval_s = 0 if patience.is_endless else _LIVENESS_CHECK_S
+        self._is_daemon_alive = self._has_had_daemon = not segment.is_vacant
+        # The owner may be at any of these, behind a job or after an interrupt, so all stay mapped.
         self._places: list[_Place] = []
         self._move_to(segment)
         segment.prefault()  # Not on moving to a new daemon, which happens inside a step.
@@ -66,12 +69,18 @@ class Attachment:
     def drain(self) -> None:
         self.entries.run(self.address, False)
 
+    def catch_up(self) -> None:
+        """Drain the queue, and leave the segments that the owner has left."""
+        self.drain()
+        while len(self._places) > 1 and self.state.queue.done > self._places[1].position:
+            self._places.pop(0).leave()
+
     def order(self, kind: int, argument: int = 0) -> int:
         return self.call(self.entries.queue_other, kind, argument)
 
     def await_lanes(self) -> None:
         """Spare the first step the handshake. A worker that is slow now can still catch up."""
-        deadline = time.monotonic() + _HANDSHAKE_TIMEOUT_S
+        deadline = time.monotonic() + _HANDSHAKE_TIMEOUT_S * self._is_daemon_alive
         owner = self.state.owner
         self.order(GREET_CALL)
         while owner.open_lanes < owner.workers and time.monotonic() < deadline:
@@ -82,30 +91,32 @@ class Attachment:
         """Cheap enough for every step: it looks only a few times a second."""
         now_s = time.monotonic()
         if self._is_daemon_alive and now_s >= self._next_check_s:
-            self._next_check_s = now_s + _LIVENESS_CHECK_S
+            self._next_check_s = now_s + self._check_interval_s
             self._is_daemon_alive = self._places[-1].segment.is_supervised()
             if not self._is_daemon_alive:
-                logger.warning("daemon %r is gone: no drafts until it is back", self.name)
+                self.logger.warning("daemon %r is gone: no drafts until it is back", self.name)
         return self._is_daemon_alive
 
     def try_reattach(self) -> bool:
         """Move to a new daemon of the same name, if one is ready."""
         try:
             self._move_to(Segment.attach(self.name, timeout_s=0))
-        except MismatchError as error:
-            logger.error("%s", error)
+        except (NotRunningError, NotReadyError):
             return False
-        except (DaemonError, OSError):
+        except (DaemonError, OSError) as error:
+            self.logger.error("%s", error)
             return False
-        self._is_daemon_alive = True
-        logger.info("attached to the new daemon %r", self.name)
+        news = "the new daemon %r" if self._has_had_daemon else "the daemon %r, which has started"
+        self.logger.info(f"attached to {news}", self.name)
+        self._is_daemon_alive = self._has_had_daemon = True
         return True
 
     def close(self) -> None:
         if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == QUEUED:
             while not self.state.owner.is_closed:
                 self._drain_shortly()
-            self._leave_places(keep=0)
+            while self._places:
+                self._places.pop().leave()
 
     def _drain_shortly(self) -> None:
         """For when another thread is the owner, which it never is for long."""
@@ -114,20 +125,17 @@ class Attachment:
 
     def _move_to(self, segment: Segment) -> None:
         segment.check_trust()
-        if segment.control.header.drafters_digest != digest_drafters():
+        if segment.control.header.drafters_digest != digest_drafters() and not segment.is_vacant:
             raise mismatch(f"daemon {self.name!r} has other drafters than this program")
         seat, control, workers = take_seat(segment), segment.control, segment.workers
         seating = Seating(ctypes.addressof(control.clients[seat]), workers, seat % workers)
+        seating.lock_fd = segment.locks.fileno()
         for worker in range(workers):
             port = locate_port(control, segment.geometry, worker, seat, as_worker=False)
             seating.ports[worker] = port
-        self._places.append(_Place(segment, seat, seating))
+        self._places.append(_Place(segment, seat, seating, self.state.queue.pushed))
         self.order(ATTACH_CALL, ctypes.addressof(seating))
-        self._leave_places(keep=1)
-
-    def _leave_places(self, keep: int) -> None:
-        while len(self._places) > keep:
-            self._places.pop(0).leave()
+        self.catch_up()
 
 
 def _disown_inherited() -> None:

@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from ngramd.shm.client.drafts import packed_words_max
+from ngramd.shm.client.histories import release_buffers
 from ngramd.shm.client.state import (
     CLOSE_CALL,
     FINISH_CALL,
@@ -24,7 +25,7 @@ from ngramd.shm.client.state import (
     Request,
     Step,
 )
-from ngramd.shm.client.step import NO_WAIT, SLEEP, SPIN, drain, is_full, push, release_buffers
+from ngramd.shm.client.step import NO_WAIT, SLEEP, SPIN, drain, is_full, push
 from ngramd.shm.limits import (
     DRAFT_LEN_MAX,
     HISTORY_LEN_MAX,
@@ -114,9 +115,12 @@ def queue_step(address: int, handles: PyObject, new_tokens: PyObject, k: PyObjec
 def queue_open(
     address: int,
     serial: int,
+    resumed: int,
     parts: PyObject,
     max_model_len: int,
     vocab_size: int,
+    draft_len_max: int,
+    end_len: int,
     load: int,
     has_confidences: int,
     takes_pieces: int,
@@ -124,15 +128,18 @@ def queue_open(
 ) -> int:
     """Return a handle, or a verdict.
 
-    `parts` is a list of the fenced prediction, the prompt, the stop tokens and the terms. Each is a
-    list, or a contiguous int32 array. The prompt's first `missing_len` tokens are left out.
+    `parts` is a list of the fenced prediction, the prompt, the stop, banned and end tokens, and the
+    terms. Each is a list, or a contiguous int32 array. The prompt's first `missing_len` tokens are
+    left out. `resumed` is 0, or the handle of an open request that keeps it.
     """
     state = struct_at(ClientState, address)
     caller = state.caller
     verdict = _admit(state)
     if verdict != QUEUED:
         return verdict
-    if caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
+    if resumed and caller.tickets[resumed & SLOT_MASK].handle != resumed:
+        return UNKNOWN_HANDLE
+    if not resumed and caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
         return OUT_OF_SLOTS
     place = malloc(_REQUEST_BYTES)
     if place == 0:
@@ -141,19 +148,23 @@ def queue_open(
     request = struct_at(Request, place)
     request.history.length = request.missing_len = missing_len
     request.takes_pieces = takes_pieces != 0
-    targets = request.history, request.history, request.stop_tokens, request.terms
+    token_sets = request.stop_tokens, request.banned_tokens, request.end_tokens
+    targets = (request.history, request.history) + token_sets + (request.terms,)  # noqa: RUF005
     for number in range(len(targets)):
         verdict = _extend(caller, targets[number], list_item(from_object(parts), number))
         if verdict != QUEUED:
             release_buffers(request)
             free(place)
             return verdict
-    slot = _take_slot(caller)
-    ticket = caller.tickets[slot]
-    ticket.handle = request.handle = serial * REQUESTS_MAX + slot
+    request.handle = resumed or serial * REQUESTS_MAX + _take_slot(caller)
+    ticket = caller.tickets[request.handle & SLOT_MASK]
+    ticket.handle = request.handle
     ticket.history_len = request.prompt_len = request.stored_len = request.history.length
     ticket.missing_len = missing_len
-    request.max_model_len, request.vocab_size, request.load = max_model_len, vocab_size, load
+    request.fence_len = list_size(list_item(from_object(parts), 0))
+    request.max_model_len = max_model_len + request.fence_len
+    request.end_len = end_len + request.fence_len if end_len else 0
+    request.vocab_size, request.draft_len_max, request.load = vocab_size, draft_len_max, load
     caller.has_confidences |= has_confidences != 0
     push(state.queue, OPEN_CALL, place)
     return int(ticket.handle)
@@ -205,7 +216,7 @@ class Entries(NamedTuple):
     propose: Callable[[int, Any, Any, Any], bytearray | None]
     run: Callable[[int, bool], bytearray | None]
     queue_step: Callable[[int, Any, Any, Any], int]
-    queue_open: Callable[[int, int, list[Any], int, int, int, int, int, int], int]
+    queue_open: Callable[..., int]
     queue_piece: Callable[[int, int, Any], int]
     queue_other: Callable[[int, int, int], int]
 

@@ -7,7 +7,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -17,7 +17,7 @@ from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
 from ngramd.shm.client.exchange import NEWEST_LEN
 from ngramd.shm.client.loans import Loans
-from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience
+from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience, Step
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import (
     DEFAULT_DEADLINE_MS,
@@ -29,9 +29,12 @@ from ngramd.shm.limits import (
     WORKERS_MAX,
 )
 from ngramd.shm.log import logger
-from ngramd.shm.options import DRAFTERS, DraftOptions
+from ngramd.shm.options import DRAFTERS, DraftOptions, EngineOptions
 from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
 from ngramd.shm.wire.records import encode_terms
+
+if TYPE_CHECKING:
+    from ngramd.shm.client.jobs import Job
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
@@ -49,13 +52,16 @@ _serials = itertools.count(1)  # Shared, so that one client's handle means nothi
 class Client:
     """One engine's connection to a daemon. Get one from `connect`; use it from one thread."""
 
+    _logger = logger
+
     def __init__(self, segment: Segment, deadline_ms: float | None) -> None:
         self._is_patient = deadline_ms is None
         wait_ms = PATIENCE_S * 1000 if deadline_ms is None else deadline_ms
         wait_ns = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
         self._whole_len_max = max(NEWEST_LEN, int(wait_ms * _TOKENS_SENT_PER_MS))
-        patience = Patience(wait_ns, int(STUCK_S * 1e9), self._whole_len_max, self._is_patient)
-        self._attachment = attachment = Attachment(segment, patience)
+        stuck_ns = int(STUCK_S * 1e9)
+        patience = Patience(wait_ns, stuck_ns, self._whole_len_max, self._is_patient, True)
+        self._attachment = attachment = Attachment(segment, patience, self._logger)
         self._close = weakref.finalize(self, attachment.close)
         self._loans = Loans(attachment)
         self._owes_collect = False
@@ -104,11 +110,7 @@ class Client:
         if is_borrowed and len(newest) > self._whole_len_max:
             missing_len = len(newest) - NEWEST_LEN
             newest = newest[missing_len:]
-        handle = calls.UNCOMMON_FORM
-        if isinstance(newest, list):
-            handle = self._open(newest, options, missing_len)
-        if handle == calls.UNCOMMON_FORM:
-            handle = self._open(arguments.as_prompt(newest), options, missing_len)
+        handle = self._open(newest, options, missing_len)
         if handle < 0:
             raise self._explain(handle, "the prompt with its prediction")
         if missing_len:
@@ -161,16 +163,33 @@ class Client:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _open(self, prompt: Any, options: DraftOptions, missing_len: int) -> int:
+    def _open(self, prompt: Any, options: DraftOptions, missing_len: int, resumed: int = 0) -> int:
+        handle = calls.UNCOMMON_FORM
+        if isinstance(prompt, list):
+            handle = self._queue_open(prompt, options, missing_len, resumed)
+        if handle == calls.UNCOMMON_FORM:
+            handle = self._queue_open(arguments.as_prompt(prompt), options, missing_len, resumed)
+        return handle
+
+    def _queue_open(
+        self, prompt: Any, options: DraftOptions, missing_len: int, resumed: int
+    ) -> int:
         # To the drafter a prediction is earlier text, fenced off by tokens that no draft holds.
         fenced = [PADDING, *options.prediction, PADDING] if options.prediction else []
-        traits = DRAFTERS[options.drafter]
+        traits, end_tokens, end_len = DRAFTERS[options.drafter], [], 0
+        if isinstance(options, EngineOptions):
+            end_tokens, end_len = list(options.end_tokens), options.end_len or TOKEN_MAX
+        # The model gives an end token itself, as the one that follows a draft.
+        token_sets = list(options.stop_tokens), [*options.banned_tokens, *end_tokens], end_tokens
         return self._attachment.call(
             self._attachment.entries.queue_open,
             next(_serials),
-            [fenced, prompt, list(options.stop_tokens), encode_terms(options)],
-            (options.max_model_len or TOKEN_MAX) + len(fenced),
+            resumed,
+            [fenced, prompt, *token_sets, encode_terms(options)],
+            options.max_model_len or TOKEN_MAX,
             options.vocab_size or TOKEN_MAX + 1,
+            DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
+            end_len,
             traits.load,
             traits.gives_confidences,
             _takes_pieces(options),
@@ -208,8 +227,6 @@ class Client:
             self._check_open()
             if not self._caller.has_step:
                 raise RuntimeError("there is no step to collect: call submit() first")
-            if self._is_patient and not self._attachment.is_daemon_alive():
-                self._attachment.order(ABANDON_CALL)
         return packed
 
     def _collect(self) -> bytearray:
@@ -217,20 +234,10 @@ class Client:
         packed = self._await_drafts()
         if self._caller.has_loans:
             self._loans.read_on()
-        if step.workers_wanted:
-            logger.warning(
-                "daemon %r is overloaded, so drafts are hurried or shed in turns. %d requests a "
-                "step want about %d workers, each with a core, or a longer deadline",
-                *(attachment.name, step.batch, step.workers_wanted),
-            )
-        if step.rows_refused:
-            logger.error("no memory for the histories of %d request(s)", step.rows_refused)
+        self._report(step)
         if not step.rows_missed:
             return packed
         is_alive = attachment.is_daemon_alive()
-        if is_alive and (late := step.late_workers):
-            workers = ", ".join(f"worker {n}" for n in range(WORKERS_MAX) if late >> n & 1)
-            logger.warning("%s of daemon %r missed the deadline", workers, attachment.name)
         has_moved = not is_alive and attachment.try_reattach()
         if not self._is_patient:
             return packed
@@ -238,8 +245,26 @@ class Client:
             handles = [row.handle for row in step.rows[: step.batch]]
             if not attachment.call(self._queue_step, handles, [[]] * len(handles), step.k):
                 return self._collect()
+        self._give_up(is_alive)
+        return packed
+
+    def _give_up(self, is_alive: bool) -> None:
         fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
-        raise DaemonError(f"daemon {attachment.name!r} {fault}")
+        raise DaemonError(f"daemon {self._attachment.name!r} {fault}")
+
+    def _report(self, step: "Step | Job") -> None:
+        name = self._attachment.name
+        if step.workers_wanted:
+            self._logger.warning(
+                "daemon %r is overloaded, so drafts are hurried or shed in turns. %d requests a "
+                "step want about %d workers, each with a core, or a longer deadline",
+                *(name, step.batch, step.workers_wanted),
+            )
+        if step.rows_refused:
+            self._logger.error("no memory for the histories of %d request(s)", step.rows_refused)
+        if (late := step.late_workers) and self._attachment.is_daemon_alive():
+            workers = ", ".join(f"worker {n}" for n in range(WORKERS_MAX) if late >> n & 1)
+            self._logger.warning("%s of daemon %r missed the deadline", workers, name)
 
     def _explain(self, verdict: int, what: str) -> Exception:
         self._check_open()

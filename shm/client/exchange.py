@@ -11,6 +11,7 @@ from typing import Final
 import numpy as np
 
 from ngramd.shm.client.drafts import confidence_place, length_place, token_place
+from ngramd.shm.client.histories import holds, useful_draft_len
 from ngramd.shm.client.pacing import (
     ASK_BEST,
     HOLD,
@@ -50,6 +51,7 @@ from ngramd.shm.wire.records import (
     SCORED_DRAFT,
     STEP_MASK,
     Received,
+    pack_wish,
     put_ask,
     put_finish,
     put_open,
@@ -237,7 +239,8 @@ def _ask(step: Step, lane: Lane, request: Request, effort: int) -> None:
     load = hurried_load(request.load) if effort == HURRY else request.load
     kind = HURRIED_ASK if load < request.load else ASK
     slot, history, row = request.handle & SLOT_MASK, request.history, lane.unasked_row
-    put_ask(lane.port, kind, slot, step.number, row, step.k, history, request.sent)
+    wish = pack_wish(useful_draft_len(request, step.asked_k), step.floor)
+    put_ask(lane.port, kind, slot, step.number, row, wish, history, request.sent)
     request.sent = history.length
     step.rows[row].asked_epoch = lane.epoch
     step.rows_hurried += kind == HURRIED_ASK
@@ -307,27 +310,18 @@ def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> Non
     """Take as much as the request allows. The client cuts, so that it need not trust a worker."""
     packed, history_len = words(step.packed_drafts.span), request.history.length
     tokens, first = words(request.history.span), token_place(step.batch, step.k, reply.row)
-    length, length_max = 0, min(reply.length, request.max_model_len - history_len)
-    vocab_size, has_stop_tokens = request.vocab_size, request.stop_tokens.length > 0
+    length_max = min(useful_draft_len(request, reply.length), request.max_model_len - history_len)
+    length, vocab_size = 0, request.vocab_size
     while length < length_max:
         token = received_token(port, reply, length)
-        if not 0 <= token < vocab_size:
+        if not 0 <= token < vocab_size or holds(request.banned_tokens, token):
             break
         packed[np.uint64(first + length)] = tokens[np.uint64(history_len + length)] = token
         length += 1
-        if has_stop_tokens and _is_stop_token(request, token):
+        if holds(request.stop_tokens, token):
             break
     packed[length_place(reply.row)] = request.draft_len = length
     request.stored_len = history_len
     first = confidence_place(step.batch, step.k, reply.row)
     for place in range(length if reply.kind == SCORED_DRAFT else 0):
         packed[first + place] = received_confidence(port, reply, place)
-
-
-@kernel
-def _is_stop_token(request: Request, token: int) -> bool:
-    stop_tokens = words(request.stop_tokens.span)
-    found = False
-    for index in range(request.stop_tokens.length):
-        found |= stop_tokens[index] == token
-    return found

@@ -6,7 +6,6 @@ from ngramd.shm import arguments
 from ngramd.shm.client import calls
 from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.state import SLOT_MASK
-from ngramd.shm.log import logger
 from ngramd.shm.wire.layout import TOKEN_RING_WORDS_MAX
 
 _PIECE_LEN: Final = TOKEN_RING_WORDS_MAX  # More could not be sent before the next step.
@@ -40,7 +39,8 @@ class Loans:
                 if count:
                     self._hand_over(handle, stop - count, stop)
             except Exception as error:  # It is the prompt's fault, and not the step's.
-                logger.error("drafting without the first %d tokens of a prompt: %s", stop, error)
+                message = "drafting without the first %d tokens of a prompt: %s"
+                self._attachment.logger.error(message, stop, error)
                 count = stop
             if count == stop:
                 self.end(handle)

@@ -7,14 +7,16 @@ step that is in it.
 
 from typing import Annotated, Final
 
+from ngramd.shm.client.calibration import Calibration
+from ngramd.shm.client.costs import Costs
 from ngramd.shm.limits import REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.native.cpython import PyBuffer
-from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.structs import Float64, Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
 from ngramd.shm.wire.records import Received
 
-CALLS_MAX: Final = 128
+CALLS_MAX: Final = 4096  # Those of two steps may wait behind a job.
 NO_ROW: Final = -1
 SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUESTS_MAX, plus a slot.
 
@@ -27,6 +29,13 @@ GREET_CALL: Final = 5  # Open the lanes now, and count those that are.
 ABANDON_CALL: Final = 6  # End the step with the drafts that it has.
 CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
 PIECE_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
+JOB_CALL: Final = 9  # The address of a Job. Only `run_job` carries it out.
+TEND_CALL: Final = 10  # Send what is owed, in place of a step.
+
+# What the governor does. Each mode includes the one before.
+UNGOVERNED: Final = 0
+CALIBRATES: Final = 1
+TRIMS: Final = 2
 
 
 @struct
@@ -38,7 +47,9 @@ class Call(Struct):
 @struct
 class Queue(Struct):
     pushed: int  # The caller writes.
+    last_job: int  # Its position. The caller writes.
     done: int  # The owner writes.
+    passed: int  # No job before this position is still to be run.
     calls: Annotated[list[Call], CALLS_MAX]
 
 
@@ -74,6 +85,7 @@ class Row(Struct):
     handle: int
     first_token: int  # In the step's `new_tokens`.
     token_count: Int32
+    place: Int32  # In its job, if it has one.
     worker: Int32
     next_row: Int32  # On the same lane.
     is_awaited: bool
@@ -91,6 +103,8 @@ class Step(Struct):
     called_ns: int
     new_tokens: TokenBuffer
     packed_drafts: TokenBuffer  # See `drafts.py`.
+    asked_k: int  # Less than k while the governor rests.
+    floor: int  # See `pack_wish`.
     is_over: int
     rows_missed: int
     rows_hurried: int
@@ -104,8 +118,11 @@ class Step(Struct):
 @struct
 class Request(Struct):
     handle: int  # 0 when the slot is free.
-    history: TokenBuffer  # Its latest draft lies just past its end, to count what is accepted.
-    draft_len: int
+    # Its latest guess lies just past its end, and then, if governed, that guess's confidences.
+    history: TokenBuffer
+    draft_len: int  # So much of the guess was handed over.
+    guess_len: int  # 0 unless governed.
+    turn: int  # The governor's, after the request's last step.
     worker: int
     epoch: int  # The lane's when it was opened. Under any other, the worker must be told again.
     sent: int  # The tokens that were sent under that epoch end here.
@@ -114,10 +131,16 @@ class Request(Struct):
     stored_len: int  # A worker has had the tokens up to here, so they must not be stored again.
     max_model_len: int
     vocab_size: int
+    draft_len_max: int
+    end_len: int  # The response ends where the history is this long. 0 if it knows no end.
     stop_tokens: TokenBuffer
+    banned_tokens: TokenBuffer  # With the end tokens.
+    end_tokens: TokenBuffer
+    is_astray: bool  # A job found its history to differ from the engine's.
     is_refused: bool  # Its history found no memory, so it is drafted for no more.
     takes_pieces: bool
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
+    fence_len: int  # Of that prediction, with its fences.
     terms: TokenBuffer  # See `encode_terms`.
     load: int
 
@@ -143,6 +166,7 @@ class Seating(Struct):
     seat: int  # The address of a Seat.
     workers: int
     first_worker: int
+    lock_fd: int  # To ask whether the daemon lives.
     ports: Annotated[list[Port], WORKERS_MAX]
 
 
@@ -178,6 +202,33 @@ class Patience(Struct):
     stuck_ns: int
     whole_len_max: int  # A longer history goes in pieces, if its drafter takes them.
     is_endless: bool  # It has no deadline, so it waits for lanes that are behind, too.
+    asks_for_nothing: bool  # A step whose k is 0 still waits for the workers to have its tokens.
+
+
+@struct
+class Governor(Struct):
+    mode: int
+    turn: int  # Counts the steps whose k is not 0.
+    ended_ns: int  # When the last of them ended, or 0 if the engine has had a prefill since.
+    seed: int
+    # Of the engine's step that has just ended.
+    rows_seen: int  # Those that were in the one before, too.
+    tokens_verified: int
+    tokens_gained: int
+    # Averages of late steps.
+    steps_averaged: int
+    drafted: Float64  # Tokens a row,
+    accepted: Float64  # and so is this.
+    drafting_steps: Float64  # The share that had any draft.
+    net_gain: Float64  # Of asking at all, as a share of a step.
+    # For the engine's next step.
+    pace: Float64  # The tokens that it makes in the time of a usual step.
+    threshold: Float64  # The running chance at which a token pays.
+    entry_price: Float64  # In tokens, of having any draft.
+    idle_steps: int  # Since one had any.
+    rest_steps: int  # Still to go.
+    calibration: Calibration
+    costs: Costs
 
 
 @struct
@@ -189,6 +240,7 @@ class Owner(Struct):
     seat: int  # The address of a Seat.
     workers: int
     first_worker: int
+    lock_fd: int
     open_lanes: int  # At the last GREET_CALL.
     slots_used: int
     cpu: int
@@ -204,6 +256,7 @@ class Owner(Struct):
     overloaded_steps: int  # In a row.
     has_advised: bool
     reply: Received
+    governor: Governor
 
     lanes: Annotated[list[Lane], WORKERS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]

@@ -19,6 +19,8 @@ from ngramd.shm.client.exchange import (
     unsent,
     widen,
 )
+from ngramd.shm.client.governor import govern_drafts, judge_guess, plan_step
+from ngramd.shm.client.histories import carry_on, count_guessed, extend_history, release_buffers
 from ngramd.shm.client.pacing import (
     LOAD_BEFORE_SPILL,
     ROWS_ALWAYS_ASKED,
@@ -33,11 +35,14 @@ from ngramd.shm.client.state import (
     CLOSE_CALL,
     FINISH_CALL,
     GREET_CALL,
+    JOB_CALL,
     NO_ROW,
     OPEN_CALL,
     PIECE_CALL,
     SLOT_MASK,
     STEP_CALL,
+    TEND_CALL,
+    TRIMS,
     Lane,
     Owner,
     Queue,
@@ -49,22 +54,21 @@ from ngramd.shm.client.state import (
 from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import free, monotonic_ns
+from ngramd.shm.native.libc import free, is_locked_elsewhere, monotonic_ns
 from ngramd.shm.native.memory import (
     address_of,
     clear,
     copy_bytes,
-    copy_words,
     prefetch,
     struct_at,
     word_address,
     words,
 )
-from ngramd.shm.native.token_buffer import release, reserve
+from ngramd.shm.native.token_buffer import release
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
 from ngramd.shm.wire.lane import Port, peer_delays
 from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
-from ngramd.shm.wire.layout import Seat
+from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Seat
 
 # How `drain` waits for a step's drafts.
 NO_WAIT: Final = 0
@@ -106,21 +110,23 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
     """
     if exchange(owner, "is_taken", 1):
         return
-    while waiting == NO_WAIT or not owner.is_stepping or _await_drafts(owner, waiting):
+    while waiting == NO_WAIT or not owner.is_stepping or await_drafts(owner, waiting):
         if queue.done == load_acquire(queue, "pushed"):
             break
-        call = queue.calls[queue.done & (CALLS_MAX - 1)]
-        _carry_out(owner, call.kind, call.argument)
-        store_release(queue, "done", queue.done + 1)
+        is_job = queue.calls[queue.done & (CALLS_MAX - 1)].kind == JOB_CALL
+        if is_job and queue.done >= load_acquire(queue, "passed"):
+            break
+        carry_out_next(owner, queue)
     # Release, paired with the exchange above: the next owner sees all that this one did.
     store_release(owner, "is_taken", 0)
 
 
 @kernel
-def release_buffers(request: Request) -> None:
-    release(request.history)
-    release(request.stop_tokens)
-    release(request.terms)
+def carry_out_next(owner: Owner, queue: Queue) -> None:
+    """A job that gets here was not run in its time, and is passed over."""
+    call = queue.calls[queue.done & (CALLS_MAX - 1)]
+    _carry_out(owner, call.kind, call.argument)
+    store_release(queue, "done", queue.done + 1)
 
 
 @kernel
@@ -135,13 +141,16 @@ def latency_bucket(latency_ns: int) -> int:
 @kernel
 def _carry_out(owner: Owner, kind: int, argument: int) -> None:
     if kind == STEP_CALL:
-        _begin_step(owner, argument)
+        begin_step(owner, argument)
     elif kind == OPEN_CALL:
         _open(owner, argument)
     elif kind == FINISH_CALL:
         _finish(owner, argument & SLOT_MASK)
     elif kind == PIECE_CALL:
         take_piece(owner, argument)
+    elif kind == TEND_CALL:
+        owner.governor.ended_ns = 0
+        _send_owed(owner)
     elif kind == GREET_CALL:
         owner.open_lanes = 0
         for worker in range(owner.workers):
@@ -157,12 +166,19 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
 
 @kernel
 def _open(owner: Owner, address: int) -> None:
-    slot = struct_at(Request, address).handle & SLOT_MASK
+    """Or resume the request that has the same handle."""
+    opened = struct_at(Request, address)
+    slot = opened.handle & SLOT_MASK
     request = owner.requests[slot]
-    copy_bytes(address_of(request), address, _REQUEST_BYTES)
+    if request.handle and carry_on(request, opened):
+        release_buffers(opened)
+    else:
+        if request.handle:
+            _finish(owner, slot)
+        copy_bytes(address_of(request), address, _REQUEST_BYTES)
+        owner.slots_used = max(owner.slots_used, slot + 1)
+        place(owner, request)
     free(address)
-    owner.slots_used = max(owner.slots_used, slot + 1)
-    place(owner, request)
     widen(owner.lanes[request.worker].backlog, slot)
     send_backlog(owner, request.worker)
 
@@ -185,7 +201,7 @@ def _finish(owner: Owner, slot: int) -> None:
 
 @kernel
 def _attach(owner: Owner, seating: Seating) -> None:
-    owner.seat = seating.seat
+    owner.seat, owner.lock_fd = seating.seat, seating.lock_fd
     owner.workers, owner.first_worker = seating.workers, seating.first_worker
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
@@ -208,14 +224,15 @@ def _close(owner: Owner, step: Step) -> None:
 
 
 @kernel
-def _begin_step(owner: Owner, address: int) -> None:
+def begin_step(owner: Owner, address: int) -> None:
     """Hand the rows to their lanes."""
     owner.step, owner.is_stepping = address, True
     owner.progress_ns = owner.rows_awaited = owner.accepted_tokens = owner.load = 0
     step = step_of(owner)
     owner.began_ns = step.called_ns
     step.rows_missed = step.rows_hurried = step.rows_shed = step.rows_refused = 0
-    step.late_workers = step.workers_wanted = 0
+    step.late_workers = step.workers_wanted = step.floor = 0
+    step.asked_k = step.k
     owner.cpu = note_cpu(struct_at(Seat, owner.seat).doorbell)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
@@ -223,6 +240,9 @@ def _begin_step(owner: Owner, address: int) -> None:
         lane.rows_asked = lane.load_asked = lane.load_unasked = lane.done_ns = 0
     if step.batch >= _PREFETCHED_BATCH_MIN:
         _prefetch_histories(owner, step)
+    if owner.governor.mode:
+        _consult_governor(owner, step)
+    asks = step.asked_k > 0 or owner.patience.asks_for_nothing
     index = first_in_turn(step) if step.batch > ROWS_ALWAYS_ASKED else 0
     for _ in range(step.batch):
         index = (index or step.batch) - 1
@@ -230,8 +250,11 @@ def _begin_step(owner: Owner, address: int) -> None:
         request = owner.requests[row.handle & SLOT_MASK]
         row.worker, row.asked_epoch = request.worker, 0
         row.is_awaited = _append_tokens(owner, step, row, request)
-        if row.is_awaited:
+        if row.is_awaited and asks:
             _link_row(owner, step, index, request)
+        elif row.is_awaited:
+            row.is_awaited = False
+            widen(owner.lanes[request.worker].backlog, row.handle & SLOT_MASK)
     # A worker on our own core goes last: it may take the core before the others have their rows.
     deferred = 0
     for worker in range(owner.workers):
@@ -258,22 +281,24 @@ def _prefetch_histories(owner: Owner, step: Step) -> None:
 
 
 @kernel
+def _consult_governor(owner: Owner, step: Step) -> None:
+    for index in range(step.batch):
+        row = step.rows[index]
+        request = owner.requests[row.handle & SLOT_MASK]
+        judge_guess(owner.governor, step, row, request)
+    if owner.governor.mode == TRIMS and step.k and step.batch:
+        plan_step(owner.governor, step)
+
+
+@kernel
 def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool:
-    history = request.history
-    if request.is_refused or not reserve(history, history.length + row.token_count + step.k):
-        step.rows_refused += not request.is_refused
-        request.is_refused = True
+    if request.is_refused:
         return False
-    tokens, new_tokens = words(history.span), words(step.new_tokens.span)
-    first, length, accepted = row.first_token, history.length, 0
-    comparable = min(row.token_count, request.draft_len)
-    while accepted < comparable and tokens[length + accepted] == new_tokens[first + accepted]:
-        accepted += 1
-    copy_words(new_tokens, first, tokens, length, row.token_count)
-    owner.accepted_tokens += accepted
-    history.length += row.token_count
-    request.draft_len = 0
-    return True
+    tokens, first, count = words(step.new_tokens.span), row.first_token, row.token_count
+    owner.accepted_tokens += min(count_guessed(request, tokens, first, count), request.draft_len)
+    request.is_refused = not extend_history(request, tokens, first, count, step.k)
+    step.rows_refused += request.is_refused
+    return not request.is_refused
 
 
 @kernel
@@ -307,7 +332,7 @@ def _start_lane(owner: Owner, worker: int) -> None:
 
 
 @kernel
-def _await_drafts(owner: Owner, waiting: int) -> bool:
+def await_drafts(owner: Owner, waiting: int) -> bool:
     """Return whether the step is over."""
     doorbell = struct_at(Seat, owner.seat).doorbell
     now_ns = monotonic_ns()
@@ -336,6 +361,8 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
         elif not (progressed or is_over):
             if now_ns - owner.progress_ns <= _SPIN_NS and not _holds_a_workers_cpu(owner):
                 spin_hint()
+            elif _waits_for_nobody(owner, now_ns):
+                is_over = True
             elif waiting == SLEEP and now_ns < return_ns:
                 ticket, is_nap_announced = announce_nap(doorbell), True
                 continue
@@ -345,6 +372,12 @@ def _await_drafts(owner: Owner, waiting: int) -> bool:
             _end_step(owner)
         if is_over or now_ns >= return_ns:
             return is_over
+
+
+@kernel
+def _waits_for_nobody(owner: Owner, now_ns: int) -> bool:
+    is_due = owner.patience.is_endless and now_ns - owner.progress_ns > _SPIN_NS
+    return is_due and not is_locked_elsewhere(owner.lock_fd, SUPERVISOR_LOCK_BYTE)
 
 
 @kernel
@@ -364,10 +397,9 @@ def _end_step(owner: Owner) -> None:
         if lane.rows_awaited:
             step.late_workers |= 1 << worker
             _give_up_on(owner, lane)
-        if lane.backlog.start < lane.backlog.stop:
-            send_backlog(owner, worker)
-        if lane.owed_pieces.start < lane.owed_pieces.stop:
-            send_pieces(owner, worker)
+    _send_owed(owner)
+    if owner.governor.mode and step.k and step.batch:
+        govern_drafts(owner, step)
     if owner.load > LOAD_BEFORE_SPILL and step.k:
         learn_paces(owner, step)
     if step.rows_missed:
@@ -376,6 +408,16 @@ def _end_step(owner: Owner) -> None:
     owner.is_stepping = False
     # Release, paired with the acquire in `calls._await_step`: the caller sees the drafts.
     store_release(step, "is_over", 1)
+
+
+@kernel
+def _send_owed(owner: Owner) -> None:
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        if lane.backlog.start < lane.backlog.stop:
+            send_backlog(owner, worker)
+        if lane.owed_pieces.start < lane.owed_pieces.stop:
+            send_pieces(owner, worker)
 
 
 @kernel

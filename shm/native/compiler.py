@@ -104,7 +104,14 @@ def compile_entry(function: FunctionT, nogil: bool = False) -> FunctionT:
     Each parameter is an int64, unless it is annotated as a `PyObject`. The result skips numba's
     dispatcher, which saves its type checks and means that no later call can compile anything.
     """
-    return cast(FunctionT, _compile_entry(function, nogil))
+    return cast(FunctionT, _compile_entry(function, nogil).entry_point)
+
+
+def compile_callback(function: FunctionT) -> tuple[FunctionT, int]:
+    """As `compile_entry`, without the GIL. Also return an address at which C code can call it."""
+    compiled = _compile_entry(function, nogil=True, is_callback=True)
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
+    return compiled.entry_point, address
 
 
 def _make_callable(
@@ -145,20 +152,21 @@ def _compile_kernel(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 
 @functools.cache
-def _compile_entry(function: Callable[..., Any], nogil: bool) -> Any:
+def _compile_entry(function: Callable[..., Any], nogil: bool, is_callback: bool = False) -> Any:
     if config.DISABLE_JIT:
         raise RuntimeError("ngramd cannot run with NUMBA_DISABLE_JIT set")
     hints = (parameter.annotation for parameter in inspect.signature(function).parameters.values())
     arguments = tuple((get_args(hint) or [types.int64])[-1] for hint in hints)
-    jit = numba.njit(nogil=nogil, **_OPTIONS)
+    jit = numba.njit(nogil=nogil, **_OPTIONS | {"no_cfunc_wrapper": not is_callback})
     try:
-        return _compile_through_cache(jit(function), arguments)
+        _compile_through_cache(dispatcher := jit(function), arguments)
     except (OSError, RuntimeError) as error:
         logger.info("compiling %s without a cache: %s", function.__name__, error)
-        return jit(function).compile(arguments)
+        (dispatcher := jit(function)).compile(arguments)
+    return dispatcher.overloads[arguments]
 
 
-def _compile_through_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
+def _compile_through_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> None:
     users_folder = config.CACHE_DIR
     root = Path(users_folder or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = root / "ngramd" / _SOURCE_DIGEST
@@ -171,13 +179,13 @@ def _compile_through_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     finally:
         config.CACHE_DIR = users_folder
     try:
-        return dispatcher.compile(arguments)
+        dispatcher.compile(arguments)
     except errors.NumbaError:
         raise
     except Exception as error:  # Unpickling a damaged file can raise anything.
         logger.warning("compiling %s again: its cache failed (%r)", dispatcher.__name__, error)
         dispatcher.recompile()  # This empties the function's cache.
-        return dispatcher.compile(arguments)
+        dispatcher.compile(arguments)
 
 
 def _digest_source() -> str:

@@ -1,5 +1,6 @@
 """The C library calls that compiled code makes. Pointers are passed as int64 addresses."""
 
+import fcntl
 import time
 from typing import Any, Final
 
@@ -12,6 +13,7 @@ from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.structs import Struct, struct
 
 _CLOCK_MONOTONIC: Final = time.CLOCK_MONOTONIC
+_GET_LOCK, _WRITE_LOCK, _NO_LOCK = fcntl.F_OFD_GETLK, fcntl.F_WRLCK, fcntl.F_UNLCK
 _NS_PER_S: Final = 1_000_000_000
 
 
@@ -28,6 +30,7 @@ sched_getcpu: Final = external("sched_getcpu", 0, types.int32)
 sched_getaffinity: Final = external("sched_getaffinity", 3, types.int32)
 sched_setaffinity: Final = external("sched_setaffinity", 3, types.int32)
 _clock_gettime: Final = external("clock_gettime", 2, types.int32)
+_fcntl: Final = external("fcntl", 3, types.int32)
 _syscall: Final = external("syscall", 5)
 
 
@@ -37,13 +40,21 @@ class _Timespec(Struct):
     nanoseconds: int
 
 
+@struct
+class _Flock(Struct):
+    kind: int  # A short, and then a short that is 0 for the file's start.
+    start: int
+    length: int
+    pid: int
+
+
 @primitive
-def _stack_timespec(_typer: Any) -> Any:
-    """The address of room for a `_Timespec` in the caller's frame."""
+def _stack_room(_typer: Any) -> Any:
+    """The address of room for one of the above in the caller's frame."""
 
     def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
         int64 = ir.IntType(64)
-        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(int64, 2)), int64)
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(int64, 4)), int64)
 
     return types.int64(), emit
 
@@ -51,7 +62,7 @@ def _stack_timespec(_typer: Any) -> Any:
 @kernel
 def monotonic_ns() -> int:
     """The clock of Python's `time.monotonic_ns`."""
-    address = _stack_timespec()
+    address = _stack_room()
     _clock_gettime(_CLOCK_MONOTONIC, address)
     now: _Timespec = struct_at(_Timespec, address)
     return now.seconds * _NS_PER_S + now.nanoseconds
@@ -60,7 +71,7 @@ def monotonic_ns() -> int:
 @kernel
 def futex_wait(word_address: int, expected: int, timeout_ns: int) -> None:
     """Sleep unless the word's low 32 bits have left `expected`. It may return early."""
-    address = _stack_timespec()
+    address = _stack_room()
     timeout = struct_at(_Timespec, address)
     timeout.seconds = timeout_ns // _NS_PER_S
     timeout.nanoseconds = timeout_ns % _NS_PER_S
@@ -70,3 +81,11 @@ def futex_wait(word_address: int, expected: int, timeout_ns: int) -> None:
 @kernel
 def futex_wake(word_address: int) -> None:
     _syscall(SYS_FUTEX, word_address, FUTEX_WAKE, 1, 0)
+
+
+@kernel
+def is_locked_elsewhere(fd: int, byte: int) -> bool:
+    address = _stack_room()
+    lock = struct_at(_Flock, address)
+    lock.kind, lock.start, lock.length, lock.pid = _WRITE_LOCK, byte, 1, 0
+    return bool(_fcntl(fd, _GET_LOCK, address) != 0 or lock.kind != _NO_LOCK)

@@ -8,11 +8,13 @@ from typing import Annotated, Any, Final, TypeAlias, TypeVar, get_args, get_orig
 WORD_BYTES: Final = 4  # A word is an int32.
 
 Int32: TypeAlias = Annotated[int, "32 bits"]
+Float64: TypeAlias = Annotated[float, "64 bits"]
 
 _SCALARS: Final = {
     int: ctypes.c_int64,
     Int32: ctypes.c_int32,
     float: ctypes.c_float,
+    Float64: ctypes.c_double,
     bool: ctypes.c_bool,
 }
 

@@ -8,7 +8,7 @@ import os
 import time
 from typing import Final
 
-from ngramd.shm.errors import DaemonError, MismatchError
+from ngramd.shm.errors import DaemonError, MismatchError, NotReadyError
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.linux import MADV_POPULATE_WRITE
 from ngramd.shm.segment import file as segment_file
@@ -61,6 +61,7 @@ class Segment:
         self.geometry = Geometry.for_workers(workers)
         self.memory = memory  # Unmapped with the last reference to it, so never while in use.
         self.control = Control.from_buffer(memory)
+        self.is_vacant = False
 
     @classmethod
     def create(cls, name: str, workers: int, group_id: int | None = None) -> "Segment":
@@ -100,13 +101,22 @@ class Segment:
                         if len(memory) == size and (header.ready or not ready):
                             return cls(name, locks, memory, header.workers)
                 if time.monotonic() >= deadline:
-                    raise DaemonError(f"daemon {name!r} is not ready after {timeout_s:g} s")
+                    raise NotReadyError(f"daemon {name!r} is not ready after {timeout_s:g} s")
                 watch.check(header.progress)
                 time.sleep(POLL_S)
             raise segment_file.not_running(name)
         except BaseException:
             locks.close()
             raise
+
+    @classmethod
+    def vacant(cls, name: str) -> "Segment":
+        """One of this process alone, where a client can wait for `name` as for a dead daemon."""
+        locks = ByteLocks(os.memfd_create("ngramd-vacant"))
+        os.ftruncate(locks.fileno(), Geometry.for_workers(1).segment_bytes)
+        segment = cls(name, locks, mmap.mmap(locks.fileno(), 0), 1)
+        segment.is_vacant = True
+        return segment
 
     @property
     def address(self) -> int:

@@ -14,14 +14,14 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, words
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
-from ngramd.shm.options import DRAFTERS, DraftOptions, options_of
+from ngramd.shm.options import CHANCE_SCALE, DRAFTERS, DraftOptions, options_of
 from ngramd.shm.wire.lane import Port, peek, put, put_all, take
 
 MALFORMED: Final = 0
 # To the worker. The second word is a slot.
 OPEN: Final = 1  # The lengths of an `Opening`, is_patient, terms... (see `encode_terms`)
 APPEND: Final = 2  # tokens...
-ASK: Final = 3  # step, row, k, tokens...
+ASK: Final = 3  # step, row, wish (see `pack_wish`), tokens...
 FINISH: Final = 4
 PREPEND: Final = 9  # tokens..., which go just before those that have come
 HURRIED_ASK: Final = 10  # As ASK.
@@ -41,6 +41,8 @@ REPLY_WORDS: Final = 3
 OPTIONS_MAX: Final = 8  # For one drafter.
 CONFIDENCE_BITS: Final = 16
 CONFIDENCE_SCALE: Final = (1 << CONFIDENCE_BITS) - 1  # Stands for certainty.
+FLOOR_SCALE: Final = 1 << 10  # Stands for certainty too.
+K_BITS: Final = 16
 STEP_MASK: Final = 0x7FFFFFFF
 # Each party publishes after this many records, so that the two work on a large step at once.
 RECORDS_PER_PUBLISH: Final = 16
@@ -199,15 +201,28 @@ def take_open(port: Port, size: int, opening: Opening) -> bool:
 
 
 @kernel
+def pack_wish(k: int, floor: int) -> int:
+    """The client wants up to `k` tokens, while their running confidence is `floor` or more."""
+    return floor << K_BITS | k
+
+
+@kernel
 def put_ask(
-    port: Port, kind: int, slot: int, step: int, row: int, k: int, history: TokenBuffer, start: int
+    port: Port,
+    kind: int,
+    slot: int,
+    step: int,
+    row: int,
+    wish: int,
+    history: TokenBuffer,
+    start: int,
 ) -> None:
     """An ASK or a HURRIED_ASK. It carries the history from `start` on."""
     put_header(port, kind, ASK_WORDS + history.length - start)
     put(port, slot)
     put(port, step & STEP_MASK)
     put(port, row)
-    put(port, k)
+    put(port, wish)
     put_all(port, words(history.span), start, history.length - start)
 
 
@@ -218,12 +233,15 @@ class Ask(Struct):
     step: int
     row: int
     k: int
+    min_confidence: int  # Out of CHANCE_SCALE.
 
 
 @kernel
 def take_ask(port: Port, size: int, ask: Ask) -> bool:
-    ask.step, ask.row, ask.k = take(port), take(port), take(port)
-    return size >= ASK_WORDS and 0 <= ask.k <= DRAFT_LEN_MAX
+    ask.step, ask.row, wish = take(port), take(port), take(port)
+    ask.k, floor = wish & (1 << K_BITS) - 1, wish >> K_BITS
+    ask.min_confidence = floor * (CHANCE_SCALE // FLOOR_SCALE)
+    return size >= ASK_WORDS and ask.k <= DRAFT_LEN_MAX and 0 <= floor <= FLOOR_SCALE
 
 
 @kernel

@@ -106,6 +106,7 @@ class Draft(Struct):
     k: int
     is_hurried: bool
     running: int  # The chance that it is right so far, out of CHANCE_SCALE.
+    min_confidence: int  # Likewise.
     copied_token: int
     copy_odds: float
     prompt_len: int
@@ -130,6 +131,7 @@ def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> 
     history, state, sources = request.history, state_of(request), draft.sources
     draft.stage, draft.length, draft.running = _BEGIN, 0, CHANCE_SCALE
     draft.k, draft.is_hurried = turn.k, turn.is_hurried
+    draft.min_confidence = max(state.min_confidence, turn.min_confidence)
     draft.prompt_len, draft.response_len = request.prompt_len, history.length - request.prompt_len
     sources.count = 2 if request.namespace else 1
     sources.history.address, sources.history.size = history.span.address, history.span.size
@@ -210,7 +212,7 @@ def take_copy(draft: Draft, state: State) -> bool:
     """After `is_worth_copying`. Return whether the draft wants more tokens."""
     odds = draft.copy_odds
     move_on(draft.trail, draft.sources, True)
-    return _add_token(draft, state, draft.copied_token, odds / (odds + float32(1)))
+    return _add_token(draft, draft.copied_token, odds / (odds + float32(1)))
 
 
 @inlined_kernel
@@ -242,7 +244,7 @@ def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
         if draft.length == 0:  # So far, nothing rests on a guess.
             set_copy(state.trail.current, best.source, best.position, best.length)
     follow(draft.trail, draft.sources, candidate.token)
-    return _add_token(draft, state, candidate.token, chance)
+    return _add_token(draft, candidate.token, chance)
 
 
 @inlined_kernel
@@ -263,10 +265,10 @@ def _choose(candidates: Candidates, scorer: Scorer) -> tuple[int, float]:
 
 
 @kernel
-def _add_token(draft: Draft, state: State, token: int, chance: float) -> bool:
+def _add_token(draft: Draft, token: int, chance: float) -> bool:
     confidence = max(1, int(chance * float32(CONFIDENCE_SCALE)))
     draft.running = draft.running * confidence // CONFIDENCE_SCALE
-    if draft.running < state.min_confidence:
+    if draft.running < draft.min_confidence:
         return False
     push(draft.window, token)
     draft.confidences[draft.length] = confidence

@@ -15,7 +15,7 @@ from ngramd.shm.wire import layout, records
 from ngramd.shm.wire.lane import Port, locate_port
 
 # Never change a released entry: raise WIRE_VERSION, and add one. Version 1 is daa89de's.
-DIGESTS = {2: "80f738bc2f2debf7"}
+DIGESTS = {2: "bf7a8dc3bb0d7746"}
 
 
 def describe(kind):

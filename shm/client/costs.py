@@ -1,0 +1,176 @@
+"""Learn what drafts cost an engine, from how long its steps take.
+
+For B requests and n drafted tokens, a step is taken to last
+
+    level * B ** growth * (1 + per_token * (n / (B + 32) - usual) + per_step * (n > 0))
+
+The drafts' part is a share of the step, so it holds while the host's speed or the contexts' length
+moves the level. Each range of batch sizes has a Kalman filter on the logarithm of this. `usual`
+follows the drafts of late, which keeps that logarithm close to linear in `per_token`.
+"""
+
+import math
+from typing import Annotated, Final
+
+import numpy as np
+
+from ngramd.shm.limits import REQUESTS_MAX
+from ngramd.shm.native.arithmetic import highest_bit
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.structs import Float64, Struct, struct
+
+_TERMS: Final = 4
+_LEVEL, _GROWTH, _PER_TOKEN, _PER_STEP = range(_TERMS)
+_PRIOR_MEANS: Final = np.array([0.0, 0.3, 0.4, 0.02])
+_PRIOR_VARIANCES: Final = np.array([1.0, 0.3, 0.8, 0.15]) ** 2
+# What a step adds to each variance, as a share of the noise's.
+_DRIFTS: Final = np.array([2e-2, 1e-4, 2e-3, 1e-4])
+_FIRST_NOISE: Final = 0.1**2
+_NOISE_MIN: Final = 0.01**2
+_NOISE_STEPS: Final = 32
+_USUAL_STEPS: Final = 16
+_SLOWDOWN_MIN: Final = 0.05
+_INHERITED_MAX: Final = 2.0
+_OUTLIER_SQUARE: Final = 3.0**2
+# A step's fixed part costs about as much as this many rows, so `per_token` is alike in all ranges.
+_FIXED_ROWS: Final = 32
+_RANGES: Final = REQUESTS_MAX.bit_length()
+
+
+@struct
+class Estimate(Struct):
+    noise: Float64  # The variance of a step's log time. 0 until this range is first met.
+    samples: int
+    first_batch: int
+    usual: Float64
+    means: Annotated[list[Float64], _TERMS]
+    covariances: Annotated[list[Float64], _TERMS * _TERMS]
+
+
+@struct
+class Costs(Struct):
+    last_range: int
+    slopes: Annotated[list[Float64], _TERMS]  # Scratch,
+    spreads: Annotated[list[Float64], _TERMS]  # and so is this.
+    estimates: Annotated[list[Estimate], _RANGES]
+
+
+@kernel
+def estimate_for(costs: Costs, batch: int) -> Estimate:
+    """The ranges are 1 to 4, 5 to 12, 13 to 28, and so on. A new one starts from the last used."""
+    number = highest_bit(batch + 3) - 2
+    estimate, last = costs.estimates[number], costs.estimates[costs.last_range]
+    if estimate.noise == 0:
+        for term in range(_TERMS):
+            estimate.means[term] = _PRIOR_MEANS[term]
+            estimate.covariances[term * _TERMS + term] = _PRIOR_VARIANCES[term]
+        for term in range(_PER_TOKEN, _TERMS if last.samples else 0):
+            plain = max(1 - last.means[_PER_TOKEN] * last.usual, _SLOWDOWN_MIN)
+            estimate.means[term] = min(last.means[term] / plain, _INHERITED_MAX)
+        estimate.noise, estimate.first_batch = last.noise or _FIRST_NOISE, batch
+    costs.last_range = number
+    return estimate
+
+
+@kernel
+def token_cost(estimate: Estimate, batch: int, deviations: float) -> float:
+    """Of one drafted token, as a share of a usual step, and so many `deviations` off."""
+    return _guess(estimate, _PER_TOKEN, deviations) / (batch + _FIXED_ROWS)
+
+
+@kernel
+def step_cost(estimate: Estimate, deviations: float) -> float:
+    """Of having any draft in a step, likewise."""
+    return _guess(estimate, _PER_STEP, deviations)
+
+
+@kernel
+def slowdown(estimate: Estimate, batch: int, drafted: float, drafting: float) -> float:
+    """A step's time over a usual one's. `drafting` is the chance that it has any draft."""
+    unusual = drafted / (batch + _FIXED_ROWS) - estimate.usual
+    extra = estimate.means[_PER_TOKEN] * unusual + estimate.means[_PER_STEP] * drafting
+    return max(1 + extra, _SLOWDOWN_MIN)
+
+
+@kernel
+def usual_step_ns(estimate: Estimate, batch: int) -> float:
+    """It needs a sample."""
+    return math.exp(estimate.means[_LEVEL]) * math.pow(
+        batch / estimate.first_batch, estimate.means[_GROWTH]
+    )
+
+
+@kernel
+def learn_cost(costs: Costs, batch: int, drafted: int, elapsed_ns: int) -> None:
+    estimate, slopes = estimate_for(costs, batch), costs.slopes
+    means, covariances = estimate.means, estimate.covariances
+    tokens, has_drafts = drafted / (batch + _FIXED_ROWS), min(drafted, 1)
+    _move_usual(estimate, (tokens - estimate.usual) / min(estimate.samples + 1, _USUAL_STEPS))
+    slower = slowdown(estimate, batch, drafted, has_drafts)
+    slopes[_LEVEL], slopes[_GROWTH] = 1, math.log(batch / estimate.first_batch)
+    slopes[_PER_TOKEN], slopes[_PER_STEP] = (tokens - estimate.usual) / slower, has_drafts / slower
+    level = math.log(max(elapsed_ns, 1) / slower) - means[_GROWTH] * slopes[_GROWTH]
+    if estimate.samples == 0:
+        means[_LEVEL] = level
+    estimate.samples += 1
+    error, variance = level - means[_LEVEL], _spread(costs, estimate)
+    surprise = error * error / variance
+    if surprise > _OUTLIER_SQUARE:  # A pause, or a new speed: no fault of the drafts.
+        covariances[_LEVEL] += error * error
+        variance = _spread(costs, estimate)
+    estimate.noise *= 1 + (min(surprise, _OUTLIER_SQUARE) - 1) / _NOISE_STEPS
+    estimate.noise = max(estimate.noise, _NOISE_MIN)
+    for term in range(_TERMS):
+        gain = costs.spreads[term] / variance
+        means[term] += gain * error
+        for other in range(_TERMS):
+            covariances[term * _TERMS + other] -= gain * costs.spreads[other]
+        if covariances[term * _TERMS + term] < _PRIOR_VARIANCES[term]:
+            covariances[term * _TERMS + term] += _DRIFTS[term] * estimate.noise
+    _confine(estimate, _PER_STEP, math.inf)
+    _confine(estimate, _PER_TOKEN, (1 - _SLOWDOWN_MIN) / estimate.usual)
+
+
+@kernel
+def _move_usual(estimate: Estimate, shift: float) -> None:
+    """Say the same about another `usual`."""
+    means, covariances = estimate.means, estimate.covariances
+    factor = max(1 + means[_PER_TOKEN] * shift, _SLOWDOWN_MIN)
+    estimate.usual += shift
+    means[_LEVEL] += math.log(factor)
+    means[_PER_TOKEN] /= factor
+    means[_PER_STEP] /= factor
+    for across, along in ((_TERMS, 1), (1, _TERMS)):  # The rows, and then the columns.
+        for other in range(_TERMS):
+            place = _PER_TOKEN * across + other * along
+            covariances[_LEVEL * across + other * along] += covariances[place] * shift / factor
+            covariances[place] /= factor * factor
+
+
+@kernel
+def _spread(costs: Costs, estimate: Estimate) -> float:
+    """Fill in each term's covariance with the step's log time, and return that time's variance."""
+    variance = estimate.noise
+    for term in range(_TERMS):
+        spread = 0.0
+        for other in range(_TERMS):
+            spread += estimate.covariances[term * _TERMS + other] * costs.slopes[other]
+        costs.spreads[term] = spread
+        variance += spread * costs.slopes[term]
+    return variance
+
+
+@kernel
+def _confine(estimate: Estimate, term: int, highest: float) -> None:
+    """The other terms move with it, so that the steps seen so far stay explained."""
+    mean = estimate.means[term]
+    excess = (mean - min(max(mean, 0.0), highest)) / estimate.covariances[term * _TERMS + term]
+    for other in range(_TERMS):
+        estimate.means[other] -= excess * estimate.covariances[other * _TERMS + term]
+    estimate.means[_PER_STEP] = max(estimate.means[_PER_STEP], 0.0)
+
+
+@kernel
+def _guess(estimate: Estimate, term: int, deviations: float) -> float:
+    deviation = math.sqrt(max(estimate.covariances[term * _TERMS + term], 0.0))
+    return max(estimate.means[term] + deviations * deviation, 0.0)

@@ -1,0 +1,103 @@
+"""The client of an inference engine, which must serve whether or not there is a daemon."""
+
+import ctypes
+import logging
+from typing import Final
+
+from ngramd.shm.client.client import Client, Tokens
+from ngramd.shm.client.jobs import Job
+from ngramd.shm.client.state import CALLS_MAX, JOB_CALL, TEND_CALL
+from ngramd.shm.errors import NotRunningError
+from ngramd.shm.options import DraftOptions
+from ngramd.shm.segment.mapping import Segment
+
+_CROWDED_CALLS: Final = CALLS_MAX // 2
+
+
+class EngineClient(Client):
+    """It never waits in a step whose k is 0. Use either `propose` or jobs, and not both."""
+
+    def __init__(
+        self, segment: Segment, deadline_ms: float | None, logger: logging.Logger, governing: int
+    ) -> None:
+        self._logger = logger
+        super().__init__(segment, deadline_ms)
+        self._state = self._attachment.state
+        self._state.owner.governor.mode = governing
+        self._state.owner.patience.asks_for_nothing = False
+
+    @classmethod
+    def start(
+        cls,
+        name: str,
+        deadline_ms: float | None,
+        logger: logging.Logger,
+        governing: int,
+        needs_daemon: bool,
+    ) -> "EngineClient":
+        """With no daemon and no need of one, it drafts nothing until the daemon comes."""
+        try:
+            segment = Segment.attach(name)
+        except NotRunningError:
+            if needs_daemon:
+                raise
+            segment = Segment.vacant(name)
+        try:
+            return cls(segment, deadline_ms, logger, governing)
+        except BaseException:
+            segment.close()
+            raise
+
+    @property
+    def has_daemon(self) -> bool:
+        return self._attachment.is_daemon_alive()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether so many calls wait behind jobs that those should be run first."""
+        return self._state.queue.pushed - self._state.queue.done > _CROWDED_CALLS
+
+    def resume(self, request: int, history: Tokens, options: DraftOptions) -> None:
+        """Give an open request its whole history anew. It starts over unless that only adds."""
+        verdict = self._open(history, options, 0, request)
+        if verdict < 0:
+            raise self._explain(verdict, "the history with its prediction")
+        self._loans.end(request)
+
+    def tend(self) -> None:
+        """Call in a step that holds a prefill: prompts travel on, and the step is not timed."""
+        self._loans.read_on()
+        self._attachment.order(TEND_CALL)
+        self._find_daemon()
+
+    def queue_job(self, job: Job) -> None:
+        """Later calls wait behind it until `run_job` has been called."""
+        self._check_open()
+        if self._is_patient:  # Its drafts must not depend on how late a report is read.
+            self._find_daemon()
+        job.state, job.is_done = self._address, 0
+        job.position = self._state.queue.last_job = self._state.queue.pushed
+        self._attachment.order(JOB_CALL, ctypes.addressof(job))
+        if self._caller.has_loans:
+            self._loans.read_on()
+
+    def retire_job(self, job: Job) -> None:
+        """Log what it met, and look for a new daemon if it found none."""
+        self._report(job)
+        if job.rows_missed:
+            self._find_daemon()
+        self._attachment.catch_up()
+
+    def call_off_jobs(self) -> None:
+        """For when those that are queued will never be run."""
+        self._state.queue.passed = self._state.queue.pushed
+        self._attachment.catch_up()
+
+    def _find_daemon(self) -> None:
+        if not self._attachment.is_daemon_alive():
+            self._attachment.try_reattach()
+
+    def _give_up(self, is_alive: bool) -> None:
+        """That the daemon is gone has been logged once, which is enough."""
+        if is_alive:
+            super()._give_up(is_alive)

@@ -1,0 +1,78 @@
+"""Grow a request's history, up to the end of its response."""
+
+from ngramd.shm.client.state import Request
+from ngramd.shm.limits import HISTORY_LEN_MAX
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import Words, copy_words, words
+from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
+
+
+@kernel
+def holds(tokens: TokenBuffer, token: int) -> bool:
+    found = False
+    for index in range(tokens.length):
+        found |= words(tokens.span)[index] == token
+    return found
+
+
+@kernel
+def count_guessed(request: Request, tokens: Words, first: int, count: int) -> int:
+    """How many of these new tokens the request's latest guess began with."""
+    guess, length, right = words(request.history.span), request.history.length, 0
+    comparable = min(count, max(request.guess_len, request.draft_len))
+    while right < comparable and guess[length + right] == tokens[first + right]:
+        right += 1
+    return right
+
+
+@kernel
+def extend_history(request: Request, tokens: Words, first: int, count: int, k: int) -> bool:
+    """Leave room for a guess of `k` tokens, with its confidences. False if there is none."""
+    history = request.history
+    request.draft_len = request.guess_len = 0
+    if request.end_len:
+        count = max(min(count, request.end_len - history.length), 0)
+        for index in range(count if request.end_tokens.length else 0):
+            if holds(request.end_tokens, tokens[first + index]):
+                count, request.end_len = index + 1, history.length + index + 1
+                break
+    length = history.length + count
+    if length > HISTORY_LEN_MAX or not reserve(history, length + 2 * k):
+        return False
+    copy_words(tokens, first, words(history.span), history.length, count)
+    history.length = length
+    return True
+
+
+@kernel
+def has_ended(request: Request) -> bool:
+    return 0 < request.end_len <= request.history.length
+
+
+@kernel
+def useful_draft_len(request: Request, k: int) -> int:
+    """The model adds a token of its own, so a response's last is never worth drafting."""
+    k = min(k, request.draft_len_max)
+    return max(min(k, request.end_len - request.history.length - 1), 0) if request.end_len else k
+
+
+@kernel
+def carry_on(request: Request, resumed: Request) -> bool:
+    """Bring a request up to the history that it was resumed with, if that only adds to its own."""
+    length, tokens = request.history.length, words(resumed.history.span)
+    if request.missing_len or request.is_refused or resumed.history.length < length:
+        return False
+    for index in range(length):
+        if words(request.history.span)[index] != tokens[index]:
+            return False
+    request.is_astray = False
+    return extend_history(request, tokens, length, resumed.history.length - length, 0)
+
+
+@kernel
+def release_buffers(request: Request) -> None:
+    release(request.history)
+    release(request.stop_tokens)
+    release(request.banned_tokens)
+    release(request.end_tokens)
+    release(request.terms)

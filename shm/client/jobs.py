@@ -1,0 +1,145 @@
+"""A step whose tokens are not there yet when it is queued: a device's stream runs it later.
+
+`run_job` is that stream's host function. So it makes no call to the device or to Python, takes no
+lock that it could wait on for long, and always ends. What goes wrong is left in the job, to be read
+later.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Final
+
+from ngramd.shm.client.drafts import confidence_place, length_place, packed_words_max, token_place
+from ngramd.shm.client.histories import has_ended
+from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
+from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step, carry_out_next, drain
+from ngramd.shm.limits import PADDING, REQUESTS_MAX
+from ngramd.shm.native.atomics import exchange, load_acquire, store_release
+from ngramd.shm.native.compiler import compile_callback, kernel
+from ngramd.shm.native.libc import futex_wait, monotonic_ns
+from ngramd.shm.native.memory import Span, address_of, copy_words, struct_at, word_address, words
+from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.token_buffer import reserve
+from ngramd.shm.wire.records import CONFIDENCE_SCALE
+
+_RETRY_NS: Final = 20_000
+
+
+@struct
+class Job(Struct):
+    """The caller fills the first part, and reads the second once it `is_done`."""
+
+    state: int  # The address of the ClientState.
+    position: int  # In its queue.
+    batch: int
+    k: int
+    k_max: int
+    # Each row's history length, then each row's count of new tokens, then k_max + 1 places a row.
+    sampled: Span
+    tokens: Span  # For the drafts: k_max places a row. With a k of 0 they are left alone.
+    confidences: Span  # Likewise, as float32. It may be empty.
+
+    is_done: int
+    rows_astray: int  # Their histories are no longer the engine's. Their handles are negated.
+    rows_missed: int  # This and the next three are as in a Step.
+    rows_refused: int
+    late_workers: int
+    workers_wanted: int
+    handles: Annotated[list[int], REQUESTS_MAX]  # 0 for a row that gets no drafts.
+
+
+@struct
+class _Float(Struct):
+    value: float
+
+
+def run_job(address: int) -> None:
+    """Jobs must be run in the order in which they were queued."""
+    job = struct_at(Job, address)
+    state = struct_at(ClientState, job.state)
+    owner, queue, called_ns = state.owner, state.queue, monotonic_ns()
+    job.rows_astray = job.rows_refused = job.late_workers = job.workers_wanted = 0
+    job.rows_missed = job.batch
+    if job.k:
+        words(job.tokens)[: job.batch * job.k_max] = PADDING
+        words(job.confidences)[: job.batch * job.k_max] = 0
+    if _become_owner(owner, called_ns + owner.patience.wait_ns_max):
+        while queue.done < job.position:
+            carry_out_next(owner, queue)
+        if queue.done == job.position:  # Or it was called off.
+            state.step.called_ns = called_ns
+            _run_step(owner, state.step, job)
+            store_release(queue, "done", job.position + 1)
+        store_release(owner, "is_taken", 0)
+    # If it was not carried out, its requests go astray, and are mended after their next step.
+    store_release(queue, "passed", max(queue.passed, job.position + 1))
+    # The engine may be idle from here on. Twice, for a call that was queued during the first.
+    for _ in range(2):
+        if load_acquire(queue, "last_job") == job.position:
+            drain(owner, queue, NO_WAIT)
+    store_release(job, "is_done", 1)
+
+
+@functools.cache
+def compile_job() -> tuple[Callable[[int], None], int]:
+    """`run_job`, and its address for C."""
+    return compile_callback(run_job)
+
+
+@kernel
+def _become_owner(owner: Owner, deadline_ns: int) -> bool:
+    while exchange(owner, "is_taken", 1):
+        if monotonic_ns() >= deadline_ns:
+            return False
+        futex_wait(address_of(owner), 1, _RETRY_NS)  # Only as a sleep: nobody wakes it.
+    return True
+
+
+@kernel
+def _run_step(owner: Owner, step: Step, job: Job) -> None:
+    has_room = reserve(step.new_tokens, job.batch * (job.k_max + 1))
+    if not (has_room and reserve(step.packed_drafts, packed_words_max(job.batch, job.k))):
+        return
+    step.number += 1
+    step.k, step.has_confidences = job.k, True
+    _read_rows(owner, step, job)
+    begin_step(owner, address_of(step))
+    while not await_drafts(owner, SLEEP):
+        pass
+    _write_drafts(step, job)
+    job.rows_missed, job.rows_refused = step.rows_missed, step.rows_refused
+    job.late_workers, job.workers_wanted = step.late_workers, step.workers_wanted
+
+
+@kernel
+def _read_rows(owner: Owner, step: Step, job: Job) -> None:
+    sampled, width = words(job.sampled), job.k_max + 1
+    step.batch = 0
+    for place in range(job.batch):
+        handle, count = job.handles[place], min(sampled[job.batch + place], width)
+        request = owner.requests[handle & SLOT_MASK]
+        if handle == 0 or request.handle != handle or request.is_astray or count <= 0:
+            continue
+        is_in_step = request.history.length - request.fence_len + count == sampled[place]
+        if not (is_in_step or has_ended(request) or request.is_refused):
+            request.is_astray, job.handles[place] = True, -handle
+            job.rows_astray += 1
+            continue
+        row = step.rows[step.batch]
+        row.handle, row.place = handle, place
+        row.first_token, row.token_count = place * width, count
+        first = 2 * job.batch + row.first_token
+        copy_words(sampled, first, words(step.new_tokens.span), row.first_token, count)
+        step.batch += 1
+
+
+@kernel
+def _write_drafts(step: Step, job: Job) -> None:
+    packed = words(step.packed_drafts.span)
+    for row in range(step.batch):
+        length, first = packed[length_place(row)], step.rows[row].place * job.k_max
+        copy_words(packed, token_place(step.batch, step.k, row), words(job.tokens), first, length)
+        for place in range(length if job.confidences.size else 0):
+            confidence = packed[confidence_place(step.batch, step.k, row) + place]
+            target = word_address(words(job.confidences), first + place)
+            struct_at(_Float, target).value = confidence / CONFIDENCE_SCALE
