@@ -41,6 +41,7 @@ class StandInV2Runner:
         tokens: list[int],
         prompt_len: int | None = None,
         extra_args: Any = None,
+        sampling: dict[str, Any] | None = None,
     ) -> None:
         """With a `prompt_len`, the rest of the tokens are a response from before a preemption."""
         self.preempt(request_id)
@@ -51,7 +52,7 @@ class StandInV2Runner:
             req_id=request_id,
             prefill_token_ids=array.array("i", tokens),
             prompt_len=len(tokens) if prompt_len is None else prompt_len,
-            sampling_params=SimpleNamespace(extra_args=extra_args),
+            sampling_params=SimpleNamespace(extra_args=extra_args, **sampling or {}),
         )
         self.speculator.add_request(slot, new_req_data)
 
@@ -79,6 +80,11 @@ class StandInV2Runner:
             req_ids=list(sampled),
             idx_mapping=on_device(slots),
             idx_mapping_np=slots,
+            # A row that samples nothing has one token of its prefill left.
+            is_prefilling_np=np.equal(counts, 0),
+            prefill_len_np=np.equal(counts, 0) + 1,
+            num_computed_prefill_tokens_np=np.zeros(len(slots), np.int32),
+            num_scheduled_tokens=np.ones(len(slots), np.int32),
         )
         return PlannedStep(
             input_batch,

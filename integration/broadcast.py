@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,8 +40,13 @@ class DraftBroadcast:
         k_max: int,
         device: torch.device,
         has_confidences: bool = False,
+        send: Callable[[torch.Tensor], object] | None = None,
     ) -> None:
-        """A `group` of None is this process alone."""
+        """A `group` of None is this process alone.
+
+        An engine that has its own way to `send` a device's tensor from rank 0 gives a CPU's group.
+        """
+        self._send = send
         self._group = group if group is not None and group.size() > 1 else None
         self._source = 0 if self._group is None else dist.get_global_rank(self._group, 0)
         self.is_leader = group is None or group.rank() == 0
@@ -56,8 +61,8 @@ class DraftBroadcast:
         if self.is_leader:
             self._upload = None if device == HOST else Upload(self._message, device)
             host_message = self._upload.array if self._upload else self._message.numpy()
-            self._host_tokens = host_message[:batch_max]
-            self._host_confidences = host_message[batch_max:].view(np.float32)
+            self.host_tokens = host_message[:batch_max]
+            self.host_confidences = host_message[batch_max:].view(np.float32)
 
     @contextlib.contextmanager
     def shared_failure(self) -> Iterator[None]:
@@ -70,7 +75,7 @@ class DraftBroadcast:
             failure.numpy()[: len(reason)] = list(reason)
             raise
         finally:
-            failure = failure.to(self._message.device)
+            failure = failure.to(HOST if self._send else self._message.device)
             self._broadcast(failure)
         if reason := bytes(failure.tolist()).rstrip(b"\0"):
             raise DaemonError(f"rank 0 has no daemon. {reason.decode(errors='replace')}")
@@ -84,9 +89,17 @@ class DraftBroadcast:
             self._clear()
             raise
 
+    def upload(self) -> None:
+        """In place of `load`, where the device's stream itself has the host's arrays written."""
+        if self._upload:
+            self._upload.send()
+
     def send(self) -> None:
         """Every rank calls this in every step, whatever went wrong: no rank may wait alone."""
-        self._broadcast(self._message)
+        if self._send and self._group is not None:
+            self._send(self._message)
+        else:
+            self._broadcast(self._message)
 
     def _load(self, row_drafts: "RowDrafts | None") -> None:
         if self._upload is None:
@@ -104,17 +117,17 @@ class DraftBroadcast:
             self.confidences.zero_()
 
     def _write(self, row_drafts: "RowDrafts | None") -> None:
-        self._host_tokens.fill(PADDING)
+        self.host_tokens.fill(PADDING)
         if self._has_confidences:
-            self._host_confidences.fill(0)
+            self.host_confidences.fill(0)
         if row_drafts:
             rows, drafts = row_drafts
             tokens = drafts.tokens
             batch, k = tokens.shape
             places = (slice(batch) if rows is None else rows, slice(k))
-            self._host_tokens[places] = tokens
+            self.host_tokens[places] = tokens
             if self._has_confidences:
-                self._host_confidences[places] = drafts.confidences
+                self.host_confidences[places] = drafts.confidences
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         if self._group is not None:

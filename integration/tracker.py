@@ -4,6 +4,7 @@ A prompt goes to the client's `open` and a response to its `propose`, each token
 the daemon knows what may enter the corpus.
 """
 
+import itertools
 import logging
 import operator
 import sys
@@ -15,7 +16,7 @@ from ngramd.integration.broadcast import RowDrafts
 from ngramd.shm import DaemonError, DraftOptions
 
 if TYPE_CHECKING:
-    from ngramd.shm import Client
+    from ngramd.shm.client.engine_client import EngineClient
 
 _UNKNOWN_LEN: Final = sys.maxsize  # Longer than any history, so the request is started over.
 
@@ -33,7 +34,7 @@ class Batch:
 
 
 class RequestTracker:
-    def __init__(self, client: "Client", logger: logging.Logger) -> None:
+    def __init__(self, client: "EngineClient", logger: logging.Logger) -> None:
         self._client = client
         self._logger = logger
         # A dict for each field lets a step go through its rows without a loop in Python.
@@ -48,6 +49,13 @@ class RequestTracker:
     def is_open(self, key: Hashable) -> bool:
         return key in self._handles
 
+    def is_idle(self) -> bool:
+        return not self._handles
+
+    def handles_of(self, keys: list[Any]) -> list[int]:
+        """0 for a request that is not open."""
+        return list(map(self._handles.get, keys, itertools.repeat(0)))
+
     def open(
         self, key: Hashable, history: Any, options: DraftOptions, borrow: bool = False
     ) -> None:
@@ -60,6 +68,14 @@ class RequestTracker:
         else:
             self._options[key] = options
         self._history_lens[key] = len(history)
+
+    def resume(self, key: Hashable, history: Any) -> None:
+        """For an engine that steps by jobs: this is an open request's whole history."""
+        try:
+            self._client.resume(self._handles[key], history, self._options[key])
+        except BaseException:
+            self.finish(key)
+            raise
 
     def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
         """Send the corpus the end of a response, if no step has."""
@@ -80,7 +96,7 @@ class RequestTracker:
         for key in list(self._history_lens):
             self.finish(key)
 
-    def draft(self, batch: Batch) -> RowDrafts:
+    def draft(self, batch: Batch) -> "RowDrafts | None":
         try:
             if batch.keys != self._batch_keys:
                 self._enter_batch(batch.keys)
@@ -98,9 +114,13 @@ class RequestTracker:
             self._history_lens.update(dict.fromkeys(batch.keys, _UNKNOWN_LEN))
             raise
 
-    def _draft_some_rows(self, batch: Batch) -> RowDrafts:
+    def _draft_some_rows(self, batch: Batch) -> "RowDrafts | None":
         handles, tokens = self._batch_handles, batch.new_tokens
+        if not all(batch.new_counts):
+            self._client.tend()
         rows = [row for row, count in enumerate(batch.new_counts) if count and handles[row]]
+        if not rows:
+            return None
         tokens = [tokens[row] for row in rows] if isinstance(tokens, list) else tokens[rows]
         return rows, self._client.propose([handles[row] for row in rows], tokens, batch.k)
 

@@ -1,6 +1,7 @@
 """The options that both shims take."""
 
 import difflib
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
@@ -13,17 +14,21 @@ from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, drafters_with, options_of
 from ngramd.shm.segment.file import check_name
 
 _LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
-_OPTION_NAMES: Final = ("name", "drafter", "namespace", *OWN_OPTIONS, "deadline_ms", "workers")
+_SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
+_OPTION_NAMES: Final = (
+    *("name", "drafter", "namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
+    *_SWITCHES,
+)
 
+AUTO: Final = "auto"  # For `min_confidence`.
 NESTING: Final = "/"  # Between the engine's namespace and a request's.
 _NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
 
 _DEFAULT_DRAFTER: Final = "suffix"
-# The n-gram defaults are those of each generation's own `ngram`. V2 verifies all k places anyway,
-# or trims them itself by their confidences.
+# The n-gram defaults are those of each generation's own `ngram`.
 _DEFAULTS: Final[dict[Generation, dict[str, Any]]] = {
     Generation.V1: dict.fromkeys(_LOOKUP_OPTIONS, 5) | {"tie": "earliest"},
-    Generation.V2: dict.fromkeys(_LOOKUP_OPTIONS, 5) | {"tie": "latest", "min_confidence": 0.0},
+    Generation.V2: dict.fromkeys(_LOOKUP_OPTIONS, 5) | {"tie": "latest"},
 }
 _PLACES: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "speculator_options"}
 
@@ -35,6 +40,9 @@ class ShimOptions:
     deadline_ms: float | None
     namespace: str | None  # As given, so not yet scoped to the tokenizer.
     draft: DraftOptions
+    is_governed: bool  # The client then cuts drafts, so `draft` lets all of them through.
+    require_daemon: bool
+    stream_ordered: bool
 
 
 def parse_options(given: Any, k: Any, generation: Generation) -> ShimOptions:
@@ -70,7 +78,20 @@ def _parse(given: Any, generation: Generation) -> ShimOptions:
     if workers is not None:
         workers = as_int_in_range(workers, "workers", 1, WORKERS_MAX)
     present = {option: value for option, value in given.items() if value is not None}
-    return ShimOptions(name, workers, deadline_ms, namespace, _parse_drafter(present, generation))
+    switches = {switch: present.get(switch, default) for switch, default in _SWITCHES.items()}
+    for switch, value in switches.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{switch} must be true or false, not {reprlib.repr(value)}")
+    draft = _parse_drafter(present, generation)
+    is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
+    return ShimOptions(name, workers, deadline_ms, namespace, draft, is_governed, **switches)
+
+
+def _wants_governor(given: dict[str, Any]) -> bool:
+    value = given.get("min_confidence", AUTO)
+    if isinstance(value, str) and value != AUTO:
+        raise TypeError(f'min_confidence must be a number or "{AUTO}", not {reprlib.repr(value)}')
+    return isinstance(value, str)
 
 
 def _parse_drafter(given: dict[str, Any], generation: Generation) -> DraftOptions:
@@ -91,6 +112,8 @@ def _parse_drafter(given: dict[str, Any], generation: Generation) -> DraftOption
     if bounds := [given[name] for name in _LOOKUP_OPTIONS if name in given]:
         values |= dict.fromkeys(_LOOKUP_OPTIONS, bounds[0])  # As in vLLM, one alone sets both.
     values |= given
+    if _wants_governor(given):
+        values["min_confidence"] = 0.0
     own = {name: values[name] for name in options_of(drafter) if name in values}
     return DraftOptions(drafter=drafter, **own)
 

@@ -1,12 +1,14 @@
-"""Each request's `DraftOptions`: the engine's, with the caller's namespace and prediction.
+"""Each request's `DraftOptions`: the engine's, with the caller's namespace, prediction and limit.
 
 Callers put those in `SamplingParams.extra_args`, which the HTTP API calls `vllm_xargs`. vLLM has
 accepted the request by then, so a bad value is logged and costs that request's drafts alone.
 """
 
 import array
+import contextlib
 import dataclasses
 import functools
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, Final
@@ -17,62 +19,81 @@ from ngramd.integration.namespaces import scope_of
 from ngramd.integration.vllm.guard import logger
 from ngramd.integration.vllm.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.shm import DraftOptions
-from ngramd.shm.options import DRAFTERS, drafters_with
+from ngramd.shm.arguments import as_int
+from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MAX
+from ngramd.shm.options import DRAFTERS, STOP_TOKENS_MAX, EngineOptions, drafters_with
 
 _PREFIX: Final = "ngramd"
 _NAMESPACE_KEY: Final = f"{_PREFIX}_namespace"
-_PREDICTION_KEY: Final = f"{_PREFIX}_prediction"
+PREDICTION_KEY: Final = f"{_PREFIX}_prediction"
+_LIMIT_KEY: Final = f"{_PREFIX}_max_draft_tokens"
+_KEYS: Final = (_NAMESPACE_KEY, PREDICTION_KEY, _LIMIT_KEY)
 PREDICTION_CHARACTERS_MAX: Final = 65_536  # The whole engine waits while text is tokenized.
+# How models' configurations name the ids whose places an encoder's output takes.
+_PLACEHOLDER_NAME: Final = re.compile(
+    "(image|video|audio|img_context|media_placeholder)_token_(id|index)"
+)
 
 
 class RequestOptions:
     def __init__(self, options: ShimOptions, model_config: Any, max_model_len: int | None) -> None:
         vocab_size = model_config.get_vocab_size()
-        self._unshared = self._default = dataclasses.replace(
-            options.draft, max_model_len=max_model_len, vocab_size=vocab_size
+        self._plain = dataclasses.replace(
+            options.draft,
+            max_model_len=max_model_len,
+            vocab_size=vocab_size,
+            banned_tokens=_find_placeholders(model_config),
         )
+        self._namespace: str | None = None
         traits = DRAFTERS[options.draft.drafter]
         self._takes_extras = traits.takes_namespace or traits.takes_prediction
-        if not self._takes_extras:
-            return
-        self._engine_namespace = options.namespace or ""
-        self._prediction_len_max: int = model_config.max_model_len
-        # Now, since to load it for a request would stall all the others.
-        self._tokenizer, vocabulary = _load_tokenizer(model_config)
-        self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
-        self._scope = scope_of(vocabulary or {model_config.tokenizer: vocab_size})
-        if options.namespace:
-            namespace = options.namespace + self._scope
-            self._default = dataclasses.replace(self._unshared, namespace=namespace)
-            logger.info("ngramd shares responses in the namespace %r", namespace)
+        if self._takes_extras:
+            self._engine_namespace = options.namespace or ""
+            self._prediction_len_max: int = model_config.max_model_len
+            # Now, since to load it for a request would stall all the others.
+            self._tokenizer, vocabulary = _load_tokenizer(model_config)
+            self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
+            self._scope = scope_of(vocabulary or {model_config.tokenizer: vocab_size})
+            self._namespace = options.namespace and options.namespace + self._scope
+        if self._namespace:
+            logger.info("ngramd shares responses in the namespace %r", self._namespace)
+        elif self._takes_extras:
+            logger.info(
+                "ngramd shares nothing between requests, unless they give %s. With the option "
+                "`namespace` it drafts from earlier responses too, which is faster",
+                _NAMESPACE_KEY,
+            )
+        else:
+            logger.info("ngramd shares nothing: the %s drafter cannot", options.draft.drafter)
 
-    def choose(self, sampling_params: Any) -> DraftOptions:
+    def choose(self, sampling_params: Any, prompt_len: int) -> DraftOptions:
         """With None, or after any mistake, a request shares nothing: it may belong apart."""
         if sampling_params is None:
-            return self._unshared
+            return self._plain
+        extra_args = sampling_params.extra_args or {}
+        chosen: dict[str, Any] = {}
         try:
-            return self._read(sampling_params.extra_args or {})
+            chosen["max_draft_tokens"] = _read_limit(extra_args)
+            chosen |= self._read_sharing(extra_args)
         except Exception as error:
             logger.warning("ngramd gives a request no namespace and no prediction: %s", error)
-            return self._unshared
+        if self._takes_extras:  # `ngram` stores nothing, and drafts just as vLLM's own does.
+            chosen |= _read_end(sampling_params, prompt_len)
+        return EngineOptions(**vars(self._plain) | chosen)
 
-    def _read(self, extra_args: Mapping[Any, Any]) -> DraftOptions:
-        given = [key for key in extra_args if str(key).lower().startswith(_PREFIX)]
-        if not given:
-            return self._default
+    def _read_sharing(self, extra_args: Mapping[Any, Any]) -> dict[str, Any]:
+        given = [k for k in extra_args if str(k).lower().startswith(_PREFIX) and k != _LIMIT_KEY]
         for key in given:
-            if key not in (_NAMESPACE_KEY, _PREDICTION_KEY):
-                raise ValueError(
-                    f"{reprlib.repr(key)} is neither {_NAMESPACE_KEY} nor {_PREDICTION_KEY}"
-                )
-        if not self._takes_extras:
-            able, ours = " or ".join(drafters_with("takes_namespace")), self._default.drafter
+            if key not in _KEYS:
+                raise ValueError(f"{reprlib.repr(key)} is neither {' nor '.join(_KEYS)}")
+        if given and not self._takes_extras:
+            able, ours = " or ".join(drafters_with("takes_namespace")), self._plain.drafter
             raise ValueError(f"{given[0]} needs the {able} drafter, and the engine uses {ours}")
-        namespace = self._default.namespace
+        namespace = self._namespace
         if _NAMESPACE_KEY in extra_args:
             namespace = self._nest(extra_args[_NAMESPACE_KEY])
-        prediction = self._read_prediction(extra_args.get(_PREDICTION_KEY))
-        return dataclasses.replace(self._unshared, namespace=namespace, prediction=prediction)
+        prediction = self._read_prediction(extra_args.get(PREDICTION_KEY))
+        return {"namespace": namespace, "prediction": prediction}
 
     def _nest(self, given: Any) -> str | None:
         """Always under the engine's, so that no caller can name what an operator has named."""
@@ -88,19 +109,54 @@ class RequestOptions:
             return ()
         if not isinstance(given, list | tuple):
             raise TypeError(
-                f"{_PREDICTION_KEY} must be text or token ids, not {type(given).__name__}"
+                f"{PREDICTION_KEY} must be text or token ids, not {type(given).__name__}"
             )
         try:
             return np.asarray(array.array("i", given[: self._prediction_len_max]))
         except (TypeError, OverflowError):
-            raise ValueError(f"{_PREDICTION_KEY} holds something that is not a token id") from None
+            raise ValueError(f"{PREDICTION_KEY} holds something that is not a token id") from None
 
     def _encode_once(self, text: str) -> Any:
         if self._tokenizer is None:
-            raise ValueError(
-                f"this engine has no tokenizer, so {_PREDICTION_KEY} must be token ids"
-            )
+            raise ValueError(f"this engine has no tokenizer, so {PREDICTION_KEY} must be token ids")
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _read_limit(extra_args: Mapping[Any, Any]) -> int | None:
+    if _LIMIT_KEY not in extra_args or (given := extra_args[_LIMIT_KEY]) is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if (limit := as_int(given, _LIMIT_KEY)) >= 0:
+            return min(limit, DRAFT_LEN_MAX)
+    fault = "negative" if type(given) is int else f"of the type {type(given).__name__}"
+    message = "ngramd passes over a request's %s, which must be an integer from 0 up, and is %s"
+    logger.warning(message, _LIMIT_KEY, fault)
+    return None
+
+
+def _read_end(sampling_params: Any, prompt_len: int) -> dict[str, Any]:
+    """vLLM clears `eos_token_id` under `ignore_eos`."""
+    stop_ids = getattr(sampling_params, "stop_token_ids", None) or ()
+    ids = getattr(sampling_params, "eos_token_id", None), *stop_ids
+    max_tokens = getattr(sampling_params, "max_tokens", None)
+    return {
+        "end_tokens": [i for i in ids if i is not None and 0 <= i <= TOKEN_MAX][:STOP_TOKENS_MAX],
+        "end_len": max_tokens and min(prompt_len + max_tokens, TOKEN_MAX),
+    }
+
+
+def _find_placeholders(model_config: Any) -> list[int]:
+    """Drafted, such an id would stand for an image or a sound that is not there."""
+    root = getattr(model_config, "hf_config", None)
+    configs = root, getattr(root, "thinker_config", None), getattr(root, "text_config", None)
+    return sorted(
+        {
+            value
+            for config in configs
+            for name, value in getattr(config, "__dict__", {}).items()
+            if _PLACEHOLDER_NAME.fullmatch(name) and type(value) is int
+        }
+    )
 
 
 def _load_tokenizer(model_config: Any) -> tuple[Any, Mapping[str, int] | None]:

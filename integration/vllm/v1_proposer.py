@@ -7,15 +7,17 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from ngramd.integration.broadcast import DraftBroadcast, RowDrafts
 from ngramd.integration.tracker import Batch
 from ngramd.integration.transfers import HOST
 from ngramd.integration.vllm.core import ShimCore
 from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.vllm.generations import METHOD, Generation, UnsupportedVllmError
+from ngramd.integration.vllm.guard import logger
 from ngramd.integration.vllm.options import parse_options
 
 # These executors read the drafts of TP rank 0 alone.
-_ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp")
+_ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp", "ray")
 _PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
 _LENT_LEN_MIN: Final = 16_384
 
@@ -30,7 +32,9 @@ class VllmProposer:
         options = parse_options(given, speculative.num_speculative_tokens, Generation.V1)
         _refuse_recurrent_state(vllm_config.model_config)
         self._runner = find_runner(vllm_config)
-        has_dynamic_k = bool(getattr(speculative, "num_speculative_tokens_per_batch_size", None))
+        self._has_dynamic_k = bool(
+            getattr(speculative, "num_speculative_tokens_per_batch_size", None)
+        )
         group = None
         if parallel.tensor_parallel_size > 1:
             from vllm.distributed import get_tp_group
@@ -41,8 +45,10 @@ class VllmProposer:
             and parallel.distributed_executor_backend not in _ONE_SCHEDULER_BACKENDS
         )
         max_model_len = vllm_config.model_config.max_model_len
-        self._core = ShimCore(vllm_config, options, group, HOST, max_model_len)
-        self._rows = RowReader(self._runner, self._core, has_dynamic_k)
+        batch_max = vllm_config.scheduler_config.max_num_seqs
+        self._broadcast = DraftBroadcast(group, batch_max, speculative.num_speculative_tokens, HOST)
+        self._core = ShimCore(vllm_config, options, self._broadcast, max_model_len, can_trim=True)
+        self._rows = RowReader(self._runner, self._core)
 
     def load_model(self, *_arguments: Any, **_options: Any) -> None:
         """There is no model, but this is the first call after the runner is built."""
@@ -55,13 +61,19 @@ class VllmProposer:
         token_ids_cpu: NDArray[np.int32],
         slot_mappings: Any = None,
     ) -> list[list[int]]:
-        reader = self._rows
-        with reader.lock:
-            row_drafts = self._core.draft(
-                lambda: reader.read_batch(sampled_token_ids, num_tokens_no_spec, token_ids_cpu)
-            )
-        if self._must_broadcast:
-            return self._core.share(row_drafts, len(sampled_token_ids)).tolist()
+        reader, tracker, row_drafts, k = self._rows, self._core.tracker, None, self._core.k_max
+        try:  # Not `guarded`, which would cost every step a call.
+            k = find_scheduled_k() if self._has_dynamic_k else k
+            if tracker:
+                with reader.lock:
+                    batch = reader.read_batch(
+                        sampled_token_ids, num_tokens_no_spec, token_ids_cpu, k
+                    )
+                    row_drafts = tracker.draft(batch)
+        except Exception:
+            logger.exception("ngramd has no drafts for this step")
+        if self._must_broadcast and k and any(sampled_token_ids):
+            return self._share(row_drafts, len(sampled_token_ids))
         by_row = {}
         if row_drafts:
             rows, drafts = row_drafts
@@ -69,6 +81,15 @@ class VllmProposer:
                 return drafts.tolist()
             by_row = dict(zip(rows, drafts.tolist(), strict=True))
         return [by_row.get(row, []) for row in range(len(sampled_token_ids))]
+
+    def _share(self, row_drafts: "RowDrafts | None", batch: int) -> list[list[int]]:
+        """Only the collective may raise: the group is broken then, and its ranks would disagree."""
+        try:
+            self._broadcast.load(row_drafts)
+        except Exception:
+            logger.exception("ngramd could not hand over this step's drafts")
+        self._broadcast.send()
+        return self._broadcast.drafts(batch, self._core.k_max).tolist()
 
 
 def _refuse_recurrent_state(model_config: Any) -> None:
@@ -92,11 +113,10 @@ class RowReader:
     A request's key is the `id` of the runner's state for it: request ids can come again.
     """
 
-    def __init__(self, runner: Any, core: ShimCore, has_dynamic_k: bool) -> None:
+    def __init__(self, runner: Any, core: ShimCore) -> None:
         self.lock = threading.Lock()  # Hold it while using the core: requests end at any time.
         self._runner = runner  # Not its `input_batch`, which it may replace.
         self._core = core
-        self._has_dynamic_k = has_dynamic_k
         self._prompt_lens: dict[int, int] = {}
         self._ended: list[tuple[int, list[int]]] = []  # Keys, with their responses.
         # These are of the last batch.
@@ -106,7 +126,11 @@ class RowReader:
         self._tokens: NDArray[np.int32]
 
     def read_batch(
-        self, new_tokens: list[list[int]], lengths: NDArray[np.int32], tokens: NDArray[np.int32]
+        self,
+        new_tokens: list[list[int]],
+        lengths: NDArray[np.int32],
+        tokens: NDArray[np.int32],
+        k: int,
     ) -> Batch:
         self._tokens = tokens
         if self._ended:
@@ -122,7 +146,7 @@ class RowReader:
             lengths[: len(new_tokens)].tolist(),
             list(map(len, new_tokens)),
             new_tokens,
-            find_scheduled_k() if self._has_dynamic_k else self._core.k_max,
+            k,
             self._read_history,
         )
 
@@ -146,10 +170,10 @@ class RowReader:
         # A row is far quicker to read than a list, but rows move, so only the list can be lent.
         is_long = state.num_prompt_tokens == len(state.prompt_token_ids or ()) > _LENT_LEN_MIN
         if is_long and _is_all_tokens(state) and self._core.takes_pieces:
-            self._core.open(key, state.prompt_token_ids, state.sampling_params, borrow=True)
+            prompt, borrow = state.prompt_token_ids, True
         else:
-            prompt = self._read_history(row, state.num_prompt_tokens)
-            self._core.open(key, prompt, state.sampling_params, borrow=False)
+            prompt, borrow = self._read_history(row, state.num_prompt_tokens), False
+        self._core.open(key, prompt, state.num_prompt_tokens, state.sampling_params, borrow)
 
     def _read_history(self, row: int, length: int) -> NDArray[np.int32]:
         """Under a prompt of embeddings, the row still holds the tokens of its former request."""

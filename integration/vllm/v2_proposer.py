@@ -5,22 +5,25 @@ It imports nothing of vLLM. `v2_speculator` makes it the class that vLLM wants.
 
 import functools
 import re
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.tracker import Batch
-from ngramd.integration.transfers import CACHED_VIEWS_MAX, Download, new_buffer
+from ngramd.integration.broadcast import DraftBroadcast
+from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
 from ngramd.integration.vllm.core import ShimCore
 from ngramd.integration.vllm.frames import find_new_request
 from ngramd.integration.vllm.guard import guarded, logger
 from ngramd.integration.vllm.options import read_v2_options
-from ngramd.shm.limits import PADDING
+
+if TYPE_CHECKING:
+    from ngramd.integration.job_ring import JobRing
 
 # `reset_state` cannot mark the warm-up's end, since it is not called where there is none.
 _WARM_UP_ID: Final = re.compile("_.*warmup")
+_USUAL_STEPS_IN_FLIGHT: Final = 2
 _HEADER_FIELDS: Final = 2  # `history_lens` and `new_counts`.
 
 
@@ -33,15 +36,33 @@ class V2Proposer:
         device: torch.device,
         req_states: Any,
         group: dist.ProcessGroup | None,
+        send: Callable[[torch.Tensor], object] | None = None,
     ) -> None:
-        options = read_v2_options(vllm_config.speculative_config)
-        is_adaptive = vllm_config.speculative_config.enable_adaptive_verification
+        """The last two are as for `DraftBroadcast`."""
+        speculative = vllm_config.speculative_config
+        options, is_adaptive = (
+            read_v2_options(speculative),
+            speculative.enable_adaptive_verification,
+        )
+        batch_max, k_max = (
+            vllm_config.scheduler_config.max_num_seqs,
+            speculative.num_speculative_tokens,
+        )
+        self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
         # No length limit: all k places are filled anyway, and the scheduler cuts them.
-        self._core = ShimCore(vllm_config, options, group, device, None, is_adaptive)
+        self._core = ShimCore(vllm_config, options, self._broadcast, None, can_trim=False)
+        self._jobs: JobRing | None = None
+        with self._broadcast.shared_failure():
+            if self._core.client:
+                from ngramd.integration.job_ring import JobRing  # It loads numba.
+
+                depth = getattr(vllm_config, "max_concurrent_batches", _USUAL_STEPS_IN_FLIGHT)
+                self._jobs = JobRing(self._core.client, self._broadcast, device, depth, logger)
+                self._jobs.choose_ordering(options.stream_ordered)
+                _log_verification(k_max, is_adaptive)
         # vLLM reads these two.
         self.enable_adaptive_verification = is_adaptive
-        self.draft_token_confidence_probs = self._core.confidences
-        batch_max, k_max = vllm_config.scheduler_config.max_num_seqs, self._core.k_max
+        self.draft_token_confidence_probs = self._broadcast.confidences
         self._rows = RowReader(req_states, batch_max, k_max, device)
         drafts = new_buffer((batch_max, k_max), torch.int64, device)
         is_empty = new_buffer((batch_max, k_max), torch.bool, device)
@@ -53,28 +74,42 @@ class V2Proposer:
     @guarded("ngramd will not draft for a request")
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """A new request, one with streamed input, or one that is back from preemption."""
-        if not self._core.is_leader:
+        if not (self._jobs and (tracker := self._core.tracker)):
             return
         request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
         if request is None:
             logger.error("ngramd cannot see this vLLM's requests, and drafts none. Upgrade both.")
             return
-        has_response = len(request.prefill_token_ids) > request.prompt_len
-        if has_response and self._core.is_open(request.req_id):
+        self._jobs.make_room()
+        key, history = request.req_id, request.prefill_token_ids
+        if len(history) > request.prompt_len and tracker.is_open(key):
+            tracker.resume(key, history)  # A step that was in flight may have been thrown away.
             return
-        self._core.finish(request.req_id)  # Even if the rest fails: its history is another's.
-        sampling_params = None if _WARM_UP_ID.match(request.req_id) else request.sampling_params
+        self._core.finish(key)  # Even if the rest fails: its history is another's.
+        sampling_params = None if _WARM_UP_ID.match(key) else request.sampling_params
         # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
-        self._core.open(request.req_id, request.prefill_token_ids, sampling_params, borrow=True)
+        self._core.open(key, history, request.prompt_len, sampling_params, borrow=True)
 
+    @guarded("ngramd could not end a request")
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        for request_id in finished_req_ids:
-            self._core.finish(request_id)
+        if self._jobs and (tracker := self._core.tracker):
+            for request_id in finished_req_ids:
+                self._jobs.make_room()
+                self._jobs.astray.discard(request_id)
+                self._core.finish(request_id)
+            if tracker.is_idle():
+                self._jobs.run_deferred()
 
+    @guarded("ngramd could not end its requests")
     def reset_state(self) -> None:
-        self._core.finish_all()
+        if self._jobs and (tracker := self._core.tracker):
+            self._jobs.settle()
+            self._jobs.astray.clear()
+            tracker.finish_all()
 
     def shutdown(self) -> None:
+        if self._jobs:
+            guarded("ngramd could not wait for its last steps")(self._jobs.close)()
         self._core.close()
 
     def propose(
@@ -96,14 +131,58 @@ class V2Proposer:
         drafts, is_empty, last_tokens = self._views(batch)
         if dummy_run:
             return drafts
-        # Now, while the device is still busy: after the wait for it, each call leaves it idle.
         torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
         k = self._core.k_max if num_speculative_tokens is None else num_speculative_tokens
-        row_drafts = self._core.draft(lambda: self._rows.read_batch(input_batch, num_sampled, k))
-        drafts.copy_(self._core.share(row_drafts, batch).tokens)
+        samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
+        if self._jobs:
+            self._lead(self._jobs, input_batch, num_sampled, k if samples else None)
         # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
+        if not (k and samples):
+            self._broadcast.confidences.zero_()
+            return drafts.copy_(last_tokens)
+        # This alone may raise: the engine's group is broken then, and its ranks would disagree.
+        self._broadcast.send()
+        drafts.copy_(self._broadcast.drafts(batch, self._core.k_max).tokens)
         torch.signbit(drafts, out=is_empty)
         return torch.where(is_empty, last_tokens, drafts, out=drafts)
+
+    def _lead(self, jobs: "JobRing", input_batch: Any, counts: torch.Tensor, k: int | None) -> None:
+        """With a `k` of None, no row has sampled anything."""
+        client, tracker = self._core.client, self._core.tracker
+        try:
+            assert client
+            assert tracker
+            jobs.make_room()
+            if k is None:
+                client.tend()
+                return
+            keys = list(input_batch.req_ids)
+            for row, key in enumerate(keys if jobs.astray else ()):
+                if key in jobs.astray and tracker.is_open(key):
+                    jobs.astray.remove(key)
+                    tracker.resume(key, self._rows.read_old_history(input_batch, counts, row))
+            jobs.step(self._rows.pack(input_batch, counts), keys, tracker.handles_of(keys), k)
+        except Exception:
+            logger.exception("ngramd has no drafts for this step")
+            self._broadcast.load(None)
+
+
+def _samples_any(input_batch: Any) -> bool:
+    """False if every row is a chunk of a prefill, and not the last."""
+    if not input_batch.is_prefilling_np.all():
+        return True
+    reached = input_batch.num_computed_prefill_tokens_np + input_batch.num_scheduled_tokens
+    return bool((reached >= input_batch.prefill_len_np).any())
+
+
+def _log_verification(k_max: int, is_adaptive: bool) -> None:
+    if not is_adaptive:
+        logger.info(
+            "ngramd cannot shorten what this runner verifies: %d places a request, drafted or not. "
+            "For heavy loads, set enable_adaptive_verification or "
+            "num_speculative_tokens_per_batch_size",
+            k_max,
+        )
 
 
 class _Views(NamedTuple):
@@ -119,42 +198,31 @@ class _Views(NamedTuple):
 
 
 class RowReader:
-    """Brings a step's sampled tokens from the runner's tensors to the host, in one copy."""
+    """Gathers a step's sampled tokens from the runner's tensors, in the layout of a `Job`."""
 
     def __init__(self, req_states: Any, batch_max: int, k_max: int, device: torch.device) -> None:
         self._states = req_states
         width = k_max + 1  # A whole draft, and the model's own token.
-        self._columns = np.arange(width, dtype=np.int32)
-        self._device_columns = torch.arange(width, device=device)
+        self._columns = torch.arange(width, device=device)
         self._packed = new_buffer((batch_max * (_HEADER_FIELDS + width),), torch.int32, device)
         self._starts = new_buffer((batch_max,), torch.int64, device)
         self._positions = new_buffer((batch_max, width), torch.int64, device)
-        self._download = Download(self._packed.nbytes, device)
         self._views = functools.lru_cache(CACHED_VIEWS_MAX)(self._cut_views)
 
-    def read_batch(self, input_batch: Any, num_sampled: torch.Tensor, k: int) -> Batch:
-        batch = input_batch.num_reqs
-        packed = self._download.read(self._pack(input_batch.idx_mapping, num_sampled, batch))
-        new_counts = packed[batch : _HEADER_FIELDS * batch]
-        new_tokens = packed[_HEADER_FIELDS * batch :].reshape(batch, len(self._columns))
-        np.putmask(new_tokens, self._columns >= new_counts[:, None], PADDING)
+    def read_old_history(self, input_batch: Any, num_sampled: torch.Tensor, row: int) -> Any:
+        """Without this step's tokens. It waits for the device."""
+        slot = int(input_batch.idx_mapping_np[row])
+        length = int(self._states.total_len.gpu[slot]) - int(num_sampled[row])
+        return self._states.all_token_ids.gpu[slot, :length].cpu().numpy()
 
-        def read_history(row: int, length: int) -> Any:
-            slot = int(input_batch.idx_mapping_np[row])
-            return self._states.all_token_ids.gpu[slot, :length].cpu().numpy()
-
-        keys, history_lens = list(input_batch.req_ids), packed[:batch].tolist()
-        return Batch(keys, history_lens, new_counts.tolist(), new_tokens, k, read_history)
-
-    def _pack(self, slots: torch.Tensor, num_sampled: torch.Tensor, batch: int) -> torch.Tensor:
-        """These are queued behind the forward pass, so they add little to the wait for it."""
-        views = self._views(batch)
+    def pack(self, input_batch: Any, num_sampled: torch.Tensor) -> torch.Tensor:
+        slots, views = input_batch.idx_mapping, self._views(input_batch.num_reqs)
         histories = self._states.all_token_ids.gpu
         torch.index_select(self._states.total_len.gpu, 0, slots, out=views.history_lens)
         views.new_counts.copy_(num_sampled)
         torch.sub(views.history_lens, views.new_counts, out=views.starts)
         views.starts.add_(slots, alpha=histories.shape[1])
-        torch.add(views.starts_column, self._device_columns, out=views.positions)
+        torch.add(views.starts_column, self._columns, out=views.positions)
         views.positions.clamp_(max=histories.numel() - 1)  # The last slot has no row after it.
         torch.take(histories, views.positions, out=views.new_tokens)
         return views.packed

@@ -1,5 +1,7 @@
 """The V2 shim as the `BaseSpeculator` that vLLM builds."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +12,18 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from ngramd.integration.vllm.v2_proposer import V2Proposer
 
 
+def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
+    """On a GPU, torch's `device_group` would set up a second NCCL communicator at its first use."""
+    communicator = group.device_communicator
+    if getattr(getattr(communicator, "pynccl_comm", None), "disabled", True):
+        return functools.partial(group.broadcast, src=0)  # vLLM then uses that group itself.
+    return functools.partial(communicator.broadcast, src=0)
+
+
 class NgramdSpeculator(V2Proposer, BaseSpeculator):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        super().__init__(vllm_config, device, req_states, get_tp_group().device_group)
+        group = get_tp_group()
+        super().__init__(vllm_config, device, req_states, group.cpu_group, _find_send(group))
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """No graphs: the drafts come from the host."""
@@ -21,7 +32,7 @@ class NgramdSpeculator(V2Proposer, BaseSpeculator):  # type: ignore[misc]
         """Likewise."""
 
     def propose(self, *arguments: Any, **options: Any) -> torch.Tensor:
-        with gpu_sync_allowed():  # Or VLLM_GPU_SYNC_CHECK takes rank 0's wait for a mistake.
+        with gpu_sync_allowed():  # Or VLLM_GPU_SYNC_CHECK takes a wait of ours for a mistake.
             return super().propose(*arguments, **options)
 
     def shutdown(self) -> None:

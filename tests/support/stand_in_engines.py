@@ -26,10 +26,10 @@ class V1Engine(StandInRunner):
         super().__init__(config)
         self.histories = {}
 
-    def add(self, request_id, prompt, extra_args=None, **state):
+    def add(self, request_id, prompt, extra_args=None, sampling=None, **state):
         self.histories[request_id] = list(prompt)
         state = {"prompt_token_ids": prompt, "num_prompt_tokens": len(prompt)} | state
-        sampling_params = SimpleNamespace(extra_args=extra_args)
+        sampling_params = SimpleNamespace(extra_args=extra_args, **sampling or {})
         self.requests[request_id] = RequestState(**state, sampling_params=sampling_params)
         self.input_batch.req_ids = []
 

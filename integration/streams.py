@@ -1,0 +1,25 @@
+"""Have a device's stream call a C function on the host, in its turn. This has not run on a GPU."""
+
+import ctypes
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+
+# (function, argument), both addresses. It raises `OSError` if nothing was queued.
+Launcher: TypeAlias = Callable[[int, int], None]
+
+
+def host_launcher(device: torch.device) -> Launcher:
+    """Raise `OSError` if the device has no such thing."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        raise OSError(f"the device {str(device)!r} has no CUDA stream")
+    launch_host_function = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
+    launch_host_function.argtypes = [ctypes.c_void_p] * 3
+
+    def launch(function: int, argument: int) -> None:
+        stream = torch.cuda.current_stream(device).cuda_stream
+        if status := launch_host_function(stream, function, argument):
+            raise OSError(f"cuLaunchHostFunc gave the error {status}")
+
+    return launch
