@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 TRACES ?= ../shared/traces
+GPU_PYTHON ?= 3.12
 TORCH ?= torch==2.13.0
 
 VENV := .venv
@@ -18,7 +19,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-models test-peer test-install test-vllm test-gpu lint bench plot clean
+.PHONY: demo install test test-models test-peer test-install test-vllm test-gpu gpu-kit lint bench bench-vllm plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -51,6 +52,13 @@ test-gpu: install
 	$(MAKE) $(GPU_VENV)/ngramd
 	$(GPU_VENV)/bin/python -m benchmarks.gpu_step $(TRACES)
 
+# All that tests/gpu/run needs beside torch and numba, for a machine that can install nothing.
+gpu-kit: $(VENV)/pyvenv.cfg
+	rm -rf build/gpu-kit
+	$(BIN)/pip install --quiet --no-compile --target build/gpu-kit --python-version $(GPU_PYTHON) \
+		--only-binary=:all: click posix_ipc prometheus_client psutil pytest pytest-timeout \
+		exceptiongroup tomli
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -62,13 +70,17 @@ lint: install
 bench: install $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
-		draft_quality corpus_scale suffix_step overload long_prompts; do \
+		draft_quality corpus_scale suffix_step overload long_prompts governor; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	for name in suffix_quality suffix_tokenizers suffix_speed; do \
 		$(ARCTIC_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	$(BIN)/python -m benchmarks.operations && exit $$missed
+
+bench-vllm: $(VLLM_VENV)/ngramd
+	VLLM_TARGET_DEVICE=cpu VLLM_CPU_KVCACHE_SPACE=1 \
+		$(VLLM_VENV)/bin/python -m benchmarks.engine_speed $(TRACES)
 
 plot: install
 	$(BIN)/pip install --quiet matplotlib

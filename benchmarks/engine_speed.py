@@ -15,7 +15,7 @@ import click
 import torch
 
 from benchmarks.common import Figure, print_heading, print_row, report, traces_argument
-from benchmarks.engines import Job, Progress, running_engines
+from benchmarks.engines import Progress, Workload, running_engines
 from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.integration.replay.traces import Log
 from ngramd.integration.vllm.flags import engine_arguments
@@ -148,11 +148,11 @@ def main(
     results = {}
     with running_engines({name: common | own for name, own in contenders.items()}) as engines:
         # vLLM compiles some of its drafting in the first steps.
-        engines.race(Job([tokenizer.encode("one two three four five " * 3)], 1, 8))
+        engines.race(Workload([tokenizer.encode("one two three four five " * 3)], 1, 8))
         print_heading("tokens a second", *contenders, "over the best rival", "tokens a step")
         for case in chosen:
             result = results[case] = engines.race(
-                Job(prompts[case], case.in_flight, response_len_max)
+                Workload(prompts[case], case.in_flight, response_len_max)
             )
             speeds = (f"{progress.tokens_per_s:.1f}" for progress in result.values())
             saving = f"{result[PLAIN].steps / result[OURS].steps:.2f}"

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ _TURN_S: Final = 1.0
 
 
 @dataclass
-class Job:
+class Workload:
     prompts: list[list[int]]
     in_flight: int
     response_len_max: int
@@ -34,7 +35,7 @@ class Job:
 
 @dataclass
 class Progress:
-    """Of one engine, on one job."""
+    """Of one engine, on one workload."""
 
     seconds: float = 0.0
     steps: int = 0
@@ -50,15 +51,15 @@ class Engines:
     def __init__(self, pipes: dict[str, Connection]) -> None:
         self._pipes = pipes
 
-    def race(self, job: Job) -> dict[str, Progress]:
+    def race(self, workload: Workload) -> dict[str, Progress]:
         """The one that is furthest behind goes next, so all do each part at about the same time."""
-        progress = {name: self.ask(name, job) for name in self._pipes}
-        while busy := [n for n, p in progress.items() if len(p.responses) < len(job.prompts)]:
+        progress = {name: self.ask(name, workload) for name in self._pipes}
+        while busy := [n for n, p in progress.items() if len(p.responses) < len(workload.prompts)]:
             name = min(busy, key=lambda one: (progress[one].tokens, progress[one].seconds))
             progress[name] = self.ask(name, _TURN_S)
         return progress
 
-    def ask(self, name: str, order: Job | float | dict[str, Any]) -> Progress:
+    def ask(self, name: str, order: Workload | float | dict[str, Any]) -> Progress:
         try:
             self._pipes[name].send(order)
             progress: Progress = self._pipes[name].recv()
@@ -71,14 +72,15 @@ class Engines:
 def running_engines(arguments: dict[str, dict[str, Any]]) -> Iterator[Engines]:
     """`arguments` are those of `vllm.LLM`, under each engine's name."""
     os.environ.update(STAY_ON_THIS_HOST, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    context, pipes = multiprocessing.get_context("spawn"), {}
+    pipes = {}
     with contextlib.ExitStack() as stack:
         for name in arguments:
-            pipes[name], theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,))
-            process.start()
-            theirs.close()
-            stack.callback(process.join)
+            pipes[name], theirs = multiprocessing.Pipe()
+            # Not a spawn, which imports all that we have: vLLM 0.32 on a CPU fails after numba.
+            program = f"from {__name__} import serve; serve({theirs.fileno()})"
+            with theirs:
+                command = [sys.executable, "-c", program]
+                stack.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
             stack.callback(pipes[name].close)
         engines = Engines(pipes)
         for name, own in arguments.items():  # One by one: each measures the GPU's free memory.
@@ -86,7 +88,8 @@ def running_engines(arguments: dict[str, dict[str, Any]]) -> Iterator[Engines]:
         yield engines
 
 
-def _serve(pipe: Connection) -> None:
+def serve(fd: int) -> None:
+    pipe = Connection(fd)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs where the table goes.
     import vllm
 
@@ -97,7 +100,7 @@ def _serve(pipe: Connection) -> None:
             steps: Iterator[None] = iter(())
             while True:
                 order = pipe.recv()
-                if isinstance(order, Job):
+                if isinstance(order, Workload):
                     steps = _generate(engine, order, progress := Progress())
                 else:
                     _take_turn(steps, order, progress)
@@ -114,15 +117,17 @@ def _take_turn(steps: Iterator[None], turn_s: float, progress: Progress) -> None
     progress.seconds += time.perf_counter() - began_s
 
 
-def _generate(engine: Any, job: Job, progress: Progress) -> Iterator[None]:
+def _generate(engine: Any, workload: Workload, progress: Progress) -> Iterator[None]:
     """Yield after each step. A request that ends is replaced, while there are prompts."""
     from vllm import SamplingParams
 
-    sampling = SamplingParams(temperature=0, max_tokens=job.response_len_max)
+    sampling = SamplingParams(temperature=0, max_tokens=workload.response_len_max)
     responses: list[Sequence[int]] = []
-    while len(progress.responses) < len(job.prompts):
-        while len(responses) < min(len(job.prompts), len(progress.responses) + job.in_flight):
-            prompt = {"prompt_token_ids": job.prompts[len(responses)]}
+    while len(progress.responses) < len(workload.prompts):
+        while len(responses) < min(
+            len(workload.prompts), len(progress.responses) + workload.in_flight
+        ):
+            prompt = {"prompt_token_ids": workload.prompts[len(responses)]}
             engine.add_request(str(len(responses)), prompt, sampling)
             responses.append(())
         for result in engine.step():

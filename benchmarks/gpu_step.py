@@ -1,9 +1,13 @@
-"""Time the V2 shim beside vLLM's Triton n-gram and suffix kernels. It needs vLLM 0.35.
+"""Time what an engine loses to the V2 shim, beside vLLM 0.35's Triton drafters if it is installed.
 
-This has not run on a GPU.
+The engine is a stand-in for vLLM's async scheduling: it prepares and queues a step, and only then
+reads the tokens of the step before. This has not run on a GPU.
 """
 
 import functools
+import importlib.util
+import logging
+import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,21 +39,24 @@ DRAFTER_OPTIONS: Final[dict[str, dict[str, Any]]] = {
     "ngram": LOOKUP,
     "suffix": {"namespace": "bench"},
 }
+BURST_STEPS: Final = 10  # From an idle device, as after a request's arrival.
 
 
 class Figures(NamedTuple):
-    alone_us: float  # The median from sampled tokens to drafts, on a device with no other work.
-    added_us: float  # The mean that drafting adds to a step, where the host may run ahead.
-    drafts: list[list[list[int]]]
+    alone_us: float  # From sampled tokens to drafts, on a device with no other work.
+    added_us: float  # To each step.
+    first_token_delay_us: float
 
 
 class Bench(NamedTuple):
     device: torch.device
-    steps: int  # For each figure.
+    steps: int  # For each figure, which is a median.
     forward: Callable[[], object]  # Keeps the device busy, as a model does.
+    host_us: float  # To prepare a step.
     segment: Segment
 
-    def measure(self, runner: StandInV2Runner, windows: NDArray[np.int32]) -> Figures:
+    def measure(self, runner: StandInV2Runner, windows: NDArray[np.int32]) -> tuple[Figures, Any]:
+        """Also return the drafts."""
         history_len = windows.shape[1] - 2 * self.steps * NEW_TOKENS
         ids = [f"request-{row}" for row in range(len(windows))]
         for request_id, window in zip(ids, windows, strict=True):
@@ -59,12 +66,13 @@ class Bench(NamedTuple):
             for at in range(history_len, windows.shape[1], NEW_TOKENS)
         ]
         alone_us, drafts = self._time_alone(runner, planned[: self.steps])
-        looped = planned[self.steps :]
-        history_lens = runner.history_lens.clone()
-        undrafted_us = self._time_loop(runner, looped, lambda _step: None)
-        runner.history_lens.copy_(history_lens)
-        added_us = self._time_loop(runner, looped, runner.propose) - undrafted_us
-        return Figures(alone_us, added_us, drafts)
+        losses = []
+        for first in range(self.steps, len(planned), BURST_STEPS):
+            burst, history_lens = planned[first : first + BURST_STEPS], runner.history_lens.clone()
+            undrafted = self._time_burst(runner, burst, lambda _step: None)
+            runner.history_lens.copy_(history_lens)
+            losses.append(np.subtract(self._time_burst(runner, burst, runner.propose), undrafted))
+        return Figures(alone_us, *np.median(losses, axis=0)), drafts
 
     def _time_alone(
         self, runner: StandInV2Runner, planned: list[PlannedStep]
@@ -79,23 +87,38 @@ class Bench(NamedTuple):
             wait_for_indexers(self.segment)  # As a prefill would.
         return float(np.median(elapsed_us)), drafts
 
-    def _time_loop(
+    def _time_burst(
         self,
         runner: StandInV2Runner,
         planned: list[PlannedStep],
         propose: Callable[[PlannedStep], object],
-    ) -> float:
+    ) -> tuple[float, float]:
+        """The time of a step, and the time until the host has the first step's tokens."""
+        backend = torch.get_device_module(self.device)
+        sampled, read_us = [backend.Event() for _ in planned], []
         began_us = self._finished_us()
-        for step in planned:
+        for number, step in enumerate(planned):
+            prepared_us = _now_us() + self.host_us
+            while _now_us() < prepared_us:
+                pass
             self.forward()
             runner.sample(step)
+            sampled[number].record()  # vLLM copies its output before it drafts.
             propose(step)
-        return (self._finished_us() - began_us) / len(planned)
+            if number:
+                sampled[number - 1].synchronize()
+                read_us.append(_now_us())
+        ended_us = self._finished_us()
+        return (ended_us - began_us) / len(planned), min(read_us, default=ended_us) - began_us
 
     def _finished_us(self) -> float:
         """The time, once the device has done all its work."""
         torch.get_device_module(self.device).synchronize()
-        return time.perf_counter_ns() / 1000
+        return _now_us()
+
+
+def _now_us() -> float:
+    return time.perf_counter_ns() / 1000
 
 
 def new_vllm_speculator(drafter: str, config: Any, device: torch.device, req_states: Any) -> Any:
@@ -111,20 +134,26 @@ def new_vllm_speculator(drafter: str, config: Any, device: torch.device, req_sta
     return build(config, device, req_states)
 
 
-def compare(bench: Bench, drafter: str, windows: NDArray[np.int32]) -> list[float]:
-    options = {"name": bench.segment.name, "deadline_ms": None, **DRAFTER_OPTIONS[drafter]}
-    figures = []
-    for build in (
-        functools.partial(new_vllm_speculator, drafter),
-        functools.partial(V2Proposer, group=None),
-    ):
-        runner = StandInV2Runner(new_vllm_config(options, K, *windows.shape), bench.device, build)
-        figures.append(bench.measure(runner, windows))
+def compare(bench: Bench, drafter: str, windows: NDArray[np.int32]) -> dict[str, Figures]:
+    ours = functools.partial(V2Proposer, group=None)
+    contenders: dict[str, tuple[Callable[..., Any], bool]] = {
+        "ngramd": (ours, True),
+        "ngramd, blocking": (ours, False),
+    }
+    if importlib.util.find_spec("vllm"):
+        contenders["vLLM"] = functools.partial(new_vllm_speculator, drafter), True
+    figures, drafts = {}, {}
+    for name, (build, is_on_stream) in contenders.items():
+        options = DRAFTER_OPTIONS[drafter] | {"name": bench.segment.name, "deadline_ms": None}
+        if "namespace" in options:  # Or it would draft from the last one's copy of the same text.
+            options["namespace"] = secrets.token_hex(8)
+        config = new_vllm_config(options | {"stream_ordered": is_on_stream}, K, *windows.shape)
+        runner = StandInV2Runner(config, bench.device, build)
+        figures[name], drafts[name] = bench.measure(runner, windows)
         runner.speculator.shutdown()
-    theirs, ours = figures
-    if drafter == "ngram" and ours.drafts != theirs.drafts:
-        raise click.ClickException("ngramd and vLLM gave different n-gram drafts")
-    return [theirs.alone_us, ours.alone_us, theirs.added_us, ours.added_us]
+    if drafter == "ngram" and any(found != drafts["ngramd"] for found in drafts.values()):
+        raise click.ClickException(f"the n-gram drafts of {', '.join(drafts)} differ")
+    return figures
 
 
 @click.command(help=__doc__)
@@ -133,9 +162,16 @@ def compare(bench: Bench, drafter: str, windows: NDArray[np.int32]) -> list[floa
 @click.option("--steps", default=200, show_default=True, type=click.IntRange(1))
 @click.option("--case", "cases", type=(int, int), multiple=True, help="Requests, and their length.")
 @click.option("--forward-size", default=8192, show_default=True, help="Of the matrix it squares.")
+@click.option("--host-us", default=1000.0, show_default=True, help="To prepare a step.")
 def main(
-    traces: Path, device_name: str, steps: int, cases: list[tuple[int, int]], forward_size: int
+    traces: Path,
+    device_name: str,
+    steps: int,
+    cases: list[tuple[int, int]],
+    forward_size: int,
+    host_us: float,
 ) -> None:
+    logging.basicConfig(level=logging.INFO)  # It says whether the stream passed its self-test.
     device = torch.device(device_name)
     if not torch.get_device_module(device).is_available():
         raise click.ClickException(f"torch {torch.__version__} sees no {device.type} device")
@@ -143,16 +179,17 @@ def main(
     weights = torch.randn((forward_size, forward_size), dtype=torch.bfloat16, device=device)
     forward = functools.partial(torch.mm, weights, weights, out=torch.empty_like(weights))
     forward()  # The first call loads its library.
-    times = ("vLLM alone", "ngramd alone", "vLLM adds", "ngramd adds")
-    print_heading("requests x history", "drafter", *times)
+    times = ("alone", "added to a step", "added to a first token")
+    print_heading("requests x history", "drafter", "of", *times)
     with PrivateDaemon() as daemon:
-        bench = Bench(device, steps, forward, Segment.attach(daemon.name))
+        bench = Bench(device, steps, forward, host_us, Segment.attach(daemon.name))
         for batch, history_len in cases or CASES:
             windows = cut_windows(text, batch, history_len + 2 * steps * NEW_TOKENS, rng)
             for drafter in DRAFTER_OPTIONS:
-                cells = [f"{figure:.1f}" for figure in compare(bench, drafter, windows)]
-                print_row(f"{batch} x {history_len}", drafter, *cells)
-    click.echo("\nTimes are in microseconds. Every n-gram draft was the same from both.")
+                for name, figures in compare(bench, drafter, windows).items():
+                    cells = (f"{figure:.1f}" for figure in figures)
+                    print_row(f"{batch} x {history_len}", drafter, name, *cells)
+    click.echo("\nTimes are in microseconds. Every n-gram draft was the same from all.")
 
 
 if __name__ == "__main__":

@@ -46,9 +46,9 @@ def _load_module() -> ModuleType:
     return module
 
 
-def download_wheel(version: str) -> Path:
-    pattern = f"vllm-{version}-*.whl"
+def download_wheel(version: str, project: str = "vllm") -> Path:
+    pattern = f"{project}-{version}-*.whl"
     if not any(_FOLDER.glob(pattern)):
         download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", str(_FOLDER)]
-        subprocess.run([*download, "--only-binary=:all:", f"vllm=={version}"], check=True)
+        subprocess.run([*download, "--only-binary=:all:", f"{project}=={version}"], check=True)
     return next(_FOLDER.glob(pattern))

@@ -10,24 +10,26 @@ from ngramd.shm.options import OWN_OPTIONS, Chance, Choice, Count
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 
 
-def drafter_flags(*, with_defaults: bool) -> Callable[[CommandT], CommandT]:
-    def add_flags(command: CommandT) -> CommandT:
-        for name, option in reversed(OWN_OPTIONS.items()):
-            command = click.option(
-                f"--{name.replace('_', '-')}",
-                type=_click_type(option.kind),
-                default=option.default if with_defaults else None,
-                help=f"For {option.drafter}: {option.meaning}.",
-            )(command)
-        return command
-
-    return add_flags
-
-
-def _click_type(kind: Count | Choice | Chance) -> Any:
+def click_type(kind: Count | Choice | Chance) -> Any:
     match kind:
         case Count(highest):
             return click.IntRange(1, highest)
         case Choice(choices):
             return click.Choice(choices)
     return click.FloatRange(0, 1)
+
+
+def drafter_flags(
+    *, with_defaults: bool, type_of: Callable[[Any], Any] = click_type
+) -> Callable[[CommandT], CommandT]:
+    def add_flags(command: CommandT) -> CommandT:
+        for name, option in reversed(OWN_OPTIONS.items()):
+            command = click.option(
+                f"--{name.replace('_', '-')}",
+                type=type_of(option.kind),
+                default=option.default if with_defaults else None,
+                help=f"For {option.drafter}: {option.meaning}.",
+            )(command)
+        return command
+
+    return add_flags

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -26,6 +25,7 @@ from ngramd.integration.vllm.generations import (
     Generation,
     UnsupportedVllmError,
     installed_generation,
+    parse_version,
 )
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 _DEFAULT_K_MAX: Final = 16
 _DEFAULT_VERIFY_COST: Final = 0.05
-_FIRST_VERSIONS: Final = {Generation.V2: (0, 34), Generation.V1: (0, 22)}
 
 
 def _parse_cost(text: str) -> float:
@@ -46,15 +45,6 @@ def _parse_cost(text: str) -> float:
     if not 0 <= cost <= 10:
         raise ValueError(f"{text[:40]!a} is not a number from 0 to 10, such as 0.05")
     return cost
-
-
-def _parse_version(text: str) -> Generation:
-    match = re.match(r"v?(\d{1,4})\.(\d{1,4})", text)
-    version = (int(match[1]), int(match[2])) if match else (0, 0)
-    for generation, first in _FIRST_VERSIONS.items():
-        if version >= first:
-            return generation
-    raise ValueError(f"{text[:40]!a} is not a version of vLLM from 0.22 on, such as 0.35")
 
 
 @click.command()
@@ -71,7 +61,7 @@ def _parse_version(text: str) -> Generation:
     "--vllm",
     "generation",
     metavar="VERSION",
-    callback=parsed_by(_parse_version),
+    callback=parsed_by(parse_version),
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
 @click.option("--k-max", type=K, default=_DEFAULT_K_MAX, help="The longest draft to try.")

@@ -2,37 +2,100 @@
 
 import json
 import shlex
-from typing import Any
+from typing import Any, Final
 
 import click
 
-from ngramd.cli.drafter_flags import drafter_flags
+from ngramd.cli.drafter_flags import click_type, drafter_flags
 from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by
-from ngramd.integration.vllm.flags import engine_arguments
-from ngramd.integration.vllm.generations import UnsupportedVllmError, installed_generation
-from ngramd.shm.options import DRAFTERS
+from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
+from ngramd.integration.vllm.generations import (
+    Generation,
+    UnsupportedVllmError,
+    installed_generation,
+    parse_version,
+)
+from ngramd.integration.vllm.options import AUTO, parse_options
+from ngramd.shm.options import DRAFTERS, Chance, Choice, Count
+
+_NULL: Final = "null"
+
+
+class _NumberOr(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, number: Any, *words: str) -> None:
+        self.name, self._number, self._words = number.name, number, words
+
+    def get_metavar(self, *_arguments: Any, **_options: Any) -> str:
+        return "|".join([self.name.removesuffix(" range").upper(), *self._words])
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value in self._words else self._number.convert(value, param, ctx)
+
+
+def _shim_type(kind: Count | Choice | Chance) -> Any:
+    if isinstance(kind, Choice):
+        return click.Choice([*kind.choices, _NULL])
+    return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Chance) else []), _NULL)
 
 
 @click.command("vllm-config")
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
-@click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
+@click.option("--name", callback=parsed_by(parse_name), help="Use the daemon of this name.")
 @click.option(
     "--drafter",
-    type=click.Choice(list(DRAFTERS)),
+    type=_shim_type(Choice(tuple(DRAFTERS))),
     help="By default suffix, or the one whose options are given.",
 )
 @click.option("--namespace", help="Share responses with the engines that name the same one.")
-@drafter_flags(with_defaults=False)
-@click.option("--deadline-ms", type=float, help="The longest that a step waits for its drafts.")
-@click.option("--workers", type=WORKERS, help="For a private daemon. By default to fit its engine.")
-def vllm_config(k: int, **options: Any) -> None:
-    """Print the flags that make the installed vLLM draft with ngramd."""
-    given = {option: value for option, value in options.items() if value is not None}
+@drafter_flags(with_defaults=False, type_of=_shim_type)
+@click.option(
+    "--deadline-ms",
+    type=_NumberOr(click.FLOAT, _NULL),
+    help="The longest that a step waits for its drafts. With null it waits for all.",
+)
+@click.option(
+    "--workers",
+    type=_NumberOr(WORKERS, _NULL),
+    help="For a private daemon. By default to fit its engine.",
+)
+@click.option(
+    "--require-daemon/--no-require-daemon",
+    default=None,
+    help="Refuse to start unless the daemon is running.",
+)
+@click.option(
+    "--stream-ordered/--no-stream-ordered",
+    default=None,
+    help="On a GPU, from vLLM 0.34: draft without making the host wait. By default on.",
+)
+@click.option(
+    "--predictions", is_flag=True, help="Make `vllm serve` use OpenAI's prediction field."
+)
+@click.option(
+    "--vllm",
+    "generation",
+    metavar="VERSION",
+    callback=parsed_by(parse_version),
+    help="By default the one that is installed.",
+)
+def vllm_config(k: int, predictions: bool, generation: Generation | None, **options: Any) -> None:
+    """Print the flags that make vLLM draft with ngramd."""
+    given = {
+        option: None if value == _NULL and option not in ("name", "namespace") else value
+        for option, value in options.items()
+        if value is not None
+    }
     try:
-        arguments = engine_arguments(installed_generation(), k, given)
+        generation = generation or installed_generation()
+        arguments = engine_arguments(generation, k, given)
     except (UnsupportedVllmError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     flags = [
         (f"--{name.replace('_', '-')}", json.dumps(value)) for name, value in arguments.items()
     ]
+    if predictions:
+        drafter = parse_options(given, k, generation).draft.drafter
+        if not DRAFTERS[drafter].takes_prediction:
+            raise click.ClickException(f"the {drafter} drafter takes no --predictions")
+        flags.append(("--middleware", MIDDLEWARE))
     click.echo(" ".join(map(shlex.join, flags)))

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ngramd.integration.broadcast import GroupDrafts
     from ngramd.integration.group import GroupProposer
+    from ngramd.integration.vllm.middleware import PredictionMiddleware
     from ngramd.integration.vllm.v1_proposer import VllmProposer
 
-__all__ = ["GroupDrafts", "GroupProposer", "VllmProposer"]
+__all__ = ["GroupDrafts", "GroupProposer", "PredictionMiddleware", "VllmProposer"]
 
 # These import torch, which the demo and the vLLM plug-in's entry point must not.
 _LAZY_MODULES = {
     "GroupDrafts": "broadcast",
     "GroupProposer": "group",
+    "PredictionMiddleware": "vllm.middleware",
     "VllmProposer": "vllm.v1_proposer",
 }
 

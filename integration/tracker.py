@@ -70,7 +70,7 @@ class RequestTracker:
         self._history_lens[key] = len(history)
 
     def resume(self, key: Hashable, history: Any) -> None:
-        """For an engine that steps by jobs: this is an open request's whole history."""
+        """For an engine that steps by errands: this is an open request's whole history."""
         try:
             self._client.resume(self._handles[key], history, self._options[key])
         except BaseException:

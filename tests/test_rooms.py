@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from ngramd.daemon.worker import loop
-from ngramd.shm.client import calls, client, drafts
+from ngramd.shm.client import calls, client, drafts, errands
 from tests.support.processes import ROOT
 
 PACKAGES = ("cli", "daemon", "integration", "shm")
@@ -34,7 +34,7 @@ def functions_reached_from(function, found):
 def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_crosses():
     """`shm/native` is the language that they are written in. The rest is listed as around it."""
     found = set()
-    for entry in client.Client.propose, calls.propose, drafts._unpack:
+    for entry in client.Client.propose, calls.propose, drafts._unpack, errands.run_errand:
         functions_reached_from(entry, found)
     functions_reached_from(loop._serve_forever, found)
     modules = {function.__module__.removeprefix("ngramd.") for function in found}

@@ -1,9 +1,11 @@
 """The engine arguments that select ngramd, for either generation."""
 
-from typing import Any
+from typing import Any, Final
 
 from ngramd.integration.vllm.generations import METHOD, V1_CLASS, Generation
 from ngramd.integration.vllm.options import parse_options
+
+MIDDLEWARE: Final = "ngramd.integration.PredictionMiddleware"
 
 
 def engine_arguments(generation: Generation, k: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ngramd.shm.segment.file import check_name
 
 _LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 _SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
-_OPTION_NAMES: Final = (
+OPTION_NAMES: Final = (
     *("name", "drafter", "namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
     *_SWITCHES,
 )
@@ -58,11 +58,11 @@ def _parse(given: Any, generation: Generation) -> ShimOptions:
     if not isinstance(given, Mapping):
         raise TypeError(f"expected a JSON object, not {type(given).__name__}")
     for option in given:
-        if option not in _OPTION_NAMES:
-            guesses = difflib.get_close_matches(str(option), _OPTION_NAMES, n=1)
+        if option not in OPTION_NAMES:
+            guesses = difflib.get_close_matches(str(option), OPTION_NAMES, n=1)
             hint = f"Did you mean {guesses[0]!r}? " if guesses else ""
             raise ValueError(
-                f"unknown option {option!r}. {hint}The options are: {', '.join(_OPTION_NAMES)}"
+                f"unknown option {option!r}. {hint}The options are: {', '.join(OPTION_NAMES)}"
             )
     name = given.get("name")
     if name is not None:

@@ -6,20 +6,18 @@ It imports nothing of vLLM. `v2_speculator` makes it the class that vLLM wants.
 import functools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ngramd.integration.broadcast import DraftBroadcast
+from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
 from ngramd.integration.vllm.core import ShimCore
 from ngramd.integration.vllm.frames import find_new_request
 from ngramd.integration.vllm.guard import guarded, logger
 from ngramd.integration.vllm.options import read_v2_options
-
-if TYPE_CHECKING:
-    from ngramd.integration.job_ring import JobRing
 
 # `reset_state` cannot mark the warm-up's end, since it is not called where there is none.
 _WARM_UP_ID: Final = re.compile("_.*warmup")
@@ -51,14 +49,14 @@ class V2Proposer:
         self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
         # No length limit: all k places are filled anyway, and the scheduler cuts them.
         self._core = ShimCore(vllm_config, options, self._broadcast, None, can_trim=False)
-        self._jobs: JobRing | None = None
+        self._errands: ErrandRing | None = None
         with self._broadcast.shared_failure():
             if self._core.client:
-                from ngramd.integration.job_ring import JobRing  # It loads numba.
-
                 depth = getattr(vllm_config, "max_concurrent_batches", _USUAL_STEPS_IN_FLIGHT)
-                self._jobs = JobRing(self._core.client, self._broadcast, device, depth, logger)
-                self._jobs.choose_ordering(options.stream_ordered)
+                self._errands = ErrandRing(
+                    self._core.client, self._broadcast, device, depth, logger
+                )
+                self._errands.choose_ordering(options.stream_ordered)
                 _log_verification(k_max, is_adaptive)
         # vLLM reads these two.
         self.enable_adaptive_verification = is_adaptive
@@ -74,13 +72,13 @@ class V2Proposer:
     @guarded("ngramd will not draft for a request")
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """A new request, one with streamed input, or one that is back from preemption."""
-        if not (self._jobs and (tracker := self._core.tracker)):
+        if not (self._errands and (tracker := self._core.tracker)):
             return
         request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
         if request is None:
             logger.error("ngramd cannot see this vLLM's requests, and drafts none. Upgrade both.")
             return
-        self._jobs.make_room()
+        self._errands.make_room()
         key, history = request.req_id, request.prefill_token_ids
         if len(history) > request.prompt_len and tracker.is_open(key):
             tracker.resume(key, history)  # A step that was in flight may have been thrown away.
@@ -92,24 +90,24 @@ class V2Proposer:
 
     @guarded("ngramd could not end a request")
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        if self._jobs and (tracker := self._core.tracker):
+        if self._errands and (tracker := self._core.tracker):
             for request_id in finished_req_ids:
-                self._jobs.make_room()
-                self._jobs.astray.discard(request_id)
+                self._errands.make_room()
+                self._errands.astray.discard(request_id)
                 self._core.finish(request_id)
             if tracker.is_idle():
-                self._jobs.run_deferred()
+                self._errands.run_deferred()
 
     @guarded("ngramd could not end its requests")
     def reset_state(self) -> None:
-        if self._jobs and (tracker := self._core.tracker):
-            self._jobs.settle()
-            self._jobs.astray.clear()
+        if self._errands and (tracker := self._core.tracker):
+            self._errands.settle()
+            self._errands.astray.clear()
             tracker.finish_all()
 
     def shutdown(self) -> None:
-        if self._jobs:
-            guarded("ngramd could not wait for its last steps")(self._jobs.close)()
+        if self._errands:
+            guarded("ngramd could not wait for its last steps")(self._errands.close)()
         self._core.close()
 
     def propose(
@@ -134,8 +132,8 @@ class V2Proposer:
         torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
         k = self._core.k_max if num_speculative_tokens is None else num_speculative_tokens
         samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
-        if self._jobs:
-            self._lead(self._jobs, input_batch, num_sampled, k if samples else None)
+        if self._errands:
+            self._lead(self._errands, input_batch, num_sampled, k if samples else None)
         # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
         if not (k and samples):
             self._broadcast.confidences.zero_()
@@ -146,22 +144,24 @@ class V2Proposer:
         torch.signbit(drafts, out=is_empty)
         return torch.where(is_empty, last_tokens, drafts, out=drafts)
 
-    def _lead(self, jobs: "JobRing", input_batch: Any, counts: torch.Tensor, k: int | None) -> None:
+    def _lead(
+        self, errands: ErrandRing, input_batch: Any, counts: torch.Tensor, k: int | None
+    ) -> None:
         """With a `k` of None, no row has sampled anything."""
         client, tracker = self._core.client, self._core.tracker
         try:
             assert client
             assert tracker
-            jobs.make_room()
+            errands.make_room()
             if k is None:
                 client.tend()
                 return
             keys = list(input_batch.req_ids)
-            for row, key in enumerate(keys if jobs.astray else ()):
-                if key in jobs.astray and tracker.is_open(key):
-                    jobs.astray.remove(key)
+            for row, key in enumerate(keys if errands.astray else ()):
+                if key in errands.astray and tracker.is_open(key):
+                    errands.astray.remove(key)
                     tracker.resume(key, self._rows.read_old_history(input_batch, counts, row))
-            jobs.step(self._rows.pack(input_batch, counts), keys, tracker.handles_of(keys), k)
+            errands.step(self._rows.pack(input_batch, counts), keys, tracker.handles_of(keys), k)
         except Exception:
             logger.exception("ngramd has no drafts for this step")
             self._broadcast.load(None)
@@ -198,7 +198,7 @@ class _Views(NamedTuple):
 
 
 class RowReader:
-    """Gathers a step's sampled tokens from the runner's tensors, in the layout of a `Job`."""
+    """Gathers a step's sampled tokens from the runner's tensors, in the layout of an `Errand`."""
 
     def __init__(self, req_states: Any, batch_max: int, k_max: int, device: torch.device) -> None:
         self._states = req_states

@@ -53,7 +53,7 @@ class Attachment:
         # A patient step has no deadline to tell it, so its verdict must be fresh.
         self._check_interval_s = 0 if patience.is_endless else _LIVENESS_CHECK_S
         self._is_daemon_alive = self._has_had_daemon = not segment.is_vacant
-        # The owner may be at any of these, behind a job or after an interrupt, so all stay mapped.
+        # Behind an errand, or after an interrupt, the owner may be at any of these.
         self._places: list[_Place] = []
         self._move_to(segment)
         segment.prefault()  # Not on moving to a new daemon, which happens inside a step.

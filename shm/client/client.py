@@ -34,7 +34,7 @@ from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
 from ngramd.shm.wire.records import encode_terms
 
 if TYPE_CHECKING:
-    from ngramd.shm.client.jobs import Job
+    from ngramd.shm.client.errands import Errand
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
@@ -252,7 +252,7 @@ class Client:
         fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
         raise DaemonError(f"daemon {self._attachment.name!r} {fault}")
 
-    def _report(self, step: "Step | Job") -> None:
+    def _report(self, step: "Step | Errand") -> None:
         name = self._attachment.name
         if step.workers_wanted:
             self._logger.warning(

@@ -5,8 +5,8 @@ import logging
 from typing import Final
 
 from ngramd.shm.client.client import Client, Tokens
-from ngramd.shm.client.jobs import Job
-from ngramd.shm.client.state import CALLS_MAX, JOB_CALL, TEND_CALL
+from ngramd.shm.client.errands import Errand
+from ngramd.shm.client.state import CALLS_MAX, ERRAND_CALL, TEND_CALL
 from ngramd.shm.errors import NotRunningError
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
@@ -15,7 +15,7 @@ _CROWDED_CALLS: Final = CALLS_MAX // 2
 
 
 class EngineClient(Client):
-    """It never waits in a step whose k is 0. Use either `propose` or jobs, and not both."""
+    """It never waits in a step whose k is 0. Use either `propose` or errands, and not both."""
 
     def __init__(
         self, segment: Segment, deadline_ms: float | None, logger: logging.Logger, governing: int
@@ -54,7 +54,7 @@ class EngineClient(Client):
 
     @property
     def is_crowded(self) -> bool:
-        """Whether so many calls wait behind jobs that those should be run first."""
+        """Whether so many calls wait behind errands that those should be run first."""
         return self._state.queue.pushed - self._state.queue.done > _CROWDED_CALLS
 
     def resume(self, request: int, history: Tokens, options: DraftOptions) -> None:
@@ -70,25 +70,25 @@ class EngineClient(Client):
         self._attachment.order(TEND_CALL)
         self._find_daemon()
 
-    def queue_job(self, job: Job) -> None:
-        """Later calls wait behind it until `run_job` has been called."""
+    def queue_errand(self, errand: Errand) -> None:
+        """Later calls wait behind it until `run_errand` has been called."""
         self._check_open()
         if self._is_patient:  # Its drafts must not depend on how late a report is read.
             self._find_daemon()
-        job.state, job.is_done = self._address, 0
-        job.position = self._state.queue.last_job = self._state.queue.pushed
-        self._attachment.order(JOB_CALL, ctypes.addressof(job))
+        errand.state, errand.is_done = self._address, 0
+        errand.position = self._state.queue.last_errand = self._state.queue.pushed
+        self._attachment.order(ERRAND_CALL, ctypes.addressof(errand))
         if self._caller.has_loans:
             self._loans.read_on()
 
-    def retire_job(self, job: Job) -> None:
+    def retire_errand(self, errand: Errand) -> None:
         """Log what it met, and look for a new daemon if it found none."""
-        self._report(job)
-        if job.rows_missed:
+        self._report(errand)
+        if errand.rows_missed:
             self._find_daemon()
         self._attachment.catch_up()
 
-    def call_off_jobs(self) -> None:
+    def call_off_errands(self) -> None:
         """For when those that are queued will never be run."""
         self._state.queue.passed = self._state.queue.pushed
         self._attachment.catch_up()

@@ -45,11 +45,11 @@ def judge_guess(governor: Governor, step: Step, row: Row, request: Request) -> N
     for place in range(min(right + 1, count, request.guess_len)):
         confidence = words(history.span)[history.length + request.guess_len + place]
         learn_outcome(governor.calibration, confidence, place < right)
-    if step.k and 0 < request.turn == governor.turn:
+    if step.k and 0 < request.last_step == governor.steps:
         governor.rows_seen += 1
         governor.tokens_verified += request.draft_len
         governor.tokens_gained += count
-    request.turn = governor.turn + 1 if step.k else 0
+    request.last_step = governor.steps + 1 if step.k else 0
 
 
 @kernel
@@ -62,15 +62,17 @@ def plan_step(governor: Governor, step: Step) -> None:
         learn_cost(governor.costs, batch, governor.tokens_verified, elapsed_ns)
     if governor.rows_seen:
         _average(governor, governor.rows_seen)
-    governor.turn += 1
+    governor.steps += 1
     governor.rows_seen = governor.tokens_verified = governor.tokens_gained = 0
     estimate = estimate_for(governor.costs, batch)
     per_token = token_cost(estimate, batch, _deviate(governor))
     per_step = step_cost(estimate, _deviate(governor))
     slower = slowdown(estimate, batch, batch * governor.drafted, governor.drafting_steps)
-    governor.pace = batch * (1 + governor.accepted) / slower
-    governor.threshold = min(governor.pace * per_token, _THRESHOLD_MAX)
-    governor.entry_price = governor.pace * per_step * (governor.idle_steps < _IDLE_STEPS_MAX)
+    governor.tokens_per_step = batch * (1 + governor.accepted) / slower
+    governor.threshold = min(governor.tokens_per_step * per_token, _THRESHOLD_MAX)
+    governor.entry_price = (
+        governor.tokens_per_step * per_step * (governor.idle_steps < _IDLE_STEPS_MAX)
+    )
     step.floor = int(governor.threshold * _FLOOR_SHARE * FLOOR_SCALE)
     if governor.rest_steps:
         governor.rest_steps -= 1
@@ -133,7 +135,7 @@ def _weigh_asking(governor: Governor, step: Step, surplus: float, spent_ns: int)
     """Where hardly anything pays, the wait for the workers may cost more than their drafts gain."""
     estimate = estimate_for(governor.costs, step.batch)
     if estimate.samples:
-        gain = surplus / governor.pace - spent_ns / usual_step_ns(estimate, step.batch)
+        gain = surplus / governor.tokens_per_step - spent_ns / usual_step_ns(estimate, step.batch)
         governor.net_gain += (max(gain, -_COUNTED_LOSS_MAX) - governor.net_gain) / _AVERAGED_STEPS
         if governor.net_gain < -_LOSS_MAX and gain < 0:
             governor.rest_steps = _REST_STEPS

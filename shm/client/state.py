@@ -16,7 +16,7 @@ from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
 from ngramd.shm.wire.records import Received
 
-CALLS_MAX: Final = 4096  # Those of two steps may wait behind a job.
+CALLS_MAX: Final = 4096  # Those of two steps may wait behind an errand.
 NO_ROW: Final = -1
 SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUESTS_MAX, plus a slot.
 
@@ -29,7 +29,7 @@ GREET_CALL: Final = 5  # Open the lanes now, and count those that are.
 ABANDON_CALL: Final = 6  # End the step with the drafts that it has.
 CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
 PIECE_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
-JOB_CALL: Final = 9  # The address of a Job. Only `run_job` carries it out.
+ERRAND_CALL: Final = 9  # The address of an Errand. Only `run_errand` carries it out.
 TEND_CALL: Final = 10  # Send what is owed, in place of a step.
 
 # What the governor does. Each mode includes the one before.
@@ -47,9 +47,9 @@ class Call(Struct):
 @struct
 class Queue(Struct):
     pushed: int  # The caller writes.
-    last_job: int  # Its position. The caller writes.
+    last_errand: int  # Its position. The caller writes.
     done: int  # The owner writes.
-    passed: int  # No job before this position is still to be run.
+    passed: int  # No errand before this position is still to be run.
     calls: Annotated[list[Call], CALLS_MAX]
 
 
@@ -85,7 +85,7 @@ class Row(Struct):
     handle: int
     first_token: int  # In the step's `new_tokens`.
     token_count: Int32
-    place: Int32  # In its job, if it has one.
+    place: Int32  # In its errand, if it has one.
     worker: Int32
     next_row: Int32  # On the same lane.
     is_awaited: bool
@@ -122,7 +122,7 @@ class Request(Struct):
     history: TokenBuffer
     draft_len: int  # So much of the guess was handed over.
     guess_len: int  # 0 unless governed.
-    turn: int  # The governor's, after the request's last step.
+    last_step: int  # The governor's count, after the request's last step.
     worker: int
     epoch: int  # The lane's when it was opened. Under any other, the worker must be told again.
     sent: int  # The tokens that were sent under that epoch end here.
@@ -136,7 +136,7 @@ class Request(Struct):
     stop_tokens: TokenBuffer
     banned_tokens: TokenBuffer  # With the end tokens.
     end_tokens: TokenBuffer
-    is_astray: bool  # A job found its history to differ from the engine's.
+    is_astray: bool  # An errand found its history to differ from the engine's.
     is_refused: bool  # Its history found no memory, so it is drafted for no more.
     takes_pieces: bool
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
@@ -208,7 +208,7 @@ class Patience(Struct):
 @struct
 class Governor(Struct):
     mode: int
-    turn: int  # Counts the steps whose k is not 0.
+    steps: int  # Those whose k is not 0.
     ended_ns: int  # When the last of them ended, or 0 if the engine has had a prefill since.
     seed: int
     # Of the engine's step that has just ended.
@@ -222,7 +222,7 @@ class Governor(Struct):
     drafting_steps: Float64  # The share that had any draft.
     net_gain: Float64  # Of asking at all, as a share of a step.
     # For the engine's next step.
-    pace: Float64  # The tokens that it makes in the time of a usual step.
+    tokens_per_step: Float64  # What it makes in the time of a usual step.
     threshold: Float64  # The running chance at which a token pays.
     entry_price: Float64  # In tokens, of having any draft.
     idle_steps: int  # Since one had any.

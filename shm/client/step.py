@@ -33,9 +33,9 @@ from ngramd.shm.client.state import (
     ATTACH_CALL,
     CALLS_MAX,
     CLOSE_CALL,
+    ERRAND_CALL,
     FINISH_CALL,
     GREET_CALL,
-    JOB_CALL,
     NO_ROW,
     OPEN_CALL,
     PIECE_CALL,
@@ -113,8 +113,8 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
     while waiting == NO_WAIT or not owner.is_stepping or await_drafts(owner, waiting):
         if queue.done == load_acquire(queue, "pushed"):
             break
-        is_job = queue.calls[queue.done & (CALLS_MAX - 1)].kind == JOB_CALL
-        if is_job and queue.done >= load_acquire(queue, "passed"):
+        is_errand = queue.calls[queue.done & (CALLS_MAX - 1)].kind == ERRAND_CALL
+        if is_errand and queue.done >= load_acquire(queue, "passed"):
             break
         carry_out_next(owner, queue)
     # Release, paired with the exchange above: the next owner sees all that this one did.
@@ -123,7 +123,7 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
 
 @kernel
 def carry_out_next(owner: Owner, queue: Queue) -> None:
-    """A job that gets here was not run in its time, and is passed over."""
+    """An errand that gets here was not run in its time, and is passed over."""
     call = queue.calls[queue.done & (CALLS_MAX - 1)]
     _carry_out(owner, call.kind, call.argument)
     store_release(queue, "done", queue.done + 1)

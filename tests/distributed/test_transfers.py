@@ -61,27 +61,50 @@ def new_v2_runner(calls, options, is_adaptive=False):
         return StandInV2Runner(config, device(), build)
 
 
-def a_v2_step_copies_once_each_way_and_up_only_for_a_draft():
+def a_v2_step_copies_once_each_way_and_only_down_for_no_drafts():
     calls = DeviceCalls(device())
     runner = new_v2_runner(calls, LOOKUP)
     runner.add("a", [1, 2])
     runner.add("b", [5, 6])
     runner.add("c", [8, 8])
-    for sampled, has_draft, expected in [
-        ({"a": [3], "b": [7, 8]}, False, [[3, 3], [8, 8]]),
-        ({"b": [9], "a": [1]}, True, [[9, 9], [2, 3]]),
-        ({"a": [4], "c": []}, False, [[4, 4], [8, 8]]),
-        ({"c": [8], "b": [6], "a": [5]}, True, [[8, 8], [7, 8], [5, 5]]),
+    whole, download = expected_calls(True), {"download": 1} if dist.get_rank() == 0 else {}
+    for sampled, k, expected_counts, expected in [
+        ({"a": [3], "b": [7, 8]}, 2, whole, [[3, 3], [8, 8]]),
+        ({"b": [9], "a": [1]}, 2, whole, [[9, 9], [2, 3]]),
+        ({"c": []}, 2, {}, [[8, 8]]),
+        ({"a": [4], "c": []}, 0, download, [[4, 4], [8, 8]]),
+        ({"c": [8], "b": [6], "a": [5]}, 2, whole, [[8, 8], [7, 8], [5, 5]]),
     ]:
         step = runner.plan_step(sampled)
         runner.sample(step)
         with calls.counting() as counts:
-            drafts = runner.propose(step)
-        assert counts == expected_calls(has_draft)
+            drafts = runner.propose(step, num_speculative_tokens=k)
+        assert counts == expected_counts
         assert drafts.tolist() == expected
     with calls.counting() as counts:
         runner.propose(step, dummy_run=True)
     assert counts == {}
+    runner.speculator.shutdown()
+
+
+def an_engines_own_way_to_send_is_the_only_one_that_a_step_uses():
+    sent = []
+
+    def send(tensor):
+        sent.append(tensor.shape)
+        dist.broadcast(tensor, 0)
+
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        group = dist.new_group(backend="gloo")
+        config = new_vllm_config({"deadline_ms": None, **LOOKUP}, 2, 4, 32)
+        build = functools.partial(V2Proposer, group=group, send=send)
+        runner = StandInV2Runner(config, device(), build)
+        assert all(call.args[0].device == torch.device("cpu") for call in broadcast.call_args_list)
+        broadcast.reset_mock()
+        runner.add("a", [1, 2, 3])
+        runner.sample(step := runner.plan_step({"a": [1]}))
+        assert runner.propose(step).tolist() == [[2, 3]]
+    assert len(sent) == broadcast.call_count == (dist.get_world_size() > 1)
     runner.speculator.shutdown()
 
 
@@ -136,7 +159,8 @@ def tensors_that_the_pinned_memory_cannot_take_are_read_or_refused_as_ever():
 
 SCENARIOS = [
     a_group_step_copies_once_each_way_and_up_only_for_a_draft,
-    a_v2_step_copies_once_each_way_and_up_only_for_a_draft,
+    a_v2_step_copies_once_each_way_and_only_down_for_no_drafts,
+    an_engines_own_way_to_send_is_the_only_one_that_a_step_uses,
     confidences_reach_every_rank_in_the_same_copy_and_broadcast,
     rank_0_waits_for_its_last_upload_before_it_writes_over_it,
     tensors_that_the_pinned_memory_cannot_take_are_read_or_refused_as_ever,

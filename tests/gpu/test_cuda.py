@@ -1,10 +1,14 @@
 """The V2 shim's tests on a GPU, and what only a device that runs behind its host can show."""
 
+import contextlib
+
 import pytest
 import torch
 
 from ngramd.integration.transfers import Download, Upload
 from tests.integration.vllm.test_v2_shim import *  # noqa: F403
+from tests.support.async_engines import decode
+from tests.support.stand_in_engines import LOOKUP, V2Engine, new_config
 
 BUSY_CYCLES = 500_000_000  # A few tenths of a second.
 
@@ -12,6 +16,43 @@ BUSY_CYCLES = 500_000_000  # A few tenths of a second.
 @pytest.fixture
 def device():
     return torch.device("cuda")
+
+
+class UnreadEngine(V2Engine):
+    """It reads no drafts until the end, and keeps the device behind the host."""
+
+    def __init__(self, config, device):
+        super().__init__(config, device)
+        self._kept = []
+
+    def queue(self, k=None, busy_cycles=1_000_000, **sampled):
+        planned = self.plan_step(sampled)
+        self.sample(planned)
+        torch.cuda._sleep(busy_cycles)
+        self._kept.append(self.propose(planned, num_speculative_tokens=k).clone())
+
+    def land(self):
+        self.drafts = [drafts.tolist() for drafts in self._kept]
+
+
+def test_the_stream_passes_its_self_test_and_a_step_returns_while_it_is_busy(device, daemon):
+    with contextlib.closing(UnreadEngine(new_config(name=daemon.name, **LOOKUP), device)) as engine:
+        assert engine.speculator._errands.is_stream_ordered
+        engine.add("a", [1, 2, 3])
+        engine.queue(a=[1])  # It loads the kernels.
+        engine.queue(busy_cycles=BUSY_CYCLES, a=[2])
+        assert not torch.cuda.current_stream().query()
+        engine.land()
+    assert engine.drafts == [[[2, 3, 1, 1, 1]], [[3, 1, 2, 2, 2]]]
+
+
+def test_the_streams_drafts_are_the_blocking_paths(device, daemon):
+    found = []
+    for is_on_stream in (True, False):
+        config = new_config(name=daemon.name, stream_ordered=is_on_stream)
+        with contextlib.closing(UnreadEngine(config, device)) as engine:
+            found.append(decode(engine, 5000))
+    assert found[0] == found[1]
 
 
 def test_an_upload_returns_at_once_and_is_not_written_over_in_flight(device):

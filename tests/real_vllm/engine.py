@@ -5,6 +5,7 @@ python -m tests.real_vllm.engine '{"engine": {...}, "workloads": [...], "daemon"
 
 import dataclasses
 import json
+import math
 import os
 import sys
 import time
@@ -25,6 +26,8 @@ PROMPTS = [
 # GPT-2 does not repeat itself in this many tokens after these, so it needs others' text to draft.
 NOVEL_PROMPTS = ["The history of the city begins in", "Scientists have found that the ocean"]
 NOVEL_TOKENS = 16
+SAMPLED_PROMPT = "one two three four, one two"
+SAMPLED_TOKENS = 4
 COUNTERS = {
     "drafts": "vllm:spec_decode_num_drafts",
     "drafted": "vllm:spec_decode_num_draft_tokens",
@@ -120,6 +123,21 @@ def the_tenants_prompt_in_the_engines_namespace(llm):
 
 def with_bad_values(llm):
     return novel(llm, 0, ngramd_namespace=[7], ngramd_prediction=["x"])
+
+
+def at_temperature_1(llm):
+    """The samples, and then the model's own chances at each place of the likeliest response."""
+    prompt, chances = llm.get_tokenizer().encode(SAMPLED_PROMPT), []
+    for _ in range(SAMPLED_TOKENS):  # A first token follows no draft.
+        (result,) = llm.generate(
+            {"prompt_token_ids": prompt}, greedy(1, logprobs=2), use_tqdm=False
+        )
+        ranked = sorted(result.outputs[0].logprobs[0].items(), key=lambda one: one[1].rank)
+        chances.append([[token, math.exp(found.logprob)] for token, found in ranked])
+        prompt = [*prompt, ranked[0][0]]
+    alone = {"ngramd_namespace": ""}
+    sampling = [greedy(SAMPLED_TOKENS, temperature=1, seed=n, extra_args=alone) for n in range(300)]
+    return [generate(llm, [SAMPLED_PROMPT] * len(sampling), sampling), chances]
 
 
 def warm_up(llm):

@@ -33,9 +33,8 @@ def test_greedy_output_equals_that_without_speculation(run_engine, version, tp):
 @ranks
 @generations
 def test_counts_equal_those_of_vllms_own_ngram(run_engine, version, tp):
-    # On V1, `ngram` matches whatever the row held before a prompt of embeddings, and this CPU
-    # build's random sampling differs from run to run, with any proposer.
-    comparable = [w for w in WORKLOADS if version == V2 or w not in ("embedded", "samples")]
+    # On V1, `ngram` matches whatever the row held before a prompt of embeddings.
+    comparable = [w for w in WORKLOADS if version == V2 or w != "embedded"]
     assert_same_drafts(run_engine(version, "ngramd", tp), run_engine(version, "ngram"), comparable)
 
 
@@ -78,7 +77,10 @@ def test_a_k_that_changes_from_step_to_step_is_followed(run_engine, version, yar
     assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0
 
 
-def test_the_last_release_with_the_v1_hook_works_too(run_engine):
-    ours = run_engine("0.33.0", "ngramd", 1, SHORT)
+@pytest.mark.parametrize("release", ["0.24.0", "0.27.1", "0.33.0"])
+def test_the_releases_that_rl_frameworks_pin_and_the_last_with_the_v1_hook_work_too(
+    run_engine, release
+):
+    ours = run_engine(release, "ngramd", 1, SHORT)
     assert_same_drafts(ours, run_engine(V1, "ngram"), SHORT)
     assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0

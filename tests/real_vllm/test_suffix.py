@@ -1,8 +1,10 @@
 """The default drafter in two real engines: `vllm serve`, and then one more on its daemon."""
 
+import collections
 import itertools
 import json
 import re
+import urllib.error
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,6 @@ import pytest
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.tokenizer import Tokenizer
 from tests.real_vllm import rig
-from tests.real_vllm.conftest import K
 from tests.real_vllm.engine import NOVEL_PROMPTS, NOVEL_TOKENS, PROMPTS
 from tests.real_vllm.server import printed_flags, serving
 from tests.support.processes import segments, wait_until
@@ -24,19 +25,36 @@ KEPT_APART = (
     "the_tenants_prompt_in_the_engines_namespace",
 )
 SHARED = ("in_the_engines_namespace", "in_the_tenants_namespace")
+REFUSED = {
+    "prediction must be": {"prediction": "text"},
+    "min_p and logit_bias": {"min_p": 0.1, "temperature": 1},
+    "speculative decoding": {"logit_bias": {"7": 1}},
+}
 MOST, FEW = NOVEL_TOKENS // 2, NOVEL_TOKENS // 8
 
 
-def complete(ask, prompt, **extra_args):
-    """Return the text, and how many of its tokens came from drafts."""
+def complete(ask, prompt, fields=None, **extra_args):
+    """Return the text, and the request's own counts."""
+    body = {"model": rig.MODEL, "max_tokens": NOVEL_TOKENS, "temperature": 0}
+    body |= {"vllm_xargs": extra_args} | (fields or {})
+    if "prediction" in body:
+        body["messages"] = [{"role": "user", "content": prompt}]
+        answer = json.loads(ask("/v1/chat/completions", body))
+        text = answer["choices"][0]["message"]["content"]
+    else:
+        answer = json.loads(ask("/v1/completions", body | {"prompt": prompt}))
+        text = answer["choices"][0]["text"]
+    counts = answer["metrics"]["speculative_decoding"]
+    return SimpleNamespace(
+        text=text, drafted=counts["num_draft_tokens"], accepted=counts["num_accepted_draft_tokens"]
+    )
 
-    def count_accepted():
-        return float(re.search(r"num_accepted_tokens_total\{.*\} (\S+)", ask("/metrics"))[1])
 
-    body = {"model": rig.MODEL, "prompt": prompt, "max_tokens": NOVEL_TOKENS, "temperature": 0}
-    before = count_accepted()
-    (choice,) = json.loads(ask("/v1/completions", body | {"vllm_xargs": extra_args}))["choices"]
-    return SimpleNamespace(text=choice["text"], accepted=count_accepted() - before)
+def refusal(ask, fields):
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        complete(ask, PROMPTS[0], fields)
+    assert refused.value.code == 400
+    return json.load(refused.value)["error"]["message"]
 
 
 @pytest.fixture(scope="module", params=["0.32.0", "0.35.0"])
@@ -48,22 +66,27 @@ def version(request):
 def runs(version, run_engine, daemon, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     # The server shares its cores with the daemon, and must not lose drafts for that.
-    flags = printed_flags(version, "--namespace=team", "--deadline-ms=5000")
-    with serving(version, [*flags, "--max-num-batched-tokens=128"], log) as ask:
+    flags = printed_flags(version, "--namespace=team", "--deadline-ms=5000", "--predictions")
+    flags += ["--per-request-spec-decode-metrics=summary", "--max-num-batched-tokens=128"]
+    with serving(version, [*flags, "--chat-template={{ messages[0].content }}"], log) as ask:
         repeated = complete(ask, PROMPTS[0])
         novel = complete(ask, NOVEL_PROMPTS[0])
         tenants = complete(ask, NOVEL_PROMPTS[1], ngramd_namespace="tenant")
-        predicted = complete(
-            ask, NOVEL_PROMPTS[0], ngramd_namespace="", ngramd_prediction=novel.text
-        )
+        prediction = {"prediction": {"type": "content", "content": novel.text}}
+        predicted = complete(ask, NOVEL_PROMPTS[0], prediction, ngramd_namespace="")
+        undrafted = complete(ask, PROMPTS[0], {"max_tokens": 5}, ngramd_max_draft_tokens=0)
+        refusals = [refusal(ask, fields) for fields in REFUSED.values()]
         name = re.search(r"ngramd (?:started|attached).* daemon '(.*)'", log.read_text())[1]
         workloads = KEPT_APART + SHARED + GREEDY + (("warm_up",) if rig.is_v2(version) else ())
+        workloads += () if rig.is_v2(version) else ("at_temperature_1",)
         second = run_engine(version, "ngramd", 1, workloads, name=name, namespace="team")
     wait_until(lambda: not segments(name))
     return SimpleNamespace(
         repeated=repeated,
         novel=[novel, tenants],
         predicted=predicted,
+        undrafted=undrafted,
+        refusals=refusals,
         log=log.read_text(),
         second=second,
     )
@@ -74,10 +97,49 @@ def test_vllm_serve_accepts_drafts_from_a_requests_own_history(runs):
     assert runs.repeated.accepted >= MOST
 
 
-def test_vllm_serve_drafts_from_a_prediction(runs):
+def test_vllm_serve_drafts_from_openais_prediction(runs):
     assert runs.predicted.text == runs.novel[0].text
     assert runs.novel[0].accepted <= FEW
     assert runs.predicted.accepted >= MOST
+
+
+def test_a_request_can_turn_its_drafts_off(runs, version):
+    """V2 verifies its filling all the same."""
+    assert runs.repeated.text.startswith(runs.undrafted.text)
+    assert runs.undrafted.accepted == 0
+    assert (runs.undrafted.drafted > 0) == rig.is_v2(version)
+
+
+def test_the_fields_that_the_manual_calls_refused_are(runs):
+    for cause, message in zip(REFUSED, runs.refusals, strict=True):
+        assert cause in message
+
+
+@pytest.mark.parametrize("version", ["0.32.0"], indirect=True)
+def test_at_temperature_1_responses_have_the_models_own_distribution(runs):
+    """A response is classed by where it leaves the likeliest, and whether for the runner-up."""
+    result = runs.second["at_temperature_1"]
+    responses, chances = result["outputs"]
+    expected, remaining = {}, len(responses)
+    for place, ((_, best), (_, second)) in enumerate(chances):
+        expected[place, True] = remaining * second
+        expected[place, False] = remaining * (1 - best - second)
+        remaining *= best
+    expected[None] = remaining
+
+    def classify(response):
+        for place, (token, ((best, _), (second, _))) in enumerate(
+            zip(response, chances, strict=True)
+        ):
+            if token != best:
+                return place, token == second
+        return None
+
+    found = collections.Counter(map(classify, responses))
+    chi_square = sum((found[one] - count) ** 2 / count for one, count in expected.items())
+    print(chi_square, found, expected, result["counts"])
+    assert chi_square < 31.8  # With 8 degrees of freedom, chance passes this once in 10,000.
+    assert result["counts"]["drafted"] > 1.2 * result["counts"]["accepted"] > len(responses) / 4
 
 
 def test_greedy_output_equals_that_without_speculation(runs, run_engine, version):
@@ -100,12 +162,12 @@ def test_but_not_across_namespaces(runs, workload):
 
 
 def test_whole_responses_are_stored_and_neither_prompts_nor_the_warm_up(runs):
-    """The last step of a request can accept tokens past its end."""
-    results = [result for workload, result in runs.second.items() if workload != "version"]
+    results = [
+        one for name, one in runs.second.items() if name not in ("version", "at_temperature_1")
+    ]
     for before, result in itertools.pairwise(results):
         stored = result["status"]["stored_tokens"] - before["status"]["stored_tokens"]
-        outputs = result["outputs"]
-        assert 0 <= stored - sum(map(len, outputs)) <= K * len(outputs)
+        assert stored == sum(map(len, result["outputs"]))
 
 
 def test_the_namespace_has_the_scope_that_corpus_import_gives_it(runs):

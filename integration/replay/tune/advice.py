@@ -12,8 +12,8 @@ WORTHWHILE_SPEEDUP: Final = 1.05
 _OTHER_VERIFY_COSTS: Final = (0.01, 0.05, 0.2, 0.5)
 _K_SLACK: Final = 0.995  # A smaller k is preferred if it keeps this much of the speed-up.
 _CORPUS_GAIN_MIN: Final = 1.01  # Sharing users' text should be advised only for a reason.
-# On V2 ngramd makes rank 0 wait for the GPU once a step, and vLLM's own drafters do not. This is an
-# assumption of what that costs.
+# On V2 ngramd makes the GPU wait for the host once a step, and vLLM's own drafters do not. This is
+# an assumption of what that costs.
 WAIT_GAIN_MIN: Final = 1.03
 
 VERSIONS: Final = {Generation.V1: "0.22 to 0.33", Generation.V2: "0.34 and later"}
@@ -39,7 +39,7 @@ class Estimate:
         return self.speedup >= WORTHWHILE_SPEEDUP
 
     @property
-    def waits_for_gpu(self) -> bool:
+    def makes_gpu_wait(self) -> bool:
         """On V1 the tokens are on the host already."""
         return self.generation is Generation.V2 and not self.point.drafter.is_vllms
 
@@ -47,7 +47,7 @@ class Estimate:
     def merit(self) -> float:
         """The speed-up, less what the drafter must gain to be worth its drawbacks."""
         sharing = _CORPUS_GAIN_MIN if self.point.drafter.has_corpus else 1
-        return self.speedup / sharing / (WAIT_GAIN_MIN if self.waits_for_gpu else 1)
+        return self.speedup / sharing / (WAIT_GAIN_MIN if self.makes_gpu_wait else 1)
 
     @property
     def min_confidence(self) -> float | None:

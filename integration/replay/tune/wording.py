@@ -89,9 +89,9 @@ def _against_the_other_side(advice: Advice) -> str:
     if is_vllms:
         return (
             f"vLLM's own drafter is the better choice here: {gives}, and must gain "
-            f"{WAIT_GAIN_MIN - 1:.0%} to be worth its wait for the GPU in each step."
+            f"{WAIT_GAIN_MIN - 1:.0%} to be worth making the GPU wait in each step."
         )
-    return f"{gives}, but does not wait for the GPU in each step, a cost that is left out here."
+    return f"{gives}, but does not make the GPU wait in each step, a cost that is left out here."
 
 
 def flags(estimate: Estimate) -> str:

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from benchmarks.stand_in_runner import new_vllm_config
-from ngramd.integration.vllm import core
+from ngramd.integration.vllm import attaching
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.sizing import size_private_daemon
 from ngramd.shm.limits import LOAD_PER_WORKER, REQUESTS_MAX, WORKERS_MAX
@@ -38,20 +38,28 @@ def test_no_batch_gets_more_workers_than_a_daemon_can_have():
         (V2Engine, 4, {}, {}, 2, "wants 3, but the engine needs 2 CPU.* has 4"),
         (V2Engine, 8, {"local_world_size": 4}, {}, 2, "needs 6 CPU"),
         (V2Engine, 2, {"local_world_size": 8}, {}, 1, "needs 10 CPU"),
-        (V2Engine, 8, {"data_parallel_size_local": 2}, {}, 2, "needs 2 CPU.* has 4"),
+        (
+            V2Engine,
+            8,
+            {"data_parallel_size_local": 2},
+            {},
+            4,
+            "wants 6, but the engine needs 4 CPU",
+        ),
+        (V1Engine, 64, {"_api_process_count": 2}, {}, 6, "wants 6$"),
         (V1Engine, 1, {}, {"workers": 4}, 4, "the workers option"),
     ],
 )
 def test_it_fits_the_batch_and_the_free_cpus_and_the_log_says_why(
     name, monkeypatch, caplog, new_engine, cpus, parallel, options, workers, reason
 ):
-    monkeypatch.setattr(core, "DEFAULT_NAME", name)
-    monkeypatch.setattr(core, "usable_cpus", lambda: cpus)
+    monkeypatch.setattr(attaching, "DEFAULT_NAME", name)
+    monkeypatch.setattr(attaching, "usable_cpus", lambda: cpus)
     caplog.set_level(logging.INFO)
     config = new_vllm_config(options, k=2, max_num_seqs=batch_for(3), max_model_len=16)
     vars(config.parallel_config).update(parallel)
     with contextlib.closing(new_engine(config)):
-        (line,) = (message for message in caplog.messages if "private daemon" in message)
+        (line,) = (message for message in caplog.messages if "started a private" in message)
         said = re.search(rf"daemon '(.+)' with {workers} worker.*{reason}", line)
         assert said, line
         assert len(read_status(said[1]).workers) == workers

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.vllm.request_options import PREDICTION_CHARACTERS_MAX
 from ngramd.shm import Client, DraftOptions
@@ -18,6 +19,7 @@ PROMPT = list(range(100, 120))
 RESPONSE = list(range(1000, 1020))
 OTHER_PROMPT = list(range(200, 210))
 CUE = 8
+EVERY_DRAFT = {"min_confidence": 0}  # To the governor, a stand-in's steps are too short for any.
 
 generations = pytest.mark.parametrize("generation", [V1Engine, V2Engine])
 
@@ -38,7 +40,7 @@ def new_engine(daemon, monkeypatch):
     with contextlib.ExitStack() as engines:
 
         def build(generation, tokenizer=None, **options):
-            config = new_config(name=daemon.name, **options)
+            config = new_config(name=daemon.name, **EVERY_DRAFT | options)
             config.model_config.skip_tokenizer_init = tokenizer is None
             loader = SimpleNamespace(cached_tokenizer_from_config=lambda _config: tokenizer)
             monkeypatch.setitem(sys.modules, "vllm.tokenizers", loader)
@@ -59,21 +61,31 @@ def team():
 
 @pytest.fixture
 def stored(monkeypatch):
-    """The tokens that each namespace is given: those passed to `propose`, in order."""
+    """The tokens that each namespace is given: those passed to a step, in order."""
     namespaces, tokens = {}, collections.defaultdict(list)
-    real_open, real_propose = Client.open, Client.propose
+    real_open, real_propose, real_step = Client.open, Client.propose, ErrandRing.step
 
     def open_(client, prompt, options, borrow=False):
         handle = real_open(client, prompt, options, borrow=borrow)
         namespaces[handle] = options.namespace and options.namespace.rpartition("@")[0]
         return handle
 
-    def propose(client, handles, rows, k):
+    def note(handles, rows):
         for handle, row in zip(handles, rows, strict=True):
             if namespaces[handle]:
                 tokens[namespaces[handle]] += [token for token in row if token != -1]
+
+    def propose(client, handles, rows, k):
+        note(handles, rows)
         return real_propose(client, handles, rows, k)
 
+    def step(ring, sampled, keys, handles, k):
+        counts = sampled[len(keys) : 2 * len(keys)].tolist()
+        rows = sampled[2 * len(keys) :].view(len(keys), -1).tolist()
+        note(handles, [row[:count] for row, count in zip(rows, counts, strict=True)])
+        real_step(ring, sampled, keys, handles, k)
+
+    monkeypatch.setattr(ErrandRing, "step", step)
     monkeypatch.setattr(Client, "open", open_)
     monkeypatch.setattr(Client, "propose", propose)
     return tokens
@@ -123,7 +135,7 @@ def test_a_namespace_is_scoped_to_the_tokenizer(new_engine, team, client):
 
 
 def test_an_engine_starts_where_its_tokenizer_will_not_load(daemon, team, caplog):
-    config = new_config(name=daemon.name, namespace=team)
+    config = new_config(name=daemon.name, namespace=team, **EVERY_DRAFT)
     config.model_config.skip_tokenizer_init = False  # There is no vLLM here to load one.
     with contextlib.closing(V1Engine(config)) as engine:
         answer(engine)
@@ -214,7 +226,7 @@ def test_a_bad_value_is_logged_and_its_request_drafts_alone(
 
 
 def test_the_ngram_drafter_says_that_it_takes_neither(new_engine, caplog):
-    engine = new_engine(V1Engine, drafter="ngram")
+    engine = new_engine(V1Engine, drafter="ngram", min_confidence=None)
     assert not drafts_on(engine, RESPONSE, {"ngramd_prediction": RESPONSE})
     assert "ngramd_prediction needs the suffix drafter" in caplog.text
 

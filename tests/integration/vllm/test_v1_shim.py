@@ -1,18 +1,20 @@
 """The V1 shim under a stand-in runner that is rougher with its rows than vLLM."""
 
 import contextlib
-import logging
-import os
 import random
+import sys
+import time
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
 from ngramd.integration import VllmProposer
-from ngramd.integration.vllm import core
-from ngramd.shm import DaemonError, DraftOptions
+from ngramd.integration.broadcast import DraftBroadcast
+from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.support.oracle import oracle_draft
-from tests.support.processes import has_ended, segments, wait_until
+from tests.support.processes import freeze, thaw, wait_until, worker_pids
 from tests.support.stand_in_engines import LOOKUP, MAX_MODEL_LEN, ROWS, K, V1Engine, new_config
 
 OPTIONS = DraftOptions(**LOOKUP, max_model_len=MAX_MODEL_LEN, vocab_size=1 << 17)
@@ -103,30 +105,63 @@ def test_no_failure_reaches_the_engine_and_drafting_comes_back(
     assert "has no drafts" in caplog.text
 
 
-def test_with_no_name_it_takes_the_default_daemon_or_else_a_private_one(
-    new_engine, name, start_daemon, monkeypatch, caplog
+@pytest.mark.parametrize(
+    ("backend", "k", "sampled", "broadcasts"),
+    [
+        ("external_launcher", K, [1], 1),
+        ("external_launcher", K, [], 0),
+        ("external_launcher", 0, [1], 0),
+        ("ray", K, [1], 0),
+        ("mp", K, [1], 0),
+    ],
+)
+def test_it_broadcasts_only_drafts_that_another_scheduler_reads(
+    daemon, monkeypatch, backend, k, sampled, broadcasts
 ):
-    monkeypatch.setattr(core, "DEFAULT_NAME", name)
-    caplog.set_level(logging.INFO)
-    ours = f"private-{os.getpid()}-"
-    before = segments(ours)
-    alone = new_engine(workers=1)
-    (private,) = (file.removeprefix("ngramd-") for file in segments(ours) - before)
-    assert f"started a private daemon '{private}'" in caplog.text
-    status = read_status(private)
-    assert len(status.workers) == 1
-    alone.close()
-    assert has_ended(status.pid)
+    group = SimpleNamespace(cpu_group=SimpleNamespace(size=lambda: 1, rank=lambda: 0))
+    monkeypatch.setitem(
+        sys.modules, "vllm.distributed", SimpleNamespace(get_tp_group=lambda: group)
+    )
+    config = new_config(name=daemon.name, **LOOKUP)
+    config.speculative_config.num_speculative_tokens_per_batch_size = [(1, 1, k)]
+    vars(config.parallel_config).update(
+        tensor_parallel_size=2, distributed_executor_backend=backend
+    )
+    scheduler_output = SimpleNamespace(num_spec_tokens_to_schedule=k)  # noqa: F841
+    with (
+        contextlib.closing(V1Engine(config)) as engine,
+        patch.object(DraftBroadcast, "send") as send,
+    ):
+        engine.add("a", [1, 2, 3])
+        assert engine.step(a=sampled) == [[2, 3, 1] if k and sampled else []]
+    assert send.call_count == broadcasts
 
+
+def test_a_step_that_wants_no_drafts_does_not_wait_for_the_daemon(new_engine, name, start_daemon):
     start_daemon(1)
-    replicas = [new_engine(), new_engine()]
-    assert f"attached to the running daemon '{name}'" in caplog.text
-    assert len(read_status(name).clients) == len(replicas)
+    engine = new_engine(name=name)
+    engine.add("a", [1, 2, 3])
+    freeze(worker := worker_pids(name)[0])
+    assert engine.step(a=[]) == [[]]
+    engine.drafter._core.k_max = 0
+    assert engine.step(a=[1]) == [[]]
+    thaw(worker)
+    assert read_status(name).traffic.timeouts == 0
+    engine.drafter._core.k_max = K
+    assert engine.step(a=[2]) == [[3, 1, 2]]
 
 
-def test_a_named_daemon_must_be_running(name):
-    with pytest.raises(DaemonError, match=f"ngramd start --name {name}"):
-        V1Engine(new_config(name=name))
+def test_by_default_it_learns_to_spare_an_engine_whose_drafts_are_dear(daemon):
+    rng, drafted = random.Random(0), []
+    with contextlib.closing(V1Engine(new_config(name=daemon.name))) as engine:
+        governor, draft = engine.drafter._core.client._state.owner.governor, []
+        for step in range(600):
+            if step % 100 == 0:
+                engine.add("a", rng.choices(range(4), k=50))
+            governor.ended_ns = time.monotonic_ns() - (1 + len(draft)) * 10**10
+            (draft,) = engine.step(a=[rng.randrange(4)])
+            drafted.append(len(draft))
+    assert sum(drafted[:10]) >= 10 > sum(drafted[-200:])
 
 
 @pytest.mark.parametrize("trait", ["is_hybrid", "is_attention_free"])

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ngramd.shm import Client, DraftOptions, Drafts
+from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.client.engine_client import EngineClient
 from tests.support.device_calls import STAND_IN
 from tests.support.oracle import oracle_draft
 from tests.support.processes import wait_until
@@ -148,14 +149,22 @@ def test_no_hook_raises_whatever_the_client_does(new_engine, monkeypatch):
     for request_id in "ab":
         engine.add(request_id, [1, 2, 3])
     with monkeypatch.context() as patches:
-        for method in ("open", "propose", "finish"):
-            patches.setattr(Client, method, lambda *_arguments, **_options: 1 / 0)
+        for method in ("open", "resume", "queue_errand", "tend", "finish"):
+            patches.setattr(EngineClient, method, lambda *_arguments, **_options: 1 / 0)
         engine.add("c", [1, 2, 3])
+        engine.add("b", [1, 2, 3], prompt_len=1)
         assert engine.step(a=[1], c=[1]) == [[1] * K] * 2
+        assert engine.step(a=[]) == [[1] * K]
         engine.finish("a")
         engine.speculator.reset_state()
     engine.add("d", [1, 2, 3])
-    with monkeypatch.context() as patches:
-        patches.setattr(Drafts, "tokens", property(lambda _drafts: 1 / 0))
-        assert engine.step(d=[1]) == [[1] * K]
-    assert engine.step(d=[2]) == [[3, 1, 2, 2, 2]]
+    assert engine.step(d=[1]) == [[2, 3, 1, 1, 1]]
+
+
+def test_a_history_that_went_out_of_step_is_mended_a_step_later(new_engine):
+    engine = new_engine(**LOOKUP)
+    engine.add("a", [1, 2, 3, 4, 5])
+    engine.add("b", [6, 7, 8])
+    engine.sample(engine.plan_step({"a": [1]}))  # With no call to the shim.
+    assert engine.step(a=[2], b=[6]) == [[2] * K, [7, 8, 6, 6, 6]]
+    assert engine.step(a=[3]) == [[4, 5, 1, 2, 3]]

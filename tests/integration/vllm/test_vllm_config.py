@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.stand_in_runner import new_vllm_config
 from ngramd.integration.vllm.generations import Generation
-from ngramd.integration.vllm.options import parse_options, read_v2_options
+from ngramd.integration.vllm.options import OPTION_NAMES, parse_options, read_v2_options
 from tests.support.processes import ngramd, run
 
 
@@ -53,6 +53,56 @@ def test_flags_for_v1(vllm_with):
         },
         "--additional-config": {"ngramd": {"prompt_lookup_max": 9}},
     }
+
+
+@pytest.mark.parametrize(
+    ("version", "method"),
+    [("0.24.0", "custom_class"), ("v0.33", "custom_class"), ("0.34", "ngramd")],
+)
+def test_flags_for_a_vllm_that_is_not_the_installed_one(vllm_with, version, method):
+    for environment in ({}, vllm_with(Generation.V2)):
+        flags = printed_flags(environment, "--vllm", version)
+        assert flags["--speculative-config"]["method"] == method
+
+
+def test_every_option_of_the_shims_has_a_flag_that_takes_all_its_values():
+    def options(*arguments):
+        flags = printed_flags({}, "--vllm=0.35", *arguments)
+        return flags["--speculative-config"]["speculator_options"]
+
+    nulls = set(OPTION_NAMES) - {"name", "namespace", "require_daemon", "stream_ordered"}
+    assert options(*(f"--{one.replace('_', '-')}=null" for one in nulls)) == dict.fromkeys(nulls)
+    rest = "--min-confidence=auto", "--require-daemon", "--no-stream-ordered", "--namespace=null"
+    assert options(*rest) == {
+        "min_confidence": "auto",
+        "require_daemon": True,
+        "stream_ordered": False,
+        "namespace": "null",
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--vllm 0.21", "from 0.22 on"),
+        ("--vllm 0.35 --workers auto", "not a valid integer"),
+        ("--vllm 0.35 --drafter ngram --min-confidence auto", "not an option of the ngram"),
+        ("--vllm 0.35 --drafter ngram --predictions", "takes no --predictions"),
+    ],
+)
+def test_a_bad_flag_is_named(flags, cause):
+    assert cause in ngramd("vllm-config", *flags.split(), check=False).stderr
+
+
+@pytest.mark.parametrize("generation", Generation)
+def test_the_governor_is_the_default_and_a_number_turns_it_off(generation):
+    def parsed(**given):
+        options = parse_options(given, 8, generation)
+        return options.is_governed, options.draft.min_confidence
+
+    assert parsed() == parsed(min_confidence="auto") == parsed(min_confidence=None) == (True, 0)
+    assert [parsed(min_confidence=0.3), parsed(min_confidence=0)] == [(False, 0.3), (False, 0)]
+    assert not parsed(drafter="ngram")[0]
 
 
 def test_a_vllm_with_no_hook_and_no_vllm_at_all_get_the_fix(vllm_with):
@@ -104,6 +154,9 @@ def test_defaults_are_those_of_each_generations_own_ngram(given, lookup):
         ({"namespace": ""}, 8, "namespace must be 1 to 100 bytes"),
         ({"namespace": 7}, 8, "namespace must be a string"),
         ({"namespace": "a/b"}, 8, "namespace cannot hold '/'"),
+        ({"min_confidence": "0.3"}, 8, 'must be a number or "auto"'),
+        ({"require_daemon": "false"}, 8, "require_daemon must be true or false"),
+        ({"stream_ordered": 0}, 8, "stream_ordered must be true or false"),
         ({"min_confidence": 2}, 8, "min_confidence must be from 0 to 1"),
         ({"namespace": "a", "tie": "latest"}, 8, "not an option of the ngram drafter, which tie"),
         ({"drafter": "suffix", "prompt_lookup_max": 3}, 8, "not an option of the suffix drafter"),

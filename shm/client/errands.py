@@ -1,7 +1,7 @@
 """A step whose tokens are not there yet when it is queued: a device's stream runs it later.
 
-`run_job` is that stream's host function. So it makes no call to the device or to Python, takes no
-lock that it could wait on for long, and always ends. What goes wrong is left in the job, to be read
+`run_errand` is that stream's host function. So it makes no call to the device or to Python, waits
+for nothing past its deadline, and cannot raise. What goes wrong is left in the errand, to be read
 later.
 """
 
@@ -26,7 +26,7 @@ _RETRY_NS: Final = 20_000
 
 
 @struct
-class Job(Struct):
+class Errand(Struct):
     """The caller fills the first part, and reads the second once it `is_done`."""
 
     state: int  # The address of the ClientState.
@@ -53,37 +53,37 @@ class _Float(Struct):
     value: float
 
 
-def run_job(address: int) -> None:
-    """Jobs must be run in the order in which they were queued."""
-    job = struct_at(Job, address)
-    state = struct_at(ClientState, job.state)
+def run_errand(address: int) -> None:
+    """Errands must be run in the order in which they were queued."""
+    errand = struct_at(Errand, address)
+    state = struct_at(ClientState, errand.state)
     owner, queue, called_ns = state.owner, state.queue, monotonic_ns()
-    job.rows_astray = job.rows_refused = job.late_workers = job.workers_wanted = 0
-    job.rows_missed = job.batch
-    if job.k:
-        words(job.tokens)[: job.batch * job.k_max] = PADDING
-        words(job.confidences)[: job.batch * job.k_max] = 0
+    errand.rows_astray = errand.rows_refused = errand.late_workers = errand.workers_wanted = 0
+    errand.rows_missed = errand.batch
+    if errand.k:
+        words(errand.tokens)[: errand.batch * errand.k_max] = PADDING
+        words(errand.confidences)[: errand.batch * errand.k_max] = 0
     if _become_owner(owner, called_ns + owner.patience.wait_ns_max):
-        while queue.done < job.position:
+        while queue.done < errand.position:
             carry_out_next(owner, queue)
-        if queue.done == job.position:  # Or it was called off.
+        if queue.done == errand.position:  # Or it was called off.
             state.step.called_ns = called_ns
-            _run_step(owner, state.step, job)
-            store_release(queue, "done", job.position + 1)
+            _run_step(owner, state.step, errand)
+            store_release(queue, "done", errand.position + 1)
         store_release(owner, "is_taken", 0)
     # If it was not carried out, its requests go astray, and are mended after their next step.
-    store_release(queue, "passed", max(queue.passed, job.position + 1))
+    store_release(queue, "passed", max(queue.passed, errand.position + 1))
     # The engine may be idle from here on. Twice, for a call that was queued during the first.
     for _ in range(2):
-        if load_acquire(queue, "last_job") == job.position:
+        if load_acquire(queue, "last_errand") == errand.position:
             drain(owner, queue, NO_WAIT)
-    store_release(job, "is_done", 1)
+    store_release(errand, "is_done", 1)
 
 
 @functools.cache
-def compile_job() -> tuple[Callable[[int], None], int]:
-    """`run_job`, and its address for C."""
-    return compile_callback(run_job)
+def compile_errand() -> tuple[Callable[[int], None], int]:
+    """`run_errand`, and its address for C."""
+    return compile_callback(run_errand)
 
 
 @kernel
@@ -96,50 +96,52 @@ def _become_owner(owner: Owner, deadline_ns: int) -> bool:
 
 
 @kernel
-def _run_step(owner: Owner, step: Step, job: Job) -> None:
-    has_room = reserve(step.new_tokens, job.batch * (job.k_max + 1))
-    if not (has_room and reserve(step.packed_drafts, packed_words_max(job.batch, job.k))):
+def _run_step(owner: Owner, step: Step, errand: Errand) -> None:
+    has_room = reserve(step.new_tokens, errand.batch * (errand.k_max + 1))
+    if not (has_room and reserve(step.packed_drafts, packed_words_max(errand.batch, errand.k))):
         return
     step.number += 1
-    step.k, step.has_confidences = job.k, True
-    _read_rows(owner, step, job)
+    step.k, step.has_confidences = errand.k, True
+    _read_rows(owner, step, errand)
     begin_step(owner, address_of(step))
     while not await_drafts(owner, SLEEP):
         pass
-    _write_drafts(step, job)
-    job.rows_missed, job.rows_refused = step.rows_missed, step.rows_refused
-    job.late_workers, job.workers_wanted = step.late_workers, step.workers_wanted
+    _write_drafts(step, errand)
+    errand.rows_missed, errand.rows_refused = step.rows_missed, step.rows_refused
+    errand.late_workers, errand.workers_wanted = step.late_workers, step.workers_wanted
 
 
 @kernel
-def _read_rows(owner: Owner, step: Step, job: Job) -> None:
-    sampled, width = words(job.sampled), job.k_max + 1
+def _read_rows(owner: Owner, step: Step, errand: Errand) -> None:
+    sampled, width = words(errand.sampled), errand.k_max + 1
     step.batch = 0
-    for place in range(job.batch):
-        handle, count = job.handles[place], min(sampled[job.batch + place], width)
+    for place in range(errand.batch):
+        handle, count = errand.handles[place], min(sampled[errand.batch + place], width)
         request = owner.requests[handle & SLOT_MASK]
         if handle == 0 or request.handle != handle or request.is_astray or count <= 0:
             continue
         is_in_step = request.history.length - request.fence_len + count == sampled[place]
         if not (is_in_step or has_ended(request) or request.is_refused):
-            request.is_astray, job.handles[place] = True, -handle
-            job.rows_astray += 1
+            request.is_astray, errand.handles[place] = True, -handle
+            errand.rows_astray += 1
             continue
         row = step.rows[step.batch]
         row.handle, row.place = handle, place
         row.first_token, row.token_count = place * width, count
-        first = 2 * job.batch + row.first_token
+        first = 2 * errand.batch + row.first_token
         copy_words(sampled, first, words(step.new_tokens.span), row.first_token, count)
         step.batch += 1
 
 
 @kernel
-def _write_drafts(step: Step, job: Job) -> None:
+def _write_drafts(step: Step, errand: Errand) -> None:
     packed = words(step.packed_drafts.span)
     for row in range(step.batch):
-        length, first = packed[length_place(row)], step.rows[row].place * job.k_max
-        copy_words(packed, token_place(step.batch, step.k, row), words(job.tokens), first, length)
-        for place in range(length if job.confidences.size else 0):
+        length, first = packed[length_place(row)], step.rows[row].place * errand.k_max
+        copy_words(
+            packed, token_place(step.batch, step.k, row), words(errand.tokens), first, length
+        )
+        for place in range(length if errand.confidences.size else 0):
             confidence = packed[confidence_place(step.batch, step.k, row) + place]
-            target = word_address(words(job.confidences), first + place)
+            target = word_address(words(errand.confidences), first + place)
             struct_at(_Float, target).value = confidence / CONFIDENCE_SCALE

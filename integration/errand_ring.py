@@ -1,7 +1,7 @@
 """Queue a step's whole exchange on a device's stream: copy down, draft on the host, copy back.
 
 The engine's thread then waits for nothing, and learns a step later what went wrong. Where the
-stream cannot call the host, that thread runs the same job itself. None of this has run on a GPU.
+stream cannot call the host, that thread runs the same errand itself. None of this has run on a GPU.
 """
 
 import collections
@@ -19,14 +19,14 @@ from numpy.typing import NDArray
 from ngramd.integration import streams, transfers
 from ngramd.integration.broadcast import DraftBroadcast
 from ngramd.shm.client.engine_client import EngineClient
-from ngramd.shm.client.jobs import Job, compile_job
+from ngramd.shm.client.errands import Errand, compile_errand
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.memory import Span
 from ngramd.shm.native.structs import allocate
 
 
 class _Slot:
-    """A job, with the pinned memory that it reads."""
+    """An errand, with the pinned memory that it reads."""
 
     def __init__(self, broadcast: DraftBroadcast, device: torch.device) -> None:
         batch_max, k_max = broadcast.host_tokens.shape
@@ -34,38 +34,38 @@ class _Slot:
         shape = (batch_max * (k_max + 3),)
         pinned = transfers.new_buffer(shape, torch.int32, transfers.HOST, pin_memory=is_pinned)
         self.view = functools.lru_cache(transfers.CACHED_VIEWS_MAX)(lambda size: pinned[:size])
-        self.job = job = allocate(Job)
-        job.k_max, job.sampled = k_max, _span(pinned.numpy())
-        job.tokens = _span(broadcast.host_tokens)
-        job.confidences = _span(broadcast.host_confidences)
-        self.address = ctypes.addressof(job)
+        self.errand = errand = allocate(Errand)
+        errand.k_max, errand.sampled = k_max, _span(pinned.numpy())
+        errand.tokens = _span(broadcast.host_tokens)
+        errand.confidences = _span(broadcast.host_confidences)
+        self.address = ctypes.addressof(errand)
         self.reached = torch.get_device_module(device).Event()
         self.keys: list[Any] = []
 
 
 class _Flight:
-    """The jobs that are queued, oldest first. It holds all the memory that they touch."""
+    """The errands that are queued, oldest first. It holds all the memory that they touch."""
 
     def __init__(self, client: EngineClient, broadcast: DraftBroadcast) -> None:
         self.client, self.broadcast = client, broadcast
         self.slots: collections.deque[_Slot] = collections.deque()
         self._pid = os.getpid()
 
-    def await_job(self, slot: _Slot) -> None:
+    def await_errand(self, slot: _Slot) -> None:
         slot.reached.synchronize()
-        if not slot.job.is_done:
-            compile_job()[0](slot.address)
+        if not slot.errand.is_done:
+            compile_errand()[0](slot.address)
 
     def land(self) -> None:
         if os.getpid() == self._pid:  # A forked child has no stream.
             try:
                 for slot in self.slots:
-                    self.await_job(slot)
+                    self.await_errand(slot)
             finally:
-                self.client.call_off_jobs()
+                self.client.call_off_errands()
 
 
-class JobRing:
+class ErrandRing:
     def __init__(
         self,
         client: EngineClient,
@@ -77,7 +77,7 @@ class JobRing:
         self.astray: set[Hashable] = set()  # Resume these, or they get no more drafts.
         self._client, self._broadcast, self._logger = client, broadcast, logger
         self._device, self._backend = device, torch.get_device_module(device)
-        self._callback = compile_job()[1]
+        self._callback = compile_errand()[1]
         self._launch: streams.Launcher | None = None
         self._free = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
         self._flight = _Flight(client, broadcast)
@@ -114,11 +114,11 @@ class JobRing:
     def make_room(self) -> None:
         """Call before each call to the client. It waits only if the device is far behind."""
         slots = self._flight.slots
-        while slots and (slots[0].job.is_done or not self._free or self._client.is_crowded):
+        while slots and (slots[0].errand.is_done or not self._free or self._client.is_crowded):
             self._retire_oldest()
 
     def run_deferred(self) -> None:
-        """With no stream to run it, a job that drafts nothing waits for the next that does."""
+        """With no stream to run it, an errand that drafts nothing waits for the next that does."""
         if not self._launch:
             self.settle()
 
@@ -128,11 +128,11 @@ class JobRing:
 
     def _queue(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
         slot = self._free[-1]
-        job, slot.keys = slot.job, keys
-        job.batch, job.k = len(handles), k
-        job.handles[: len(handles)] = handles
+        errand, slot.keys = slot.errand, keys
+        errand.batch, errand.k = len(handles), k
+        errand.handles[: len(handles)] = handles
         slot.view(len(sampled)).copy_(sampled, non_blocking=True)
-        self._client.queue_job(job)
+        self._client.queue_errand(errand)
         self._flight.slots.append(self._free.pop())
         try:
             if self._launch:
@@ -142,25 +142,27 @@ class JobRing:
 
     def _retire_oldest(self) -> None:
         slot = self._flight.slots[0]
-        if not slot.job.is_done:
-            self._flight.await_job(slot)
+        if not slot.errand.is_done:
+            self._flight.await_errand(slot)
         self._free.append(self._flight.slots.popleft())
-        job = slot.job
-        if job.rows_astray:
-            rows = zip(slot.keys, job.handles[: job.batch], strict=True)
+        errand = slot.errand
+        if errand.rows_astray:
+            rows = zip(slot.keys, errand.handles[: errand.batch], strict=True)
             self.astray.update(key for key, handle in rows if handle < 0)
-        self._client.retire_job(job)
+        self._client.retire_errand(errand)
 
     def _test_stream(self) -> None:
-        """A job must see what was copied down before it, and be seen by what is copied up after."""
-        sampled = transfers.new_buffer((self._free[-1].job.k_max + 3,), torch.int32, self._device)
+        """An errand must see the copy down before it, and be seen by the copy up after it."""
+        sampled = transfers.new_buffer(
+            (self._free[-1].errand.k_max + 3,), torch.int32, self._device
+        )
         sampled.fill_(1)  # A history of one token, which a request with a prompt cannot have.
         request, slot = self._client.open([0]), self._free[-1]
         try:
             self._queue(sampled, [None], [request], 1)
             self._broadcast.upload()
             ((token,),) = self._broadcast.drafts(1, 1).tokens.tolist()
-            has_passed = token == PADDING and slot.job.rows_astray == 1
+            has_passed = token == PADDING and slot.errand.rows_astray == 1
         finally:
             self.settle()
             self._client.finish(request)

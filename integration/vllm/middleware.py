@@ -1,0 +1,104 @@
+"""For `vllm serve --middleware`: hand OpenAI's `prediction`, which vLLM drops, to the drafter."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, TypeAlias
+
+from ngramd.integration.vllm.guard import logger
+from ngramd.integration.vllm.request_options import PREDICTION_CHARACTERS_MAX, PREDICTION_KEY
+
+Message: TypeAlias = dict[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+
+BODY_BYTES_MAX: Final = 32 << 20
+_FORM: Final = (
+    'prediction must be {"type": "content", "content": TEXT}, or have a list of text parts'
+)
+
+
+class PredictionMiddleware:
+    """Plain ASGI, so that streamed responses and disconnections pass through it untouched."""
+
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not scope["path"].endswith("/completions"):
+            return await self._app(scope, receive, send)
+        read = await _read_body(receive)
+        if read[-1].get("more_body"):
+            logger.warning("ngramd seeks no prediction in a body of over %d bytes", BODY_BYTES_MAX)
+        elif read[-1]["type"] == "http.request":
+            try:
+                body = _move_prediction(b"".join(part.get("body", b"") for part in read))
+            except ValueError as error:
+                return await _refuse(send, str(error))
+            if body:
+                read = [{"type": "http.request", "body": body}]
+                scope = scope | {"headers": _with_length(scope["headers"], body)}
+
+        async def receive_again() -> Message:
+            return read.pop(0) if read else await receive()
+
+        return await self._app(scope, receive_again, send)
+
+
+async def _read_body(receive: Receive) -> list[Message]:
+    parts, size_bytes = [await receive()], 0
+    while parts[-1].get("more_body"):
+        size_bytes += len(parts[-1].get("body", b""))
+        if size_bytes > BODY_BYTES_MAX:
+            break
+        parts.append(await receive())
+    return parts
+
+
+def _move_prediction(body: bytes) -> bytes | None:
+    """None leaves the body as it is. What else is wrong with it is for vLLM to say."""
+    try:
+        request = json.loads(body) if b"prediction" in body else None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(request, dict) or request.get("prediction") is None:
+        return None
+    extras = {} if request.get("vllm_xargs") is None else request["vllm_xargs"]
+    if not isinstance(extras, dict):
+        return None
+    if PREDICTION_KEY in extras:
+        raise ValueError(f"give prediction or {PREDICTION_KEY}, not both")
+    text = _read_text(request.pop("prediction"))[:PREDICTION_CHARACTERS_MAX]
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("prediction holds half of a surrogate pair") from None
+    return json.dumps(request | {"vllm_xargs": extras | {PREDICTION_KEY: text}}).encode()
+
+
+def _read_text(prediction: Any) -> str:
+    match prediction:
+        case {"type": "content", "content": str(text)}:
+            return text
+        case {"type": "content", "content": list(parts)}:
+            return "".join(map(_read_part, parts))
+    raise ValueError(_FORM)
+
+
+def _read_part(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise ValueError(_FORM)
+
+
+def _with_length(headers: Any, body: bytes) -> list[tuple[bytes, bytes]]:
+    kept = [one for one in headers if one[0] not in (b"content-length", b"transfer-encoding")]
+    return [*kept, (b"content-length", b"%d" % len(body))]
+
+
+async def _refuse(send: Send, reason: str) -> None:
+    error = {"message": reason, "type": "BadRequestError", "param": "prediction", "code": 400}
+    body = json.dumps({"error": error}).encode()
+    headers = _with_length([(b"content-type", b"application/json")], body)
+    await send({"type": "http.response.start", "status": 400, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,194 @@
+"""The V2 step on a stream that runs behind its host. tests/gpu has the same on a real one."""
+
+import contextlib
+import logging
+
+import pytest
+import torch
+
+from benchmarks.stand_in_runner import new_vllm_config
+from ngramd.integration import streams
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.client.state import CALLS_MAX
+from tests.support.async_engines import AheadEngine, BlockingEngine, decode
+from tests.support.processes import freeze, kill, thaw, wait_until, worker_pids
+from tests.support.stand_in_engines import LOOKUP, K, new_config
+from tests.support.stand_in_stream import StandInStream
+
+STEPS = 100_000
+
+
+@pytest.fixture
+def stream():
+    with StandInStream().running() as running:
+        yield running
+
+
+@pytest.fixture
+def new_engine(stream):
+    with contextlib.ExitStack() as engines:
+        yield lambda **options: engines.enter_context(
+            contextlib.closing(AheadEngine(new_config(**LOOKUP, **options), stream))
+        )
+
+
+def has_a_draft(rows):
+    return any(len(set(row)) > 1 for row in rows)
+
+
+@pytest.mark.timeout(1200)
+def test_its_drafts_are_the_blocking_paths_through_ends_preemptions_and_a_dead_daemon(
+    name, start_daemon
+):
+    deaths, dead_steps = (STEPS // 4, STEPS // 2), 50
+
+    def run(engine):
+        def on_step(step):
+            if step in deaths or step - dead_steps in deaths:
+                engine.land()  # Or which step meets the change would be a matter of chance.
+                stop() if supervisors else supervisors.append(start_daemon(1))
+
+        with contextlib.closing(engine):
+            return decode(engine, STEPS, on_step)
+
+    def stop():
+        supervisors[0].terminate()
+        supervisors.pop().wait()
+
+    supervisors = [start_daemon(1)]
+    expected = run(BlockingEngine(new_config(name=name, namespace="n", stream_ordered=False)))
+    stop()
+    supervisors.append(start_daemon(1))
+    with StandInStream().running() as stream:
+        found = run(AheadEngine(new_config(name=name, namespace="n"), stream))
+    assert len(found) == len(expected) == STEPS
+    assert [step for step in range(STEPS) if found[step] != expected[step]][:5] == []
+    assert not any(map(has_a_draft, found[deaths[0] :][:dead_steps]))
+    assert sum(map(has_a_draft, found[deaths[1] + dead_steps :])) > STEPS // 4
+
+
+@pytest.mark.parametrize("deadline_ms", [None, 200])
+def test_a_daemon_that_is_killed_under_steps_in_flight_is_replaced(
+    new_engine, name, start_daemon, deadline_ms
+):
+    supervisor = start_daemon(1)
+    engine = new_engine(name=name, deadline_ms=deadline_ms)
+    engine.add("a", [1, 2, 3])
+    engine.queue(a=[1])
+    freeze(worker := worker_pids(name)[0])
+    kill(supervisor.pid)
+    kill(worker)
+    for token in (2, 3, 1):
+        engine.queue(a=[token])
+    assert engine.drafts == [[[token] * K] for token in (1, 2, 3)]
+    start_daemon(1)
+
+    def drafts_again():
+        engine.queue(a=[2, 3, 1])
+        engine.finish("a")
+        engine.add("a", [1, 2, 3, 1])
+        return engine.drafts[-1] == [[2, 3, 1, 1, 1]]
+
+    wait_until(drafts_again)
+
+
+def test_a_frozen_worker_holds_the_stream_only_until_the_deadline(
+    new_engine, name, start_daemon, caplog
+):
+    start_daemon(1)
+    engine = new_engine(name=name, deadline_ms=20)
+    engine.add("a", [1, 2, 3])
+    freeze(worker := worker_pids(name)[0])
+    assert [engine.step(a=[1]), engine.step(a=[2])] == [[[1] * K], [[2] * K]]
+    thaw(worker)
+    assert "missed the deadline" in caplog.text
+
+
+def test_the_last_finish_reaches_the_daemon_though_no_step_follows(new_engine, name, start_daemon):
+    start_daemon(1)
+    engine = new_engine(name=name)
+    engine.add("a", [1, 2, 3])
+    engine.step(a=[1])
+    engine.queue(a=[2])
+    engine.finish("a")
+    assert read_status(name).workers[0].requests == 1
+    engine.land()
+    wait_until(lambda: read_status(name).workers[0].requests == 0)
+
+
+def test_an_errand_that_finds_the_client_busy_gives_up_and_its_request_is_mended(
+    new_engine, daemon
+):
+    engine = new_engine(name=daemon.name, deadline_ms=500)
+    owner = engine.speculator._core.client._state.owner
+    engine.add("a", [1, 2, 3, 4, 5])
+    owner.is_taken = 1
+    assert engine.step(a=[1]) == [[1] * K]
+    owner.is_taken = 0
+    assert engine.step(a=[2]) == [[2] * K]
+    assert engine.step(a=[3]) == [[4, 5, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("is_on_stream", [True, False])
+def test_more_calls_than_the_queue_holds_can_follow_a_step(daemon, stream, is_on_stream):
+    options = {"name": daemon.name, "deadline_ms": None, "stream_ordered": is_on_stream, **LOOKUP}
+    with contextlib.closing(AheadEngine(new_vllm_config(options, K, 2, 20), stream)) as engine:
+        engine.add("a", [1, 2, 3])
+        engine.step(0, a=[1])
+        for _ in range(CALLS_MAX):
+            engine.add("b", [4])
+        assert engine.step(a=[2]) == [[3, 1, 2, 2, 2]]
+
+
+def test_the_blocking_path_waits_neither_for_a_k_of_0_nor_for_prefills(new_engine, daemon, caplog):
+    caplog.set_level(logging.INFO)
+    engine = new_engine(name=daemon.name, stream_ordered=False)
+    assert "makes the host wait for each step's tokens: stream_ordered is false" in caplog.text
+    engine.add("a", [1, 2, 3])
+    engine.queue(a=[])
+    engine.queue(0, a=[1])
+    engine.queue(0, a=[2])
+    assert engine.step(a=[3]) == [[1, 2, 3, 3, 3]]
+
+
+def refuse(_function, _argument):
+    raise OSError("error 801")
+
+
+@pytest.mark.parametrize("fault", ["refuses", "never calls", "calls too early"])
+def test_a_stream_that_fails_the_self_test_is_not_used(
+    new_engine, daemon, stream, monkeypatch, caplog, fault
+):
+    def too_early(function, argument):
+        StandInStream.launch(
+            type("Now", (), {"call": lambda call, it: call(it)}), function, argument
+        )
+        gates.pop()()
+
+    def find_launcher(_device):
+        if fault == "calls too early":
+            gates.append(stream.hold())
+        return {"refuses": refuse, "never calls": lambda *_: None}.get(fault, too_early)
+
+    gates = []
+    caplog.set_level(logging.INFO)
+    with monkeypatch.context() as patches:
+        patches.setattr(streams, "host_launcher", find_launcher)
+        engine = new_engine(name=daemon.name)
+    assert ("error 801" if fault == "refuses" else "self-test failed") in caplog.text
+    engine.add("a", [1, 2, 3])
+    assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
+
+
+def test_a_launch_that_fails_later_costs_no_draft(new_engine, daemon, caplog):
+    engine = new_engine(name=daemon.name)
+    engine.add("a", [1, 2, 3])
+    engine.queue(a=[1])
+    engine.speculator._errands._launch = refuse
+    assert [engine.step(a=[2]), engine.step(a=[3])] == [[[3, 1, 2, 2, 2]], [[1, 2, 3, 3, 3]]]
+    assert "wait from now on: error 801" in caplog.text
+
+
+def test_a_cpu_has_no_stream():
+    with pytest.raises(OSError, match="no CUDA stream"):
+        streams.host_launcher(torch.device("cpu"))

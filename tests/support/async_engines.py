@@ -1,0 +1,86 @@
+"""V2 engines that keep their drafts for later, and rough traffic to compare them on."""
+
+import collections
+import random
+
+from tests.support.device_calls import STAND_IN
+from tests.support.stand_in_engines import MAX_MODEL_LEN, ROWS, K, V2Engine
+
+
+class AheadEngine(V2Engine):
+    """As vLLM's async scheduling: a step's tokens are sampled only after the next is queued."""
+
+    def __init__(self, config, stream):
+        super().__init__(config, STAND_IN)
+        self.drafts = []
+        self._stream, self._in_flight = stream, collections.deque()
+
+    def queue(self, k=None, **sampled):
+        planned = self.plan_step(sampled)
+        release = self._stream.hold()
+        self._stream.call(self.sample, planned)
+        waits = self._stream.waits
+        drafts = self.propose(planned, num_speculative_tokens=k)
+        assert self._stream.waits == waits
+        self._stream.call(lambda: self.drafts.append(drafts.tolist()))
+        self._in_flight.append((release, self._stream.mark()))
+        self.land(keep=1)
+
+    def land(self, keep=0):
+        while len(self._in_flight) > keep:
+            release, wait = self._in_flight.popleft()
+            release()
+            wait()
+
+    def step(self, k=None, **sampled):
+        """Here the shim may wait."""
+        self.land()
+        planned = self.plan_step(sampled)
+        self._stream.call(self.sample, planned)
+        return self.propose(planned, num_speculative_tokens=k).tolist()
+
+    def close(self):
+        self.land()
+        super().close()
+
+
+class BlockingEngine(V2Engine):
+    def __init__(self, config):
+        super().__init__(config, STAND_IN)
+        self.drafts = []
+
+    def queue(self, k=None, **sampled):
+        self.drafts.append(self.step(k, **sampled))
+
+    def land(self):
+        pass
+
+
+def decode(engine, steps, on_step=lambda _step: None):
+    """Requests end, are preempted, lose a step that was in flight, and prefill in chunks."""
+    rng = random.Random(0)
+    phrases = [rng.choices(range(50), k=rng.randint(2, 9)) for _ in range(40)]
+    histories, prompt_lens, unsaid, batch = {}, {}, collections.defaultdict(list), ["a"]
+    for step in range(steps):
+        on_step(step)
+        if rng.random() < 0.2:
+            batch = rng.sample("abcdef", rng.randint(1, ROWS // 2))
+        sampled = {}
+        for name in batch:
+            history, event = histories.get(name), rng.random()
+            if history is None or len(history) > MAX_MODEL_LEN - K - 1 or event < 0.01:
+                engine.finish(name)
+                histories[name] = rng.choice(phrases) + rng.choice(phrases)
+                prompt_lens[name] = len(histories[name])
+                engine.add(name, histories[name], sampling={"eos_token_id": rng.randrange(500)})
+            elif event < 0.03:
+                del history[max(prompt_lens[name], len(history) - rng.randrange(3)) :]
+                engine.add(name, history, prompt_lens[name])
+            while len(unsaid[name]) <= K:
+                unsaid[name] += rng.choice(phrases)
+            count = rng.choice([0, 1, 1, 1, 2, 3, K + 1])
+            sampled[name], unsaid[name] = unsaid[name][:count], unsaid[name][count:]
+            histories[name] += sampled[name]
+        engine.queue(rng.choice([K] * 8 + [2, 0]), **sampled)
+    engine.land()
+    return engine.drafts

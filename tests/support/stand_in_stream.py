@@ -1,0 +1,103 @@
+"""A CUDA stream's ordering with no GPU: a real thread that runs what is queued on it, late."""
+
+import contextlib
+import ctypes
+import functools
+import queue
+import threading
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ngramd.integration import streams
+
+_HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# These read no tensor's values. Nor does `__getitem__`, as the shim uses it.
+_IMMEDIATE = {"tensor", "zeros", "arange", "view", "numel", "__get__", "__getitem__", "__len__"}
+_PATIENCE_S = 100
+
+
+class StandInStream(TorchFunctionMode):
+    """Torch calls that write to a tensor are queued. Any that reads one waits for the queue."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = 0
+        self._work = queue.SimpleQueue()
+        self._errors = []
+
+    @contextlib.contextmanager
+    def running(self):
+        thread = threading.Thread(target=self._run)
+        thread.start()
+        try:
+            with (
+                mock.patch.object(streams, "host_launcher", return_value=self.launch),
+                mock.patch.object(torch.cpu, "Event", functools.partial(_Event, self)),
+                self,
+            ):
+                yield self
+        finally:
+            self._work.put(None)
+            thread.join()
+        assert self._errors == []
+
+    def call(self, function, *arguments, **options):
+        self._work.put((function, arguments, options))
+
+    def launch(self, function, argument):
+        self.call(_HOST_FUNCTION(function), argument)
+
+    def hold(self):
+        """Nothing that is queued after this runs, until the result is called."""
+        gate = threading.Lock()
+        gate.acquire()
+        self.call(_pass, gate)
+        return gate.release
+
+    def mark(self):
+        """Return a function that waits until all that is queued by now has run."""
+        reached = threading.Lock()
+        reached.acquire()
+        self.call(reached.release)
+        return lambda: _pass(reached)
+
+    def __torch_function__(self, function, _types, arguments=(), options=None):
+        options, name = options or {}, function.__name__
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if "out" in options or is_in_place:
+            self.call(function, *arguments, **options)
+            return options.get("out", arguments[0])
+        if name not in _IMMEDIATE:
+            self._wait()
+        return function(*arguments, **options)
+
+    def _wait(self):
+        self.waits += 1
+        self.mark()()
+
+    def _run(self):
+        while work := self._work.get():
+            function, arguments, options = work
+            try:
+                function(*arguments, **options)
+            except Exception as error:
+                self._errors.append(error)
+
+
+class _Event:
+    def __init__(self, stream):
+        self._stream, self._await = stream, lambda: None
+
+    def record(self, _stream=None):
+        self._await = self._stream.mark()
+
+    def synchronize(self):
+        self._stream.waits += 1
+        self._await()
+
+
+def _pass(gate):
+    assert gate.acquire(timeout=_PATIENCE_S), "the stream and the host wait for each other"
+    gate.release()
