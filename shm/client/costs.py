@@ -85,6 +85,12 @@ def step_cost(estimate: Estimate, deviations: float) -> float:
 
 
 @kernel
+def doubt_step_cost(estimate: Estimate) -> None:
+    """It has long gone untested, so the next step with a draft may change it by much."""
+    estimate.covariances[_PER_STEP * _TERMS + _PER_STEP] += (estimate.means[_PER_STEP] / 2) ** 2
+
+
+@kernel
 def slowdown(estimate: Estimate, batch: int, drafted: float, drafting: float) -> float:
     """A step's time over a usual one's. `drafting` is the chance that it has any draft."""
     unusual = drafted / (batch + _FIXED_ROWS) - estimate.usual

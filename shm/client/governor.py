@@ -8,6 +8,7 @@ from typing import Final
 
 from ngramd.shm.client.calibration import calibrated, learn_outcome
 from ngramd.shm.client.costs import (
+    doubt_step_cost,
     estimate_for,
     learn_cost,
     slowdown,
@@ -65,6 +66,8 @@ def plan_step(governor: Governor, step: Step) -> None:
     governor.steps += 1
     governor.rows_seen = governor.tokens_verified = governor.tokens_gained = 0
     estimate = estimate_for(governor.costs, batch)
+    if governor.idle_steps == _IDLE_STEPS_MAX:
+        doubt_step_cost(estimate)
     per_token = token_cost(estimate, batch, _deviate(governor))
     per_step = step_cost(estimate, _deviate(governor))
     slower = slowdown(estimate, batch, batch * governor.drafted, governor.drafting_steps)

@@ -19,11 +19,11 @@ class AheadEngine(V2Engine):
         planned = self.plan_step(sampled)
         release = self._stream.hold()
         self._stream.call(self.sample, planned)
-        waits = self._stream.waits
-        drafts = self.propose(planned, num_speculative_tokens=k)
-        assert self._stream.waits == waits
-        self._stream.call(lambda: self.drafts.append(drafts.tolist()))
-        self._in_flight.append((release, self._stream.mark()))
+        try:
+            drafts = self.propose(planned, num_speculative_tokens=k)  # To wait here is to fail.
+            self._stream.call(lambda: self.drafts.append(drafts.tolist()))
+        finally:
+            self._in_flight.append((release, self._stream.mark()))
         self.land(keep=1)
 
     def land(self, keep=0):

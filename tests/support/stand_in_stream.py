@@ -7,6 +7,7 @@ import queue
 import threading
 from unittest import mock
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -14,7 +15,10 @@ from ngramd.integration import streams
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # These read no tensor's values. Nor does `__getitem__`, as the shim uses it.
-_IMMEDIATE = {"tensor", "zeros", "arange", "view", "numel", "__get__", "__getitem__", "__len__"}
+_IMMEDIATE = {
+    *("tensor", "zeros", "arange", "view", "unbind", "dim", "numel"),
+    *("__get__", "__getitem__", "__len__"),
+}
 _PATIENCE_S = 100
 
 
@@ -23,7 +27,7 @@ class StandInStream(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.waits = 0
+        self._gates = set()
         self._work = queue.SimpleQueue()
         self._errors = []
 
@@ -39,6 +43,8 @@ class StandInStream(TorchFunctionMode):
             ):
                 yield self
         finally:
+            for gate in list(self._gates):
+                self._open(gate)
             self._work.put(None)
             thread.join()
         assert self._errors == []
@@ -53,15 +59,23 @@ class StandInStream(TorchFunctionMode):
         """Nothing that is queued after this runs, until the result is called."""
         gate = threading.Lock()
         gate.acquire()
+        self._gates.add(gate)
         self.call(_pass, gate)
-        return gate.release
+        return functools.partial(self._open, gate)
 
     def mark(self):
         """Return a function that waits until all that is queued by now has run."""
         reached = threading.Lock()
         reached.acquire()
         self.call(reached.release)
-        return lambda: _pass(reached)
+        gates = set(self._gates)
+
+        def wait():
+            if gates & self._gates:  # Not an Exception, which the shim would only log.
+                pytest.fail("the host waits for tokens that are not sampled yet")
+            _pass(reached)
+
+        return wait
 
     def __torch_function__(self, function, _types, arguments=(), options=None):
         options, name = options or {}, function.__name__
@@ -70,12 +84,13 @@ class StandInStream(TorchFunctionMode):
             self.call(function, *arguments, **options)
             return options.get("out", arguments[0])
         if name not in _IMMEDIATE:
-            self._wait()
+            self.mark()()
         return function(*arguments, **options)
 
-    def _wait(self):
-        self.waits += 1
-        self.mark()()
+    def _open(self, gate):
+        if gate in self._gates:
+            self._gates.remove(gate)
+            gate.release()
 
     def _run(self):
         while work := self._work.get():
@@ -94,7 +109,6 @@ class _Event:
         self._await = self._stream.mark()
 
     def synchronize(self):
-        self._stream.waits += 1
         self._await()
 
 

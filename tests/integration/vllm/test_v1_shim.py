@@ -146,7 +146,7 @@ def test_a_step_that_wants_no_drafts_does_not_wait_for_the_daemon(new_engine, na
     engine.drafter._core.k_max = 0
     assert engine.step(a=[1]) == [[]]
     thaw(worker)
-    assert read_status(name).traffic.timeouts == 0
+    assert read_status(name).timeouts == 0
     engine.drafter._core.k_max = K
     assert engine.step(a=[2]) == [[3, 1, 2]]
 
