@@ -8,6 +8,7 @@ import json
 import random
 import statistics
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -33,18 +34,19 @@ class Case(NamedTuple):
     trace: str
     in_flight: int
     requests: int
+    rounds: int = 1  # Each has new prompts. One alone is uncertain by about 3%.
 
 
 HEADLINE_CASES: Final = (
-    Case("codeedit", 1, 4),
-    Case("codeedit", 16, 16),
-    Case("chat", 1, 4),
-    Case("chat", 32, 32),
+    Case("codeedit", 1, 4, 2),
+    Case("codeedit", 16, 16, 3),
+    Case("chat", 1, 4, 2),
+    Case("chat", 32, 32, 3),
 )
 OTHER_CASES: Final = (
     Case("codeedit", 4, 8),
     Case("chat", 4, 8),
-    Case("chat", 64, 64),
+    Case("chat", 64, 64, 2),
     Case("rag", 1, 3),
     Case("rag", 4, 8),
     Case("agent_tau", 1, 4),
@@ -78,6 +80,19 @@ def shuffled_prompts(log: Log, len_max: int, seed: int) -> Iterator[list[int]]:
     unique = {tuple(one.prompt.tolist()): None for one in log if len(one.prompt) <= len_max}
     yield from map(list, random.Random(seed).sample(list(unique), len(unique)))
     raise click.UsageError(f"{log.name} has only {len(unique)} prompts of up to {len_max} tokens")
+
+
+def add_up(rounds: list[dict[str, Progress]]) -> dict[str, Progress]:
+    totals = {name: Progress() for name in rounds[0]}
+    for results in rounds:
+        for name, progress in results.items():
+            total = totals[name]
+            total.seconds += progress.seconds
+            total.steps += progress.steps
+            total.tokens += progress.tokens
+            first = len(total.responses)
+            total.responses |= {first + n: one for n, one in progress.responses.items()}
+    return totals
 
 
 def gain(results: dict[str, Progress]) -> float:
@@ -135,7 +150,15 @@ def main(
         )
         for trace in {case.trace for case in chosen}
     }
-    prompts = {case: [next(sources[case.trace]) for _ in range(case.requests)] for case in chosen}
+    workloads = {
+        case: [
+            Workload(
+                list(islice(sources[case.trace], case.requests)), case.in_flight, response_len_max
+            )
+            for _ in range(case.rounds)
+        ]
+        for case in chosen
+    }
     contenders = choose_engines(k, lookups, options)
     on_a_gpu = {"gpu_memory_utilization": _GPU_SHARE / len(contenders)}
     common = {
@@ -149,11 +172,11 @@ def main(
     with running_engines({name: common | own for name, own in contenders.items()}) as engines:
         # vLLM compiles some of its drafting in the first steps.
         engines.race(Workload([tokenizer.encode("one two three four five " * 3)], 1, 8))
-        print_heading("tokens a second", *contenders, "over the best rival", "tokens a step")
+        print_heading(
+            "tokens a second", *contenders, "over the best rival", "steps, in times fewer"
+        )
         for case in chosen:
-            result = results[case] = engines.race(
-                Workload(prompts[case], case.in_flight, response_len_max)
-            )
+            result = results[case] = add_up(list(map(engines.race, workloads[case])))
             speeds = (f"{progress.tokens_per_s:.1f}" for progress in result.values())
             saving = f"{result[PLAIN].steps / result[OURS].steps:.2f}"
             print_row(f"{case.trace}, {case.in_flight}", *speeds, f"{gain(result):.2f}", saving)

@@ -23,7 +23,7 @@ STAY_ON_THIS_HOST: Final = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 # A shared host's speed changes by a third within seconds, so whole runs cannot be compared.
-_TURN_S: Final = 1.0
+_TURN_S: Final = 0.5
 
 
 @dataclass

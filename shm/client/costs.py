@@ -43,6 +43,7 @@ class Estimate(Struct):
     samples: int
     first_batch: int
     usual: Float64
+    outlier: Float64  # By how much the last step was off, if it was one.
     means: Annotated[list[Float64], _TERMS]
     covariances: Annotated[list[Float64], _TERMS * _TERMS]
 
@@ -121,7 +122,12 @@ def learn_cost(costs: Costs, batch: int, drafted: int, elapsed_ns: int) -> None:
     estimate.samples += 1
     error, variance = level - means[_LEVEL], _spread(costs, estimate)
     surprise = error * error / variance
-    if surprise > _OUTLIER_SQUARE:  # A pause, or a new speed: no fault of the drafts.
+    is_outlier, former = surprise > _OUTLIER_SQUARE, estimate.outlier
+    estimate.outlier = error * is_outlier
+    if is_outlier and former * error <= 0:  # A pause.
+        estimate.noise *= 1 + 1 / _NOISE_STEPS
+        return
+    if is_outlier:  # A new speed, which is no fault of the drafts either.
         covariances[_LEVEL] += error * error
         variance = _spread(costs, estimate)
     estimate.noise *= 1 + (min(surprise, _OUTLIER_SQUARE) - 1) / _NOISE_STEPS

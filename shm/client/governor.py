@@ -28,6 +28,7 @@ _AVERAGED_STEPS: Final = 64
 _AVERAGED_STEPS_MIN: Final = 8  # A large batch needs few,
 _AVERAGED_ROWS: Final = 512  # once it has seen so many rows.
 _THRESHOLD_MAX: Final = 0.95
+_DRAIN_ROWS: Final = 2  # A batch that has lost so many, and gained none, is taken to be draining.
 _FLOOR_SHARE: Final = 1 / 3  # Workers guess past the threshold, or it could never prove too high.
 _EXPLORATION: Final = 0.4  # In deviations of the costs' estimates.
 _IDLE_STEPS_MAX: Final = 48  # With no draft. Then a step is tried as if having any were free.
@@ -63,6 +64,8 @@ def plan_step(governor: Governor, step: Step) -> None:
         learn_cost(governor.costs, batch, governor.tokens_verified, elapsed_ns)
     if governor.rows_seen:
         _average(governor, governor.rows_seen)
+    gone = governor.rows_gone + governor.last_batch - batch
+    governor.rows_gone, governor.last_batch = gone if governor.rows_seen == batch else 0, batch
     governor.steps += 1
     governor.rows_seen = governor.tokens_verified = governor.tokens_gained = 0
     estimate = estimate_for(governor.costs, batch)
@@ -72,7 +75,8 @@ def plan_step(governor: Governor, step: Step) -> None:
     per_step = step_cost(estimate, _deviate(governor))
     slower = slowdown(estimate, batch, batch * governor.drafted, governor.drafting_steps)
     governor.tokens_per_step = batch * (1 + governor.accepted) / slower
-    governor.threshold = min(governor.tokens_per_step * per_token, _THRESHOLD_MAX)
+    worth = _worth_in_a_drain(batch, per_token) if governor.rows_gone >= _DRAIN_ROWS else 1.0
+    governor.threshold = min(governor.tokens_per_step * per_token / worth, _THRESHOLD_MAX)
     governor.entry_price = (
         governor.tokens_per_step * per_step * (governor.idle_steps < _IDLE_STEPS_MAX)
     )
@@ -103,6 +107,17 @@ def govern_drafts(owner: Owner, step: Step) -> None:
     if step.asked_k:
         _weigh_asking(governor, step, max(surplus - governor.entry_price, 0.0), owner.spent_ns)
     governor.ended_ns = owner.began_ns + owner.spent_ns
+
+
+@kernel
+def _worth_in_a_drain(batch: int, per_token: float) -> float:
+    """Of a token, in a batch that is not refilled, over its worth in one that is.
+
+    It still spares its own row. But it spares a step's fixed part only if its request ends last,
+    and those with good drafts seldom do. So it gets half of its share of that part.
+    """
+    rows_part = min(batch * per_token, 1.0)
+    return rows_part + (1 - rows_part) * (1 + 1 / batch) / 2
 
 
 @kernel

@@ -215,6 +215,8 @@ class Governor(Struct):
     rows_seen: int  # Those that were in the one before, too.
     tokens_verified: int
     tokens_gained: int
+    last_batch: int
+    rows_gone: int  # Since the last new one came.
     # Averages of late steps.
     steps_averaged: int
     drafted: Float64  # Tokens a row,

@@ -104,6 +104,24 @@ def test_steps_with_a_prefill_or_after_a_skipped_one_are_not_timed(daemon):
         assert [is_timed([first]), is_timed([first])] == [False, True]
 
 
+def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
+    def threshold(requests):
+        found = []
+        for _ in range(20):
+            governed.governor.ended_ns = 0  # It learns nothing more.
+            client.propose(requests, [[1]] * len(requests), 4)
+            found.append(governed.governor.threshold)
+        return sum(found)
+
+    with Simulation(daemon.name, engine=ENGINES["in between"]) as governed:
+        governed.run(traffic(), 20, 600, in_steps=True)
+        client = governed.client
+        requests = [client.open([2], DraftOptions(drafter="suffix")) for _ in range(23)]
+        threshold(requests[:22])
+        draining, refilled = threshold(requests[:20]), threshold(requests[3:])
+    assert 1.2 * refilled < draining < 2 * refilled
+
+
 def test_it_seldom_asks_where_the_wait_costs_more_than_the_drafts_gain(daemon):
     """This engine takes no time at all, so on any host the round trip is the larger part."""
     with Simulation(daemon.name, engine=lambda _batch, _drafted: 1e-9) as governed:
