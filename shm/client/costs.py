@@ -30,6 +30,7 @@ _NOISE_MIN: Final = 0.01**2
 _NOISE_STEPS: Final = 32
 _USUAL_STEPS: Final = 16
 _SLOWDOWN_MIN: Final = 0.05
+_SMALL_BATCH_DOUBT: Final = 3.0
 _INHERITED_MAX: Final = 2.0
 _OUTLIER_SQUARE: Final = 3.0**2
 # A step's fixed part costs about as much as this many rows, so `per_token` is alike in all ranges.
@@ -42,6 +43,7 @@ class Estimate(Struct):
     noise: Float64  # The variance of a step's log time. 0 until this range is first met.
     samples: int
     first_batch: int
+    drafting_steps: int  # The last so many that were learned from had drafts.
     usual: Float64
     outlier: Float64  # By how much the last step was off, if it was one.
     means: Annotated[list[Float64], _TERMS]
@@ -65,6 +67,8 @@ def estimate_for(costs: Costs, batch: int) -> Estimate:
         for term in range(_TERMS):
             estimate.means[term] = _PRIOR_MEANS[term]
             estimate.covariances[term * _TERMS + term] = _PRIOR_VARIANCES[term]
+        # A small batch's token can cost far more of it, if the engine has no fixed part.
+        estimate.covariances[_PER_TOKEN * _TERMS + _PER_TOKEN] += (_SMALL_BATCH_DOUBT / batch) ** 2
         for term in range(_PER_TOKEN, _TERMS if last.samples else 0):
             plain = max(1 - last.means[_PER_TOKEN] * last.usual, _SLOWDOWN_MIN)
             estimate.means[term] = min(last.means[term] / plain, _INHERITED_MAX)
@@ -124,12 +128,15 @@ def learn_cost(costs: Costs, batch: int, drafted: int, elapsed_ns: int) -> None:
     surprise = error * error / variance
     is_outlier, former = surprise > _OUTLIER_SQUARE, estimate.outlier
     estimate.outlier = error * is_outlier
-    if is_outlier and former * error <= 0:  # A pause.
+    if is_outlier and former <= 0 < error:  # A pause.
         estimate.noise *= 1 + 1 / _NOISE_STEPS
         return
-    if is_outlier:  # A new speed, which is no fault of the drafts either.
+    if is_outlier:  # A new speed, or a cost that was never met before.
+        if estimate.drafting_steps == _USUAL_STEPS and not has_drafts:
+            covariances[_PER_STEP * _TERMS + _PER_STEP] += error * error
         covariances[_LEVEL] += error * error
         variance = _spread(costs, estimate)
+    estimate.drafting_steps = min(estimate.drafting_steps + 1, _USUAL_STEPS) * has_drafts
     estimate.noise *= 1 + (min(surprise, _OUTLIER_SQUARE) - 1) / _NOISE_STEPS
     estimate.noise = max(estimate.noise, _NOISE_MIN)
     for term in range(_TERMS):

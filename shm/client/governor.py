@@ -32,6 +32,8 @@ _DRAIN_ROWS: Final = 2  # A batch that has lost so many, and gained none, is tak
 _FLOOR_SHARE: Final = 1 / 3  # Workers guess past the threshold, or it could never prove too high.
 _EXPLORATION: Final = 0.4  # In deviations of the costs' estimates.
 _IDLE_STEPS_MAX: Final = 48  # With no draft. Then a step is tried as if having any were free.
+_BUSY_STEPS_MAX: Final = 96  # With drafts. Then one is tried with none,
+_TRIAL_LOSS_MAX: Final = 0.3  # if that loses no more than this share of a step.
 _LOSS_MAX: Final = 0.005  # Of a step. If asking loses more than this,
 _REST_STEPS: Final = 15  # so many steps go without.
 _COUNTED_LOSS_MAX: Final = 0.05  # So that one late step is no reason to.
@@ -97,13 +99,15 @@ def govern_drafts(owner: Owner, step: Step) -> None:
             surplus += _weigh(governor, step, row, request)
     if governor.mode != TRIMS:
         return
-    pays = surplus > governor.entry_price
+    is_trial = governor.busy_steps >= _BUSY_STEPS_MAX
+    pays = surplus > governor.entry_price + is_trial * _TRIAL_LOSS_MAX * governor.tokens_per_step
     for row in range(step.batch):
         if packed[length_place(row)]:
             request = owner.requests[step.rows[row].handle & SLOT_MASK]
             request.draft_len *= pays
             _shorten(step, row, request.draft_len)
     governor.idle_steps = 0 if pays else governor.idle_steps + 1
+    governor.busy_steps = governor.busy_steps + 1 if pays else 0
     if step.asked_k:
         _weigh_asking(governor, step, max(surplus - governor.entry_price, 0.0), owner.spent_ns)
     governor.ended_ns = owner.began_ns + owner.spent_ns

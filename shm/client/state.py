@@ -228,6 +228,7 @@ class Governor(Struct):
     threshold: Float64  # The running chance at which a token pays.
     entry_price: Float64  # In tokens, of having any draft.
     idle_steps: int  # Since one had any.
+    busy_steps: int  # Since one had none.
     rest_steps: int  # Still to go.
     calibration: Calibration
     costs: Costs

@@ -137,7 +137,6 @@ def test_at_temperature_1_responses_have_the_models_own_distribution(runs):
 
     found = collections.Counter(map(classify, responses))
     chi_square = sum((found[one] - count) ** 2 / count for one, count in expected.items())
-    print(chi_square, found, expected, result["counts"])
     assert chi_square < 31.8  # With 8 degrees of freedom, chance passes this once in 10,000.
     assert result["counts"]["drafted"] > 1.2 * result["counts"]["accepted"] > len(responses) / 4
 
