@@ -38,14 +38,10 @@ class V2Proposer:
     ) -> None:
         """The last two are as for `DraftBroadcast`."""
         speculative = vllm_config.speculative_config
-        options, is_adaptive = (
-            read_v2_options(speculative),
-            speculative.enable_adaptive_verification,
-        )
-        batch_max, k_max = (
-            vllm_config.scheduler_config.max_num_seqs,
-            speculative.num_speculative_tokens,
-        )
+        options = read_v2_options(speculative)
+        is_adaptive = speculative.enable_adaptive_verification
+        batch_max = vllm_config.scheduler_config.max_num_seqs
+        k_max = speculative.num_speculative_tokens
         self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
         # No length limit: all k places are filled anyway, and the scheduler cuts them.
         self._core = ShimCore(vllm_config, options, self._broadcast, None, can_trim=False)

@@ -32,6 +32,7 @@ _USUAL_STEPS: Final = 16
 _SLOWDOWN_MIN: Final = 0.05
 _SMALL_BATCH_DOUBT: Final = 3.0
 _INHERITED_MAX: Final = 2.0
+_ROWS_A_TOKEN_MAX: Final = 1.5
 _OUTLIER_SQUARE: Final = 3.0**2
 # A step's fixed part costs about as much as this many rows, so `per_token` is alike in all ranges.
 _FIXED_ROWS: Final = 32
@@ -147,7 +148,14 @@ def learn_cost(costs: Costs, batch: int, drafted: int, elapsed_ns: int) -> None:
         if covariances[term * _TERMS + term] < _PRIOR_VARIANCES[term]:
             covariances[term * _TERMS + term] += _DRIFTS[term] * estimate.noise
     _confine(estimate, _PER_STEP, math.inf)
-    _confine(estimate, _PER_TOKEN, (1 - _SLOWDOWN_MIN) / estimate.usual)
+    dearest = _dearest(batch)
+    _confine(estimate, _PER_TOKEN, dearest / (1 + dearest * estimate.usual))
+
+
+@kernel
+def _dearest(batch: int) -> float:
+    """The most that `per_token` can be at a `usual` of 0: a token is at worst about a row."""
+    return _ROWS_A_TOKEN_MAX * (batch + _FIXED_ROWS) / batch
 
 
 @kernel

@@ -122,6 +122,16 @@ def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
     assert 1.2 * refilled < draining < 2 * refilled
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_no_noise_makes_a_token_seem_much_dearer_than_a_row(daemon, seed):
+    """Or it would draft too little ever to learn better."""
+    with Simulation(daemon.name, engine=ENGINES["compute-bound"], seed=seed) as governed:
+        governed.run(traffic(), 48, 40, in_steps=True)
+        estimate = governed.governor.costs.estimates[governed.governor.costs.last_range]
+        per_token = estimate.means[2] / (1 - estimate.means[2] * estimate.usual)
+    assert 0 < per_token / (48 + 32) < 1.51 / 48
+
+
 def test_it_seldom_asks_where_the_wait_costs_more_than_the_drafts_gain(daemon):
     """This engine takes no time at all, so on any host the round trip is the larger part."""
     with Simulation(daemon.name, engine=lambda _batch, _drafted: 1e-9) as governed:
