@@ -7,7 +7,9 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 BIN := $(VENV)/bin
 VLLM_VENV := build/vllm/venv
+SGLANG_VENV := build/sglang/venv
 GPU_VENV := build/gpu/venv
+GPU_SGLANG_VENV := build/gpu/sglang
 ARCTIC_VENV := build/arctic/venv
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
@@ -19,7 +21,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-models test-peer test-install test-vllm test-gpu gpu-kit lint bench bench-vllm plot clean
+.PHONY: demo install test test-models test-peer test-install test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -47,8 +49,13 @@ test-install: install
 test-vllm: install $(VLLM_VENV)/ngramd
 	$(BIN)/pytest -n 2 --dist loadgroup --durations 30 tests/real_vllm
 
+test-sglang: install $(SGLANG_VENV)/ngramd $(VLLM_VENV)/ngramd
+	$(BIN)/pytest --durations 10 tests/real_sglang
+
 test-gpu: install
 	$(BIN)/pytest tests/gpu
+	$(MAKE) $(GPU_SGLANG_VENV)/ngramd
+	$(BIN)/pytest tests/real_sglang/on_a_gpu.py
 	$(MAKE) $(GPU_VENV)/ngramd
 	$(GPU_VENV)/bin/python -m benchmarks.gpu_step $(TRACES)
 
@@ -70,7 +77,8 @@ lint: install
 bench: install $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
-		draft_quality corpus_scale suffix_step overload long_prompts governor; do \
+		draft_quality corpus_scale suffix_step overload long_prompts governor tree_quality \
+		tree_step; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	for name in suffix_quality suffix_tokenizers suffix_speed; do \
@@ -113,6 +121,23 @@ $(VLLM_VENV)/vllm:
 
 $(VLLM_VENV)/ngramd: pyproject.toml $(VLLM_VENV)/vllm
 	$(VLLM_VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+# SGLang's own list of packages is for CUDA, so these are the ones that it imports on a CPU.
+$(SGLANG_VENV)/sglang:
+	$(PYTHON) -m venv $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/pip install --quiet torch==2.13.0
+	$(SGLANG_VENV)/bin/pip install --quiet --requirement tests/real_sglang/requirements.txt
+	$(SGLANG_VENV)/bin/pip install --quiet --no-deps sglang==1.0.1
+	touch $@
+
+$(SGLANG_VENV)/ngramd: pyproject.toml $(SGLANG_VENV)/sglang
+	$(SGLANG_VENV)/bin/pip install --quiet --no-warn-conflicts --editable .
+	touch $@
+
+$(GPU_SGLANG_VENV)/ngramd: pyproject.toml
+	$(PYTHON) -m venv $(GPU_SGLANG_VENV)
+	$(GPU_SGLANG_VENV)/bin/pip install --quiet sglang==1.0.1 --editable .
 	touch $@
 
 $(GPU_VENV)/ngramd: pyproject.toml

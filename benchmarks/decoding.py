@@ -24,8 +24,9 @@ def decode(
     requests: Iterable[RecordedRequest],
     options: DraftOptions = FULL,
     concurrency: int = 1,
+    k: int = K,
 ) -> Counts:
-    settings = ReplaySettings(options, K, concurrency)
+    settings = ReplaySettings(options, k, concurrency)
     return replay(proposer, requests, settings, lambda _finished: None).counts
 
 

@@ -62,9 +62,14 @@ class Engine:
     """Each step is `refill`, a pause that stands for the forward pass, and `step`."""
 
     def __init__(
-        self, client: Client, texts: Iterator[Text], batch: int, options: DraftOptions = FULL
+        self,
+        client: Client,
+        texts: Iterator[Text],
+        batch: int,
+        options: DraftOptions = FULL,
+        k: int = K,
     ) -> None:
-        self._client, self._texts, self._options = client, texts, options
+        self._client, self._texts, self._options, self._k = client, texts, options, k
         self.rows = [self._open() for _ in range(batch)]
         self.tokens = self.row_steps = 0
 
@@ -85,7 +90,7 @@ class Engine:
         client, handles = self._client, [one.handle for one in self.rows]
         new_tokens = [one.new_tokens for one in self.rows]
         began_ns = time.perf_counter_ns()
-        drafts = client.propose(handles, new_tokens, K).tolist()
+        drafts = client.propose(handles, new_tokens, self._k).tolist()
         return drafts, time.perf_counter_ns() - began_ns
 
     def verify(self, drafts: list[list[int]]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, TypeAlias
 
+from ngramd.integration.replay.engine import count_accepted
 from ngramd.shm import DraftOptions
 from ngramd.shm.client.engine_client import EngineClient
 from ngramd.shm.client.state import TRIMS, UNGOVERNED
@@ -61,12 +62,17 @@ class Simulation:
     """With an `engine`, its times reach the governor. Without, the `setting` is fixed."""
 
     def __init__(
-        self, daemon: str, setting: float | None = 0.0, engine: Engine | None = None, seed: int = 0
+        self,
+        daemon: str,
+        setting: float | None = 0.0,
+        engine: Engine | None = None,
+        seed: int = 0,
+        tree: bool = False,
     ) -> None:
         mode = TRIMS if engine else UNGOVERNED
         self.client = EngineClient.start(daemon, None, logging.getLogger("ngramd"), mode, True)
         self.governor = self.client._attachment.state.owner.governor
-        self._options = DraftOptions(drafter="suffix", min_confidence=setting or 0)
+        self._options = DraftOptions(drafter="suffix", min_confidence=setting or 0, tree=tree)
         self._k = 0 if setting is None else K
         self._engine, self._noise = engine, noise(seed)
 
@@ -83,8 +89,11 @@ class Simulation:
             handles = [one.handle for one in running]
             tokens = [one.response[one.position - one.gained : one.position] for one in running]
             self.governor.ended_ns = time.monotonic_ns() - int(elapsed_s * 1e9)
-            drafts = self.client.propose(handles, tokens, self._k).tolist()
-            steps.append(Step(batch, sum(map(len, drafts)), sum(map(_verify, running, drafts))))
+            proposed = self.client.propose(handles, tokens, self._k)
+            drafts = proposed.tolist()
+            parents = proposed.parents.tolist() if self._options.tree else [None] * batch
+            gained = sum(map(_verify, running, drafts, parents))
+            steps.append(Step(batch, sum(map(len, drafts)), gained))
             owed -= batch if in_steps else steps[-1].gained
             if self._engine:
                 elapsed_s = self._engine(*steps[-1][:2]) * next(self._noise)
@@ -102,12 +111,16 @@ class Simulation:
 
 
 def run_fixed(
-    daemon: str, samples: Sequence[Sequence[Request]], batch: int, tokens_each: int
+    daemon: str,
+    samples: Sequence[Sequence[Request]],
+    batch: int,
+    tokens_each: int,
+    tree: bool = False,
 ) -> list[list[Step]]:
     """The steps of each fixed setting. They are the same on every engine."""
     runs = []
     for setting in FIXED_SETTINGS:
-        with Simulation(daemon, setting) as fixed:
+        with Simulation(daemon, setting, tree=tree) as fixed:
             runs.append([step for one in samples for step in fixed.run(one, batch, tokens_each)])
     return runs
 
@@ -116,11 +129,8 @@ def over_the_best(steps: Sequence[Step], fixed: Sequence[Sequence[Step]], engine
     return speed(steps, engine) / max(speed(run, engine) for run in fixed)
 
 
-def _verify(request: _Running, draft: list[int]) -> int:
+def _verify(request: _Running, draft: list[int], parents: list[int] | None) -> int:
     expected = request.response[request.position : request.position + len(draft) + 1]
-    right = 0
-    while right < len(expected) - 1 and draft[right] == expected[right]:
-        right += 1
-    request.gained = right + 1
+    request.gained = count_accepted(draft, parents, expected[:-1]) + 1
     request.position += request.gained
     return request.gained

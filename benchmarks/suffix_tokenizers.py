@@ -10,15 +10,8 @@ from benchmarks.arctic_peer import TUNED, ArcticProposer
 from benchmarks.calibration import CalibratedClient
 from benchmarks.common import Figure, print_heading, print_row, report, traces_argument
 from benchmarks.decoding import decode, new_daemon_client, tokens_per_step
-from benchmarks.workloads import BYTES, Workloads, load_workloads
-from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER
+from benchmarks.workloads import TOKENIZERS, Workloads, load_workloads
 
-TOKENIZERS: Final = (
-    DEFAULT_TOKENIZER,
-    "openai-community/gpt2",
-    "FacebookAI/xlm-roberta-base",
-    BYTES,
-)
 GAIN_MIN: Final = 1.03
 CALIBRATION_ERROR_MAX: Final = 0.05
 

@@ -6,10 +6,16 @@ from typing import Final
 import click
 
 from ngramd.integration.replay.recorded import RecordedRequest
-from ngramd.integration.replay.tokenizer import Tokenizer
+from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 from ngramd.integration.replay.traces import Log
 
 BYTES: Final = "bytes"  # In place of a tokenizer's name.
+TOKENIZERS: Final = (
+    DEFAULT_TOKENIZER,
+    "openai-community/gpt2",
+    "FacebookAI/xlm-roberta-base",
+    BYTES,
+)
 
 Workloads = dict[str, list[RecordedRequest]]
 

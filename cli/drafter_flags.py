@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import click
 
-from ngramd.shm.options import OWN_OPTIONS, Chance, Choice, Count
+from ngramd.shm.options import OWN_OPTIONS, Choice, Count, OptionKind, Switch
 
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 
 
-def click_type(kind: Count | Choice | Chance) -> Any:
+def click_type(kind: OptionKind) -> Any:
     match kind:
         case Count(highest):
             return click.IntRange(1, highest)
@@ -24,9 +24,10 @@ def drafter_flags(
 ) -> Callable[[CommandT], CommandT]:
     def add_flags(command: CommandT) -> CommandT:
         for name, option in reversed(OWN_OPTIONS.items()):
+            is_switch = isinstance(option.kind, Switch)
             command = click.option(
                 f"--{name.replace('_', '-')}",
-                type=type_of(option.kind),
+                **{"is_flag": True} if is_switch else {"type": type_of(option.kind)},
                 default=option.default if with_defaults else None,
                 help=f"For {option.drafter}: {option.meaning}.",
             )(command)

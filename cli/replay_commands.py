@@ -28,7 +28,7 @@ from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.options import DRAFTERS
+from ngramd.shm.options import DRAFTERS, drafters_with
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _DEFAULTS: Final = DraftOptions()
 _RANKS_MAX: Final = 64
+_UNSET: Final = ParameterSource.DEFAULT
 _DEMO_TRACE: Final = Path(__file__).with_name("demo_trace.jsonl")
 _DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 
@@ -134,6 +135,9 @@ def _choose_daemon(name: str | None, workers: int | None) -> tuple[str | None, i
 
 
 def _check_options(given: dict[str, Any], no_corpus: bool, daemon_name: str | None) -> DraftOptions:
+    is_chosen = click.get_current_context().get_parameter_source("drafter") is not _UNSET
+    if given["tree"] and not is_chosen:
+        given["drafter"] = drafters_with("takes_tree")[0]
     try:
         options = DraftOptions(**given)
     except ValueError as error:

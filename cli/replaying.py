@@ -10,7 +10,6 @@ import click
 
 from ngramd.cli.output import note, progress_bar
 from ngramd.cli.parameters import GivenPath
-from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.limits import REQUESTS_MAX
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from ngramd.integration.replay.settings import ReplaySettings
     from ngramd.integration.replay.spool import Spool
     from ngramd.integration.replay.traces import Log
+    from ngramd.integration.replay.tune.drafters import Target
     from ngramd.integration.replay.tune.survey import Survey
 report_option: Final = click.option(
     "--report",
@@ -89,7 +89,7 @@ def check_report_path(report: Path | None, log: "Log") -> None:
 def compare_drafters(
     daemon_name: str,
     requests: "Spool",
-    generations: list[Generation],
+    targets: list["Target"],
     *,
     k_max: int,
     concurrency: int,
@@ -100,7 +100,7 @@ def compare_drafters(
     from ngramd.integration.replay.tune.survey import run_survey
     from ngramd.shm import Client
 
-    drafters = drafters_for(generations, with_corpus)
+    drafters = drafters_for(targets, with_corpus)
     surveys = []
     with Client.connect(daemon_name, deadline_ms=None) as client:
         for number, drafter in enumerate(drafters, start=1):

@@ -27,11 +27,13 @@ from ngramd.integration.vllm.generations import (
     installed_generation,
     parse_version,
 )
+from ngramd.integration.vllm.options import CHAINS_ONLY
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.spool import Spool
     from ngramd.integration.replay.traces import Log
     from ngramd.integration.replay.tune.advice import Advice
+    from ngramd.integration.replay.tune.drafters import Target
 
 _DEFAULT_K_MAX: Final = 16
 _DEFAULT_VERIFY_COST: Final = 0.05
@@ -64,6 +66,7 @@ def _parse_cost(text: str) -> float:
     callback=parsed_by(parse_version),
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
+@click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
 @click.option("--k-max", type=K, default=_DEFAULT_K_MAX, help="The longest draft to try.")
 @concurrency_option
 @no_corpus_option
@@ -73,22 +76,26 @@ def tune(
     log: "Log",
     verify_cost: float,
     generation: Generation | None,
+    tree: bool,
     k_max: int,
     concurrency: int,
     no_corpus: bool,
     report: Path | None,
     as_json: bool,
 ) -> None:
-    """Estimate what speculation would gain on recorded traffic, and print the best flags for vLLM.
+    """Estimate what speculation would gain on recorded traffic, and print the best engine flags.
 
     It compares vLLM's own ngram and suffix drafters with ngramd's, over k and confidence. LOG is
     as for `ngramd replay`.
     """
     from ngramd.cli.tuning_text import advice_as_json, format_advice
     from ngramd.integration.replay.tune.advice import Advice
+    from ngramd.integration.replay.tune.drafters import SGLANG
 
+    if tree and generation:
+        raise click.UsageError(f"{CHAINS_ONLY}: give --tree or --vllm")
     check_report_path(report, log)
-    generations = [generation] if generation else _likely_generations()
+    targets: list[Target] = [SGLANG] if tree else [generation] if generation else _likely_targets()
     with read_log(log) as requests:
         if requests.response_tokens == requests.requests:
             raise ReplayError(f"every response in {log.name} is one token: there is none to draft")
@@ -96,12 +103,12 @@ def tune(
             surveys = compare_drafters(
                 daemon_name,
                 requests,
-                generations,
+                targets,
                 k_max=k_max,
                 concurrency=concurrency,
                 with_corpus=not no_corpus,
             )
-            advice = [Advice(surveys, each, verify_cost) for each in generations]
+            advice = [Advice(surveys, each, verify_cost) for each in targets]
             try:
                 if report:
                     _report_the_best(report, log, requests, daemon_name, advice, concurrency)
@@ -112,7 +119,7 @@ def tune(
                     click.echo(format_advice(advice, requests))
 
 
-def _likely_generations() -> list[Generation]:
+def _likely_targets() -> list["Target"]:
     try:
         return [installed_generation()]
     except UnsupportedVllmError:

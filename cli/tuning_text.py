@@ -8,6 +8,7 @@ from ngramd.integration.replay.spool import Spool
 from ngramd.integration.replay.traces import Log
 from ngramd.integration.replay.tune import wording
 from ngramd.integration.replay.tune.advice import Advice, Estimate
+from ngramd.integration.replay.tune.survey import compare_with_tree
 
 _WIDTH: Final = 96
 _GRID_KS: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
@@ -24,6 +25,8 @@ def _paragraphs(advice: list[Advice], requests: Spool) -> Iterator[str]:
         table = _table(wording.HEADINGS, wording.rows(each))
         yield f"{wording.caption(each)}:\n{table}\n{_fill(wording.other_costs(each))}"
         yield _grid(each)
+    trees = _table(wording.TREE_HEADINGS, wording.tree_rows(advice[0].surveys))
+    yield f"{wording.TREE_CAPTION}:\n{trees}"
     for each in advice:
         yield _fill(wording.verdict(each))
         if each.best().pays:
@@ -71,12 +74,16 @@ def advice_as_json(advice: list[Advice], log: Log, requests: Spool) -> dict[str,
         "verify_cost": advice[0].verify_cost,
         "advice": [
             {
-                "vllm": each.versions,
+                each.engine.lower(): each.versions,
                 "pays": each.best().pays,
                 "best": _estimate_as_json(each.best()),
                 "drafters": list(map(_estimate_as_json, each.best_of_each())),
             }
             for each in advice
+        ],
+        "trees": [
+            {"k": k, "chain_tokens_per_step": chain, "tree_tokens_per_step": tree}
+            for k, chain, tree in compare_with_tree(advice[0].surveys)
         ],
     }
 
@@ -91,4 +98,5 @@ def _estimate_as_json(estimate: Estimate) -> dict[str, Any]:
         "verified_per_step": estimate.verified_per_step,
         "estimated_speedup": estimate.speedup,
         "engine_arguments": estimate.engine_arguments(),
+        "environment": point.drafter.environment(estimate.target),
     }

@@ -8,6 +8,7 @@ import click
 
 from ngramd.cli.drafter_flags import click_type, drafter_flags
 from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by
+from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
 from ngramd.integration.vllm.generations import (
     Generation,
@@ -15,8 +16,8 @@ from ngramd.integration.vllm.generations import (
     installed_generation,
     parse_version,
 )
-from ngramd.integration.vllm.options import AUTO, parse_options
-from ngramd.shm.options import DRAFTERS, Chance, Choice, Count
+from ngramd.integration.vllm.options import parse_options
+from ngramd.shm.options import DRAFTERS, Chance, Choice, OptionKind
 
 _NULL: Final = "null"
 
@@ -32,7 +33,7 @@ class _NumberOr(click.ParamType):  # type: ignore[type-arg]
         return value if value in self._words else self._number.convert(value, param, ctx)
 
 
-def _shim_type(kind: Count | Choice | Chance) -> Any:
+def _shim_type(kind: OptionKind) -> Any:
     if isinstance(kind, Choice):
         return click.Choice([*kind.choices, _NULL])
     return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Chance) else []), _NULL)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, HOST, Upload, new_buffer
 from ngramd.shm import DaemonError
-from ngramd.shm.limits import PADDING
+from ngramd.shm.limits import BRANCHED, PADDING
 
 if TYPE_CHECKING:
     from ngramd.shm import Drafts
@@ -22,9 +22,24 @@ _FAILURE_BYTES_MAX: Final = 1024
 RowDrafts: TypeAlias = "tuple[list[int] | None, Drafts]"
 
 
-class GroupDrafts(NamedTuple):
+class _Tokens(NamedTuple):
     tokens: torch.Tensor
-    """int32 `[batch, k]` on the group's device, padded with -1. The next step writes over it."""
+
+
+class GroupDrafts(_Tokens):
+    _skips: torch.Tensor | int = 0  # Not a field, since callers may unpack the tuple.
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        """int32 `[batch, k]` on the group's device, padded with -1. The next step overwrites it."""
+        return self[0]
+
+    @property
+    def parents(self) -> torch.Tensor:
+        """As `Drafts.parents`, in a new tensor. Read it before the next step."""
+        tokens = self.tokens
+        before = torch.arange(-1, tokens.shape[1] - 1, dtype=torch.int32, device=tokens.device)
+        return torch.where(tokens == PADDING, -1, before - self._skips)
 
     def tolist(self) -> list[list[int]]:
         """The drafts without their padding."""
@@ -32,37 +47,15 @@ class GroupDrafts(NamedTuple):
         return [row[: row.index(PADDING)] if PADDING in row else row for row in rows]
 
 
-class DraftBroadcast:
-    def __init__(
-        self,
-        group: dist.ProcessGroup | None,
-        batch_max: int,
-        k_max: int,
-        device: torch.device,
-        has_confidences: bool = False,
-        send: Callable[[torch.Tensor], object] | None = None,
-    ) -> None:
-        """A `group` of None is this process alone.
+class Ranks:
+    """A group whose rank 0 speaks for all. None is this process alone."""
 
-        An engine that has its own way to `send` a device's tensor from rank 0 gives a CPU's group.
-        """
-        self._send = send
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device = HOST) -> None:
+        """`device` is where the group's tensors must lie."""
         self._group = group if group is not None and group.size() > 1 else None
         self._source = 0 if self._group is None else dist.get_global_rank(self._group, 0)
+        self._device, self.has_others = device, self._group is not None
         self.is_leader = group is None or group.rank() == 0
-        # The tokens, and below them the bits of their confidences.
-        self._message = new_buffer(((1 + has_confidences) * batch_max, k_max), torch.int32, device)
-        self._tokens = tokens = self._message[:batch_max]
-        self.confidences = self._message[batch_max:].view(torch.float32)
-        self._has_confidences = has_confidences
-        self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
-            lambda batch, k: GroupDrafts(tokens[:batch, :k])
-        )
-        if self.is_leader:
-            self._upload = None if device == HOST else Upload(self._message, device)
-            host_message = self._upload.array if self._upload else self._message.numpy()
-            self.host_tokens = host_message[:batch_max]
-            self.host_confidences = host_message[batch_max:].view(np.float32)
 
     @contextlib.contextmanager
     def shared_failure(self) -> Iterator[None]:
@@ -75,10 +68,46 @@ class DraftBroadcast:
             failure.numpy()[: len(reason)] = list(reason)
             raise
         finally:
-            failure = failure.to(HOST if self._send else self._message.device)
-            self._broadcast(failure)
+            failure = failure.to(self._device)
+            self.broadcast(failure)
         if reason := bytes(failure.tolist()).rstrip(b"\0"):
             raise DaemonError(f"rank 0 has no daemon. {reason.decode(errors='replace')}")
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        if self.has_others:
+            dist.broadcast(tensor, self._source, self._group)
+
+
+class DraftBroadcast(Ranks):
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        batch_max: int,
+        k_max: int,
+        device: torch.device,
+        has_confidences: bool = False,
+        send: Callable[[torch.Tensor], object] | None = None,
+        has_trees: bool = False,
+    ) -> None:
+        """An engine that can itself `send` a device's tensor from rank 0 gives a CPU's group."""
+        super().__init__(group, HOST if send else device)
+        self._send, self._has_confidences = send, has_confidences
+        # The tokens, then the bits of their confidences, and then a byte for each one's skip.
+        skip_row = (1 + has_confidences) * batch_max
+        skip_rows = -(-batch_max // torch.int32.itemsize) if has_trees else 0
+        self._message = new_buffer((skip_row + skip_rows, k_max), torch.int32, device)
+        self._tokens = self._message[:batch_max]
+        self.confidences = self._message[batch_max:skip_row].view(torch.float32)
+        self._skips = self._message[skip_row:].view(torch.uint8).view(-1, k_max)
+        self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
+            functools.partial(_view_drafts, self._tokens, self._skips)
+        )
+        if self.is_leader:
+            self._upload = None if device == HOST else Upload(self._message, device)
+            host_message = self._upload.array if self._upload else self._message.numpy()
+            self.host_tokens = host_message[:batch_max]
+            self.host_confidences = host_message[batch_max:skip_row].view(np.float32)
+            self._host_skips = host_message[skip_row:].view(np.uint8).reshape(-1, k_max)
 
     def load(self, row_drafts: "RowDrafts | None") -> None:
         """Rank 0 passes its drafts, if it has any. If this raises, none will be sent."""
@@ -96,10 +125,10 @@ class DraftBroadcast:
 
     def send(self) -> None:
         """Every rank calls this in every step, whatever went wrong: no rank may wait alone."""
-        if self._send and self._group is not None:
+        if self._send and self.has_others:
             self._send(self._message)
         else:
-            self._broadcast(self._message)
+            self.broadcast(self._message)
 
     def _load(self, row_drafts: "RowDrafts | None") -> None:
         if self._upload is None:
@@ -128,7 +157,13 @@ class DraftBroadcast:
             self.host_tokens[places] = tokens
             if self._has_confidences:
                 self.host_confidences[places] = drafts.confidences
+            # From a client's first tree on, all of its drafts have them, so none is left over.
+            if (skips := drafts._read_section(BRANCHED)) is not None:
+                self._host_skips[places] = skips
 
-    def _broadcast(self, tensor: torch.Tensor) -> None:
-        if self._group is not None:
-            dist.broadcast(tensor, self._source, self._group)
+
+def _view_drafts(tokens: torch.Tensor, skips: torch.Tensor, batch: int, k: int) -> GroupDrafts:
+    drafts = GroupDrafts(tokens[:batch, :k])
+    if len(skips):
+        drafts._skips = skips[:batch, :k]
+    return drafts

@@ -30,8 +30,8 @@ class GroupProposer:
     where None means as many as `batch_max` wants and the ranks leave CPUs for.
     Only rank 0 reads tokens and options, so the other ranks may pass None for them.
 
-    Each step is one broadcast of an int32 `[batch_max, k_max]` tensor on `device`, which is by
-    default the current GPU if the group uses NCCL, and the CPU otherwise. With a GPU, give
+    Each step is one broadcast of 5 bytes for each of `batch_max` times `k_max` places, on `device`.
+    That is by default the current GPU if the group uses NCCL, and else the CPU. With a GPU, give
     the new tokens as one contiguous tensor there: rank 0 alone then waits for it, once a step.
     """
 
@@ -54,7 +54,7 @@ class GroupProposer:
             device = "cuda" if dist.get_backend(group) == dist.Backend.NCCL else "cpu"
         device = torch.device(device)
         self._broadcast = DraftBroadcast(
-            group or dist.group.WORLD, self._batch_max, self._k_max, device
+            group or dist.group.WORLD, self._batch_max, self._k_max, device, has_trees=True
         )
         self._handles = itertools.count(1)
         self._open_requests: set[int] = set()

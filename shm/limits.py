@@ -16,3 +16,8 @@ LOAD_PER_WORKER: Final = 1024  # What one serves within that deadline, in units 
 TOKEN_MIN: Final = -(1 << 31)
 TOKEN_MAX: Final = (1 << 31) - 1
 PADDING: Final = -1  # Fills rows of new tokens and of drafts.
+
+# How many sections a step's packed drafts have: tokens, then confidences, then the links of trees.
+PLAIN: Final = 1
+SCORED: Final = 2
+BRANCHED: Final = 3

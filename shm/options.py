@@ -9,9 +9,10 @@ import hashlib
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Collection, Set
 from dataclasses import dataclass, field, fields
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from ngramd.shm.arguments import as_int_in_range, as_token_list, check_history_len
 from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, TOKEN_MAX
@@ -29,12 +30,18 @@ class Traits(NamedTuple):
     takes_namespace: bool = False
     takes_prediction: bool = False
     takes_pieces: bool = False  # It drafts from a history whose start has not come yet.
+    takes_tree: bool = False
 
 
 DRAFTERS: Final = {
     "ngram": Traits(),
     "suffix": Traits(
-        8, gives_confidences=True, takes_namespace=True, takes_prediction=True, takes_pieces=True
+        8,
+        gives_confidences=True,
+        takes_namespace=True,
+        takes_prediction=True,
+        takes_pieces=True,
+        takes_tree=True,
     ),
 }
 
@@ -88,16 +95,32 @@ class Chance:
         return math.ceil(float(value) * CHANCE_SCALE)
 
 
+@dataclass(frozen=True)
+class Switch:
+    words = range(2)
+
+    def check(self, value: Any, name: str) -> bool:
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be true or false, not {reprlib.repr(value)}")
+        return value
+
+    def encode(self, value: Any) -> int:
+        return int(value)
+
+
+OptionKind: TypeAlias = Count | Choice | Chance | Switch
+
+
 class OwnOption(NamedTuple):
     """An option that one drafter reads, and the others pass over."""
 
     drafter: str
     default: Any
-    kind: Count | Choice | Chance
+    kind: OptionKind
     meaning: str
 
 
-def _own(drafter: str, default: Any, kind: Count | Choice | Chance, meaning: str) -> Any:
+def _own(drafter: str, default: Any, kind: OptionKind, meaning: str) -> Any:
     return field(default=default, metadata={"own": OwnOption(drafter, default, kind, meaning)})
 
 
@@ -116,10 +139,11 @@ class DraftOptions:
     The `suffix` drafter makes its best guess from the history, from `prediction` (text that the
     response is expected to resemble) and from the corpus of `namespace`, which its response then
     joins. It stops where the chance that the whole draft is right falls below `min_confidence`.
+    With `tree` it drafts the likeliest nodes of a tree, and not one path.
 
-    A draft holds at most `max_draft_tokens`. It ends where the history would pass `max_model_len`,
-    before an id that is negative, not below `vocab_size` or one of `banned_tokens`, and with the
-    first of `stop_tokens`.
+    A draft holds at most `max_draft_tokens`. A path ends where the history would pass
+    `max_model_len`, before an id that is negative, not below `vocab_size` or one of
+    `banned_tokens`, and with the first of `stop_tokens`.
     """
 
     drafter: str = "ngram"
@@ -134,6 +158,7 @@ class DraftOptions:
     prediction: Collection[int] = field(default=(), repr=False)
     banned_tokens: Collection[int] = ()
     max_draft_tokens: int | None = None
+    tree: bool = _own("suffix", False, Switch(), "make the k places the nodes of a tree")
 
     def __post_init__(self) -> None:
         traits = DRAFTERS[Choice(tuple(DRAFTERS)).check(self.drafter, "drafter")]
@@ -155,7 +180,7 @@ class DraftOptions:
         self._check_prediction()
         if self.namespace is not None:
             check_namespace(self.namespace)
-        for name in ("namespace", "prediction"):
+        for name in ("namespace", "prediction", "tree"):
             if getattr(self, name) and not getattr(traits, f"takes_{name}"):
                 able = " or ".join(f'"{one}"' for one in drafters_with(f"takes_{name}"))
                 raise ValueError(f"{name} needs drafter={able}, not {self.drafter!r}")
@@ -197,6 +222,12 @@ OWN_OPTIONS: Final[dict[str, OwnOption]] = {
 
 def options_of(drafter: str) -> dict[str, OwnOption]:
     return {name: option for name, option in OWN_OPTIONS.items() if option.drafter == drafter}
+
+
+def load_of(drafter: str, tree: bool) -> int:
+    """A tree takes more look-ups than a chain."""
+    load = DRAFTERS[drafter].load
+    return load + load // 2 if tree else load
 
 
 def drafters_with(trait: str) -> list[str]:

@@ -84,7 +84,10 @@ class Drafter(NamedTuple):
     open: Callable[[Request, int], bool]
     """Read the options at this address, each in its range. False if they contradict each other."""
     draft: Callable[[Request, Turn, Reply], int]
-    """Put up to k tokens, and any confidences, into the reply, and return how many."""
+    """Put up to k tokens, and any confidences, into the reply, and return how many.
+
+    For a tree, also give their parents, and make the reply's kind TREE_DRAFT.
+    """
     prepare: Callable[[Request, Turn], bool] = _no_link
     """Go on with a draft as far as its next cache miss, start that load, and return True.
 

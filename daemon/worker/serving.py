@@ -44,7 +44,7 @@ from ngramd.shm.wire.records import (
     RECORDS_PER_PUBLISH,
     glance,
     put_reply,
-    reply_words_max,
+    reply_words,
     take_ask,
     take_open,
     take_slot,
@@ -245,10 +245,10 @@ def _answer_asks(state: WorkerState, seat: int) -> bool:
     for place in range(count):
         held = state.asks[place]
         request = struct_at(ServedRequest, held.request)
-        if room(port) < reply_words_max(held.ask.k):
-            return False
         reply.step, reply.row = held.ask.step, held.ask.row
         draft(state, request, held.turn, reply)
+        if room(port) < reply_words(reply.kind, held.ask.k):
+            return False
         put_reply(port, reply)
         note_chores(state, seat, request)
     counters_of(state).drafts += count

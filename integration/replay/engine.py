@@ -30,18 +30,29 @@ class _Running:
     def is_done(self) -> bool:
         return self.position == len(self.response)
 
-    def verify(self, draft: list[int], counts: Counts) -> None:
-        """Gain the draft's right prefix and one more token, as far as the response goes."""
+    def verify(self, draft: list[int], parents: list[int] | None, counts: Counts) -> None:
+        """Gain the draft's right path and one more token, as far as the response goes."""
         expected = self.response[self.position : self.position + len(draft) + 1]
-        accepted = 0
-        for drafted, right in zip(draft, expected, strict=False):
-            if drafted != right:
-                break
-            self.was_drafted[self.position + accepted] = True
-            accepted += 1
+        accepted = count_accepted(draft, parents, expected)
+        self.was_drafted[self.position : self.position + accepted] = [True] * accepted
         self.new_tokens = expected[: accepted + 1]
         self.position += len(self.new_tokens)
         counts.add_step(len(draft), accepted, len(self.new_tokens))
+
+
+def count_accepted(draft: list[int], parents: list[int] | None, expected: list[int]) -> int:
+    """The length of the draft's path that `expected` begins with. A chain needs no parents."""
+    accepted, reached = 0, -1
+    for place, token in enumerate(draft):
+        if accepted == len(expected):
+            break
+        if parents and parents[place] != reached:
+            continue
+        if token == expected[accepted]:
+            accepted, reached = accepted + 1, place
+        elif not parents:
+            break
+    return accepted
 
 
 def replay(
@@ -76,10 +87,12 @@ def _step(proposer: Proposer, running: list[_Running], k: int, outcome: Outcome)
     handles = [request.handle for request in running]
     new_tokens = [request.new_tokens for request in running]
     began_ns = time.perf_counter_ns()
-    drafts = proposer.propose(handles, new_tokens, k).tolist()
+    drafts = proposer.propose(handles, new_tokens, k)
+    tokens = drafts.tolist()
+    parents = drafts.parents.tolist() if outcome.settings.options.tree else [None] * len(running)
     outcome.add_latency(time.perf_counter_ns() - began_ns)
-    for request, draft in zip(running, drafts, strict=True):
-        request.verify(draft, outcome.counts)
+    for request, draft, links in zip(running, tokens, parents, strict=True):
+        request.verify(draft, links, outcome.counts)
 
 
 def _finish(proposer: Proposer, done: list[_Running]) -> None:

@@ -1,1 +1,1 @@
-"""Adapters from both generations of vLLM's hook for a proposer to one shared core."""
+"""Adapters from both generations of vLLM's hook for a proposer to the core."""

@@ -4,8 +4,8 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeAlias
 
+from ngramd.integration.core.request_options import PREDICTION_CHARACTERS_MAX, PREDICTION_KEY
 from ngramd.integration.vllm.guard import logger
-from ngramd.integration.vllm.request_options import PREDICTION_CHARACTERS_MAX, PREDICTION_KEY
 
 Message: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]

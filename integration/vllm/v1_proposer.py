@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.integration.broadcast import DraftBroadcast, RowDrafts
+from ngramd.integration.core.shim import ShimCore
 from ngramd.integration.tracker import Batch
 from ngramd.integration.transfers import HOST
-from ngramd.integration.vllm.core import ShimCore
+from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.vllm.generations import METHOD, Generation, UnsupportedVllmError
 from ngramd.integration.vllm.guard import logger
@@ -46,8 +47,10 @@ class VllmProposer:
         )
         max_model_len = vllm_config.model_config.max_model_len
         batch_max = vllm_config.scheduler_config.max_num_seqs
-        self._broadcast = DraftBroadcast(group, batch_max, speculative.num_speculative_tokens, HOST)
-        self._core = ShimCore(vllm_config, options, self._broadcast, max_model_len, can_trim=True)
+        self._k_max: int = speculative.num_speculative_tokens
+        self._broadcast = DraftBroadcast(group, batch_max, self._k_max, HOST)
+        engine = describe_engine(vllm_config, max_model_len, can_trim=True)
+        self._core = ShimCore(engine, options, self._broadcast)
         self._rows = RowReader(self._runner, self._core)
 
     def load_model(self, *_arguments: Any, **_options: Any) -> None:
@@ -61,7 +64,7 @@ class VllmProposer:
         token_ids_cpu: NDArray[np.int32],
         slot_mappings: Any = None,
     ) -> list[list[int]]:
-        reader, tracker, row_drafts, k = self._rows, self._core.tracker, None, self._core.k_max
+        reader, tracker, row_drafts, k = self._rows, self._core.tracker, None, self._k_max
         try:  # Not `guarded`, which would cost every step a call.
             k = find_scheduled_k() if self._has_dynamic_k else k
             if tracker:
@@ -89,7 +92,7 @@ class VllmProposer:
         except Exception:
             logger.exception("ngramd could not hand over this step's drafts")
         self._broadcast.send()
-        return self._broadcast.drafts(batch, self._core.k_max).tolist()
+        return self._broadcast.drafts(batch, self._k_max).tolist()
 
 
 def _refuse_recurrent_state(model_config: Any) -> None:
@@ -173,7 +176,8 @@ class RowReader:
             prompt, borrow = state.prompt_token_ids, True
         else:
             prompt, borrow = self._read_history(row, state.num_prompt_tokens), False
-        self._core.open(key, prompt, state.num_prompt_tokens, state.sampling_params, borrow)
+        sampling = describe_sampling(state.sampling_params)
+        self._core.open(key, prompt, state.num_prompt_tokens, sampling, borrow)
 
     def _read_history(self, row: int, length: int) -> NDArray[np.int32]:
         """Under a prompt of embeddings, the row still holds the tokens of its former request."""

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 
 from ngramd.integration.broadcast import DraftBroadcast
+from ngramd.integration.core.shim import ShimCore
 from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
-from ngramd.integration.vllm.core import ShimCore
+from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import find_new_request
 from ngramd.integration.vllm.guard import guarded, logger
 from ngramd.integration.vllm.options import read_v2_options
@@ -41,10 +42,11 @@ class V2Proposer:
         options = read_v2_options(speculative)
         is_adaptive = speculative.enable_adaptive_verification
         batch_max = vllm_config.scheduler_config.max_num_seqs
-        k_max = speculative.num_speculative_tokens
+        self._k_max = k_max = speculative.num_speculative_tokens
         self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
         # No length limit: all k places are filled anyway, and the scheduler cuts them.
-        self._core = ShimCore(vllm_config, options, self._broadcast, None, can_trim=False)
+        engine = describe_engine(vllm_config, None, can_trim=False)
+        self._core = ShimCore(engine, options, self._broadcast)
         self._errands: ErrandRing | None = None
         with self._broadcast.shared_failure():
             if self._core.client:
@@ -82,7 +84,7 @@ class V2Proposer:
         self._core.finish(key)  # Even if the rest fails: its history is another's.
         sampling_params = None if _WARM_UP_ID.match(key) else request.sampling_params
         # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
-        self._core.open(key, history, request.prompt_len, sampling_params, borrow=True)
+        self._core.open(key, history, request.prompt_len, describe_sampling(sampling_params), True)
 
     @guarded("ngramd could not end a request")
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
@@ -126,7 +128,7 @@ class V2Proposer:
         if dummy_run:
             return drafts
         torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
-        k = self._core.k_max if num_speculative_tokens is None else num_speculative_tokens
+        k = self._k_max if num_speculative_tokens is None else num_speculative_tokens
         samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
         if self._errands:
             self._lead(self._errands, input_batch, num_sampled, k if samples else None)
@@ -136,7 +138,7 @@ class V2Proposer:
             return drafts.copy_(last_tokens)
         # This alone may raise: the engine's group is broken then, and its ranks would disagree.
         self._broadcast.send()
-        drafts.copy_(self._broadcast.drafts(batch, self._core.k_max).tokens)
+        drafts.copy_(self._broadcast.drafts(batch, self._k_max).tokens)
         torch.signbit(drafts, out=is_empty)
         return torch.where(is_empty, last_tokens, drafts, out=drafts)
 

@@ -1,9 +1,10 @@
-"""Fit the scorer to the traces in a folder and its `more`, and write the drafter's weights.json.
+"""Fit the scorer to the traces in a folder and its `more`, and write the drafter's weights.
 
 With --check it writes nothing. It fits once for each trace, without that trace, and shows how
 well that trace is then drafted beside the shipped weights.
 """
 
+import functools
 import json
 import re
 from collections.abc import Collection
@@ -16,14 +17,15 @@ import numpy as np
 
 from benchmarks.common import print_heading, print_row, traces_argument
 from benchmarks.workloads import BYTES, load_workloads
-from ngramd.daemon.drafters.suffix.scorer import WEIGHTS_PATH, read_weights
-from scripts.scorer.simulation import Outcome, Trace, simulate
+from ngramd.daemon.drafters.suffix.scorer import WEIGHTS_PATHS, read_weights
+from scripts.scorer.simulation import K, Outcome, Trace, simulate
 from scripts.scorer.training import train
 
 # The scorer's choices shape what it sees next, so each round decodes with the last one's weights.
 # Each has a number of steps to record from every trace, and of epochs.
 _ROUNDS: Final = ((4000, 4), (8000, 6), (60_000, 30))
 _USUAL_TOKENS_PER_STEP: Final = 2.5
+_FITTED_PLACES: Final = 16
 
 
 class Traffic(NamedTuple):
@@ -33,17 +35,19 @@ class Traffic(NamedTuple):
     in_bytes: Trace
 
 
-def fit(traffic: Collection[Traffic]) -> dict[str, Any]:
+def fit(traffic: Collection[Traffic], for_trees: bool) -> dict[str, Any]:
     weights: dict[str, Any] | None = None
+    record = functools.partial(_record, tree_places=_FITTED_PLACES if for_trees else 0)
     for steps, epochs in _ROUNDS:
         outcomes = []
         for in_tokens, in_bytes in traffic:
             outcomes += [
-                _record(in_tokens, weights, steps),
-                _record(in_tokens[::3], weights, steps // 5, has_corpus=False),
-                _record(in_bytes[: len(in_bytes) // 3], weights, steps // 4),
-                _record(in_tokens[::3], weights, steps // 20, is_hurried=True),
+                record(in_tokens, weights, steps),
+                record(in_tokens[::3], weights, steps // 5, has_corpus=False),
+                record(in_bytes[: len(in_bytes) // 3], weights, steps // 4),
             ]
+            if not for_trees:  # A hurried draft is a chain.
+                outcomes.append(record(in_tokens[::3], weights, steps // 20, is_hurried=True))
         weights = train(outcomes, epochs)
     assert weights is not None
     return weights
@@ -53,11 +57,12 @@ def _record(
     trace: Trace,
     weights: dict[str, Any] | None,
     steps: int,
+    tree_places: int,
     has_corpus: bool = True,
     is_hurried: bool = False,
 ) -> Outcome:
     share = steps * _USUAL_TOKENS_PER_STEP / sum(len(response) for _, response in trace)
-    return simulate(trace, weights, has_corpus, share, is_hurried)
+    return simulate(trace, weights, has_corpus, share, is_hurried, tree_places)
 
 
 def format_weights(weights: dict[str, Any]) -> str:
@@ -75,20 +80,24 @@ def _load(traces: Path, tokenizer: str | None) -> dict[str, Trace]:
 @click.command(help=__doc__)
 @traces_argument
 @click.option("--check", is_flag=True)
-def main(traces: Path, check: bool) -> None:
+@click.option("--tree", is_flag=True, help="The weights for trees, in place of those for chains.")
+def main(traces: Path, check: bool, tree: bool) -> None:
     in_tokens, in_bytes = _load(traces, None), _load(traces, BYTES)
     traffic = {name: Traffic(in_tokens[name], in_bytes[name]) for name in in_tokens}
     if not check:
-        WEIGHTS_PATH.write_text(format_weights(fit(traffic.values())))
+        WEIGHTS_PATHS[tree].write_text(format_weights(fit(traffic.values(), tree)))
         return
     if len(traffic) < 2:
         raise click.UsageError(f"{traces} holds too few .jsonl traces")
-    shipped = read_weights()
+    shipped = read_weights(tree)
     print_heading("trace", "shipped weights", "fitted without it", "ratio")
     ratios = []
     for name, trace in in_tokens.items():
-        blind = fit([one for other, one in traffic.items() if other != name])
-        seen, unseen = (simulate(trace, one, True).tokens_per_step for one in (shipped, blind))
+        blind = fit([one for other, one in traffic.items() if other != name], tree)
+        seen, unseen = (
+            simulate(trace, one, True, tree_places=K * tree).tokens_per_step
+            for one in (shipped, blind)
+        )
         ratios.append(unseen / seen)
         print_row(name, f"{seen:.3f}", f"{unseen:.3f}", f"{ratios[-1]:.3f}")
     click.echo(f"\nTokens per step. The ratios' geometric mean is {geometric_mean(ratios):.3f}.")

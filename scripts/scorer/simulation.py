@@ -21,6 +21,7 @@ from ngramd.daemon.drafters.suffix.candidates import (
 )
 from ngramd.daemon.drafters.suffix.drafter import Workspace, new_workspace
 from ngramd.daemon.drafters.suffix.drafting import (
+    State,
     begin,
     is_worth_copying,
     read_tables,
@@ -37,6 +38,7 @@ from ngramd.daemon.drafters.suffix.scorer import (
     SITUATION_LEN,
     load_weights,
 )
+from ngramd.daemon.drafters.suffix.tree import node_at
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, address_of, copy_bytes, struct_at, words
@@ -75,18 +77,20 @@ def simulate(
     has_corpus: bool,
     recorded_share: float = 0.0,
     is_hurried: bool = False,
+    tree_places: int = 0,
 ) -> Outcome:
-    """The examples are of `recorded_share` of the steps."""
+    """The examples are of `recorded_share` of the steps. With no `tree_places`, of chains."""
     corpus = CorpusMemory(_CORPUS_BYTES)
     writer, space = Writer(corpus=corpus.view()), new_workspace(corpus)
     if weights:  # With none, every candidate scores the same.
-        load_weights(space.scorer, weights)
+        load_weights(space.scorers[tree_places > 0], weights)
     recordings = _new_recording(SITUATION_LEN, EVIDENCE_LEN), _new_recording(0, COPYING_LEN)
     rng = np.random.default_rng(0)
-    namespace, turn, steps = Namespace.of("fit"), Turn(K, is_hurried), 0
+    namespace, turn, steps = Namespace.of("fit"), Turn(tree_places or K, is_hurried=is_hurried), 0
     for prompt, response in trace:
         request = Request(prompt_len=len(prompt), workspace=ctypes.addressof(space))
         request.namespace = ctypes.addressof(namespace) if has_corpus else 0
+        State.from_buffer(request.own).wants_trees = tree_places > 0  # type: ignore[arg-type]
         stored = Response()
         addresses = tuple(map(ctypes.addressof, (request, turn, writer, stored)))
         text = np.concatenate([prompt, response])
@@ -156,35 +160,37 @@ def _draft(
     is_recorded: bool,
     recordings: tuple[_Recording, _Recording],
 ) -> int:
-    """Draft up to the first wrong token, and return how many were right."""
-    space, state, history = (
-        struct_at(Workspace, request.workspace),
-        state_of(request),
-        request.history,
-    )
-    draft, scorer = space.drafts[0], space.scorer
+    """Return how many tokens were right. A chain ends at its first wrong one."""
+    space, state = struct_at(Workspace, request.workspace), state_of(request)
+    draft, scorer = space.drafts[0], space.scorers[int(state.wants_trees)]
+    expected = words(request.history.span)[request.history.length : text_len]
     set_up(draft, request, turn, space.empty_bucket)
     begin(draft, request)
-    length_max = min(K, text_len - history.length)
-    for place in range(length_max):
-        right = words(history.span)[history.length + place]
+    accepted, reached, is_on_path, wants_more = 0, -1, True, True
+    while wants_more and (is_on_path or draft.is_tree) and accepted < len(expected):
+        right, size = expected[accepted], draft.tree.size if draft.is_tree else draft.length
         if is_worth_copying(draft, scorer):
-            take_copy(draft, state)
-            if is_recorded:
+            if is_recorded and is_on_path:
                 _add_row(recordings[1], address_of(draft.copying), draft.copied_token == right)
                 _end_choice(recordings[1], 0)
+            wants_more = take_copy(draft, state)
         else:
             start_probing(draft.candidates, draft.sources, draft.window)
             while probe(draft.candidates, draft.sources, draft.window):
                 pass
             read_tables(draft, request)
             check_hints(draft.candidates, draft.sources, draft.window)
-            take_candidate(draft, state, scorer)
-            if is_recorded and draft.length > place:
+            wants_more = take_candidate(draft, state, scorer)
+            if is_recorded and is_on_path:
                 _record_look_up(recordings[0], draft.candidates, right)
-        if draft.length == place or draft.window.tokens[LEAD_LEN + place] != right:
-            return place
-    return length_max
+        if draft.is_tree:
+            node = node_at(draft.tree, size)
+            is_on_path = draft.tree.size > size and node.parent == reached and node.token == right
+        else:
+            is_on_path = draft.length > size and draft.window.tokens[LEAD_LEN + size] == right
+        if is_on_path:
+            accepted, reached = accepted + 1, size
+    return accepted
 
 
 @kernel
@@ -208,7 +214,7 @@ def _add_row(recording: _Recording, evidence: int, is_right: bool) -> None:
 @kernel
 def _end_choice(recording: _Recording, situation: int) -> None:
     examples, (choice, rows) = recording.examples, recording.filled
-    if examples.choices[rows - 1] == choice:  # Or there was no room for its rows.
+    if rows and examples.choices[rows - 1] == choice:  # Or it has no rows, or they had no room.
         target = examples.situations[choice]
         copy_bytes(address_of(target), situation, target.nbytes)
         recording.filled[0] += 1

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ngramd.shm.limits import LOAD_PER_WORKER, WORKERS_MAX
-from ngramd.shm.options import DRAFTERS
+from ngramd.shm.options import load_of
 
 
 class Sizing(NamedTuple):
@@ -11,9 +11,11 @@ class Sizing(NamedTuple):
     reason: str  # For the log.
 
 
-def size_private_daemon(batch_max: int, drafter: str, cpus: int, engine_cpus: int) -> Sizing:
+def size_private_daemon(
+    batch_max: int, drafter: str, cpus: int, engine_cpus: int, tree: bool = False
+) -> Sizing:
     """Enough for a full batch, on those of the `cpus` that the engine does not keep busy."""
-    wanted = min(WORKERS_MAX, -(-batch_max * DRAFTERS[drafter].load // LOAD_PER_WORKER))
+    wanted = min(WORKERS_MAX, -(-batch_max * load_of(drafter, tree) // LOAD_PER_WORKER))
     workers = max(1, min(wanted, cpus - engine_cpus))
     reason = f"a batch of {batch_max} {drafter} requests wants {wanted}"
     if workers < wanted:

@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from ngramd.shm.client.drafts import packed_words_max
+from ngramd.shm.client.drafts import packed_words
 from ngramd.shm.client.histories import release_buffers
 from ngramd.shm.client.state import (
     CLOSE_CALL,
@@ -27,9 +27,11 @@ from ngramd.shm.client.state import (
 )
 from ngramd.shm.client.step import NO_WAIT, SLEEP, SPIN, drain, is_full, push
 from ngramd.shm.limits import (
+    BRANCHED,
     DRAFT_LEN_MAX,
     HISTORY_LEN_MAX,
     PADDING,
+    PLAIN,
     REQUESTS_MAX,
     TOKEN_MAX,
     TOKEN_MIN,
@@ -122,7 +124,7 @@ def queue_open(
     draft_len_max: int,
     end_len: int,
     load: int,
-    has_confidences: int,
+    sections: int,
     takes_pieces: int,
     missing_len: int,
 ) -> int:
@@ -165,7 +167,7 @@ def queue_open(
     request.max_model_len = max_model_len + request.fence_len
     request.end_len = end_len + request.fence_len if end_len else 0
     request.vocab_size, request.draft_len_max, request.load = vocab_size, draft_len_max, load
-    caller.has_confidences |= has_confidences != 0
+    request.wants_trees, caller.sections = sections == BRANCHED, max(caller.sections, sections)
     push(state.queue, OPEN_CALL, place)
     return int(ticket.handle)
 
@@ -269,12 +271,13 @@ def _queue_step(state: ClientState, handles: int, new_tokens: int, k: int) -> in
     verdict = _read_batch(caller, step, handles, new_tokens)
     if verdict != QUEUED:
         return verdict
-    if not reserve(step.packed_drafts, packed_words_max(step.batch, step.k)):
+    step.sections = max(caller.sections, PLAIN)
+    if not reserve(step.packed_drafts, packed_words(step.batch, step.k, step.sections)):
         return OUT_OF_MEMORY
     for index in range(step.batch):
         row = step.rows[index]
         caller.tickets[row.handle & SLOT_MASK].history_len += row.token_count
-    step.has_confidences, step.is_over, caller.has_step = caller.has_confidences, 0, True
+    step.is_over, caller.has_step = 0, True
     push(state.queue, STEP_CALL, address_of(step))
     return QUEUED
 

@@ -20,16 +20,19 @@ from ngramd.shm.client.loans import Loans
 from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience, Step
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import (
+    BRANCHED,
     DEFAULT_DEADLINE_MS,
     DRAFT_LEN_MAX,
     HISTORY_LEN_MAX,
     PADDING,
+    PLAIN,
     REQUESTS_MAX,
+    SCORED,
     TOKEN_MAX,
     WORKERS_MAX,
 )
 from ngramd.shm.log import logger
-from ngramd.shm.options import DRAFTERS, DraftOptions, EngineOptions
+from ngramd.shm.options import DRAFTERS, DraftOptions, EngineOptions, load_of
 from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
 from ngramd.shm.wire.records import encode_terms
 
@@ -190,8 +193,8 @@ class Client:
             options.vocab_size or TOKEN_MAX + 1,
             DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
             end_len,
-            traits.load,
-            traits.gives_confidences,
+            load_of(options.drafter, options.tree),
+            BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN,
             _takes_pieces(options),
             missing_len,
         )

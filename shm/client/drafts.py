@@ -1,17 +1,19 @@
 """The result of a step, and how it is packed.
 
-The words are: batch, k, each row's length, each row's k tokens, and, if any request may have them,
-each row's k confidences.
+The words are: batch, k, each row's length, and then up to three sections with k words for each row.
+Those are the tokens, their confidences, and their skips: how many places lie between a token and
+its parent. A client leaves out the last sections until a request needs them, and they count as 0.
 """
 
 import functools
+import struct
 from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.shm.limits import PADDING
+from ngramd.shm.limits import BRANCHED, PADDING, SCORED
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import (
     PyObject,
@@ -29,6 +31,7 @@ from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 _HEADER_WORDS: Final = 2
+_HEADER: Final = struct.Struct("ii")
 
 
 @kernel
@@ -47,16 +50,21 @@ def confidence_place(batch: int, k: int, row: int) -> int:
 
 
 @kernel
-def packed_words_max(batch: int, k: int) -> int:
-    return confidence_place(batch, k, batch)
+def skip_place(batch: int, k: int, row: int) -> int:
+    return confidence_place(batch, k, batch + row)
 
 
 @kernel
-def clear_drafts(buffer: TokenBuffer, batch: int, k: int, has_confidences: bool) -> None:
+def packed_words(batch: int, k: int, sections: int) -> int:
+    return token_place(batch, k, sections * batch)
+
+
+@kernel
+def clear_drafts(buffer: TokenBuffer, batch: int, k: int, sections: int) -> None:
     packed = words(buffer.span)
     packed[0], packed[1] = batch, k
     first_token, first_confidence = token_place(batch, k, 0), confidence_place(batch, k, 0)
-    buffer.length = packed_words_max(batch, k) if has_confidences else first_confidence
+    buffer.length = packed_words(batch, k, sections)
     packed[_HEADER_WORDS:first_token] = 0
     packed[first_token:first_confidence] = PADDING
     packed[first_confidence : buffer.length] = 0
@@ -80,16 +88,25 @@ class Drafts:
 
     @property
     def confidences(self) -> NDArray[np.float32]:
-        """float32 `[batch, k]`: each token's chance of being right if those before it are.
+        """float32 `[batch, k]`: each token's chance of being right if its ancestors are.
 
         Padding is 0, and so are the rows of a drafter that gives none, such as `ngram`.
         """
-        packed = np.frombuffer(self._packed, np.int32)
-        batch, k = packed[:_HEADER_WORDS].tolist()
-        scaled = packed[confidence_place(batch, k, 0) :]
-        if len(scaled) == 0:
-            return np.zeros((batch, k), np.float32)
-        return np.divide(scaled, CONFIDENCE_SCALE, dtype=np.float32).reshape(batch, k)
+        if (scaled := self._read_section(SCORED)) is None:
+            return np.zeros(self.tokens.shape, np.float32)
+        return np.divide(scaled, CONFIDENCE_SCALE, dtype=np.float32)
+
+    @property
+    def parents(self) -> NDArray[np.int32]:
+        """int32 `[batch, k]`: the earlier place that each token follows.
+
+        It is -1 for a child of the history's end, and for padding. A chain's are -1, 0, 1, ...
+        """
+        tokens, skips = self.tokens, self._read_section(BRANCHED)
+        before = np.arange(-1, tokens.shape[1] - 1, dtype=np.int32)
+        return np.where(
+            tokens == PADDING, np.int32(-1), before if skips is None else before - skips
+        )
 
     @property
     def lengths(self) -> NDArray[np.int32]:
@@ -106,6 +123,14 @@ class Drafts:
 
     def __repr__(self) -> str:
         return f"Drafts({self.tolist()})"
+
+    def _read_section(self, section: int) -> NDArray[np.int32] | None:
+        """The one that SCORED or BRANCHED adds, if it is there."""
+        batch, k = _HEADER.unpack_from(self._packed)
+        first = packed_words(batch, k, section - 1) * WORD_BYTES
+        if first >= len(self._packed):
+            return None
+        return np.frombuffer(self._packed, np.int32, batch * k, first).reshape(batch, k)
 
 
 @functools.cache

@@ -9,11 +9,16 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Final
 
-from ngramd.shm.client.drafts import confidence_place, length_place, packed_words_max, token_place
+from ngramd.shm.client.drafts import (
+    confidence_place,
+    length_place,
+    packed_words,
+    token_place,
+)
 from ngramd.shm.client.histories import has_ended
 from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
 from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step, carry_out_next, drain
-from ngramd.shm.limits import PADDING, REQUESTS_MAX
+from ngramd.shm.limits import PADDING, REQUESTS_MAX, SCORED
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import compile_callback, kernel
 from ngramd.shm.native.libc import futex_wait, monotonic_ns
@@ -98,10 +103,10 @@ def _become_owner(owner: Owner, deadline_ns: int) -> bool:
 @kernel
 def _run_step(owner: Owner, step: Step, errand: Errand) -> None:
     has_room = reserve(step.new_tokens, errand.batch * (errand.k_max + 1))
-    if not (has_room and reserve(step.packed_drafts, packed_words_max(errand.batch, errand.k))):
+    if not (has_room and reserve(step.packed_drafts, packed_words(errand.batch, errand.k, SCORED))):
         return
     step.number += 1
-    step.k, step.has_confidences = errand.k, True
+    step.k, step.sections = errand.k, SCORED
     _read_rows(owner, step, errand)
     begin_step(owner, address_of(step))
     while not await_drafts(owner, SLEEP):

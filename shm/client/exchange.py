@@ -10,8 +10,8 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.shm.client.drafts import confidence_place, length_place, token_place
-from ngramd.shm.client.histories import holds, useful_draft_len
+from ngramd.shm.client.drafts import confidence_place, length_place, skip_place, token_place
+from ngramd.shm.client.histories import holds, parent_position, useful_depth, useful_draft_len
 from ngramd.shm.client.pacing import (
     ASK_BEST,
     HOLD,
@@ -23,6 +23,7 @@ from ngramd.shm.client.pacing import (
     hurried_load,
 )
 from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, SlotRange, Step
+from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
@@ -50,6 +51,7 @@ from ngramd.shm.wire.records import (
     RESEND,
     SCORED_DRAFT,
     STEP_MASK,
+    TREE_DRAFT,
     Received,
     pack_wish,
     put_ask,
@@ -57,8 +59,9 @@ from ngramd.shm.wire.records import (
     put_open,
     put_tokens,
     received_confidence,
+    received_parent,
     received_token,
-    reply_words_max,
+    reply_words,
     take_reply,
 )
 
@@ -201,7 +204,8 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
     # On another core the worker can start on the first rows. On ours it would only interrupt.
     is_parallel = not shares_cpu(owner, lane)
     # Every reply has its room beforehand, so a worker never waits for a client.
-    asks_max = port.incoming.size // reply_words_max(step.k)
+    largest_kind = TREE_DRAFT if step.sections == BRANCHED else SCORED_DRAFT
+    asks_max = port.incoming.size // reply_words(largest_kind, step.k)
     asks, effort = 0, ASK_BEST
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
         if lane.rows_asked >= ROWS_ALWAYS_ASKED and asks % RECORDS_PER_PUBLISH == 0:
@@ -299,7 +303,10 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
             request.epoch, row.asked_epoch = _NO_LANES_EPOCH, 0
             lane.unasked_row = lane.first_row
             continue
-        if is_wanted and reply.kind != LOST:
+        if is_wanted and reply.kind == TREE_DRAFT:
+            if not (request.wants_trees and _cut_tree(owner, request, lane.port, reply)):
+                return False
+        elif is_wanted and reply.kind != LOST:
             _cut_draft(step, request, lane.port, reply)
         stop_awaiting(owner, row)
     return True
@@ -310,7 +317,7 @@ def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> Non
     """Take as much as the request allows. The client cuts, so that it need not trust a worker."""
     packed, history_len = words(step.packed_drafts.span), request.history.length
     tokens, first = words(request.history.span), token_place(step.batch, step.k, reply.row)
-    length_max = min(useful_draft_len(request, reply.length), request.max_model_len - history_len)
+    length_max = _depth_max(request, reply)
     length, vocab_size = 0, request.vocab_size
     while length < length_max:
         token = received_token(port, reply, length)
@@ -325,3 +332,47 @@ def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> Non
     first = confidence_place(step.batch, step.k, reply.row)
     for place in range(length if reply.kind == SCORED_DRAFT else 0):
         packed[first + place] = received_confidence(port, reply, place)
+    if request.wants_trees:
+        _note_parents(step, request, reply.row)
+
+
+@kernel
+def _cut_tree(owner: Owner, request: Request, port: Port, reply: Received) -> bool:
+    """As `_cut_draft`. A node that is cut takes its descendants along. False if it is no tree."""
+    step, nodes = step_of(owner), owner.cut_nodes
+    for place in range(reply.length):
+        if received_parent(port, reply, place) >= place:
+            return False
+    packed, history_len = words(step.packed_drafts.span), request.history.length
+    tokens, first = words(request.history.span), token_place(step.batch, step.k, reply.row)
+    first_confidence = confidence_place(step.batch, step.k, reply.row)
+    first_skip = skip_place(step.batch, step.k, reply.row)
+    length, depth_max = 0, _depth_max(request, reply)
+    for place in range(min(reply.length, request.draft_len_max)):
+        token, parent = received_token(port, reply, place), received_parent(port, reply, place)
+        has_parent = 0 <= parent < place  # The ring may have changed since the check.
+        room, nodes[place].room = nodes[parent].room if has_parent else depth_max, 0
+        if room > 0 and 0 <= token < request.vocab_size and not holds(request.banned_tokens, token):
+            packed[first + length] = tokens[history_len + length] = token
+            packed[first_confidence + length] = received_confidence(port, reply, place)
+            packed[first_skip + length] = length - 1 - nodes[parent].place if has_parent else length
+            nodes[place].place, length = length, length + 1
+            nodes[place].room = 0 if holds(request.stop_tokens, token) else room - 1
+    packed[length_place(reply.row)] = request.draft_len = length
+    request.stored_len = history_len
+    _note_parents(step, request, reply.row)
+    return True
+
+
+@kernel
+def _depth_max(request: Request, reply: Received) -> int:
+    return min(useful_depth(request, reply.length), request.max_model_len - request.history.length)
+
+
+@kernel
+def _note_parents(step: Step, request: Request, row: int) -> None:
+    packed, first = words(step.packed_drafts.span), skip_place(step.batch, step.k, row)
+    request.guess_len = request.draft_len
+    for place in range(request.guess_len):
+        parent = place - 1 - packed[first + place]
+        words(request.history.span)[parent_position(request, place)] = parent

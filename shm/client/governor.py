@@ -16,8 +16,8 @@ from ngramd.shm.client.costs import (
     token_cost,
     usual_step_ns,
 )
-from ngramd.shm.client.drafts import confidence_place, length_place, token_place
-from ngramd.shm.client.histories import count_guessed
+from ngramd.shm.client.drafts import confidence_place, length_place, skip_place, token_place
+from ngramd.shm.client.histories import confidence_position, guessed_parent
 from ngramd.shm.client.state import SLOT_MASK, TRIMS, Governor, Owner, Request, Row, Step
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
@@ -44,11 +44,20 @@ _MULTIPLIER: Final = 48_271
 @kernel
 def judge_guess(governor: Governor, step: Step, row: Row, request: Request) -> None:
     """Call before the row's new tokens join the history."""
-    history, count = request.history, row.token_count
-    right = count_guessed(request, words(step.new_tokens.span), row.first_token, count)
-    for place in range(min(right + 1, count, request.guess_len)):
-        confidence = words(history.span)[history.length + request.guess_len + place]
-        learn_outcome(governor.calibration, confidence, place < right)
+    guess, count = words(request.history.span), row.token_count
+    reached = -1
+    for index in range(count):  # Only the children of a right token are put to the test.
+        token, parent = words(step.new_tokens.span)[row.first_token + index], reached
+        for place in range(parent + 1, request.guess_len):
+            if guessed_parent(request, place) == parent:
+                is_right = guess[request.history.length + place] == token
+                confidence = guess[confidence_position(request, place)]
+                learn_outcome(governor.calibration, confidence, is_right)
+                reached = place if is_right else reached
+            if not request.wants_trees:
+                break
+        if reached == parent:
+            break
     if step.k and 0 < request.last_step == governor.steps:
         governor.rows_seen += 1
         governor.tokens_verified += request.draft_len
@@ -105,7 +114,7 @@ def govern_drafts(owner: Owner, step: Step) -> None:
         if packed[length_place(row)]:
             request = owner.requests[step.rows[row].handle & SLOT_MASK]
             request.draft_len *= pays
-            _shorten(step, row, request.draft_len)
+            _shorten(step, row, request)
     governor.idle_steps = 0 if pays else governor.idle_steps + 1
     governor.busy_steps = governor.busy_steps + 1 if pays else 0
     if step.asked_k:
@@ -126,17 +135,20 @@ def _worth_in_a_drain(batch: int, per_token: float) -> float:
 
 @kernel
 def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
-    """Return by how many tokens the part of the draft that pays does so."""
-    packed, history = words(step.packed_drafts.span), request.history
+    """Return by how many tokens the part of the draft that pays does so.
+
+    A tree's nodes come likeliest first, so its first places are kept too.
+    """
+    packed, runnings = words(step.packed_drafts.span), governor.runnings
     first = confidence_place(step.batch, step.k, row)
-    running, surplus = 1.0, 0.0
+    runnings[0], surplus = 1.0, 0.0
     request.guess_len, request.draft_len = request.draft_len, 0
     for place in range(request.guess_len):
         confidence = packed[first + place]
-        words(history.span)[history.length + request.guess_len + place] = confidence
+        words(request.history.span)[confidence_position(request, place)] = confidence
         chance = calibrated(governor.calibration, confidence)
         packed[first + place] = round(chance * CONFIDENCE_SCALE)
-        running *= chance
+        running = runnings[place + 1] = runnings[guessed_parent(request, place) + 1] * chance
         if running >= governor.threshold:
             request.draft_len += 1
             surplus += running - governor.threshold
@@ -144,12 +156,14 @@ def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
 
 
 @kernel
-def _shorten(step: Step, row: int, length: int) -> None:
+def _shorten(step: Step, row: int, request: Request) -> None:
     packed = words(step.packed_drafts.span)
-    for place in range(length, packed[length_place(row)]):
+    for place in range(request.draft_len, packed[length_place(row)]):
         packed[token_place(step.batch, step.k, row) + place] = PADDING
         packed[confidence_place(step.batch, step.k, row) + place] = 0
-    packed[length_place(row)] = length
+        if request.wants_trees:
+            packed[skip_place(step.batch, step.k, row) + place] = 0
+    packed[length_place(row)] = request.draft_len
 
 
 @kernel

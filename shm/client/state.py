@@ -9,7 +9,7 @@ from typing import Annotated, Final
 
 from ngramd.shm.client.calibration import Calibration
 from ngramd.shm.client.costs import Costs
-from ngramd.shm.limits import REQUESTS_MAX, WORKERS_MAX
+from ngramd.shm.limits import DRAFT_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.native.cpython import PyBuffer
 from ngramd.shm.native.structs import Float64, Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
@@ -67,8 +67,8 @@ class Ticket(Struct):
 class Caller(Struct):
     is_closed: bool
     has_step: bool  # One was queued, and its drafts have not been handed over.
-    has_confidences: bool  # It has opened a request whose drafter gives them.
     has_loans: bool  # So `Client` has work to do after each step.
+    sections: int  # Of the drafts: the most that any of its requests has needed.
     verdict: int  # Of the last `calls.propose`.
     refused_row: int
     slots_used: int  # No slot from here on was ever taken.
@@ -99,7 +99,7 @@ class Step(Struct):
     number: int
     batch: int
     k: int
-    has_confidences: bool
+    sections: int  # See `drafts.py`.
     called_ns: int
     new_tokens: TokenBuffer
     packed_drafts: TokenBuffer  # See `drafts.py`.
@@ -118,10 +118,10 @@ class Step(Struct):
 @struct
 class Request(Struct):
     handle: int  # 0 when the slot is free.
-    # Its latest guess lies just past its end, and then, if governed, that guess's confidences.
+    # Its latest guess lies just past its end. See `histories.py`.
     history: TokenBuffer
     draft_len: int  # So much of the guess was handed over.
-    guess_len: int  # 0 unless governed.
+    guess_len: int  # A chain's is 0 unless it is governed.
     last_step: int  # The governor's count, after the request's last step.
     worker: int
     epoch: int  # The lane's when it was opened. Under any other, the worker must be told again.
@@ -139,6 +139,7 @@ class Request(Struct):
     is_astray: bool  # An errand found its history to differ from the engine's.
     is_refused: bool  # Its history found no memory, so it is drafted for no more.
     takes_pieces: bool
+    wants_trees: bool
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
     fence_len: int  # Of that prediction, with its fences.
     terms: TokenBuffer  # See `encode_terms`.
@@ -230,8 +231,15 @@ class Governor(Struct):
     idle_steps: int  # Since one had any.
     busy_steps: int  # Since one had none.
     rest_steps: int  # Still to go.
+    runnings: Annotated[list[Float64], DRAFT_LEN_MAX + 1]  # Scratch: the root's, and each place's.
     calibration: Calibration
     costs: Costs
+
+
+@struct
+class CutNode(Struct):
+    place: Int32  # In the draft that is handed over.
+    room: Int32  # How much deeper its descendants may go.
 
 
 @struct
@@ -259,6 +267,7 @@ class Owner(Struct):
     overloaded_steps: int  # In a row.
     has_advised: bool
     reply: Received
+    cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # For each node of the tree in that reply.
     governor: Governor
 
     lanes: Annotated[list[Lane], WORKERS_MAX]

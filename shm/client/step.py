@@ -20,7 +20,7 @@ from ngramd.shm.client.exchange import (
     widen,
 )
 from ngramd.shm.client.governor import govern_drafts, judge_guess, plan_step
-from ngramd.shm.client.histories import carry_on, count_guessed, extend_history, release_buffers
+from ngramd.shm.client.histories import carry_on, count_accepted, extend_history, release_buffers
 from ngramd.shm.client.pacing import (
     LOAD_BEFORE_SPILL,
     ROWS_ALWAYS_ASKED,
@@ -267,7 +267,7 @@ def begin_step(owner: Owner, address: int) -> None:
         if deferred >> worker & 1:
             _start_lane(owner, worker)
     # Last, because the workers are busy by now.
-    clear_drafts(step.packed_drafts, step.batch, step.k, step.has_confidences)
+    clear_drafts(step.packed_drafts, step.batch, step.k, step.sections)
     owner.spent_ns = monotonic_ns() - step.called_ns
 
 
@@ -295,7 +295,7 @@ def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool
     if request.is_refused:
         return False
     tokens, first, count = words(step.new_tokens.span), row.first_token, row.token_count
-    owner.accepted_tokens += min(count_guessed(request, tokens, first, count), request.draft_len)
+    owner.accepted_tokens += count_accepted(request, tokens, first, count)
     request.is_refused = not extend_history(request, tokens, first, count, step.k)
     step.rows_refused += request.is_refused
     return not request.is_refused

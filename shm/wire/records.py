@@ -30,6 +30,7 @@ DRAFT: Final = 5  # tokens...
 SCORED_DRAFT: Final = 6  # tokens..., confidences... (two to a word, the first lowest)
 LOST: Final = 7  # The worker had no room for the history,
 RESEND: Final = 8  # and has made room now.
+TREE_DRAFT: Final = 11  # As SCORED_DRAFT, and then each token's parent plus 1 (four to a word)
 
 # Sizes without the parts that vary.
 OPEN_WORDS: Final = 7
@@ -79,6 +80,7 @@ class Reply(Struct):
     length: int
     tokens: Annotated[list[Int32], DRAFT_LEN_MAX]
     confidences: Annotated[list[Int32], DRAFT_LEN_MAX]  # Out of CONFIDENCE_SCALE.
+    parents: Annotated[list[Int32], DRAFT_LEN_MAX]  # Earlier places, or -1.
 
 
 @struct
@@ -245,32 +247,41 @@ def take_ask(port: Port, size: int, ask: Ask) -> bool:
 
 
 @kernel
-def reply_words_max(k: int) -> int:
-    return REPLY_WORDS + k + (k + 1) // 2
+def reply_words(kind: int, length: int) -> int:
+    confidence_words = (length + 1) // 2 if kind in (SCORED_DRAFT, TREE_DRAFT) else 0
+    parent_words = (length + 3) // 4 if kind == TREE_DRAFT else 0
+    return REPLY_WORDS + length + confidence_words + parent_words
 
 
 @kernel
 def put_reply(port: Port, reply: Reply) -> None:
-    length, is_scored = reply.length, reply.kind == SCORED_DRAFT
-    put_header(port, reply.kind, reply_words_max(length) if is_scored else REPLY_WORDS + length)
+    kind, length = reply.kind, reply.length
+    put_header(port, kind, reply_words(kind, length))
     put(port, reply.step)
     put(port, reply.row)
     put_all(port, reply.tokens, 0, length)
-    for place in range(0, length if is_scored else 0, 2):
+    for place in range(0, length if kind in (SCORED_DRAFT, TREE_DRAFT) else 0, 2):
         put(port, reply.confidences[place] | reply.confidences[place + 1] << CONFIDENCE_BITS)
+    for first in range(0, length if kind == TREE_DRAFT else 0, 4):
+        word = 0
+        for place in range(first, min(first + 4, length)):
+            word |= reply.parents[place] + 1 << 8 * (place & 3)
+        put(port, word)
 
 
 @kernel
 def take_reply(port: Port, reply: Received) -> bool:
     reply.kind, size = take_header(port)
     reply.step, reply.row = take(port), take(port)
-    reply.start = port.read
-    port.read += size - REPLY_WORDS
-    is_scored = reply.kind == SCORED_DRAFT
-    reply.length = 2 * (size - REPLY_WORDS) // 3 if is_scored else size - REPLY_WORDS
-    if not DRAFT <= reply.kind <= RESEND or not 0 <= reply.length <= DRAFT_LEN_MAX:
+    reply.start, reply.length = port.read, size - REPLY_WORDS
+    port.read += reply.length
+    if reply.kind == SCORED_DRAFT:
+        reply.length = 2 * reply.length // 3
+    elif reply.kind == TREE_DRAFT:
+        reply.length = 4 * reply.length // 7
+    elif not DRAFT <= reply.kind <= RESEND:
         return False
-    return not is_scored or size == reply_words_max(reply.length)
+    return 0 <= reply.length <= DRAFT_LEN_MAX and size == reply_words(reply.kind, reply.length)
 
 
 @kernel
@@ -282,3 +293,10 @@ def received_token(port: Port, reply: Received, place: int) -> int:
 def received_confidence(port: Port, reply: Received, place: int) -> int:
     pair = peek(port, reply.start + reply.length + (place >> 1))
     return pair >> CONFIDENCE_BITS * (place & 1) & CONFIDENCE_SCALE
+
+
+@kernel
+def received_parent(port: Port, reply: Received, place: int) -> int:
+    """From -1 up. It is not checked to be an earlier place."""
+    word = peek(port, reply.start + reply.length + (reply.length + 1) // 2 + (place >> 2))
+    return (word >> 8 * (place & 3) & 0xFF) - 1

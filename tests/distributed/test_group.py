@@ -30,7 +30,7 @@ def each_step_is_one_broadcast_of_the_same_integer_tensor():
             assert proposer.propose([request], [[2]], 2).tolist() == [[3, 1]]
             assert proposer.propose([], [], 3).tolist() == []
         tensors = [call.args[0] for call in broadcast.call_args_list]
-        assert [(tensor.shape, tensor.dtype) for tensor in tensors] == [((4, 6), torch.int32)] * 3
+        assert [(tensor.shape, tensor.dtype) for tensor in tensors] == [((5, 6), torch.int32)] * 3
         assert len({tensor.data_ptr() for tensor in tensors}) == 1
 
 

@@ -132,7 +132,7 @@ def rank_0_waits_for_its_last_upload_before_it_writes_over_it():
         request = proposer.open([1, 2, 3], DraftOptions(**LOOKUP))
 
         def note_array():
-            seen.append(proposer._broadcast._upload.array.item())
+            seen.append(proposer._broadcast._upload.array[0].item())
 
         with (
             mock.patch.object(event, "record", side_effect=lambda _: seen.append("record")),

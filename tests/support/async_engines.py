@@ -57,7 +57,11 @@ class BlockingEngine(V2Engine):
 
 
 def decode(engine, steps, on_step=lambda _step: None):
-    """Requests end, are preempted, lose a step that was in flight, and prefill in chunks."""
+    """Requests end, are preempted, lose a step that was in flight, and prefill in chunks.
+
+    Each row has a namespace of its own. Whether a row is drafted from what another brought in the
+    same step depends on when the worker gets to store that, on either path.
+    """
     rng = random.Random(0)
     phrases = [rng.choices(range(50), k=rng.randint(2, 9)) for _ in range(40)]
     histories, prompt_lens, unsaid, batch = {}, {}, collections.defaultdict(list), ["a"]
@@ -68,14 +72,16 @@ def decode(engine, steps, on_step=lambda _step: None):
         sampled = {}
         for name in batch:
             history, event = histories.get(name), rng.random()
+            own = {"extra_args": {"ngramd_namespace": name}}
             if history is None or len(history) > MAX_MODEL_LEN - K - 1 or event < 0.01:
                 engine.finish(name)
                 histories[name] = rng.choice(phrases) + rng.choice(phrases)
                 prompt_lens[name] = len(histories[name])
-                engine.add(name, histories[name], sampling={"eos_token_id": rng.randrange(500)})
+                sampling = {"eos_token_id": rng.randrange(500)}
+                engine.add(name, histories[name], sampling=sampling, **own)
             elif event < 0.03:
                 del history[max(prompt_lens[name], len(history) - rng.randrange(3)) :]
-                engine.add(name, history, prompt_lens[name])
+                engine.add(name, history, prompt_lens[name], **own)
             while len(unsaid[name]) <= K:
                 unsaid[name] += rng.choice(phrases)
             count = rng.choice([0, 1, 1, 1, 2, 3, K + 1])

@@ -45,3 +45,22 @@ def decode(client, options, prompt, response, k=8):
     client.propose([request], [new_tokens], 0)
     client.finish(request)
     return drafts, accepted
+
+
+def forked_text(rng, length):
+    """Phrases that share their starts, so that most contexts have several successors."""
+    phrases, text = [rng.choices(range(12), k=rng.randint(1, 9)) for _ in range(15)], []
+    while len(text) < length:
+        text += rng.choice(phrases) if rng.random() < 0.9 else text[-50:][:30]
+    return text[:length]
+
+
+def paths_of(drafts):
+    """For each row, the tokens from the root to each of its nodes."""
+    rows = []
+    for draft, parents in zip(drafts.tolist(), drafts.parents.tolist(), strict=True):
+        rows.append(paths := [])
+        for token, parent in zip(draft, parents, strict=False):
+            assert -1 <= parent < len(paths)
+            paths.append((*paths[parent], token) if parent >= 0 else (token,))
+    return rows

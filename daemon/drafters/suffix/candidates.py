@@ -27,7 +27,8 @@ from ngramd.shm.native.memory import address_of, clear, prefetch
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.vectors import as_bits, load_vector
 
-CANDIDATES_MAX: Final = 8
+CANDIDATES_MAX: Final = 16
+_NARROW_CANDIDATES_MAX: Final = 8
 UNCHECKED: Final = -1
 NO_CANDIDATE: Final = -1
 _AGE_MAX: Final = 1 << 16  # So that a large corpus looks like those of the fit.
@@ -48,6 +49,7 @@ class Candidate(Struct):
     hints: Annotated[list[Hint], SOURCES]
     best: Copy  # The occurrence with the longest match.
     token: int  # Or UNCHECKED, while only its tag is known.
+    odds: float  # Once it is scored.
 
 
 @struct
@@ -57,6 +59,8 @@ class Candidates(Struct):
     depths: Annotated[list[int], SOURCES]  # How many levels each table has.
     probing: int  # A bit for each that may have more.
     longest_contexts: Annotated[list[int], SOURCES]  # That have been read, in tokens.
+    is_wide: bool  # Unlikely ones are wanted too.
+    count_max: int
     count: int
     items: Annotated[list[Candidate], CANDIDATES_MAX]
 
@@ -66,7 +70,9 @@ _SITUATION_BYTES: Final = ctypes.sizeof(Situation)
 
 
 @kernel
-def clear_candidates(candidates: Candidates) -> None:
+def clear_candidates(candidates: Candidates, is_wide: bool) -> None:
+    candidates.is_wide = is_wide
+    candidates.count_max = CANDIDATES_MAX if is_wide else _NARROW_CANDIDATES_MAX
     candidates.count = candidates.longest_contexts[0] = candidates.longest_contexts[1] = 0
     clear(address_of(candidates.situation), _SITUATION_BYTES)
 

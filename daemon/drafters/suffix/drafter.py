@@ -19,10 +19,11 @@ from ngramd.daemon.drafters.suffix.indexing import (
 from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weights
 from ngramd.daemon.drafters.suffix.sources import HISTORY
 from ngramd.daemon.drafters.suffix.trail import set_copy
+from ngramd.daemon.drafters.suffix.tree import Tree, node_at
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, copy_bytes, copy_words, struct_at
 from ngramd.shm.native.structs import Struct, allocate, struct
-from ngramd.shm.wire.records import Reply
+from ngramd.shm.wire.records import TREE_DRAFT, Reply
 
 _PREDICTION_TRUST: Final = 16  # A prediction starts out as good as a copy of this length.
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
@@ -31,7 +32,7 @@ _OPTIONS: Final = options_layout("suffix")
 
 @struct
 class Workspace(Struct):
-    scorer: Scorer  # First, to start on a cache line.
+    scorers: Annotated[list[Scorer], 2]  # For chains and trees. First, to start on a cache line.
     empty_bucket: Bucket
     drafts: Annotated[list[Draft], GROUP_LEN_MAX]
     tally: Tally
@@ -44,7 +45,8 @@ class Workspace(Struct):
 def _open(request: Request, options_address: int) -> bool:
     state = state_of(request)
     state.followed_len = state.index.settled_len = request.prompt_len
-    state.min_confidence = struct_at(_OPTIONS, options_address).min_confidence
+    options = struct_at(_OPTIONS, options_address)
+    state.min_confidence, state.wants_trees = options.min_confidence, options.tree
     if request.has_prediction:
         set_copy(state.trail.current, HISTORY, 1, _PREDICTION_TRUST)
     return not (request.has_prediction and request.missing_len)
@@ -53,9 +55,10 @@ def _open(request: Request, options_address: int) -> bool:
 @kernel
 def _prepare(request: Request, turn: Turn) -> bool:
     space = struct_at(Workspace, request.workspace)
+    draft = space.drafts[turn.place]
     if turn.links:
-        return advance(space.drafts[turn.place], request, space.scorer)
-    set_up(space.drafts[turn.place], request, turn, space.empty_bucket)
+        return advance(draft, request, space.scorers[int(draft.is_tree)])
+    set_up(draft, request, turn, space.empty_bucket)
     return True
 
 
@@ -64,9 +67,21 @@ def _draft(request: Request, turn: Turn, reply: Reply) -> int:
     while _prepare(request, turn):
         turn.links += 1
     draft: Draft = struct_at(Workspace, request.workspace).drafts[turn.place]
+    if draft.is_tree:
+        return _write_tree(draft.tree, reply)
     copy_words(draft.window.tokens, LEAD_LEN, reply.tokens, 0, draft.length)
     copy_words(draft.confidences, 0, reply.confidences, 0, draft.length)
     return draft.length
+
+
+@kernel
+def _write_tree(tree: Tree, reply: Reply) -> int:
+    reply.kind = TREE_DRAFT
+    for place in range(tree.size):
+        node = node_at(tree, place)
+        reply.tokens[place], reply.confidences[place] = node.token, node.confidence
+        reply.parents[place] = node.parent
+    return tree.size
 
 
 @kernel
@@ -118,7 +133,8 @@ def new_workspace(corpus: CorpusMemory) -> Workspace:
 
 def _new_fitted_workspace(corpus: CorpusMemory) -> Workspace:
     space = new_workspace(corpus)
-    load_weights(space.scorer, read_weights())
+    for for_trees in (False, True):
+        load_weights(space.scorers[for_trees], read_weights(for_trees))
     return space
 
 

@@ -3,6 +3,9 @@
 For each token it gathers candidates, which have followed contexts like the present one, and a small
 fitted network gives each a probability. Gathering is a chain of cache misses, so a draft goes in
 stages, each of which ends by starting the loads that the next one needs.
+
+A chain goes on with the likeliest candidate. A tree is offered them all, and goes on from whichever
+of its offers is the likeliest, with its ancestors.
 """
 
 import ctypes
@@ -45,8 +48,16 @@ from ngramd.daemon.drafters.suffix.scorer import (
     copy_odds,
     set_situation,
 )
-from ngramd.daemon.drafters.suffix.sources import CORPUS, HISTORY, Sources, token_at
-from ngramd.daemon.drafters.suffix.trail import Trail, follow, move_on, prefetch_trail, set_copy
+from ngramd.daemon.drafters.suffix.sources import CORPUS, HISTORY, Sources, position_after, token_at
+from ngramd.daemon.drafters.suffix.trail import (
+    Copy,
+    Trail,
+    follow,
+    move_on,
+    prefetch_trail,
+    set_copy,
+)
+from ngramd.daemon.drafters.suffix.tree import Tree, node_at, offer, show_path, trail_after
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import float32, magnitude
@@ -94,17 +105,19 @@ class State(Struct):
     index: HistoryIndex
     trail: Trail
     followed_len: int  # The trail has moved past the tokens up to here.
-    min_confidence: int  # Out of CHANCE_SCALE.
+    min_confidence: Int32  # Out of CHANCE_SCALE.
+    wants_trees: bool
 
 
 @struct
 class Draft(Struct):
-    """One in the making. Its tokens are in the window, after the lead."""
+    """One in the making. Its tokens, or a tree's path in hand, are in the window after the lead."""
 
     stage: int
     length: int
     k: int
     is_hurried: bool
+    is_tree: bool  # A hurried draft is a chain, which needs fewer look-ups.
     running: int  # The chance that it is right so far, out of CHANCE_SCALE.
     min_confidence: int  # Likewise.
     copied_token: int
@@ -117,6 +130,7 @@ class Draft(Struct):
     candidates: Candidates
     confidences: Annotated[list[Int32], DRAFT_LEN_MAX]
     window: Window
+    tree: Tree
 
 
 @kernel
@@ -131,6 +145,9 @@ def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> 
     history, state, sources = request.history, state_of(request), draft.sources
     draft.stage, draft.length, draft.running = _BEGIN, 0, CHANCE_SCALE
     draft.k, draft.is_hurried = turn.k, turn.is_hurried
+    draft.is_tree = state.wants_trees and not turn.is_hurried
+    if draft.is_tree:
+        draft.tree.size = draft.tree.offered = 0
     draft.min_confidence = max(state.min_confidence, turn.min_confidence)
     draft.prompt_len, draft.response_len = request.prompt_len, history.length - request.prompt_len
     sources.count = 2 if request.namespace else 1
@@ -210,9 +227,12 @@ def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
 @inlined_kernel
 def take_copy(draft: Draft, state: State) -> bool:
     """After `is_worth_copying`. Return whether the draft wants more tokens."""
-    odds = draft.copy_odds
+    chance = draft.copy_odds / (draft.copy_odds + float32(1))
+    if draft.is_tree:
+        _offer_token(draft, draft.copied_token, chance, draft.trail.current)
+        return take_offer(draft)
     move_on(draft.trail, draft.sources, True)
-    return _add_token(draft, draft.copied_token, odds / (odds + float32(1)))
+    return _add_token(draft, draft.copied_token, chance)
 
 
 @inlined_kernel
@@ -223,7 +243,7 @@ def read_tables(draft: Draft, request: Request) -> None:
     if is_adrift and may_have_lost(sources.tables[HISTORY], last):
         _scan_for_copy(draft, request, _RESCUE_SCAN_LEN)
         copy_bytes(address_of(draft.trail), address_of(state_of(request).trail), _TRAIL_BYTES)
-    clear_candidates(candidates)
+    clear_candidates(candidates, draft.is_tree and draft.length == 0)  # A tree is widest there.
     add_current_copy(candidates, draft.trail, sources)
     add_resumptions(candidates, draft.trail, sources, window)
     add_successors(candidates, sources, window, draft.response_len + draft.length)
@@ -232,24 +252,55 @@ def read_tables(draft: Draft, request: Request) -> None:
 @inlined_kernel
 def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
     """Take the likeliest, once the hints are checked. Return whether the draft wants more."""
-    describe_tokens(draft.candidates, draft.sources, draft.trail.broken, draft.prompt_len)
-    _describe_situation(draft)
-    number, chance = _choose(draft.candidates, scorer)
+    number, total_odds = score_candidates(draft, scorer)
     if number == NO_CANDIDATE:
-        return False
+        return draft.is_tree and take_offer(draft)
     candidate = candidate_at(draft.candidates, number)
     best = candidate.best
-    if best.length >= draft.trail.current.length:
-        set_copy(draft.trail.current, best.source, best.position, best.length)
-        if draft.length == 0:  # So far, nothing rests on a guess.
-            set_copy(state.trail.current, best.source, best.position, best.length)
-    follow(draft.trail, draft.sources, candidate.token)
-    return _add_token(draft, candidate.token, chance)
+    if draft.length == 0 and best.length >= draft.trail.current.length:  # It rests on no guess.
+        set_copy(state.trail.current, best.source, best.position, best.length)
+    if draft.is_tree:
+        _offer_candidates(draft, total_odds)
+        return take_offer(draft)
+    _move_past(draft, candidate.token, best)
+    return _add_token(draft, candidate.token, candidate.odds / total_odds)
+
+
+@kernel
+def take_offer(draft: Draft) -> bool:
+    """Take a tree's best offer, and make its path the draft. Return whether it wants children."""
+    tree = draft.tree
+    if tree.size == tree.offered:
+        return False
+    node = node_at(tree, tree.size)
+    copy_bytes(address_of(trail_after(tree, tree.size - 1)), address_of(draft.trail), _TRAIL_BYTES)
+    tree.size += 1
+    if tree.size == draft.k:
+        return False
+    copy_bytes(address_of(draft.trail), address_of(trail_after(tree, node.parent)), _TRAIL_BYTES)
+    _move_past(draft, node.token, node.occurrence)
+    show_path(tree, draft.window)
+    draft.length, draft.running = node.depth, node.running
+    draft.confidences[node.depth - 1] = node.confidence
+    return True
 
 
 @inlined_kernel
-def _choose(candidates: Candidates, scorer: Scorer) -> tuple[int, float]:
-    longest = magnitude(0)
+def _move_past(draft: Draft, token: int, occurrence: Copy) -> None:
+    if occurrence.length >= draft.trail.current.length:
+        set_copy(draft.trail.current, occurrence.source, occurrence.position, occurrence.length)
+    follow(draft.trail, draft.sources, token)
+    if draft.is_tree and draft.trail.current.position == 0:  # Or every twig would need a look-up.
+        position = position_after(draft.sources, occurrence.source, occurrence.position)
+        set_copy(draft.trail.current, occurrence.source, position, occurrence.length + 1)
+
+
+@inlined_kernel
+def score_candidates(draft: Draft, scorer: Scorer) -> tuple[int, float]:
+    """Give each its odds. Return the likeliest, and the odds of all, with 1 for none of them."""
+    candidates, longest = draft.candidates, magnitude(0)
+    describe_tokens(candidates, draft.sources, draft.trail.broken, draft.prompt_len)
+    _describe_situation(draft)
     for number in range(candidates.count):
         longest = max(longest, magnitude(candidate_at(candidates, number).best.length))
     set_situation(scorer, candidates.situation)
@@ -259,14 +310,36 @@ def _choose(candidates: Candidates, scorer: Scorer) -> tuple[int, float]:
         if candidate.token != UNCHECKED:
             candidate.evidence.match_lead = 1 + magnitude(candidate.best.length) - longest
             odds = candidate_odds(scorer, candidate.evidence, hinting_sources(candidate))
+            candidate.odds = odds
             total_odds += odds
             best, best_odds = number if odds > best_odds else best, max(odds, best_odds)
-    return best, best_odds / total_odds
+    return best, total_odds
+
+
+@kernel
+def _offer_candidates(draft: Draft, total_odds: float) -> None:
+    for number in range(draft.candidates.count):
+        candidate = candidate_at(draft.candidates, number)
+        if candidate.token != UNCHECKED:
+            _offer_token(draft, candidate.token, candidate.odds / total_odds, candidate.best)
+
+
+@inlined_kernel
+def _offer_token(draft: Draft, token: int, chance: float, occurrence: Copy) -> None:
+    confidence = _confidence_of(chance)
+    running = draft.running * confidence // CONFIDENCE_SCALE
+    if running >= draft.min_confidence:
+        offer(draft.tree, draft.k, running, confidence, token, occurrence)
+
+
+@kernel
+def _confidence_of(chance: float) -> int:
+    return max(1, int(chance * float32(CONFIDENCE_SCALE)))
 
 
 @kernel
 def _add_token(draft: Draft, token: int, chance: float) -> bool:
-    confidence = max(1, int(chance * float32(CONFIDENCE_SCALE)))
+    confidence = _confidence_of(chance)
     draft.running = draft.running * confidence // CONFIDENCE_SCALE
     if draft.running < draft.min_confidence:
         return False

@@ -31,7 +31,6 @@ from ngramd.daemon.corpus.table import (
     summarize,
 )
 from ngramd.daemon.drafters.suffix.candidates import (
-    CANDIDATES_MAX,
     NO_CANDIDATE,
     Candidates,
     add_candidate,
@@ -191,7 +190,7 @@ def add_successors(
         context = gapped_hash(window, end)
         if depths[source] < SHORT_LEVELS and _entries_after(sources.tables[source], context):
             _read(candidates, sources, source, GAPPED, context, 0)
-        if is_new_token:
+        if is_new_token or (candidates.is_wide and candidates.count < candidates.count_max):
             _read(candidates, sources, source, AFTER_NEW_TOKEN, AFTER_NEW_TOKEN_HASH, 0)
 
 
@@ -206,15 +205,16 @@ def _read(
     candidates.situation.sources[source].totals[kind] = magnitude(total)
     candidates.situation.sources[source].successors[kind] = magnitude(count_bits(entries))
     per_count = float32(1) / float32(total + 1)
-    # Weighing more successors takes more time, and gains no tokens.
-    count_min = highest if candidates.longest_contexts[source] else (highest + 3) // 4
-    count_min = max(count_min, _HABIT_COUNT if kind == AFTER_NEW_TOKEN else _ANY_COUNT)
+    count_min = _HABIT_COUNT if kind == AFTER_NEW_TOKEN else _ANY_COUNT
+    if not candidates.is_wide:  # Weighing more successors takes time, and gains a chain nothing.
+        usual_min = highest if candidates.longest_contexts[source] else (highest + 3) // 4
+        count_min = max(count_min, usual_min)
     if entries and kind < GAPPED:
         candidates.longest_contexts[source] = max(candidates.longest_contexts[source], length)
     # A vector at a time, as a branch for each entry would often be mispredicted.
     keys = load_vector(address, ENTRIES)
     wanted = as_bits(entry_count(keys) > count_min - 1)
-    if total > _STRAY_TOTAL:
+    if total > _STRAY_TOTAL and not candidates.is_wide:
         wanted &= as_bits(entry_count(keys) > 1) | entries_at(address, latest)
     for number in range(candidates.count):
         wanted |= as_bits(entry_tag(keys) == candidates.tags[number])
@@ -226,7 +226,7 @@ def _read(
         count = entry_count(key)
         number = find_candidate(candidates, entry_tag(key))
         if number == NO_CANDIDATE:
-            if candidates.count == CANDIDATES_MAX:
+            if candidates.count == candidates.count_max:
                 continue
             number = add_candidate(candidates, entry_tag(key))
         candidate = candidate_at(candidates, number)

@@ -89,7 +89,8 @@ SITUATION_LEN: Final = ctypes.sizeof(Situation) // WORD_BYTES
 COPYING_LEN: Final = ctypes.sizeof(Copying) // WORD_BYTES
 HIDDEN_LEN: Final = 32
 COPYING_HIDDEN_LEN: Final = 16
-WEIGHTS_PATH: Final = Path(__file__).with_name("weights.json")
+# For chains, and for trees, which weigh more candidates and follow unlikely ones.
+WEIGHTS_PATHS: Final = [Path(__file__).with_name(f"{kind}weights.json") for kind in ("", "tree_")]
 
 _SOURCE_BYTES: Final = ctypes.sizeof(SourceEvidence)
 _SOURCE_LEN: Final = _SOURCE_BYTES // WORD_BYTES
@@ -124,9 +125,9 @@ def name_inputs(layout: Any, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def read_weights() -> dict[str, Any]:
+def read_weights(for_trees: bool) -> dict[str, Any]:
     """The fitted ones. Each input has a row under its name."""
-    return dict(json.loads(WEIGHTS_PATH.read_text()))
+    return dict(json.loads(WEIGHTS_PATHS[for_trees].read_text()))
 
 
 def load_weights(scorer: Scorer, weights: dict[str, Any]) -> None:

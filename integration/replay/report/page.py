@@ -53,6 +53,11 @@ def render_report(
             class_="charts",
         ),
         _recommendation(advice) if advice else "",
+        tag(
+            "section",
+            tag("h2", "What a tree would gain"),
+            table(wording.TREE_CAPTION, wording.TREE_HEADINGS, wording.tree_rows(surveys)),
+        ),
         highlighted_responses(outcome.samples, log.tokenizer),
     )
     head = tag("head", _METADATA, tag("title", title), tag("style", style))
@@ -81,7 +86,8 @@ def _describe_drafter(options: DraftOptions) -> str:
     if DRAFTERS[drafter].takes_namespace:
         drafter += " with a corpus" if options.namespace else " without a corpus"
     for name in options_of(options.drafter):
-        drafter += f", {name.replace('_', ' ')} {getattr(options, name)}"
+        if (value := getattr(options, name)) is not False:
+            drafter += f", {name.replace('_', ' ')}" + ("" if value is True else f" {value}")
     return drafter
 
 

@@ -63,7 +63,9 @@ def corpus_warming(surveys: list[Survey], k: int, min_confidence: float) -> Mark
 
 
 def _of_suffix(surveys: list[Survey]) -> list[Survey]:
-    return [survey for survey in surveys if not survey.drafter.is_vllms]
+    return [
+        survey for survey in surveys if not (survey.drafter.is_vllms or survey.drafter.options.tree)
+    ]
 
 
 def _series(survey: Survey, dots: list[Dot]) -> Series:

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
+from ngramd.integration.replay.tune.drafters import SGLANG, Target
 from ngramd.integration.replay.tune.survey import Point, Survey
+from ngramd.integration.sglang.flags import SERIES
 from ngramd.integration.vllm.generations import Generation
 
 # Speculating has fixed costs that the model leaves out, so a smaller gain is not worth having.
@@ -16,19 +18,19 @@ _CORPUS_GAIN_MIN: Final = 1.01  # Sharing users' text should be advised only for
 # an assumption of what that costs.
 WAIT_GAIN_MIN: Final = 1.03
 
-VERSIONS: Final = {Generation.V1: "0.22 to 0.33", Generation.V2: "0.34 and later"}
+VERSIONS: Final = {Generation.V1: "0.22 to 0.33", Generation.V2: "0.34 and later", SGLANG: SERIES}
 
 
 @dataclass(frozen=True)
 class Estimate:
     point: Point
-    generation: Generation
+    target: Target
     verify_cost: float
 
     @property
     def verified_per_step(self) -> float:
-        """The V2 runner verifies all k places, filled or not."""
-        return self.point.k if self.generation is Generation.V2 else self.point.drafted_per_step
+        """SGLang and the V2 runner verify all k places, filled or not."""
+        return self.point.drafted_per_step if self.target is Generation.V1 else self.point.k
 
     @property
     def speedup(self) -> float:
@@ -41,7 +43,7 @@ class Estimate:
     @property
     def makes_gpu_wait(self) -> bool:
         """On V1 the tokens are on the host already."""
-        return self.generation is Generation.V2 and not self.point.drafter.is_vllms
+        return self.target is Generation.V2 and not self.point.drafter.is_vllms
 
     @property
     def merit(self) -> float:
@@ -52,36 +54,40 @@ class Estimate:
     @property
     def min_confidence(self) -> float | None:
         """None where the setting has no effect."""
-        has_effect = self.generation is Generation.V1 and not self.point.drafter.is_vllms
+        has_effect = self.target is Generation.V1 and not self.point.drafter.is_vllms
         return self.point.min_confidence if has_effect else None
 
     def engine_arguments(self) -> dict[str, Any]:
         point = self.point
-        return point.drafter.engine_arguments(self.generation, point.k, self.min_confidence)
+        return point.drafter.engine_arguments(self.target, point.k, self.min_confidence)
 
 
 @dataclass(frozen=True)
 class Advice:
-    """For one generation of vLLM."""
+    """For one generation of vLLM, or for SGLang."""
 
     surveys: list[Survey]
-    generation: Generation
+    target: Target
     verify_cost: float
 
     @property
+    def engine(self) -> str:
+        return SGLANG if self.target == SGLANG else "vLLM"
+
+    @property
     def versions(self) -> str:
-        return VERSIONS[self.generation]
+        return VERSIONS[self.target]
 
     def estimates(self, survey: Survey) -> list[Estimate]:
-        """On V2 a shorter draft saves nothing, so the shim drafts all k."""
+        """Where a shorter draft saves nothing, the shim drafts all k."""
         return [
-            Estimate(point, self.generation, self.verify_cost)
+            Estimate(point, self.target, self.verify_cost)
             for point in survey.points()
-            if self.generation is Generation.V1 or point.min_confidence == 0
+            if self.target is Generation.V1 or point.min_confidence == 0
         ]
 
     def best_of_each(self) -> list[Estimate]:
-        usable = [survey for survey in self.surveys if survey.drafter.runs_on(self.generation)]
+        usable = [survey for survey in self.surveys if survey.drafter.runs_on(self.target)]
         return [_shortest_near_best(self.estimates(survey)) for survey in usable]
 
     def best(self) -> Estimate:
@@ -94,7 +100,7 @@ class Advice:
 
     def best_at_other_costs(self) -> list[Estimate]:
         costs = (cost for cost in _OTHER_VERIFY_COSTS if cost != self.verify_cost)
-        return [Advice(self.surveys, self.generation, cost).best() for cost in costs]
+        return [Advice(self.surveys, self.target, cost).best() for cost in costs]
 
 
 def _shortest_near_best(estimates: Iterable[Estimate]) -> Estimate:

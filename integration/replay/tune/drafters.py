@@ -1,9 +1,12 @@
-"""The drafters that are compared, and the flags that select each in vLLM."""
+"""The drafters that are compared, and the flags that select each in an engine."""
 
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+import dataclasses
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypeAlias
 
+from ngramd.integration.sglang import flags as sglang_flags
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.options import TIES
 from ngramd.shm import DraftOptions
 
 if TYPE_CHECKING:
@@ -12,7 +15,9 @@ if TYPE_CHECKING:
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)
 NAMESPACE: Final = "default"
 _LOOKUPS: Final = (VLLM_DEFAULT_LOOKUP, (5, 15), (4, 8), (3, 8), (2, 8), (1, 8))
-_TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}
+
+SGLANG: Final = "SGLang"
+Target: TypeAlias = Generation | Literal["SGLang"]
 
 
 class Drafter(NamedTuple):
@@ -38,14 +43,24 @@ class Drafter(NamedTuple):
     def has_corpus(self) -> bool:
         return self.options.namespace is not None
 
-    def runs_on(self, generation: Generation) -> bool:
+    def runs_on(self, target: Target) -> bool:
+        if target == SGLANG:
+            return not self.is_vllms
         if self.is_vllms_suffix:
-            return generation is Generation.V2
-        return not self.is_vllms or self.options.tie == _TIES[generation]
+            return target is Generation.V2
+        return self.options.tie == TIES[target] if self.is_vllms else not self.options.tree
+
+    def environment(self, target: Target) -> dict[str, str]:
+        if target != SGLANG:
+            return {}
+        options: dict[str, Any] = {"namespace": NAMESPACE} if self.has_corpus else {}
+        return sglang_flags.environment(options if self.options.tree else options | {"tree": False})
 
     def engine_arguments(
-        self, generation: Generation, k: int, min_confidence: float | None
+        self, target: Target, k: int, min_confidence: float | None
     ) -> dict[str, Any]:
+        if target == SGLANG:
+            return sglang_flags.engine_arguments(k)
         if self.is_vllms:
             config = {"method": self.options.drafter, "num_speculative_tokens": k}
             if self.is_vllms_ngram:
@@ -59,7 +74,7 @@ class Drafter(NamedTuple):
             "namespace": self.options.namespace,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        return engine_arguments(generation, k, given)
+        return engine_arguments(target, k, given)
 
     def new_model(self) -> "VllmSuffixProposer":
         """For vLLM's `suffix`. The import compiles for seconds, so it waits until here."""
@@ -68,14 +83,16 @@ class Drafter(NamedTuple):
         return VllmSuffixProposer() if self.has_corpus else VllmSuffixProposer(corpus_tokens=0)
 
 
-def drafters_for(generations: list[Generation], with_corpus: bool) -> list[Drafter]:
+def drafters_for(targets: list[Target], with_corpus: bool) -> list[Drafter]:
+    """With at least one tree, to show what that would gain."""
     drafters = [
         Drafter(
             f"vLLM ngram, lookup {low} to {high}",
-            DraftOptions(prompt_lookup_min=low, prompt_lookup_max=high, tie=_TIES[generation]),
+            DraftOptions(prompt_lookup_min=low, prompt_lookup_max=high, tie=TIES[target]),
             is_vllms=True,
         )
-        for generation in generations
+        for target in targets
+        if target != SGLANG
         for low, high in _LOOKUPS
     ]
     alone = DraftOptions(drafter="suffix", min_confidence=0)
@@ -84,4 +101,13 @@ def drafters_for(generations: list[Generation], with_corpus: bool) -> list[Draft
         drafters.append(Drafter(label, alone, is_vllms))
         if with_corpus:
             drafters.append(Drafter(f"{label} with a corpus", sharing, is_vllms))
-    return [drafter for drafter in drafters if any(map(drafter.runs_on, generations))]
+    drafters = [drafter for drafter in drafters if any(map(drafter.runs_on, targets))]
+    chains = drafters if SGLANG in targets else drafters[-1:]
+    return [*map(_as_tree, chains), *drafters]
+
+
+def _as_tree(chain: Drafter) -> Drafter:
+    """In a namespace of its own, or the next pass would know the log by heart."""
+    namespace = chain.options.namespace and f"{chain.options.namespace} trees"
+    options = dataclasses.replace(chain.options, tree=True, namespace=namespace)
+    return Drafter(chain.label.replace("suffix", "tree"), options)

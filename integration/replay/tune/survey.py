@@ -18,6 +18,7 @@ from ngramd.integration.replay.tune.counting import count_steps
 from ngramd.integration.replay.tune.drafters import Drafter
 
 FLOORS: Final = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
+_COMPARED_KS: Final = (4, 8, 12, 16, 32, 64, 128)
 _PERIODS_MAX: Final = 20
 _BATCH_WITHOUT_CORPUS: Final = 32  # Requests cannot help each other, so this is only for speed.
 _STRETCH_STEPS_MAX: Final = 256
@@ -52,7 +53,8 @@ class Survey:
         self._tokens[period] += len(request.response) - 1
         counts = self._steps[period], self._drafted[period]
         floors = np.array(self.floors)
-        count_steps(request.response, request.drafts, request.confidences, floors, *counts)
+        drafts = request.drafts, request.parents, request.confidences
+        count_steps(request.response, *drafts, floors, *counts)
 
     def points(self) -> Iterator[Point]:
         tokens = int(self._tokens.sum())
@@ -69,6 +71,18 @@ class Survey:
         return [(requests, tokens / count) for requests, tokens, count in periods if count]
 
 
+def compare_with_tree(surveys: list[Survey]) -> list[tuple[int, float, float]]:
+    """For some k: the tokens per step of our best chain and our best tree, with all k drafted."""
+    rates: dict[tuple[int, bool], float] = {}
+    for point in (one for survey in surveys for one in survey.points()):
+        if not point.drafter.is_vllms and point.min_confidence == 0:
+            key = point.k, point.drafter.options.tree
+            rates[key] = max(rates.get(key, 0), point.tokens_per_step)
+    k_max = max(k for k, _ in rates)
+    ks = [*(k for k in _COMPARED_KS if k < k_max), k_max]
+    return [(k, rates[k, False], rates[k, True]) for k in ks]
+
+
 class _Running:
     def __init__(self, number: int, handle: int, request: RecordedRequest, k_max: int) -> None:
         self.number = number
@@ -76,6 +90,7 @@ class _Running:
         self.response = np.array(request.response, np.int32)
         self.drafts = np.empty((len(self.response), k_max), np.int32)
         self.confidences = np.empty(self.drafts.shape, np.float32)
+        self.parents = np.tile(np.arange(-1, k_max - 1, dtype=np.int32), (len(self.response), 1))
         self.position = 0
 
     @property
@@ -102,7 +117,7 @@ def run_survey(
             running.append(_Running(number, handle, request, k_max))
         if not running:
             return survey
-        _draft_a_stretch(proposer, running, k_max)
+        _draft_a_stretch(proposer, running, k_max, drafter.options.tree)
         for done in running:
             if not done.remaining:
                 proposer.finish(done.handle)
@@ -111,7 +126,7 @@ def run_survey(
         running = [unfinished for unfinished in running if unfinished.remaining]
 
 
-def _draft_a_stretch(proposer: Proposer, running: list[_Running], k_max: int) -> None:
+def _draft_a_stretch(proposer: Proposer, running: list[_Running], k_max: int, tree: bool) -> None:
     """Steps in which the batch stays the same, so that their drafts can be moved in bulk."""
     length = min(_STRETCH_STEPS_MAX, *(request.remaining for request in running))
     handles = [request.handle for request in running]
@@ -121,8 +136,11 @@ def _draft_a_stretch(proposer: Proposer, running: list[_Running], k_max: int) ->
     ]
     drafts = np.array([step.tokens for step in steps])
     confidences = np.array([step.confidences for step in steps])
+    parents = np.array([step.parents for step in steps]) if tree else None
     for row, request in enumerate(running):
         stretch = slice(request.position, request.position + length)
         request.drafts[stretch] = drafts[:, row]
         request.confidences[stretch] = confidences[:, row]
+        if parents is not None:
+            request.parents[stretch] = parents[:, row]
         request.position += length

@@ -1,7 +1,7 @@
 """Advice as sentences and tables, which the terminal and the report both show."""
 
-import json
 import shlex
+from json import dumps
 from typing import Final
 
 from ngramd.integration.replay.tune.advice import (
@@ -10,6 +10,7 @@ from ngramd.integration.replay.tune.advice import (
     Advice,
     Estimate,
 )
+from ngramd.integration.replay.tune.survey import Survey, compare_with_tree
 from ngramd.integration.vllm.generations import Generation
 
 HEADINGS: Final = (
@@ -20,7 +21,8 @@ HEADINGS: Final = (
     "verified per step",
     "est. speed-up",
 )
-_VERIFIED: Final = {Generation.V1: "only what is drafted", Generation.V2: "all k places"}
+TREE_CAPTION: Final = "Tokens per step with a tree, which SGLang can verify and vLLM cannot"
+TREE_HEADINGS: Final = ("places", "chain", "tree", "gain")
 
 
 def cost_model(verify_cost: float) -> str:
@@ -32,9 +34,9 @@ def cost_model(verify_cost: float) -> str:
 
 
 def caption(advice: Advice) -> str:
+    verified = "only what is drafted" if advice.target is Generation.V1 else "all k places"
     return (
-        f"Each drafter at its best on vLLM {advice.versions}, which verifies "
-        f"{_VERIFIED[advice.generation]}"
+        f"Each drafter at its best on {advice.engine} {advice.versions}, which verifies {verified}"
     )
 
 
@@ -52,6 +54,13 @@ def rows(advice: Advice) -> list[list[str]]:
     ]
 
 
+def tree_rows(surveys: list[Survey]) -> list[list[str]]:
+    return [
+        [str(k), f"{chain:.3f}", f"{tree:.3f}", f"{tree / (chain or 1) - 1:+.1%}"]
+        for k, chain, tree in compare_with_tree(surveys)
+    ]
+
+
 def other_costs(advice: Advice) -> str:
     bests = ", ".join(
         f"{estimate.speedup:.2f}x at {estimate.verify_cost:g} (k = {estimate.point.k})"
@@ -64,20 +73,19 @@ def verdict(advice: Advice) -> str:
     best = advice.best()
     if not best.pays:
         return (
-            f"On vLLM {advice.versions}, speculation won't pay on this traffic: the best estimate "
-            f"is {best.speedup:.2f}x, and less than {WORTHWHILE_SPEEDUP}x is lost to its fixed "
-            "costs. Run vLLM with no speculation."
+            f"On {advice.engine} {advice.versions}, speculation won't pay on this traffic: the "
+            f"best estimate is {best.speedup:.2f}x, and less than {WORTHWHILE_SPEEDUP}x is lost to "
+            f"its fixed costs. Run {advice.engine} with no speculation."
         )
     drafter = best.point.drafter
-    sentences = [
-        f"On vLLM {advice.versions}, {drafter.label} gives an estimated {best.speedup:.2f}x."
-    ]
+    engine = f"{advice.engine} {advice.versions}"
+    sentences = [f"On {engine}, {drafter.label} gives an estimated {best.speedup:.2f}x."]
     if drafter.has_corpus:
         sentences.append(
             f"Its {'corpus' if drafter.is_vllms else 'namespace'} lets all of the engine's users "
             "draft from each other's responses; if they must not, tune with --no-corpus."
         )
-    if advice.generation is Generation.V2:
+    if advice.target is Generation.V2:
         sentences.append(_against_the_other_side(advice))
     return " ".join(sentences)
 
@@ -95,7 +103,10 @@ def _against_the_other_side(advice: Advice) -> str:
 
 
 def flags(estimate: Estimate) -> str:
-    return " ".join(
-        shlex.join([f"--{name.replace('_', '-')}", json.dumps(value)])
+    environment = estimate.point.drafter.environment(estimate.target)
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+    arguments = [
+        shlex.join([f"--{name.replace('_', '-')}", value if type(value) is str else dumps(value)])
         for name, value in estimate.engine_arguments().items()
-    )
+    ]
+    return "\n".join([*exports, " ".join(arguments)])

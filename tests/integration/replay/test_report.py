@@ -46,7 +46,7 @@ def test_the_page_shows_the_replays_figures_and_needs_nothing_else(tmp_path, dae
     flags = ["--json", "--name", daemon.name, "--report", tmp_path / "r.html"]
     figures = json.loads(ngramd("replay", DEMO_TRACE, *flags).stdout)
     page = Page(tmp_path / "r.html")
-    assert page.texts("tag", "h2") == [*SECTIONS, "Responses"]
+    assert page.texts("tag", "h2") == [*SECTIONS, "What a tree would gain", "Responses"]
     assert page.texts("tag", "strong")[0] == f"{figures['tokens_per_step']:.2f}"
     assert page.texts("class", "bar") == [
         f"{position}: {100 * share:.1f}%"
@@ -79,7 +79,12 @@ def test_tunes_page_has_its_advice_and_shows_the_corpus_warming(tmp_path):
         "tune", tmp_path / "log", "--vllm=0.35", "--report", tmp_path / "r.html"
     ).stdout
     page = Page(tmp_path / "r.html")
-    assert page.texts("tag", "h2") == [*SECTIONS, "What to run", "Responses"]
+    assert page.texts("tag", "h2") == [
+        *SECTIONS,
+        "What to run",
+        "What a tree would gain",
+        "Responses",
+    ]
     assert page.texts("tag", "code") == printed.splitlines()[-1:]
     assert "Drafter: vLLM suffix with a corpus, k = " in page.texts("tag", "main")[0]
     assert len(page.texts("class", "series vllm-suffix")) == 1

@@ -22,6 +22,7 @@ from ngramd.integration.vllm.generations import Generation
 from ngramd.integration.vllm.options import parse_options
 from tests.support.logs import as_jsonl, filled_forms
 from tests.support.processes import ROOT, ngramd
+from tests.support.suffix_traffic import forked_text
 
 DEMO_TRACE = ROOT / "cli" / "demo_trace.jsonl"
 
@@ -39,7 +40,10 @@ def tune(*arguments):
     return json.loads(ngramd("tune", *arguments, "--json").stdout)
 
 
-@pytest.mark.parametrize("drafter", drafters_for([Generation.V1], True)[-3:], ids=lambda d: d.label)
+TREE, *CHAINS = drafters_for([Generation.V1], True)
+
+
+@pytest.mark.parametrize("drafter", [TREE, *CHAINS[-3:]], ids=lambda drafter: drafter.label)
 def test_one_pass_gives_the_figures_of_a_replay_at_each_setting(daemon, client, drafter):
     def in_namespace(namespace, **changes):
         changes |= {"namespace": namespace} if drafter.has_corpus else {}
@@ -86,7 +90,7 @@ def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, versi
     result = ngramd("tune", write_log(tmp_path / "log", filled_forms(20)), "--vllm", version)
     assert "estimates" in result.stdout
     assert "--no-corpus" in result.stdout
-    drafters = 8 if generation is Generation.V1 else 10
+    drafters = 9 if generation is Generation.V1 else 11
     assert f"[{drafters}/{drafters}] ngramd suffix with a corpus" in result.stderr
     assert ("vLLM suffix" in result.stdout) == (generation is Generation.V2)
     flags = shlex.split(result.stdout.splitlines()[-1])
@@ -95,6 +99,28 @@ def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, versi
     options = last["ngramd" if generation is Generation.V1 else "speculator_options"]
     assert (options["drafter"], options["namespace"]) == ("suffix", "default")
     parse_options(options, config["num_speculative_tokens"], generation)
+
+
+def test_it_shows_what_a_tree_would_gain_and_tunes_trees_for_sglang(tmp_path):
+    rng = random.Random(0)
+    log = write_log(tmp_path / "log", [forked_text(rng, 1000)] * 2 + [forked_text(rng, 1000)])
+    for_vllm, for_sglang = tune(log, "--vllm", "0.32", "--no-corpus"), tune(log, "--tree")
+    assert [row["k"] for row in for_vllm["trees"]] == [4, 8, 12, 16]
+    assert "tree" not in json.dumps(for_vllm["advice"])
+    flags = "--tree", "-k", 12, "--min-confidence", 0, "--no-corpus", "--workers", 1, "--json"
+    replayed = json.loads(ngramd("replay", log, *flags).stdout)["tokens_per_step"]
+    _, chain, tree = for_vllm["trees"][2].values()
+    assert tree == pytest.approx(replayed, rel=0.03)
+    assert tree > 1.05 * chain
+    (advice,) = for_sglang["advice"]
+    best = advice["best"]
+    assert (advice["sglang"], best["drafter"]) == ("1.0", "ngramd tree with a corpus")
+    assert best["verified_per_step"] == best["k"]
+    page = tmp_path / "report.html"
+    export, flags = ngramd("tune", log, "--tree", "--report", page).stdout.splitlines()[-2:]
+    assert export == """export NGRAMD_SGLANG_OPTIONS='{"namespace": "default"}'"""
+    assert flags == f"--speculative-algorithm NGRAMD --speculative-num-draft-tokens {best['k'] + 1}"
+    assert "What a tree would gain" in page.read_text()
 
 
 def test_vllms_own_suffix_is_advised_where_it_exists_and_drafts_as_well(tmp_path):
@@ -112,7 +138,7 @@ def test_vllms_own_suffix_is_advised_where_it_exists_and_drafts_as_well(tmp_path
 
 @pytest.mark.parametrize(
     ("our_gain", "winner", "reason"),
-    [(1.02, "vLLM", "own drafter is the better choice"), (1.04, "ngramd", "does not wait")],
+    [(1.02, "vLLM", "own drafter is the better choice"), (1.04, "ngramd", "not make the GPU wait")],
 )
 def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winner, reason):
     theirs, ours = drafters_for([Generation.V2], False)[-2:]
@@ -143,6 +169,7 @@ def test_it_says_so_when_speculation_will_not_pay(tmp_path):
     [
         ("--verify-cost nan", "not a number from 0 to 10"),
         ("--verify-cost 5%", "not a number from 0 to 10"),
+        ("--tree --vllm 0.35", "vLLM verifies chains only"),
         ("--vllm 0.11", "from 0.22 on"),
         ("", "there is none to draft"),
     ],

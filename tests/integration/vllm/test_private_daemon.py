@@ -7,7 +7,7 @@ import re
 import pytest
 
 from benchmarks.stand_in_runner import new_vllm_config
-from ngramd.integration.vllm import attaching
+from ngramd.integration.core import attaching
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.sizing import size_private_daemon
 from ngramd.shm.limits import LOAD_PER_WORKER, REQUESTS_MAX, WORKERS_MAX

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from ngramd.integration.core.request_options import PREDICTION_CHARACTERS_MAX
 from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.namespaces import scope_namespace
-from ngramd.integration.vllm.request_options import PREDICTION_CHARACTERS_MAX
 from ngramd.shm import Client, DraftOptions
 from tests.support.processes import unique_name
 from tests.support.stand_in_engines import MAX_MODEL_LEN, K, V1Engine, V2Engine, new_config

@@ -7,7 +7,7 @@ import secrets
 
 import pytest
 
-from ngramd.integration.vllm import attaching
+from ngramd.integration.core import attaching
 from ngramd.shm import DaemonError
 from ngramd.shm.admin.control import is_usable, read_status
 from ngramd.shm.segment import file as segment_file

@@ -143,11 +143,11 @@ def test_a_step_that_wants_no_drafts_does_not_wait_for_the_daemon(new_engine, na
     engine.add("a", [1, 2, 3])
     freeze(worker := worker_pids(name)[0])
     assert engine.step(a=[]) == [[]]
-    engine.drafter._core.k_max = 0
+    engine.drafter._k_max = 0
     assert engine.step(a=[1]) == [[]]
     thaw(worker)
     assert read_status(name).timeouts == 0
-    engine.drafter._core.k_max = K
+    engine.drafter._k_max = K
     assert engine.step(a=[2]) == [[3, 1, 2]]
 
 

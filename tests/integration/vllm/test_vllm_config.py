@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from benchmarks.stand_in_runner import new_vllm_config
+from ngramd.integration.core.options import OPTION_NAMES
 from ngramd.integration.vllm.generations import Generation
-from ngramd.integration.vllm.options import OPTION_NAMES, parse_options, read_v2_options
+from ngramd.integration.vllm.options import parse_options, read_v2_options
 from tests.support.processes import ngramd, run
 
 
@@ -70,7 +71,7 @@ def test_every_option_of_the_shims_has_a_flag_that_takes_all_its_values():
         flags = printed_flags({}, "--vllm=0.35", *arguments)
         return flags["--speculative-config"]["speculator_options"]
 
-    nulls = set(OPTION_NAMES) - {"name", "namespace", "require_daemon", "stream_ordered"}
+    nulls = set(OPTION_NAMES) - {"name", "namespace", "require_daemon", "stream_ordered", "tree"}
     assert options(*(f"--{one.replace('_', '-')}=null" for one in nulls)) == dict.fromkeys(nulls)
     rest = "--min-confidence=auto", "--require-daemon", "--no-stream-ordered", "--namespace=null"
     assert options(*rest) == {
@@ -218,3 +219,12 @@ def test_the_example_passes_its_options_on_or_says_why_not(vllm_with, tmp_path, 
     complaint = run(*example, *flags.split(), env=environment, check=False).stderr
     assert outcome in complaint
     assert "Traceback" not in complaint
+
+
+@pytest.mark.parametrize("generation", Generation)
+def test_a_tree_is_refused(generation):
+    with pytest.raises(ValueError, match="vLLM verifies chains only"):
+        parse_options({"tree": True}, 8, generation)
+    assert not parse_options({"tree": False}, 8, generation).draft.tree
+    refused = ngramd("vllm-config", "--vllm", "0.35", "--tree", check=False)
+    assert "vLLM verifies chains only" in refused.stderr

@@ -49,6 +49,16 @@ def test_it_follows_a_change_of_load_within_200_steps(daemon, fixed, engine, old
     assert over_the_best(steps, fixed(new, length), engine) >= 0.97
 
 
+@pytest.mark.parametrize("engine", [ENGINES["memory-bound"], ENGINES["compute-bound"]])
+def test_it_trims_trees_as_well_as_the_best_fixed_setting(daemon, engine):
+    fixed = run_fixed(daemon.name, [traffic()], 8, 2000, tree=True)
+    with Simulation(daemon.name, engine=engine, tree=True) as governed:
+        assert over_the_best(governed.run(traffic(), 8, 2000), fixed, engine) >= 0.97
+        bins = governed.governor.calibration.bins
+        assert all(alike.guesses for alike in bins[:4])
+        assert all(abs(alike.correction) < 0.35 for alike in bins)
+
+
 def test_it_stops_drafting_where_any_draft_is_too_dear_and_starts_again(daemon):
     def share_that_draft():
         steps = governed.run(traffic(), 8, 1500, in_steps=True)[-300:]

@@ -84,10 +84,11 @@ def test_in_any_few_steps_the_turns_start_all_over_the_batch():
 class Loops:
     """Each request's text is a loop of its own, so only one draft is right."""
 
-    def __init__(self, client, rows, namespace=None):
+    def __init__(self, client, rows, namespace=None, tree=False):
         self.client, self.place = client, 0
         self.loops = np.array(novel_text(rows * PERIOD)).reshape(rows, PERIOD)
-        self.handles = [client.open(np.tile(loop, 8), suffix(namespace)) for loop in self.loops]
+        options = suffix(namespace, tree=tree)
+        self.handles = [client.open(np.tile(loop, 8), options) for loop in self.loops]
 
     def step(self):
         """Return which rows had a draft."""
@@ -126,6 +127,25 @@ def test_an_overload_is_shed_in_turns_and_counted_and_logged_once(
     assert status.hits + status.timeouts == status.steps * ROWS
     assert 0 < status.shed <= status.timeouts
     assert caplog.text.count(f"{ROWS} requests a step want about") == 1
+
+
+def test_overloaded_trees_are_hurried_into_chains_and_shed_in_turns(
+    name, start_daemon, short_deadline_ms
+):
+    start_daemon(1)
+    with Client.connect(name, short_deadline_ms) as client:
+        loops, drafts = Loops(client, ROWS, tree=True), np.zeros(ROWS, int)
+
+        def each_row_has_had_turns():
+            loops.place += 1
+            last, right = (loops.loops[:, (loops.place + n) % PERIOD] for n in (-1, 0))
+            tokens = client.propose(loops.handles, last[:, None], K).tokens[:, 0]
+            assert ((tokens == right) | (tokens == -1)).all()
+            drafts[:] += tokens >= 0
+            return drafts.min() >= 3
+
+        wait_until(each_row_has_had_turns, timeout_s=60)
+    assert min(read_status(name).hurried, read_status(name).shed) > 0
 
 
 def test_the_tokens_of_shed_rows_reach_the_corpus(name, start_daemon, short_deadline_ms):

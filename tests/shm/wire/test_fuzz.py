@@ -34,9 +34,11 @@ from ngramd.shm.wire.records import (
     PREPEND,
     RESEND,
     SCORED_DRAFT,
+    TREE_DRAFT,
     encode_terms,
 )
 from tests.support.processes import run
+from tests.support.suffix_traffic import paths_of
 
 ROUNDS = 30_000
 ODD_WORDS = [0, 1, -1, 2, 255, 256, 257, 1024, 1025, REQUESTS_MAX, HISTORY_LEN_MAX, 2**31 - 1]
@@ -103,6 +105,7 @@ def opening(slot, rng):
                 min_confidence=0,
                 namespace=rng.choice([None, "a", "b" * 255]),
                 prediction=rng.choice([(), (1,)]),
+                tree=rng.random() < 0.5,
             ),
         ]
     )
@@ -164,10 +167,10 @@ def fuzz_client(segment, rng):
     forger = Forger(segment, True, rng)
     segment.control.header.drafters_digest = digest_drafters()
     client = Client(segment, deadline_ms=0.01)
-    drafters = ("ngram", "suffix", "ngram")
-    requests = [client.open([1, 2], DraftOptions(drafter=d, vocab_size=500)) for d in drafters]
+    kinds = ({}, {"drafter": "suffix"}, {"drafter": "suffix", "tree": True})
+    requests = [client.open([1, 2], DraftOptions(vocab_size=500, **kind)) for kind in kinds]
     lane = client._attachment.state.owner.lanes[0]
-    drafted = resets = 0
+    drafted = resets = branched = 0
     for _ in range(ROUNDS):
         if forger.own.epoch != forger.peer.epoch:
             forger.restart(forger.peer.epoch)
@@ -182,14 +185,21 @@ def fuzz_client(segment, rng):
                 [(DRAFT, tokens), (SCORED_DRAFT, tokens + scores), (LOST, []), (RESEND, [])],
                 [9, 9, 1, 1],
             )[0]
+            if rng.random() < (0.7 if row == 2 else 0.01):
+                links = bytes(rng.randint(0, n + (rng.random() < 0.01)) for n in range(len(tokens)))
+                links = np.frombuffer(links + bytes(-len(links) % 4), np.int32).tolist()
+                kind, rest = TREE_DRAFT, tokens + scores + links
             forger.write(kind, client._step.number, row, *rest)
         drafts = client.collect()
         assert (drafts.lengths <= k).all()
         assert all(0 <= token < 500 for row in drafts.tolist() for token in row)
         assert ((drafts.confidences >= 0) & (drafts.confidences <= 1)).all()
+        depths = [list(map(len, paths)) for paths in paths_of(drafts)]
+        assert all(row == list(range(1, len(row) + 1)) for row in depths[:2])
+        branched += len(set(depths[2])) < len(depths[2])
         drafted += drafts.lengths.any()
         lane.is_stuck = lane.is_behind and lane.is_open  # Sooner than the client would.
-    assert min(drafted, resets) > 200
+    assert min(drafted, resets, branched) > 200
 
 
 @pytest.mark.parametrize("decoder", ["worker", "client"])

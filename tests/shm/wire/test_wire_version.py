@@ -15,7 +15,7 @@ from ngramd.shm.wire import layout, records
 from ngramd.shm.wire.lane import Port, locate_port
 
 # Never change a released entry: raise WIRE_VERSION, and add one. Version 1 is daa89de's.
-DIGESTS = {2: "bf7a8dc3bb0d7746"}
+DIGESTS = {2: "478a6e36f2fe5864"}
 
 
 def describe(kind):
@@ -47,8 +47,8 @@ def write_each_record(name):
         client.finish(client.open([7, 8], options))
         client.submit([client.open([6], DraftOptions(tie="latest"))], [[5, 4]], 3)
     port = locate_port(segment.control, segment.geometry, 0, 0, as_worker=True)
-    for kind in (records.DRAFT, records.SCORED_DRAFT):
-        reply = records.Reply(kind, 11, 12, 3, (13, 14, 15), (16, 17, 18))
+    for kind in (records.DRAFT, records.SCORED_DRAFT, records.TREE_DRAFT):
+        reply = records.Reply(kind, 11, 12, 3, (13, 14, 15), (16, 17, 18), (-1, -1, 1))
         compile_entry(write_reply)(ctypes.addressof(port), ctypes.addressof(reply))
     assert np.count_nonzero(rings) > 40
     return rings.tobytes()

@@ -1,13 +1,13 @@
 """Each request's `DraftOptions`: the engine's, with the caller's namespace, prediction and limit.
 
-Callers put those in `SamplingParams.extra_args`, which the HTTP API calls `vllm_xargs`. vLLM has
-accepted the request by then, so a bad value is logged and costs that request's drafts alone.
+The engine has accepted the request by then, so a bad value is logged and costs its drafts alone.
 """
 
 import array
 import contextlib
 import dataclasses
 import functools
+import logging
 import re
 import reprlib
 from collections.abc import Mapping
@@ -15,9 +15,9 @@ from typing import Any, Final
 
 import numpy as np
 
+from ngramd.integration.core.engine import Engine, Sampling
+from ngramd.integration.core.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.integration.namespaces import scope_of
-from ngramd.integration.vllm.guard import logger
-from ngramd.integration.vllm.options import NESTING, ShimOptions, check_namespace_part
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MAX
@@ -36,24 +36,25 @@ _PLACEHOLDER_NAME: Final = re.compile(
 
 
 class RequestOptions:
-    def __init__(self, options: ShimOptions, model_config: Any, max_model_len: int | None) -> None:
-        vocab_size = model_config.get_vocab_size()
+    def __init__(self, options: ShimOptions, engine: Engine) -> None:
+        model = engine.model
+        self._logger = logger = engine.logger
         self._plain = dataclasses.replace(
             options.draft,
-            max_model_len=max_model_len,
-            vocab_size=vocab_size,
-            banned_tokens=_find_placeholders(model_config),
+            max_model_len=engine.max_model_len,
+            vocab_size=model.vocab_size,
+            banned_tokens=_find_placeholders(model.hf_config),
         )
         self._namespace: str | None = None
         traits = DRAFTERS[options.draft.drafter]
         self._takes_extras = traits.takes_namespace or traits.takes_prediction
         if self._takes_extras:
             self._engine_namespace = options.namespace or ""
-            self._prediction_len_max: int = model_config.max_model_len
+            self._prediction_len_max = model.context_len
             # Now, since to load it for a request would stall all the others.
-            self._tokenizer, vocabulary = _load_tokenizer(model_config)
+            self._tokenizer, vocabulary = _load_tokenizer(engine)
             self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
-            self._scope = scope_of(vocabulary or {model_config.tokenizer: vocab_size})
+            self._scope = scope_of(vocabulary or {model.tokenizer_name: model.vocab_size})
             self._namespace = options.namespace and options.namespace + self._scope
         if self._namespace:
             logger.info("ngramd shares responses in the namespace %r", self._namespace)
@@ -66,23 +67,22 @@ class RequestOptions:
         else:
             logger.info("ngramd shares nothing: the %s drafter cannot", options.draft.drafter)
 
-    def choose(self, sampling_params: Any, prompt_len: int) -> DraftOptions:
+    def choose(self, sampling: Sampling | None, prompt_len: int) -> DraftOptions:
         """With None, or after any mistake, a request shares nothing: it may belong apart."""
-        if sampling_params is None:
+        if sampling is None:
             return self._plain
-        extra_args = sampling_params.extra_args or {}
         chosen: dict[str, Any] = {}
         try:
-            chosen["max_draft_tokens"] = _read_limit(extra_args)
-            chosen |= self._read_sharing(extra_args)
+            chosen["max_draft_tokens"] = _read_limit(sampling.extras, self._logger)
+            chosen |= self._read_sharing(sampling.extras)
         except Exception as error:
-            logger.warning("ngramd gives a request no namespace and no prediction: %s", error)
+            self._logger.warning("ngramd gives a request no namespace and no prediction: %s", error)
         if self._takes_extras:  # `ngram` stores nothing, and drafts just as vLLM's own does.
-            chosen |= _read_end(sampling_params, prompt_len)
+            chosen |= _read_end(sampling, prompt_len)
         return EngineOptions(**vars(self._plain) | chosen)
 
-    def _read_sharing(self, extra_args: Mapping[Any, Any]) -> dict[str, Any]:
-        given = [k for k in extra_args if str(k).lower().startswith(_PREFIX) and k != _LIMIT_KEY]
+    def _read_sharing(self, extras: Mapping[Any, Any]) -> dict[str, Any]:
+        given = [k for k in extras if str(k).lower().startswith(_PREFIX) and k != _LIMIT_KEY]
         for key in given:
             if key not in _KEYS:
                 raise ValueError(f"{reprlib.repr(key)} is neither {' nor '.join(_KEYS)}")
@@ -90,9 +90,9 @@ class RequestOptions:
             able, ours = " or ".join(drafters_with("takes_namespace")), self._plain.drafter
             raise ValueError(f"{given[0]} needs the {able} drafter, and the engine uses {ours}")
         namespace = self._namespace
-        if _NAMESPACE_KEY in extra_args:
-            namespace = self._nest(extra_args[_NAMESPACE_KEY])
-        prediction = self._read_prediction(extra_args.get(PREDICTION_KEY))
+        if _NAMESPACE_KEY in extras:
+            namespace = self._nest(extras[_NAMESPACE_KEY])
+        prediction = self._read_prediction(extras.get(PREDICTION_KEY))
         return {"namespace": namespace, "prediction": prediction}
 
     def _nest(self, given: Any) -> str | None:
@@ -122,8 +122,8 @@ class RequestOptions:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _read_limit(extra_args: Mapping[Any, Any]) -> int | None:
-    if _LIMIT_KEY not in extra_args or (given := extra_args[_LIMIT_KEY]) is None:
+def _read_limit(extras: Mapping[Any, Any], logger: logging.Logger) -> int | None:
+    if _LIMIT_KEY not in extras or (given := extras[_LIMIT_KEY]) is None:
         return None
     with contextlib.suppress(TypeError):
         if (limit := as_int(given, _LIMIT_KEY)) >= 0:
@@ -134,20 +134,16 @@ def _read_limit(extra_args: Mapping[Any, Any]) -> int | None:
     return None
 
 
-def _read_end(sampling_params: Any, prompt_len: int) -> dict[str, Any]:
-    """vLLM clears `eos_token_id` under `ignore_eos`."""
-    stop_ids = getattr(sampling_params, "stop_token_ids", None) or ()
-    ids = getattr(sampling_params, "eos_token_id", None), *stop_ids
-    max_tokens = getattr(sampling_params, "max_tokens", None)
+def _read_end(sampling: Sampling, prompt_len: int) -> dict[str, Any]:
+    _, ids, max_tokens = sampling
     return {
         "end_tokens": [i for i in ids if i is not None and 0 <= i <= TOKEN_MAX][:STOP_TOKENS_MAX],
         "end_len": max_tokens and min(prompt_len + max_tokens, TOKEN_MAX),
     }
 
 
-def _find_placeholders(model_config: Any) -> list[int]:
+def _find_placeholders(root: Any) -> list[int]:
     """Drafted, such an id would stand for an image or a sound that is not there."""
-    root = getattr(model_config, "hf_config", None)
     configs = root, getattr(root, "thinker_config", None), getattr(root, "text_config", None)
     return sorted(
         {
@@ -159,15 +155,11 @@ def _find_placeholders(model_config: Any) -> list[int]:
     )
 
 
-def _load_tokenizer(model_config: Any) -> tuple[Any, Mapping[str, int] | None]:
+def _load_tokenizer(engine: Engine) -> tuple[Any, Mapping[str, int] | None]:
     """With its vocabulary. None under `--skip-tokenizer-init`, or if it is not on this host."""
-    if model_config.skip_tokenizer_init:
-        return None, None
     try:
-        from vllm.tokenizers import cached_tokenizer_from_config
-
-        tokenizer = cached_tokenizer_from_config(model_config)
-        return tokenizer, tokenizer.get_vocab()
+        tokenizer = engine.model.load_tokenizer()
+        return tokenizer, None if tokenizer is None else tokenizer.get_vocab()
     except Exception as error:
-        logger.warning("ngramd goes on without the tokenizer: %s", error)
+        engine.logger.warning("ngramd goes on without the tokenizer: %s", error)
         return None, None

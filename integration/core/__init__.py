@@ -1,0 +1,1 @@
+"""What the shims of all engines share: their options, their daemon, and their requests."""

@@ -1,0 +1,70 @@
+"""Choose an engine's daemon, attach to it, and say in the log what was chosen and why."""
+
+import contextlib
+import hashlib
+import logging
+import os
+
+from ngramd.integration.core.engine import Engine
+from ngramd.integration.core.options import ShimOptions
+from ngramd.shm.admin.control import find_obstacle
+from ngramd.shm.admin.host import usable_cpus
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.admin.sizing import Sizing, size_private_daemon
+from ngramd.shm.client.engine_client import EngineClient
+from ngramd.shm.client.state import CALIBRATES, TRIMS, UNGOVERNED
+from ngramd.shm.errors import DaemonError, NotRunningError
+from ngramd.shm.segment.mapping import DEFAULT_NAME
+
+
+def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack) -> EngineClient:
+    logger = engine.logger
+    name = options.name or DEFAULT_NAME
+    obstacle = None if options.name or options.require_daemon else find_obstacle(name)
+    if obstacle:
+        name = _start_private_daemon(engine, options, obstacle, resources)
+    governing = (TRIMS if engine.can_trim else CALIBRATES) if options.is_governed else UNGOVERNED
+    client = EngineClient.start(
+        name, options.deadline_ms, logger, governing, options.require_daemon
+    )
+    resources.enter_context(client)
+    if not client.has_daemon:
+        message = "ngramd drafts nothing until its daemon runs: `ngramd start --name %s`"
+        logger.warning(message, name)
+    elif not obstacle:
+        logger.info("ngramd attached to the running daemon %r", name)
+    return client
+
+
+def _start_private_daemon(
+    engine: Engine, options: ShimOptions, obstacle: DaemonError, resources: contextlib.ExitStack
+) -> str:
+    logger, is_usual = engine.logger, isinstance(obstacle, NotRunningError)
+    logger.log(
+        logging.INFO if is_usual else logging.WARNING,
+        "ngramd falls back to a daemon of this engine's own, whose corpus ends with it: %s",
+        f"no daemon named {DEFAULT_NAME!r} is running" if is_usual else obstacle,
+    )
+    sizing = _size_daemon(engine, options)
+    daemon = resources.enter_context(PrivateDaemon(sizing.workers, _find_key(engine)))
+    if daemon.is_ours:
+        logger.info(
+            "ngramd started a private daemon %r with %d worker(s): %s", daemon.name, *sizing
+        )
+    else:
+        logger.info("ngramd shares the private daemon %r with another replica", daemon.name)
+    return daemon.name
+
+
+def _find_key(engine: Engine) -> str | None:
+    if engine.server is None:
+        return None
+    digest = hashlib.sha256(f"{os.geteuid()} {engine.server}".encode()).hexdigest()
+    return f"{engine.server.split()[0]}-{digest[:12]}"
+
+
+def _size_daemon(engine: Engine, options: ShimOptions) -> Sizing:
+    if options.workers is not None:
+        return Sizing(options.workers, "the workers option says so")
+    drafter, tree = options.draft.drafter, options.draft.tree
+    return size_private_daemon(engine.batch_max, drafter, usable_cpus(), engine.cpus, tree)

@@ -1,0 +1,111 @@
+"""The options that every shim takes."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from ngramd.shm import DraftOptions
+from ngramd.shm.arguments import as_int_in_range, check_deadline
+from ngramd.shm.limits import DEFAULT_DEADLINE_MS, WORKERS_MAX
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Switch, options_of
+from ngramd.shm.segment.file import check_name
+
+LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
+_SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
+OPTION_NAMES: Final = (
+    *("name", "drafter", "namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
+    *_SWITCHES,
+)
+
+AUTO: Final = "auto"  # For `min_confidence`.
+NESTING: Final = "/"  # Between the engine's namespace and a request's.
+_NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
+
+_DEFAULT_DRAFTER: Final = "suffix"
+_LOOKUP_DEFAULTS: Final = dict.fromkeys(LOOKUP_OPTIONS, 5)  # As in vLLM's own `ngram`.
+
+
+@dataclass(frozen=True)
+class ShimOptions:
+    name: str | None
+    workers: int | None  # None: as many as fit the engine.
+    deadline_ms: float | None
+    namespace: str | None  # As given, so not yet scoped to the tokenizer.
+    draft: DraftOptions
+    is_governed: bool  # The client then cuts drafts, so `draft` lets all of them through.
+    require_daemon: bool
+    stream_ordered: bool
+
+
+def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
+    """`defaults` are the engine's, for drafters' options. Raise `TypeError` or `ValueError`."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected a JSON object, not {type(given).__name__}")
+    for option in given:
+        if option not in OPTION_NAMES:
+            guesses = difflib.get_close_matches(str(option), OPTION_NAMES, n=1)
+            hint = f"Did you mean {guesses[0]!r}? " if guesses else ""
+            raise ValueError(
+                f"unknown option {option!r}. {hint}The options are: {', '.join(OPTION_NAMES)}"
+            )
+    name = given.get("name")
+    if name is not None:
+        check_name(name)
+    deadline_ms = given.get("deadline_ms", DEFAULT_DEADLINE_MS)
+    check_deadline(deadline_ms)
+    namespace = given.get("namespace")
+    if namespace is not None:
+        check_namespace_part(namespace, "namespace")
+        if NESTING in namespace:
+            raise ValueError(f"namespace cannot hold {NESTING!r}, which marks a request's own")
+    workers = given.get("workers")
+    if workers is not None:
+        workers = as_int_in_range(workers, "workers", 1, WORKERS_MAX)
+    present = {option: value for option, value in given.items() if value is not None}
+    switches = {switch: present.get(switch, default) for switch, default in _SWITCHES.items()}
+    for switch, value in switches.items():
+        Switch().check(value, switch)
+    draft = _parse_drafter(present, defaults)
+    is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
+    return ShimOptions(name, workers, deadline_ms, namespace, draft, is_governed, **switches)
+
+
+def _wants_governor(given: dict[str, Any]) -> bool:
+    value = given.get("min_confidence", AUTO)
+    if isinstance(value, str) and value != AUTO:
+        raise TypeError(f'min_confidence must be a number or "{AUTO}", not {reprlib.repr(value)}')
+    return isinstance(value, str)
+
+
+def _parse_drafter(given: dict[str, Any], defaults: Mapping[str, Any]) -> DraftOptions:
+    owners = {name: option.drafter for name, option in OWN_OPTIONS.items() if name in given}
+    reason = next((name for name, owner in owners.items() if owner != _DEFAULT_DRAFTER), None)
+    drafter = owners[reason] if reason else _DEFAULT_DRAFTER
+    if "drafter" in given:
+        drafter, reason = DraftOptions(drafter=given["drafter"]).drafter, "drafter"
+    misplaced = [name for name, owner in owners.items() if owner != drafter]
+    if "namespace" in given and not DRAFTERS[drafter].takes_namespace:
+        misplaced.insert(0, "namespace")
+    if misplaced:
+        raise ValueError(
+            f"{misplaced[0]} is not an option of the {drafter} drafter, which {reason} selects. "
+            "Leave one of them out."
+        )
+    values = {**_LOOKUP_DEFAULTS, **defaults}
+    if bounds := [given[name] for name in LOOKUP_OPTIONS if name in given]:
+        values |= dict.fromkeys(LOOKUP_OPTIONS, bounds[0])  # As in vLLM, one alone sets both.
+    values |= given
+    if _wants_governor(given):
+        values["min_confidence"] = 0.0
+    own = {name: values[name] for name in options_of(drafter) if name in values}
+    return DraftOptions(drafter=drafter, **own)
+
+
+def check_namespace_part(part: Any, what: str) -> None:
+    """It is printed on operators' terminals. The error leaves it out, since it may be a secret."""
+    if not isinstance(part, str):
+        raise TypeError(f"{what} must be a string, not {type(part).__name__}")
+    if not part.isprintable() or not 1 <= len(part.encode()) <= _NAMESPACE_PART_BYTES_MAX:
+        raise ValueError(f"{what} must be 1 to {_NAMESPACE_PART_BYTES_MAX} bytes of printable text")

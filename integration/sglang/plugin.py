@@ -1,0 +1,83 @@
+"""The `sglang.srt.plugins` entry point. Every SGLang process calls it, so it imports little.
+
+Several of SGLang's checks compare with the name NGRAM, those for LoRA among them. So NGRAMD is
+resolved to that name before anything reads it, and only the worker's class differs.
+
+SGLang only logs what `register` raises. Refusals therefore come later, from its own start-up.
+"""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any, Final, NoReturn
+
+from ngramd.integration.sglang.flags import ALGORITHM, SERIES, read_options
+
+_STOCK_ALGORITHM: Final = "NGRAM"
+_FIRST_STEP: Final = "validate_removed_options"
+_SPECULATIVE_STEP: Final = "handle_speculative_decoding"
+
+
+def register() -> None:
+    version = importlib.metadata.version("sglang")
+    if not version.startswith(f"{SERIES}."):
+        _register_refusal(
+            f"this ngramd works with SGLang {SERIES}, and {version} is installed. Install "
+            f"SGLang {SERIES} or, if that is older than yours, upgrade ngramd."
+        )
+        return
+    try:
+        _register_hooks()
+    except Exception as error:
+        _register_refusal(f"ngramd cannot hook into this build of SGLang {version}: {error!r}")
+
+
+def _register_hooks() -> None:
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    target = "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker"
+    HookRegistry.register(target, _choose_worker, HookType.AROUND)
+    register_resolution_hook(_SPECULATIVE_STEP)(_check_settings)
+    register_resolution_hook(_FIRST_STEP)(_take_stock_name)  # Last: it lets the name through.
+
+
+def _register_refusal(message: str) -> None:
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    def refuse(_server_args: Any) -> NoReturn:
+        raise ValueError(message)
+
+    SpeculativeAlgorithm.register(ALGORITHM, validate_server_args=refuse)(refuse)
+
+
+def _is_chosen(server_args: Any) -> bool:
+    """The record keeps what the user gave, whatever that is resolved to."""
+    return (server_args.speculative_algorithm or "").upper() == ALGORITHM
+
+
+def _take_stock_name(server_args: Any, previous: Callable[[Any], None]) -> None:
+    if _is_chosen(server_args):
+        from sglang.srt.arg_groups.overrides import declare_resolution
+
+        declare_resolution(server_args, "ngramd", speculative_algorithm=_STOCK_ALGORITHM)
+    previous(server_args)
+
+
+def _check_settings(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Before the model is loaded."""
+    previous(server_args)
+    if _is_chosen(server_args):
+        from sglang.srt.arg_groups.model_override_base import resolving_view
+        from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+        if not hasattr(SpeculativeAlgorithm.create_worker, "__wrapped__"):
+            raise ValueError("SGLang could not apply ngramd's hook, and has logged why")
+        read_options(resolving_view(server_args))
+
+
+def _choose_worker(create_worker: Callable[..., Any], algorithm: Any, server_args: Any) -> Any:
+    if not _is_chosen(server_args):
+        return create_worker(algorithm, server_args)
+    from ngramd.integration.sglang.worker import NgramdWorker
+
+    return NgramdWorker

@@ -1,0 +1,53 @@
+"""Describe a vLLM engine and its requests to the core."""
+
+import functools
+import re
+from typing import Any, Final
+
+from ngramd.integration.core.engine import Engine, Model, Sampling
+from ngramd.integration.vllm.guard import logger
+
+_REPLICA_SUFFIX: Final = re.compile(r"_dp\d+$")
+
+
+def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool) -> Engine:
+    model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
+    model = Model(
+        model_config.get_vocab_size(),
+        model_config.max_model_len,
+        getattr(model_config, "hf_config", None),
+        model_config.tokenizer,
+        functools.partial(_load_tokenizer, model_config),
+    )
+    ranks = getattr(parallel, "local_world_size", parallel.tensor_parallel_size)
+    # A dense model's replica is told that it is alone, but the API servers are one for each.
+    replicas = max(
+        getattr(parallel, "data_parallel_size_local", 1) or 1,
+        getattr(parallel, "_api_process_count", 1),
+    )
+    # The API server is a process too. So is the scheduler, unless it shares a lone rank's.
+    cpus = replicas * (ranks + (1 if ranks == 1 else 2))
+    batch_max = replicas * vllm_config.scheduler_config.max_num_seqs
+    instance = getattr(vllm_config, "instance_id", None)
+    server = f"vllm {_REPLICA_SUFFIX.sub('', instance)}" if instance else None
+    return Engine(logger, model, can_trim, max_model_len, batch_max, cpus, server)
+
+
+def describe_sampling(sampling_params: Any) -> Sampling | None:
+    """vLLM clears `eos_token_id` under `ignore_eos`."""
+    if sampling_params is None:
+        return None
+    stop_ids = getattr(sampling_params, "stop_token_ids", None) or ()
+    return Sampling(
+        sampling_params.extra_args or {},
+        (getattr(sampling_params, "eos_token_id", None), *stop_ids),
+        getattr(sampling_params, "max_tokens", None),
+    )
+
+
+def _load_tokenizer(model_config: Any) -> Any:
+    if model_config.skip_tokenizer_init:
+        return None
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    return cached_tokenizer_from_config(model_config)

@@ -1,0 +1,75 @@
+"""Unpack drafts as full trees with attention masks, for an engine that verifies a fixed number.
+
+A tree has `k + 1` nodes. Node 0 is the history's end, and its token is left as 0. The bytes are
+every row's int64 tokens, and then every row's square mask: `[i, j]` is 1 if j is i or its ancestor.
+
+Each unused node has token 0, and hangs below the one before it. As children of the root they would
+be equal siblings, which a sampler that adds up siblings' probabilities would take too often.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+
+from ngramd.shm.client.drafts import Drafts, packed_words, skip_place, token_place
+from ngramd.shm.limits import BRANCHED
+from ngramd.shm.native.compiler import compile_entry, kernel
+from ngramd.shm.native.cpython import (
+    PyObject,
+    bytearray_data,
+    from_object,
+    new_bytearray,
+    to_object,
+)
+from ngramd.shm.native.memory import clear, copy_bytes, read_at, struct_at
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
+
+_TOKEN_BYTES: Final = 8
+
+
+@struct
+class _Token(Struct):
+    value: int
+
+
+@struct
+class _Mark(Struct):
+    is_set: bool
+
+
+def unpack_masked(drafts: Drafts) -> bytearray:
+    return compile_masks()(drafts._packed, len(drafts._packed))
+
+
+@functools.cache
+def compile_masks() -> Callable[[bytearray, int], bytearray]:
+    return compile_entry(_unpack_masked)
+
+
+def _unpack_masked(drafts: PyObject, size_bytes: int) -> Any:
+    packed = bytearray_data(from_object(drafts))
+    batch, k = read_at(np.int32, packed), read_at(np.int32, packed + WORD_BYTES)
+    nodes, has_skips = k + 1, size_bytes == packed_words(batch, k, BRANCHED) * WORD_BYTES
+    unpacked = new_bytearray(0, batch * nodes * (_TOKEN_BYTES + nodes))
+    for row in range(batch if unpacked else 0):
+        tokens = bytearray_data(unpacked) + row * nodes * _TOKEN_BYTES
+        mask = bytearray_data(unpacked) + (batch * _TOKEN_BYTES + row * nodes) * nodes
+        drafted = packed + token_place(batch, k, row) * WORD_BYTES
+        skips = packed + skip_place(batch, k, row) * WORD_BYTES if has_skips else 0
+        _write_tree(tokens, mask, nodes, drafted, skips)
+    return to_object(unpacked)
+
+
+@kernel
+def _write_tree(tokens: int, mask: int, nodes: int, drafted: int, skips: int) -> None:
+    clear(mask, nodes * nodes)
+    struct_at(_Token, tokens).value, struct_at(_Mark, mask).is_set = 0, True
+    for node in range(1, nodes):
+        offset = (node - 1) * WORD_BYTES
+        parent = node - 1 - (read_at(np.int32, skips + offset) if skips else 0)
+        token = max(read_at(np.int32, drafted + offset), 0)
+        struct_at(_Token, tokens + node * _TOKEN_BYTES).value = token
+        copy_bytes(mask + node * nodes, mask + parent * nodes, nodes)
+        struct_at(_Mark, mask + node * nodes + node).is_set = True

@@ -1,0 +1,192 @@
+"""What the plug-in makes of SGLang's requests, with and without overlap."""
+
+import contextlib
+import gc
+import random
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+import ngramd.shm
+from ngramd.integration.namespaces import scope_namespace
+from ngramd.integration.sglang.flags import OPTIONS_VARIABLE, read_options
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import list_namespaces
+from tests.distributed.ranks import gather, run_scenarios
+from tests.support.processes import mapped_segments, torchrun, wait_until
+from tests.support.stand_in_scheduler import EOS, NODES, VOCABULARY, Req, Scheduler
+from tests.support.suffix_traffic import forked_text, knows, novel_text
+
+TEAM = scope_namespace("team", VOCABULARY)
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+def scheduler(request, start_daemon, name):
+    start_daemon(1)
+    started = Scheduler(request.param, name=name, namespace="team")
+    with contextlib.closing(started.proposer):
+        yield started
+
+
+def open_requests(name):
+    return sum(worker.requests for worker in read_status(name).workers)
+
+
+def await_corpus(name, expected):
+    wait_until(lambda: open_requests(name) == 0)
+    assert list_namespaces(name) == expected
+
+
+@pytest.mark.parametrize("end", [[], [EOS]])
+def test_a_response_is_stored_whole_and_drafted_in_its_namespace_alone(scheduler, name, end):
+    response = novel_text(60) + end
+    sampling = {"max_new_tokens": 1000} if end else {}
+    extras = None, None, {"ngramd_namespace": "ada"}, {"ngramd_namespace": ""}
+    requests = [Req("same id", [5, 6], response, one, **sampling) for one in extras]
+    for request in requests:
+        scheduler.run(request)
+    first, second, *apart = (request.steps for request in requests)
+    assert second < first / 4
+    assert apart == [first, first]
+    ada = TEAM.replace("team", "team/ada")
+    await_corpus(name, [(ada, 1, len(response)), (TEAM, 2, 2 * len(response))])
+
+
+def test_a_requests_own_limit_and_prediction_hold_beside_a_bad_one(scheduler, caplog):
+    text, other = novel_text(80), novel_text(80, 1)
+    predicted = Req("a", [5], other, {"ngramd_prediction": other, "thinking_budget": 3})
+    limited = Req("b", text, text, {"ngramd_max_draft_tokens": 0})
+    bad = Req("c", text, text, {"ngramd_namespace": 7})
+    scheduler.run(predicted, limited, bad)
+    assert max(predicted.steps, bad.steps) < 20 < 78 < limited.steps
+    assert "ngramd_namespace must be a string" in caplog.text
+
+
+def test_a_retracted_request_goes_on_where_it_was(scheduler, name):
+    text = novel_text(90)
+    request, other = Req("a", text, text), Req("b", [5], novel_text(30, 1))
+    scheduler.prefill(request, other)
+    for _ in range(3):
+        scheduler.decode()
+    scheduler.retract(request)
+    scheduler.decode()
+    scheduler.run(request)
+    assert request.steps < 20
+    wait_until(lambda: open_requests(name) == 0)
+    assert sum(size.tokens for size in list_namespaces(name)) == 90 + 30
+    with ngramd.shm.Client.connect(name, None) as client:
+        assert knows(client, TEAM, text)
+        assert knows(client, TEAM, text[-20:])
+
+
+def test_a_request_that_ended_after_its_batch_was_chosen_is_stored_once(scheduler, name):
+    text = novel_text(100)
+    scheduler.prefill(going_on := Req("a", text, text))
+    scheduler.prefill(ended := Req("b", [5], novel_text(3, 1)))
+    while not ended.finished():
+        scheduler.decode()
+    scheduler.running.append(ended)
+    scheduler.run()
+    assert going_on.steps < 22
+    await_corpus(name, [(TEAM, 2, 103)])
+
+
+def test_requests_that_end_untold_are_closed(scheduler, name):
+    scheduler.prefill(*(Req(rid, [5], novel_text(50)) for rid in "abc"), Req("d", [5], [6]))
+    scheduler.decode()
+    scheduler.decode()
+    aborted, _, kept = scheduler.running
+    aborted.is_aborted, scheduler.running = True, [kept]
+    del _
+    gc.collect()
+    scheduler.decode()
+    wait_until(lambda: open_requests(name) == 1)
+
+
+def test_a_fault_costs_one_steps_drafts_and_the_roots_stay_right(scheduler, caplog):
+    text = novel_text(100)
+    scheduler.prefill(request := Req("a", text, text))
+    scheduler.decode()
+    with mock.patch.object(scheduler.proposer._core.client, "propose", side_effect=MemoryError):
+        tokens, masks = scheduler.decode()
+    assert not tokens[:, 1:].any()
+    assert (masks == np.tri(NODES)).all()
+    assert "ngramd has no drafts for this step" in caplog.text
+    scheduler.run()
+    assert request.steps < 22
+
+
+def test_a_request_that_is_refused_leaves_the_others_their_trees(scheduler, caplog):
+    text = novel_text(100)
+    refused, served = Req("a", [1 << 40], text[:30]), Req("b", text, text)
+    scheduler.run(refused, served)
+    assert served.steps < 22 < refused.steps
+    assert "will not draft for a request" in caplog.text
+
+
+def settings(**changes):
+    defaults = {"num_draft_tokens": 12, "eagle_topk": 10, "ngram_external_corpus_path": None}
+    return SimpleNamespace(**{f"speculative_{k}": v for k, v in (defaults | changes).items()})
+
+
+@pytest.mark.parametrize(
+    ("given", "changes", "tree"),
+    [
+        ("", {}, True),
+        ('{"tree": null}', {}, True),
+        ('{"tree": false}', {}, False),
+        ('{"drafter": "ngram"}', {}, False),
+        ("{}", {"eagle_topk": 1}, False),
+    ],
+)
+def test_it_drafts_trees_where_they_can_be_verified(monkeypatch, given, changes, tree):
+    monkeypatch.setenv(OPTIONS_VARIABLE, given)
+    assert read_options(settings(**changes)).draft.tree is tree
+
+
+@pytest.mark.parametrize(
+    ("given", "changes", "cause"),
+    [
+        ("namespace=team", {}, "NGRAMD_SGLANG_OPTIONS are not JSON"),
+        ("[]", {}, "expected a JSON object"),
+        ('{"namspace": "a"}', {}, "Did you mean 'namespace'"),
+        ('{"tree": "yes"}', {}, "tree must be true or false"),
+        ('{"stream_ordered": true}', {}, "stream_ordered is for vLLM"),
+        ('{"tree": true}', {"eagle_topk": 1}, "verifies chains only"),
+        ("", {"num_draft_tokens": 1}, "from 2 to 257, not 1"),
+        ("", {"num_draft_tokens": 258}, "from 2 to 257, not 258"),
+        ("", {"ngram_external_corpus_path": "a.jsonl"}, "cannot use --speculative-ngram-external"),
+    ],
+)
+def test_an_unfit_setting_is_named(monkeypatch, given, changes, cause):
+    monkeypatch.setenv(OPTIONS_VARIABLE, given)
+    with pytest.raises(ValueError, match=cause):
+        read_options(settings(**changes))
+
+
+def every_rank_gets_rank_0s_trees_in_one_broadcast():
+    rng, scheduler = random.Random(0), Scheduler(overlap=True, group=dist.group.WORLD)
+    texts = [forked_text(rng, 300 + 20 * number) for number in range(4)]
+    requests = [Req(str(n), t[:200], t[200:], ignore_eos=True) for n, t in enumerate(texts)]
+    scheduler.prefill(*requests)
+    while scheduler.running:
+        with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+            trees = [part.tolist() for part in scheduler.decode()]
+        assert broadcast.call_count == 1
+        assert gather(trees) == [trees] * dist.get_world_size()
+    assert all(request.steps < len(request.response) / 2 for request in requests)
+    is_leader = dist.get_rank() == 0
+    assert (bool(mapped_segments()), "numba" in sys.modules) == (is_leader, is_leader)
+    scheduler.proposer.close()
+
+
+def test_three_ranks_agree_and_only_the_first_loads_the_client():
+    assert "one_broadcast" in torchrun(3, "tests.integration.sglang.test_proposer").stdout
+
+
+if __name__ == "__main__":
+    run_scenarios([every_rank_gets_rank_0s_trees_in_one_broadcast])

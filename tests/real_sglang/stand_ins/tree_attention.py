@@ -1,0 +1,44 @@
+"""A plug-in of the rig's own: it gives SGLang's `torch_native` attention a way to verify trees."""
+
+import os
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def register():
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    register_attention_backend("torch_native")(new_backend)
+    if os.environ.get("RIG_OVERLAP"):  # A GPU's default. On a CPU, SGLang turns it off.
+        from sglang.srt.arg_groups import speculative_hook
+
+        speculative_hook._disable_overlap_schedule_for_cpu = lambda _server_args: None
+
+
+def new_backend(runner):
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    class TreeAttention(TorchNativeAttnBackend):
+        def init_forward_metadata(self, forward_batch):
+            super().init_forward_metadata(forward_batch)
+            is_verifying = forward_batch.forward_mode.is_target_verify()
+            self.trees = forward_batch.spec_info if is_verifying else None
+
+        def _run_sdpa_forward_extend(self, *arguments, **options):
+            if self.trees is None:
+                return super()._run_sdpa_forward_extend(*arguments, **options)
+            return attend(self.trees, *arguments[:7], options["scaling"])
+
+    return TreeAttention(runner)
+
+
+def attend(trees, queries, out, keys, values, slots, rows, history_lens, scale):
+    nodes = trees.draft_token_num
+    for number, mask in enumerate(trees.custom_mask.view(-1, nodes, nodes)):
+        own, length = slice(number * nodes, (number + 1) * nodes), int(history_lens[number])
+        seen = slots[rows[number], : length + nodes]
+        mask = torch.cat([mask.new_ones(nodes, length), mask], 1)
+        heads = (part.transpose(0, 1) for part in (queries[own], keys[seen], values[seen]))
+        result = scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)
+        out[own] = result.transpose(0, 1)

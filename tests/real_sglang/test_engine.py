@@ -1,0 +1,134 @@
+"""Real SGLang's scheduler and worker, with ngramd's trees."""
+
+import json
+import re
+
+import pytest
+
+from ngramd.integration.sglang.flags import OPTIONS_VARIABLE
+from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.generations import Generation
+from ngramd.shm.admin.corpus import list_namespaces
+from tests.real_sglang import rig
+from tests.real_sglang.engine import NOVEL_PROMPT, TOKENS
+from tests.real_vllm import rig as vllm_rig
+from tests.support.processes import run, segments, wait_until
+
+pytestmark = pytest.mark.timeout(1800)
+
+GREEDY = ["plain", "stopped", "constrained"]
+MANY, FEW = TOKENS * 2 // 3, TOKENS // 3  # Steps.
+ANSWER_IN_VLLM = """
+import json, sys, vllm
+engine = vllm.LLM(**json.loads(sys.argv[1]), dtype="float32", enforce_eager=True, max_model_len=128)
+sampling = vllm.SamplingParams(temperature=0, max_tokens=int(sys.argv[3]))
+print("tokens:", list(engine.generate([sys.argv[2]], sampling)[0].outputs[0].token_ids))
+"""
+
+
+def tokens_of(answers):
+    return [answer["tokens"] for answer in answers]
+
+
+@pytest.fixture(scope="module")
+def run_engine(tmp_path_factory):
+    def run_on_a_cpu(*arguments, **options):
+        out = tmp_path_factory.mktemp("engine") / "results"
+        return rig.run_engine(out, *arguments, **rig.ON_A_CPU, **options)
+
+    return run_on_a_cpu
+
+
+@pytest.fixture(scope="module")
+def undrafted(run_engine):
+    return run_engine([*GREEDY, "novel"])
+
+
+@pytest.fixture(scope="module")
+def vllms_answer(daemon):
+    options = {"name": daemon.name, "namespace": "team", "deadline_ms": None}
+    engine = json.dumps({"model": rig.MODEL, **engine_arguments(Generation.V1, 4, options)})
+    command = [vllm_rig.PROGRAMS / "python", "-c", ANSWER_IN_VLLM, engine, NOVEL_PROMPT, TOKENS]
+    printed = run(*command, env=vllm_rig.environment("0.32.0"), timeout_s=900).stdout
+    return json.loads(re.search("^tokens: (.*)", printed, re.M)[1])
+
+
+@pytest.fixture(scope="module")
+def drafted(run_engine, daemon, vllms_answer):
+    # No deadline: here the model keeps the cores busy.
+    options = {"name": daemon.name, "namespace": "team", "deadline_ms": None}
+    return run_engine([*GREEDY, "novel", "shared", "mapped_libraries"], options)
+
+
+@pytest.mark.parametrize("workload", GREEDY)
+def test_greedy_output_equals_plain_decoding(undrafted, drafted, workload):
+    assert tokens_of(drafted[workload]) == tokens_of(undrafted[workload])
+    assert drafted[workload][0]["steps"] < len(drafted[workload][0]["tokens"]) - 1
+
+
+def test_a_response_of_vllms_is_drafted_in_sglang(undrafted, drafted, vllms_answer):
+    assert tokens_of(drafted["novel"]) == tokens_of(undrafted["novel"]) == [vllms_answer]
+    assert drafted["novel"][0]["steps"] < FEW < MANY < drafted["shared"]["first"]["steps"]
+
+
+def test_each_request_has_its_own_options_and_the_corpus_outlives_a_weight_update(drafted):
+    shared = drafted["shared"]
+    assert tokens_of(shared.values()) == tokens_of(drafted["novel"]) * len(shared)
+    for helped in ("after a weight update", "predicted"):
+        assert shared[helped]["steps"] < FEW
+    for alone in ("another tenant", "misspelt"):
+        assert shared[alone]["steps"] == shared["first"]["steps"]
+    assert shared["undrafted"]["steps"] == TOKENS - 1
+    assert "'ngramd_namspace' is neither" in drafted["log"]
+
+
+def test_the_corpus_gains_each_response_up_to_its_end(drafted, daemon):
+    sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_namespaces(daemon.name)}
+    # The third ended at its prefill, of which SGLang tells no drafter.
+    assert sizes["team/ends"] == (2, sum(map(len, tokens_of(drafted["stopped"][:2]))))
+    assert sizes["team/ada"] == (3, 3 * TOKENS)
+
+
+def test_with_the_flag_alone_two_ranks_agree_through_retractions(run_engine, undrafted):
+    variables = rig.CPU_VARIABLES | {
+        "SGLANG_TEST_RETRACT": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+    }
+    ran = run_engine(["plain", "mapped_libraries"], {}, variables, tp_size=2)
+    assert tokens_of(ran["plain"]) == tokens_of(undrafted["plain"])
+    assert any(answer["retractions"] for answer in ran["plain"])
+    assert ran["plain"][0]["steps"] < MANY
+    assert ran["mapped_libraries"] == [[False, False], [False, True]]
+    name = re.search("started a private daemon '(.*)'", ran["log"])[1]
+    wait_until(lambda: not segments(name))
+
+
+def test_under_overlap_it_reads_the_tokens_that_no_request_has_yet(run_engine, undrafted, drafted):
+    variables = rig.CPU_VARIABLES | {"RIG_OVERLAP": "1"}
+    options = {"deadline_ms": None}
+    ran = run_engine([*GREEDY, "shared", "has_overlap"], options, variables)
+    assert ran["has_overlap"]
+    for workload in GREEDY:
+        assert tokens_of(ran[workload]) == tokens_of(undrafted[workload])
+    assert ran["shared"] == drafted["shared"]
+
+
+def refusal(variables, *flags):
+    command = ["-m", "sglang.launch_server", f"--model-path={rig.MODEL}", "--device=cpu", *flags]
+    command.append("--speculative-algorithm=ngramd")
+    ran = rig.run_python(*command, variables=rig.CPU_VARIABLES | variables, check=False)
+    assert ran.returncode != 0
+    assert "Load weight begin" not in ran.stderr
+    return ran.stderr
+
+
+def test_a_bad_option_stops_the_start():
+    assert "Did you mean 'workers'?" in refusal({OPTIONS_VARIABLE: '{"wrokers": 1}'})
+
+
+def test_an_unsupported_version_stops_the_start(tmp_path):
+    metadata = tmp_path / "sglang-1.7.0.dist-info" / "METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text("Metadata-Version: 2.1\nName: sglang\nVersion: 1.7.0\n")
+    said = refusal({"PYTHONPATH": f"{tmp_path}:{rig.STAND_INS}"})
+    assert "ValueError: this ngramd works with SGLang 1.0, and 1.7.0 is installed" in said
