@@ -6,7 +6,6 @@ resolved to that name before anything reads it, and only the worker's class diff
 SGLang only logs what `register` raises. Refusals therefore come later, from its own start-up.
 """
 
-import importlib.metadata
 from collections.abc import Callable
 from typing import Any, Final, NoReturn
 
@@ -18,7 +17,8 @@ _SPECULATIVE_STEP: Final = "handle_speculative_decoding"
 
 
 def register() -> None:
-    version = importlib.metadata.version("sglang")
+    from sglang.version import __version__ as version  # Its distributions have several names.
+
     if not version.startswith(f"{SERIES}."):
         _register_refusal(
             f"this ngramd works with SGLang {SERIES}, and {version} is installed. Install "

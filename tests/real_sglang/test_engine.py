@@ -113,9 +113,13 @@ def test_under_overlap_it_reads_the_tokens_that_no_request_has_yet(run_engine, u
     assert ran["shared"] == drafted["shared"]
 
 
-def refusal(variables, *flags):
-    command = ["-m", "sglang.launch_server", f"--model-path={rig.MODEL}", "--device=cpu", *flags]
-    command.append("--speculative-algorithm=ngramd")
+def refusal(variables, *before):
+    command = [
+        *before,
+        f"--model-path={rig.MODEL}",
+        "--device=cpu",
+        "--speculative-algorithm=ngramd",
+    ]
     ran = rig.run_python(*command, variables=rig.CPU_VARIABLES | variables, check=False)
     assert ran.returncode != 0
     assert "Load weight begin" not in ran.stderr
@@ -123,12 +127,20 @@ def refusal(variables, *flags):
 
 
 def test_a_bad_option_stops_the_start():
-    assert "Did you mean 'workers'?" in refusal({OPTIONS_VARIABLE: '{"wrokers": 1}'})
+    said = refusal({OPTIONS_VARIABLE: '{"wrokers": 1}'}, "-m", "sglang.launch_server")
+    assert "Did you mean 'workers'?" in said
 
 
-def test_an_unsupported_version_stops_the_start(tmp_path):
-    metadata = tmp_path / "sglang-1.7.0.dist-info" / "METADATA"
-    metadata.parent.mkdir()
-    metadata.write_text("Metadata-Version: 2.1\nName: sglang\nVersion: 1.7.0\n")
-    said = refusal({"PYTHONPATH": f"{tmp_path}:{rig.STAND_INS}"})
+def test_an_unsupported_version_stops_the_start():
+    program = "import runpy, sglang.version as v; v.__version__ = '1.7.0'; "
+    said = refusal({}, "-c", program + "runpy.run_module('sglang.launch_server', None, '__main__')")
     assert "ValueError: this ngramd works with SGLang 1.0, and 1.7.0 is installed" in said
+
+
+def test_sglang_serve_takes_a_requests_options_over_http():
+    variables = rig.CPU_VARIABLES | {OPTIONS_VARIABLE: '{"deadline_ms": null}'}
+    printed = rig.run_python("-m", "tests.real_sglang.server", variables=variables).stdout
+    found = json.loads(re.search("^found: (.*)", printed, re.M)[1])
+    assert found["steps"]["ada"] < FEW < MANY < found["steps"]["bob"]
+    assert found["algorithm"] == "NGRAM"
+    assert "see `ngramd corpus --help`" in found["external corpus"]

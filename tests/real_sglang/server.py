@@ -1,0 +1,64 @@
+"""Start `sglang serve` as the manual does, and question it. This runs in the rig's own network."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from tests.real_sglang.engine import NOVEL_PROMPT, TOKENS
+from tests.real_sglang.rig import MODEL, ON_A_CPU
+from tests.support.processes import wait_until
+
+ADMIN_KEY = "for-this-test"
+
+
+def ask(path, body=None):
+    data = body and json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
+    request = urllib.request.Request(f"http://127.0.0.1:30000{path}", data, headers)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+            return json.load(answer)
+    except urllib.error.HTTPError as error:
+        return json.load(error)
+
+
+def steps_of(tenant):
+    sampling = {"temperature": 0, "max_new_tokens": TOKENS}
+    sampling["custom_params"] = {"ngramd_namespace": tenant}
+    answer = ask("/generate", {"text": NOVEL_PROMPT, "sampling_params": sampling})
+    return answer["meta_info"]["spec_verify_ct"]
+
+
+def question(server):
+    def is_up():
+        assert server.poll() is None
+        with contextlib.suppress(OSError):
+            return ask("/model_info")
+
+    wait_until(is_up, timeout_s=900)
+    body = {"model": MODEL, "prompt": NOVEL_PROMPT, "temperature": 0, "max_tokens": TOKENS}
+    ask("/v1/completions", body | {"custom_params": {"ngramd_namespace": "ada"}})
+    return {
+        "steps": {tenant: steps_of(tenant) for tenant in ("ada", "bob")},
+        "algorithm": ask("/server_info")["speculative_algorithm"],
+        "external corpus": str(ask("/add_external_corpus", {"documents": ["one two"]})),
+    }
+
+
+def main():
+    command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", MODEL]
+    command += ["--speculative-algorithm", "NGRAMD", "--dtype=float32", "--max-total-tokens=2048"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in ON_A_CPU.items()]
+    with subprocess.Popen([*command, f"--admin-api-key={ADMIN_KEY}"]) as server:
+        try:
+            print("\nfound:", json.dumps(question(server)), flush=True)
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()
