@@ -1,6 +1,6 @@
 """A flag for each option of each drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
@@ -20,7 +20,7 @@ def click_type(kind: OptionKind) -> Any:
 
 
 def drafter_flags(
-    *, with_defaults: bool, type_of: Callable[[Any], Any] = click_type
+    *, with_defaults: bool, type_of: Callable[[Any], Any] = click_type, hidden: Collection[str] = ()
 ) -> Callable[[CommandT], CommandT]:
     def add_flags(command: CommandT) -> CommandT:
         for name, option in reversed(OWN_OPTIONS.items()):
@@ -29,6 +29,7 @@ def drafter_flags(
                 f"--{name.replace('_', '-')}",
                 **{"is_flag": True} if is_switch else {"type": type_of(option.kind)},
                 default=option.default if with_defaults else None,
+                hidden=name in hidden,
                 help=f"For {option.drafter}: {option.meaning}.",
             )(command)
         return command

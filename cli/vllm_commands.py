@@ -48,7 +48,7 @@ def _shim_type(kind: OptionKind) -> Any:
     help="By default suffix, or the one whose options are given.",
 )
 @click.option("--namespace", help="Share responses with the engines that name the same one.")
-@drafter_flags(with_defaults=False, type_of=_shim_type)
+@drafter_flags(with_defaults=False, type_of=_shim_type, hidden=["tree"])  # To say why not.
 @click.option(
     "--deadline-ms",
     type=_NumberOr(click.FLOAT, _NULL),
