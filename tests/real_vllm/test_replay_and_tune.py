@@ -3,15 +3,19 @@
 import json
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
 from ngramd.integration.namespaces import scope_of
+from ngramd.integration.replay import engine
+from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.tokenizer import Tokenizer
-from ngramd.integration.replay.traces import Log
+from ngramd.integration.replay.traces import Log, read_trace
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
+from ngramd.shm.options import EngineOptions
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
 from tests.real_vllm.server import serving
@@ -84,16 +88,28 @@ def test_replay_counts_what_vllms_own_ngram_counts(replay, tmp_path):
     assert replay(list(whole_steps), *NGRAM_FLAGS) == [drafts, drafted, accepted]
 
 
-def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(replay, tmp_path):
+def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
+    replay, client, tmp_path
+):
     options = {"drafter": "suffix", "namespace": "n", "min_confidence": 0.1, "deadline_ms": None}
     with serving_with(engine_arguments(Generation.V1, K, options), tmp_path) as ask:
         calls = [complete(ask, prompt, RESPONSE_LEN) for prompt in PROMPTS + PROMPTS[4:]]
         drafts, drafted, accepted = vllms_counts(ask)
     ours = replay(calls, "--drafter=suffix", "--min-confidence=0.1")
     print("vLLM:", drafts, drafted, accepted, "replay:", ours)
-    assert ours[:2] == [drafts, drafted]
-    assert ours[2] > 0
-    assert 0 <= accepted - ours[2] < K * len(calls)
+    for replayed, counted in zip(ours, (drafts, drafted, accepted), strict=True):
+        assert 0 <= replayed - counted <= K * len(calls) < counted
+
+    # The shim drafts nothing from a response's last token on, and a log does not give `max_tokens`.
+    def open_with_its_end(prompt, _options):
+        own = {"drafter": "suffix", "namespace": "told", "end_len": len(prompt) + RESPONSE_LEN}
+        return client.open(prompt, EngineOptions(**own))
+
+    told = SimpleNamespace(open=open_with_its_end, propose=client.propose, finish=client.finish)
+    settings = ReplaySettings(DraftOptions(), K, 1)
+    counts = engine.replay(told, read_trace(tmp_path / "log"), settings, lambda _: None).counts
+    found = counts.drafts, counts.drafted_tokens, sum(counts.accepted_by_position)
+    assert found == (drafts, drafted, accepted)
 
 
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])

@@ -25,8 +25,8 @@ KEPT_APART = (
     "the_tenants_prompt_in_the_engines_namespace",
 )
 SHARED = ("in_the_engines_namespace", "in_the_tenants_namespace")
-REFUSED = {
-    "prediction must be": {"prediction": "text"},
+REFUSED = {"prediction must be": {"prediction": "text"}}
+REFUSED_BEFORE_0_35 = {
     "min_p and logit_bias": {"min_p": 0.1, "temperature": 1},
     "speculative decoding": {"logit_bias": {"7": 1}},
 }
@@ -75,11 +75,14 @@ def runs(version, run_engine, daemon, tmp_path_factory):
         prediction = {"prediction": {"type": "content", "content": novel.text}}
         predicted = complete(ask, NOVEL_PROMPTS[0], prediction, ngramd_namespace="")
         undrafted = complete(ask, PROMPTS[0], {"max_tokens": 5}, ngramd_max_draft_tokens=0)
-        refusals = [refusal(ask, fields) for fields in REFUSED.values()]
+        refused = REFUSED | ({} if version == "0.35.0" else REFUSED_BEFORE_0_35)
+        refusals = {cause: refusal(ask, fields) for cause, fields in refused.items()}
         name = re.search(r"ngramd (?:started|attached).* daemon '(.*)'", log.read_text())[1]
         workloads = KEPT_APART + SHARED + GREEDY + (("warm_up",) if rig.is_v2(version) else ())
         workloads += () if rig.is_v2(version) else ("at_temperature_1",)
-        second = run_engine(version, "ngramd", 1, workloads, name=name, namespace="team")
+        # The server has the governor. Here the counts must not depend on the host's timing.
+        options = {"name": name, "namespace": "team", "min_confidence": 0}
+        second = run_engine(version, "ngramd", 1, workloads, **options)
     wait_until(lambda: not segments(name))
     return SimpleNamespace(
         repeated=repeated,
@@ -111,7 +114,7 @@ def test_a_request_can_turn_its_drafts_off(runs, version):
 
 
 def test_the_fields_that_the_manual_calls_refused_are(runs):
-    for cause, message in zip(REFUSED, runs.refusals, strict=True):
+    for cause, message in runs.refusals.items():
         assert cause in message
 
 
