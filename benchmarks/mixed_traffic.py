@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from benchmarks.common import await_indexing
 from benchmarks.decoding import FULL, K
+from ngramd.integration.replay.engine import count_accepted
 from ngramd.integration.replay.traces import read_trace
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.segment.mapping import Segment
@@ -51,10 +52,7 @@ class Running:
 
     def verify(self, draft: list[int]) -> None:
         expected = self.tokens[self.length : self.length + len(draft) + 1].tolist()
-        accepted = 0
-        while accepted < len(expected) - 1 and draft[accepted] == expected[accepted]:
-            accepted += 1
-        self.new_tokens = expected[: accepted + 1]
+        self.new_tokens = expected[: count_accepted(draft, None, expected[:-1]) + 1]
         self.length += len(self.new_tokens)
 
 

@@ -5,7 +5,7 @@ import re
 from typing import Any, Final
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
-from ngramd.integration.vllm.guard import logger
+from ngramd.integration.vllm.log import logger
 
 _REPLICA_SUFFIX: Final = re.compile(r"_dp\d+$")
 

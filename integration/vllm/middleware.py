@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeAlias
 
 from ngramd.integration.core.request_options import PREDICTION_CHARACTERS_MAX, PREDICTION_KEY
-from ngramd.integration.vllm.guard import logger
+from ngramd.integration.vllm.log import logger
 
 Message: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]

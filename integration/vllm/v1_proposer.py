@@ -14,7 +14,7 @@ from ngramd.integration.transfers import HOST
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.vllm.generations import METHOD, Generation, UnsupportedVllmError
-from ngramd.integration.vllm.guard import logger
+from ngramd.integration.vllm.log import logger
 from ngramd.integration.vllm.options import parse_options
 
 # These executors read the drafts of TP rank 0 alone.
@@ -65,7 +65,7 @@ class VllmProposer:
         slot_mappings: Any = None,
     ) -> list[list[int]]:
         reader, tracker, row_drafts, k = self._rows, self._core.tracker, None, self._k_max
-        try:  # Not `guarded`, which would cost every step a call.
+        try:  # Not the core's `guard`, which would cost every step several calls.
             k = find_scheduled_k() if self._has_dynamic_k else k
             if tracker:
                 with reader.lock:

@@ -17,7 +17,7 @@ from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import find_new_request
-from ngramd.integration.vllm.guard import guarded, logger
+from ngramd.integration.vllm.log import logger
 from ngramd.integration.vllm.options import read_v2_options
 
 # `reset_state` cannot mark the warm-up's end, since it is not called where there is none.
@@ -67,45 +67,49 @@ class V2Proposer:
             lambda batch: (drafts[:batch], is_empty[:batch], last_tokens[:batch])
         )
 
-    @guarded("ngramd will not draft for a request")
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """A new request, one with streamed input, or one that is back from preemption."""
-        if not (self._errands and (tracker := self._core.tracker)):
-            return
-        request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
-        if request is None:
-            logger.error("ngramd cannot see this vLLM's requests, and drafts none. Upgrade both.")
-            return
-        self._errands.make_room()
-        key, history = request.req_id, request.prefill_token_ids
-        if len(history) > request.prompt_len and tracker.is_open(key):
-            tracker.resume(key, history)  # A step that was in flight may have been thrown away.
-            return
-        self._core.finish(key)  # Even if the rest fails: its history is another's.
-        sampling_params = None if _WARM_UP_ID.match(key) else request.sampling_params
-        # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
-        self._core.open(key, history, request.prompt_len, describe_sampling(sampling_params), True)
+        with self._core.guard("ngramd will not draft for a request"):
+            if not (self._errands and (tracker := self._core.tracker)):
+                return
+            request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
+            if request is None:
+                logger.error(
+                    "ngramd cannot see this vLLM's requests, and drafts none. Upgrade both."
+                )
+                return
+            self._errands.make_room()
+            key, history = request.req_id, request.prefill_token_ids
+            if len(history) > request.prompt_len and tracker.is_open(key):
+                tracker.resume(key, history)  # A step that was in flight may have been thrown away.
+                return
+            self._core.finish(key)  # Even if the rest fails: its history is another's.
+            sampling_params = None if _WARM_UP_ID.match(key) else request.sampling_params
+            # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
+            sampling = describe_sampling(sampling_params)
+            self._core.open(key, history, request.prompt_len, sampling, borrow=True)
 
-    @guarded("ngramd could not end a request")
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        if self._errands and (tracker := self._core.tracker):
-            for request_id in finished_req_ids:
-                self._errands.make_room()
-                self._errands.astray.discard(request_id)
-                self._core.finish(request_id)
-            if tracker.is_idle():
-                self._errands.run_deferred()
+        with self._core.guard("ngramd could not end a request"):
+            if self._errands and (tracker := self._core.tracker):
+                for request_id in finished_req_ids:
+                    self._errands.make_room()
+                    self._errands.astray.discard(request_id)
+                    self._core.finish(request_id)
+                if tracker.is_idle():
+                    self._errands.run_deferred()
 
-    @guarded("ngramd could not end its requests")
     def reset_state(self) -> None:
-        if self._errands and (tracker := self._core.tracker):
-            self._errands.settle()
-            self._errands.astray.clear()
-            tracker.finish_all()
+        with self._core.guard("ngramd could not end its requests"):
+            if self._errands and (tracker := self._core.tracker):
+                self._errands.settle()
+                self._errands.astray.clear()
+                tracker.finish_all()
 
     def shutdown(self) -> None:
         if self._errands:
-            guarded("ngramd could not wait for its last steps")(self._errands.close)()
+            with self._core.guard("ngramd could not wait for its last steps"):
+                self._errands.close()
         self._core.close()
 
     def propose(

@@ -1,0 +1,7 @@
+"""The logger of vLLM's shims."""
+
+from typing import Final
+
+from ngramd.shm.log import rate_limited_logger
+
+logger: Final = rate_limited_logger("vllm.ngramd")  # Under vLLM's, to share its handler and level.
