@@ -59,8 +59,8 @@ class BlockingEngine(V2Engine):
 def decode(engine, steps, on_step=lambda _step: None):
     """Requests end, are preempted, lose a step that was in flight, and prefill in chunks.
 
-    Each row has a namespace of its own. Whether a row is drafted from what another brought in the
-    same step depends on when the worker gets to store that, on either path.
+    No row has a namespace. A worker may store one row's tokens before it drafts for the next, or
+    after, and that moves the corpus's scores even in another namespace.
     """
     rng = random.Random(0)
     phrases = [rng.choices(range(50), k=rng.randint(2, 9)) for _ in range(40)]
@@ -72,7 +72,7 @@ def decode(engine, steps, on_step=lambda _step: None):
         sampled = {}
         for name in batch:
             history, event = histories.get(name), rng.random()
-            own = {"extra_args": {"ngramd_namespace": name}}
+            own = {"extra_args": {"ngramd_namespace": ""}}
             if history is None or len(history) > MAX_MODEL_LEN - K - 1 or event < 0.01:
                 engine.finish(name)
                 histories[name] = rng.choice(phrases) + rng.choice(phrases)

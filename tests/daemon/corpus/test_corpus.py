@@ -79,6 +79,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
     with Client.connect(name, None) as client:
         request = client.open(novel_text(50), suffix("a"))
         client.propose([request], [novel_text(30, 1)], 1)
+        wait_until(lambda: read_status(name).stored_tokens == 30)  # That follows the reply.
         kill(worker_pids(name)[0])
         wait_until(lambda: read_status(name).restarts == 1)
         client.propose([request], [novel_text(20, 2)], 1)
