@@ -108,7 +108,7 @@ $(LINKED): pyproject.toml $(VENV)/pyvenv.cfg
 
 $(VENV)/extras: pyproject.toml | $(LINKED)
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(INSTALL) '.[dev,tokenizer]'
+	$(INSTALL) '.[dev,tokenizer,redis,ray]'
 	touch $@
 
 # vLLM's own wheels are CUDA builds. The vision and audio packages won't import beside CPU torch.

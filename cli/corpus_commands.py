@@ -1,30 +1,35 @@
 """`ngramd corpus list`, `import`, `export` and `forget`."""
 
+import contextlib
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 import click
+from click.core import ParameterSource
 
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
-from ngramd.cli.output import format_namespaces, note, progress_bar
+from ngramd.cli.output import format_corpus, format_namespaces, note, progress_bar
 from ngramd.cli.parameters import GivenPath, json_option, name_option, parse_namespace, parsed_by
-from ngramd.integration.namespaces import DIGEST_LEN, SEPARATOR
-from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.control import is_usable, read_status
 from ngramd.shm.admin.corpus import (
+    Imported,
+    check_pins,
     export_corpus,
     forget_namespace,
     import_snapshot,
+    list_holdings,
     list_namespaces,
 )
+from ngramd.shm.namespaces import Forgotten, stem_of
 
 if TYPE_CHECKING:
+    from ngramd.integration.replay.recorded import RecordedRequest
     from ngramd.integration.replay.traces import Log
 
-_BATCH_BYTES: Final = 16 << 20  # With the longest response on top, it fits one command.
+_NAMES_SHOWN: Final = 10
 
 
 @click.group()
@@ -37,11 +42,13 @@ def corpus() -> None:
 @json_option
 def list_command(name: str, as_json: bool) -> None:
     """Show each namespace, and how much of it the corpus holds."""
-    sizes = list_namespaces(name)
+    holdings = list_holdings(name)
     if as_json:
-        click.echo(json.dumps([size._asdict() for size in sizes], indent=2))
+        click.echo(json.dumps([holding._asdict() for holding in holdings], indent=2))
+    elif holdings:
+        click.echo(f"{format_namespaces(holdings)}\n\n{format_corpus(read_status(name))}")
     else:
-        click.echo(format_namespaces(sizes))
+        click.echo("the corpus is empty")
 
 
 @corpus.command("import")
@@ -57,7 +64,11 @@ def list_command(name: str, as_json: bool) -> None:
     is_flag=True,
     help="Don't tie the namespace to the tokenizer, as the vLLM shims do. For your own Client.",
 )
-def import_command(log: "Log", name: str, namespace: str | None, unscoped: bool) -> None:
+@click.option("--pin", is_flag=True, help="Keep these responses until they are forgotten.")
+@click.option("--restore", is_flag=True, help="Bring back what a snapshot has that was forgotten.")
+def import_command(
+    log: "Log", name: str, namespace: str | None, unscoped: bool, pin: bool, restore: bool
+) -> None:
     """Add the responses of a log, or of a file from `export`. Prompts are not stored."""
     from ngramd.daemon.corpus.snapshot import is_snapshot
 
@@ -66,11 +77,11 @@ def import_command(log: "Log", name: str, namespace: str | None, unscoped: bool)
     if snapshots and (namespace is not None or len(snapshots) < len(log.paths)):
         raise click.UsageError("import snapshots with no log and no --namespace")
     if snapshots:
-        _import_snapshots(name, snapshots)
+        _import_snapshots(name, snapshots, pin, restore)
     elif namespace is None:
         raise click.UsageError(f"{log.name} is not a snapshot, so it needs a --namespace")
     else:
-        _import_log(name, log, namespace, unscoped)
+        _import_log(name, log, namespace, unscoped, pin)
 
 
 @corpus.command()
@@ -79,13 +90,16 @@ def import_command(log: "Log", name: str, namespace: str | None, unscoped: bool)
 @click.option("--namespace", callback=parsed_by(parse_namespace), help="Export only this one.")
 def export(path: Path, name: str, namespace: str | None) -> None:
     """Write the corpus as a snapshot, for `import` or a --state-dir."""
+    from ngramd.daemon.corpus.forgetting import nearest_names
     from ngramd.daemon.corpus.snapshot import write_atomically
 
     if path.exists() and not path.is_file():
         raise click.BadParameter(f"{str(path)!a} is not a regular file", param_hint="FILE")
-    only = None if namespace is None else _with_every_scope(name, namespace)
-    if only == []:
-        raise _no_such_namespace(namespace)
+    only = None
+    if namespace is not None:
+        held = [size.namespace for size in list_namespaces(name)]
+        if not (only := [one for one in held if namespace in (one, stem_of(one))]):
+            raise _no_such_namespace(namespace, nearest_names(namespace, held))
     try:
         write_atomically(Path(os.path.realpath(path)), export_corpus(name, only))
     except OSError as error:
@@ -96,67 +110,99 @@ def export(path: Path, name: str, namespace: str | None) -> None:
 @corpus.command()
 @click.argument("namespace", callback=parsed_by(parse_namespace))
 @name_option
-def forget(namespace: str, name: str) -> None:
-    """Erase a namespace, under every tokenizer, from the corpus and its snapshot."""
-    found = _with_every_scope(name, namespace)
-    for scoped in found or [namespace]:  # The snapshot may hold what the corpus no longer does.
-        forget_namespace(name, scoped)
-    if not found:
-        raise _no_such_namespace(namespace)
-    for scoped in found:
-        note(f"forgot {scoped!r}")
+@click.option("--recursive", is_flag=True, help="Also those below it, such as NAMESPACE/ada.")
+@click.option(
+    "--state-dir",
+    type=GivenPath(path_type=Path),
+    help="Erase it from this folder of a stopped daemon.",
+)
+@click.pass_context
+def forget(
+    context: click.Context, namespace: str, name: str, recursive: bool, state_dir: Path | None
+) -> None:
+    """Erase a namespace, under every tokenizer, from memory, the state folder and the fleet."""
+    # A service's environment names its folder whether or not its daemon is running.
+    is_implied = context.get_parameter_source("state_dir") is ParameterSource.ENVIRONMENT
+    if state_dir is None or (is_implied and is_usable(name)):
+        outcome = forget_namespace(name, namespace, recursive)
+    else:
+        outcome = _forget_in_folder(state_dir, namespace, recursive)
+    for warning in outcome.warnings:
+        note(f"Warning: {warning}")
+    for forgotten in outcome.namespaces:
+        note(f"forgot {forgotten!r}")
+    if outcome.related:
+        hint = "" if recursive else " --recursive takes those below a name."
+        note(f"These have a like name, and are kept: {_some(outcome.related)}.{hint}")
+    if not outcome.namespaces:
+        raise _no_such_namespace(namespace, outcome.nearest)
 
 
-def _with_every_scope(name: str, namespace: str) -> list[str]:
-    pattern = f"{re.escape(namespace)}({SEPARATOR}[0-9a-f]{{{DIGEST_LEN}}})?"
-    names = (size.namespace for size in list_namespaces(name))
-    return [found for found in names if re.fullmatch(pattern, found)]
+def _forget_in_folder(folder: Path, namespace: str, recursive: bool) -> Forgotten:
+    from ngramd.daemon.corpus.forgetting import forget_in_folder
+    from ngramd.daemon.corpus.state_dir import FolderInUseError
+
+    try:
+        return forget_in_folder(folder, namespace, recursive)
+    except FolderInUseError:
+        raise click.UsageError(
+            f"a running daemon keeps its state in {str(folder)!a}: give its --name, and no folder"
+        ) from None
 
 
-def _no_such_namespace(namespace: str | None) -> click.ClickException:
-    return click.ClickException(
-        f"the corpus holds nothing of {namespace!r}: see `ngramd corpus list`"
-    )
+def _no_such_namespace(namespace: str, nearest: Sequence[str]) -> click.ClickException:
+    advice = f"The nearest: {_some(nearest)}" if nearest else "See `ngramd corpus list`"
+    return click.ClickException(f"the corpus holds nothing of {namespace!r}. {advice}.")
 
 
-def _import_snapshots(name: str, paths: Sequence[Path]) -> None:
-    from ngramd.daemon.corpus.snapshot import SnapshotError, read_snapshot
-
-    for path in paths:
-        try:
-            contents = read_snapshot(path)
-        except SnapshotError as error:
-            raise click.ClickException(f"{str(path)!a} is damaged: {error}") from None
-        _store(name, contents.responses(), str(path))
+def _some(namespaces: Sequence[str]) -> str:
+    rest = len(namespaces) - _NAMES_SHOWN
+    return ", ".join(map(repr, namespaces[:_NAMES_SHOWN])) + f" and {rest} more" * (rest > 0)
 
 
-def _import_log(name: str, log: "Log", namespace: str, unscoped: bool) -> None:
-    with read_log(log) as spool:
-        if not unscoped:
-            namespace = scope_to_log(namespace, log)
-        _store(name, ((namespace, request.response) for request in spool), f"into {namespace!r}")
+def _import_snapshots(name: str, paths: Sequence[Path], pin: bool, restore: bool) -> None:
+    from ngramd.daemon.corpus.batch import SnapshotError
+    from ngramd.daemon.corpus.snapshot import encode, open_snapshot
+
+    with contextlib.ExitStack() as files:
+        snapshots = []
+        for path in paths:
+            try:
+                snapshots.append(files.enter_context(open_snapshot(path)))
+            except SnapshotError as error:
+                raise click.ClickException(f"{str(path)!a} is damaged: {error}") from None
+        if pin:
+            check_pins(name, encode(batch for one in snapshots for batch in one.batches()))
+        for path, snapshot in zip(paths, snapshots, strict=True):
+            note(f"importing {path}")
+            data, dated = encode(snapshot.batches()), snapshot.is_dated
+            _report(import_snapshot(name, data, dated=dated, pin=pin, restore=restore))
 
 
-def _store(name: str, responses: Iterable[tuple[str, Sequence[int]]], label: str) -> None:
-    from ngramd.daemon.corpus.contents import Contents
+def _import_log(name: str, log: "Log", namespace: str, unscoped: bool, pin: bool) -> None:
+    from ngramd.daemon.corpus.batch import identify
+    from ngramd.daemon.corpus.forgetting import now_ms
     from ngramd.daemon.corpus.snapshot import encode
 
-    count = tokens = 0
-    with progress_bar(f"importing {label}", items=responses) as counted:
-        rest = iter(counted)
-        while len((batch := Contents.of(_take_batch(rest))).lengths):
-            import_snapshot(name, b"".join(encode(batch)))
-            count += len(batch.lengths)
-            tokens += len(batch.tokens)
-    click.echo(f"imported {count} responses of {tokens} tokens")
+    def encoded(requests: Iterable["RecordedRequest"]) -> Iterator[bytes]:
+        return encode(identify(((scoped, one.prompt, one.response) for one in requests), now_ms()))
+
+    with read_log(log) as spool:
+        scoped = namespace if unscoped else scope_to_log(namespace, log)
+        if pin:
+            check_pins(name, encoded(spool))
+        with progress_bar(f"importing into {scoped!r}", items=spool) as requests:
+            # To name the namespace is to ask for it back.
+            imported = import_snapshot(name, encoded(requests), pin=pin, restore=True)
+    _report(imported)
 
 
-def _take_batch(
-    responses: Iterator[tuple[str, Sequence[int]]],
-) -> Iterator[tuple[str, Sequence[int]]]:
-    size_bytes = 0
-    for namespace, tokens in responses:
-        yield namespace, tokens
-        size_bytes += len(json.dumps(namespace)) + 10 + 4 * len(tokens)  # At most, in a snapshot.
-        if size_bytes >= _BATCH_BYTES:
-            return
+def _report(imported: Imported) -> None:
+    click.echo(f"imported {imported.responses} responses of {imported.tokens} tokens")
+    for count, reason in (
+        (imported.present, "the corpus has already"),
+        (imported.expired, "are older than the daemon's --retention"),
+        (imported.forgotten, "have been forgotten since. --restore brings them back"),
+    ):
+        if count:
+            note(f"left out {count} that {reason}")

@@ -1,10 +1,12 @@
 """`ngramd start`, `stop` and `status`."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import subprocess
-from typing import IO, Any
+import sys
+from typing import IO, Any, Final
 
 import click
 
@@ -16,10 +18,12 @@ from ngramd.cli.parameters import (
     name_option,
     parse_corpus_size,
     parse_cpus,
+    parse_duration,
     parse_group,
     parse_size,
     parsed_by,
 )
+from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.supervisor.systemd import notify_ready
 from ngramd.shm.admin.config import (
     DEFAULT_CORPUS_BYTES,
@@ -29,7 +33,30 @@ from ngramd.shm.admin.config import (
     DaemonConfig,
 )
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
+from ngramd.shm.admin.corpus import list_holdings
 from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.namespaces import Holding
+
+_LISTING_TIMEOUT_S: Final = 2.0
+
+
+def _parse_fleet(url: str) -> str:
+    if FleetAddress.parse(url).secrets:
+        _take_off_command_line(url)
+    return url
+
+
+def _take_off_command_line(url: str) -> None:
+    """Start over with the URL in the environment, which other users cannot list."""
+    arguments = [argument for argument in sys.orig_argv if argument != f"--fleet={url}"]
+    for place in reversed(range(len(arguments))):
+        if arguments[place : place + 2] == ["--fleet", url]:
+            del arguments[place : place + 2]
+    if arguments != sys.orig_argv:
+        os.execve(
+            sys.executable, [sys.executable, *arguments[1:]], os.environ | {"NGRAMD_FLEET": url}
+        )
 
 
 @click.command()
@@ -74,6 +101,20 @@ from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
     type=click.IntRange(1, 10**6),
     default=DEFAULT_SNAPSHOT_INTERVAL_S,
     help="How often a corpus that has changed is saved.",
+)
+@click.option(
+    "--retention",
+    "retention_s",
+    metavar="DURATION",
+    callback=parsed_by(parse_duration),
+    help="Erase responses once they are this old, as in 7d or 12h. Pinned ones stay.",
+)
+@click.option(
+    "--fleet",
+    metavar="URL",
+    callback=parsed_by(_parse_fleet),
+    help="Share the corpus through redis://HOST, rediss://HOST or ray://auto. "
+    "Give one with a password in the variable.",
 )
 @click.option(
     "--idle-timeout",
@@ -130,13 +171,18 @@ def stop(name: str) -> None:
 @name_option
 @json_option
 def status(name: str, as_json: bool) -> None:
-    """Show a daemon's workers, clients and traffic. Exits with 1 unless it is healthy."""
+    """Show a daemon's workers, clients, traffic and corpus. Exits with 1 unless it is healthy."""
     problems = find_problems(name)
     found = read_status(name)
+    holdings: list[Holding] | None = None if found.corpus.held_bytes else []
+    if holdings is None and not problems:
+        with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
+            holdings = list_holdings(name, _LISTING_TIMEOUT_S)
     if as_json:
         health = {"healthy": not problems, "problems": problems}
-        click.echo(json.dumps(health | dataclasses.asdict(found), indent=2))
+        listing = {"namespaces": None if holdings is None else [one._asdict() for one in holdings]}
+        click.echo(json.dumps(health | dataclasses.asdict(found) | listing, indent=2))
     else:
-        click.echo(format_status(found, problems))
+        click.echo(format_status(found, problems, holdings))
     if problems:
         raise click.exceptions.Exit(1)

@@ -7,12 +7,13 @@ from typing import Any, Final
 
 import click
 
-from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, WORKERS_MAX
+from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, RETENTION_S_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.segment.file import check_name
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 DEFAULT_K: Final = 8
+UNIT_SECONDS: Final = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SIZE_BYTES_MIN: Final = 1 << 20
 _SIZE_BYTES_MAX: Final = 1 << 50
 
@@ -63,6 +64,18 @@ def parse_corpus_size(text: str) -> int:
     if (size_bytes := parse_size(text)) > CORPUS_BYTES_MAX:
         raise ValueError(f"{text!a} is above {CORPUS_BYTES_MAX >> 30}GiB, a corpus's limit")
     return size_bytes
+
+
+def parse_duration(text: str) -> int:
+    """In seconds. A capital M is refused, as it may mean months."""
+    part = r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdwSHDW]) ?"
+    if not re.fullmatch(f"(?:{part}){{1,5}}", text.strip()):
+        raise ValueError(f"{text[:40]!a} is not a duration such as 90s, 30m, 12h, 7d or 1d12h")
+    parts = re.findall(part, text)
+    seconds = round(sum(float(number) * UNIT_SECONDS[unit.lower()] for number, unit in parts))
+    if not 1 <= seconds <= RETENTION_S_MAX:
+        raise ValueError(f"{text!a} is not from 1s to {RETENTION_S_MAX // UNIT_SECONDS['d']}d")
+    return seconds
 
 
 def parse_namespace(text: str) -> str:

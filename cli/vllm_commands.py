@@ -20,6 +20,7 @@ from ngramd.integration.vllm.options import parse_options
 from ngramd.shm.options import DRAFTERS, Chance, Choice, OptionKind
 
 _NULL: Final = "null"
+_NAMES: Final = ("name", "namespace", "base_namespace")
 
 
 class _NumberOr(click.ParamType):  # type: ignore[type-arg]
@@ -48,6 +49,7 @@ def _shim_type(kind: OptionKind) -> Any:
     help="By default suffix, or the one whose options are given.",
 )
 @click.option("--namespace", help="Share responses with the engines that name the same one.")
+@click.option("--base-namespace", help="Also draft from this one, and never add to it.")
 @drafter_flags(with_defaults=False, type_of=_shim_type, hidden=["tree"])  # To say why not.
 @click.option(
     "--deadline-ms",
@@ -82,7 +84,7 @@ def _shim_type(kind: OptionKind) -> Any:
 def vllm_config(k: int, predictions: bool, generation: Generation | None, **options: Any) -> None:
     """Print the flags that make vLLM draft with ngramd."""
     given = {
-        option: None if value == _NULL and option not in ("name", "namespace") else value
+        option: None if value == _NULL and option not in _NAMES else value
         for option, value in options.items()
         if value is not None
     }

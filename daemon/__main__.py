@@ -1,6 +1,7 @@
 """The background daemon that `ngramd.shm.admin.launch` starts. People use `ngramd start`.
 
-It reports on standard output, once: "ready" and a JSON list of warnings, or why it is not.
+It reads its settings as JSON from standard input, and reports on standard output, once:
+ "ready" and a JSON list of warnings, or why it is not.
 """
 
 import contextlib
@@ -35,4 +36,4 @@ def main(config: DaemonConfig) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(DaemonConfig(**json.loads(sys.argv[1]))))
+    sys.exit(main(DaemonConfig(**json.load(sys.stdin))))

@@ -3,10 +3,8 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Final
 
-SEPARATOR: Final = "@"
-DIGEST_LEN: Final = 16  # In hex digits.
+from ngramd.shm.namespaces import SCOPE_DIGITS, SCOPE_MARK
 
 
 def scope_namespace(namespace: str, vocabulary: Mapping[str, int]) -> str:
@@ -18,4 +16,4 @@ def scope_of(vocabulary: Mapping[str, int]) -> str:
     """What `scope_namespace` appends. It reads the whole vocabulary, so keep it for many names."""
     # Sorted, as a tokenizer lists its vocabulary in no fixed order. Keys may be bytes.
     entries = json.dumps(sorted(vocabulary.items()), default=bytes.hex)
-    return SEPARATOR + hashlib.sha256(entries.encode()).hexdigest()[:DIGEST_LEN]
+    return SCOPE_MARK + hashlib.sha256(entries.encode()).hexdigest()[:SCOPE_DIGITS]

@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING
 from ngramd.shm.errors import DaemonError
 
 if TYPE_CHECKING:
+    from ngramd.shm.admin.private_daemon import PrivateDaemon
     from ngramd.shm.client.client import Client
     from ngramd.shm.client.drafts import Drafts
     from ngramd.shm.options import DraftOptions
 
-__all__ = ["Client", "DaemonError", "DraftOptions", "Drafts"]
+__all__ = ["Client", "DaemonError", "DraftOptions", "Drafts", "PrivateDaemon"]
 
 # These import numpy or numba, which `ngramd status` and `ngramd stop` should not wait for.
-_LAZY_MODULES = {"Client": "client.client", "Drafts": "client.drafts", "DraftOptions": "options"}
+_LAZY_MODULES = {
+    "Client": "client.client",
+    "Drafts": "client.drafts",
+    "DraftOptions": "options",
+    "PrivateDaemon": "admin.private_daemon",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -126,6 +126,12 @@ def _own(drafter: str, default: Any, kind: OptionKind, meaning: str) -> Any:
 
 _LOOKUP_LEN: Final = Count(LOOKUP_LEN_MAX)
 TIES: Final = ("earliest", "latest")
+_TRAITS_NEEDED: Final = {
+    "namespace": "takes_namespace",
+    "base_namespace": "takes_namespace",
+    "prediction": "takes_prediction",
+    "tree": "takes_tree",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,8 +144,9 @@ class DraftOptions:
 
     The `suffix` drafter makes its best guess from the history, from `prediction` (text that the
     response is expected to resemble) and from the corpus of `namespace`, which its response then
-    joins. It stops where the chance that the whole draft is right falls below `min_confidence`.
-    With `tree` it drafts the likeliest nodes of a tree, and not one path.
+    joins. It also drafts from `base_namespace`, and never adds to that. It stops where the chance
+    that the whole draft is right falls below `min_confidence`. With `tree` it drafts the likeliest
+    nodes of a tree, and not one path.
 
     A draft holds at most `max_draft_tokens`. A path ends where the history would pass
     `max_model_len`, before an id that is negative, not below `vocab_size` or one of
@@ -159,6 +166,7 @@ class DraftOptions:
     banned_tokens: Collection[int] = ()
     max_draft_tokens: int | None = None
     tree: bool = _own("suffix", False, Switch(), "make the k places the nodes of a tree")
+    base_namespace: str | None = None
 
     def __post_init__(self) -> None:
         traits = DRAFTERS[Choice(tuple(DRAFTERS)).check(self.drafter, "drafter")]
@@ -178,15 +186,21 @@ class DraftOptions:
         self._check_token_set("stop_tokens")
         self._check_token_set("banned_tokens")
         self._check_prediction()
-        if self.namespace is not None:
-            check_namespace(self.namespace)
-        for name in ("namespace", "prediction", "tree"):
-            if getattr(self, name) and not getattr(traits, f"takes_{name}"):
-                able = " or ".join(f'"{one}"' for one in drafters_with(f"takes_{name}"))
+        self._check_namespaces()
+        for name, trait in _TRAITS_NEEDED.items():
+            if getattr(self, name) and not getattr(traits, trait):
+                able = " or ".join(f'"{one}"' for one in drafters_with(trait))
                 raise ValueError(f"{name} needs drafter={able}, not {self.drafter!r}")
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
+
+    def _check_namespaces(self) -> None:
+        for namespace in (self.namespace, self.base_namespace):
+            if namespace is not None:
+                check_namespace(namespace)
+        if self.base_namespace and self.base_namespace == self.namespace:
+            raise ValueError("base_namespace is never added to, so it must differ from namespace")
 
     def _check_token_set(self, name: str) -> None:
         given = getattr(self, name)

@@ -1,6 +1,6 @@
-"""Read and write the corpus's blocks, in compiled code.
+"""Read and write the cells and links of the corpus's blocks, in compiled code.
 
-A position is a block's number times BLOCK_CELLS, plus a cell. 0 is no position.
+A position is a block's number times BLOCK_CELLS, plus a cell. 0 is no position, and no block.
 """
 
 from typing import Final
@@ -13,45 +13,54 @@ from ngramd.daemon.corpus.layout import (
     BLOCK_SHIFT,
     CELL_BYTES,
     FIRST_VALUE,
-    TO_FIRST,
+    HEAD,
+    NOTE,
+    ORDINAL,
     TO_NEXT,
     TO_PREVIOUS,
-    TOKENS_FOLLOW,
+    TOKEN,
     Block,
+    Cell,
     CorpusHeader,
     CorpusView,
 )
 from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.arithmetic import LOW_32_BITS
-from ngramd.shm.native.atomics import increment, load_acquire, store_release
+from ngramd.shm.native.atomics import add, load_acquire, replace, store_release
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.native.structs import Struct, struct
 
 NO_VALUE: Final = -1
+BLANK: Final = -1  # The kind of a cell that was not written for its block.
 CELL_MASK: Final = BLOCK_CELLS - 1
 
 
-@struct
-class Response(Struct):
-    """Its writer's place in a response. One with no first block has not begun."""
-
-    first_block: int
-    last_position: int
-    length: int  # In tokens.
+@kernel
+def header_of(corpus: CorpusView) -> CorpusHeader:
+    header: CorpusHeader = struct_at(CorpusHeader, corpus.header)
+    return header
 
 
 @kernel
 def refresh(corpus: CorpusView) -> None:
-    """Learn of the blocks that were taken since the last look."""
-    corpus.block_limit = load_acquire(struct_at(CorpusHeader, corpus.header), "blocks_taken")
+    """Learn of the blocks that were taken and swept since the last look."""
+    swept = 0 if corpus.sees_swept else load_acquire(header_of(corpus), "blocks_swept")
+    corpus.block_limit = load_acquire(header_of(corpus), "blocks_taken")
+    corpus.block_floor = max(swept, corpus.block_limit - corpus.block_count)
     if corpus.block_limit - corpus.lap_start >= corpus.block_count:
         corpus.lap_start = corpus.block_limit - corpus.block_limit % corpus.block_count
 
 
 @kernel
 def holds(corpus: CorpusView, block: int) -> bool:
-    return corpus.block_limit - corpus.block_count <= block < corpus.block_limit
+    return corpus.block_floor <= block < corpus.block_limit
+
+
+@kernel
+def take_block(corpus: CorpusView) -> int:
+    block: int = add(header_of(corpus), "blocks_taken", 1)
+    refresh(corpus)
+    return block
 
 
 @kernel
@@ -60,95 +69,134 @@ def cell_address(corpus: CorpusView, position: int) -> int:
     return _block_address(corpus, position >> BLOCK_SHIFT) + (position & CELL_MASK) * CELL_BYTES
 
 
+@kernel
+def whole_position(corpus: CorpusView, low_bits: int) -> int:
+    """The latest position that has these low 32 bits."""
+    limit = corpus.block_limit << BLOCK_SHIFT
+    return limit - ((limit - low_bits) & LOW_32_BITS)
+
+
 @inlined_kernel
 def read_token(corpus: CorpusView, namespace: Namespace, position: int) -> int:
     """Negative unless the position holds a token of this namespace."""
     block = position >> BLOCK_SHIFT
     if not holds(corpus, block) or position & CELL_MASK < FIRST_VALUE:
         return NO_VALUE
-    to_first = _read(corpus, block, TO_FIRST)
-    if not (_has_key(corpus, namespace, block) and holds(corpus, block - to_first)):
+    if not has_key(corpus, namespace, block):
         return NO_VALUE
-    return _read(corpus, block, position & CELL_MASK)
+    return read(corpus, block, position & CELL_MASK, TOKEN)
 
 
 @kernel
 def next_position(corpus: CorpusView, position: int) -> int:
     if position & CELL_MASK < CELL_MASK:
         return position + 1
-    block = position >> BLOCK_SHIFT
-    distance = _read(corpus, block, TO_NEXT) if holds(corpus, block) else 0
-    return ((block + distance) << BLOCK_SHIFT) + FIRST_VALUE if distance > 0 else 0
+    block = linked_block(corpus, position >> BLOCK_SHIFT, TO_NEXT)
+    return (block << BLOCK_SHIFT) + FIRST_VALUE if block else 0
 
 
 @kernel
-def previous_block(corpus: CorpusView, block: int) -> int:
+def previous_position(corpus: CorpusView, position: int) -> int:
+    if position & CELL_MASK > FIRST_VALUE:
+        return position - 1
+    block = linked_block(corpus, position >> BLOCK_SHIFT, TO_PREVIOUS)
+    return (block << BLOCK_SHIFT) + CELL_MASK if block else 0
+
+
+@kernel
+def linked_block(corpus: CorpusView, block: int, link: int) -> int:
     """Or 0."""
-    distance = _read(corpus, block, TO_PREVIOUS)
-    return block - distance if distance > 0 and holds(corpus, block - distance) else 0
+    if not holds(corpus, block):
+        return 0
+    bits = load_acquire(cell_of(corpus, block, link), "bits")
+    other = block + value_of(bits - block)
+    return other if bits == stamp(block, TOKEN, bits) and holds(corpus, other) else 0
 
 
 @kernel
-def resume_response(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
-    """Call before writing. What comes after a forgotten or ageing start is a new response."""
-    refresh(corpus)
-    is_young = response.first_block >= corpus.block_limit - corpus.block_count // 2
-    if is_young and _has_key(corpus, namespace, response.first_block):
-        return
-    response.first_block = response.last_position = response.length = 0
-    for index in range(KEY_WORDS, namespace.size):
-        write_value(corpus, namespace, response, namespace.words[index])
-    write_value(corpus, namespace, response, TOKENS_FOLLOW)
+def is_first(corpus: CorpusView, block: int) -> bool:
+    """Of its chain."""
+    return holds(corpus, block) and read(corpus, block, TO_PREVIOUS, NOTE) == 0
 
 
 @kernel
-def write_value(corpus: CorpusView, namespace: Namespace, response: Response, value: int) -> None:
-    if response.last_position == 0 or response.last_position & CELL_MASK == CELL_MASK:
-        _take_block(corpus, namespace, response)
-    else:
-        response.last_position += 1
-    _write(corpus, response.last_position >> BLOCK_SHIFT, response.last_position & CELL_MASK, value)
+def first_block_of(corpus: CorpusView, block: int) -> int:
+    """Of its chain, or 0."""
+    while block and not is_first(corpus, block):
+        block = linked_block(corpus, block, TO_PREVIOUS)
+    return block
 
 
 @kernel
-def _take_block(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
-    block = increment(struct_at(CorpusHeader, corpus.header), "blocks_taken")
-    refresh(corpus)
-    previous = response.last_position >> BLOCK_SHIFT or block
-    response.first_block = response.first_block or block
-    response.last_position = (block << BLOCK_SHIFT) + FIRST_VALUE
-    for index in range(KEY_WORDS):
-        _write(corpus, block, index, namespace.words[index])
-    _write(corpus, block, TO_FIRST, block - response.first_block)
-    _write(corpus, block, TO_PREVIOUS, block - previous)
-    _write(corpus, previous, TO_NEXT, block - previous)
+def is_in_use(corpus: CorpusView, block: int) -> bool:
+    return holds(corpus, block) and read(corpus, block, ORDINAL, TOKEN) != NO_VALUE
 
 
 @kernel
-def _has_key(corpus: CorpusView, namespace: Namespace, block: int) -> bool:
+def has_key(corpus: CorpusView, namespace: Namespace, block: int) -> bool:
     cells = struct_at(Block, _block_address(corpus, block)).cells
     differences = 0
     for index in range(KEY_WORDS):
-        differences |= load_acquire(cells[index], "bits") ^ _stamp(block, namespace.words[index])
+        expected = stamp(block, TOKEN, namespace.words[index])
+        differences |= load_acquire(cells[index], "bits") ^ expected
     return differences == 0
 
 
 @kernel
-def _read(corpus: CorpusView, block: int, cell: int) -> int:
-    bits = load_acquire(struct_at(Block, _block_address(corpus, block)).cells[cell], "bits")
-    return int(np.int64(np.int32(bits))) if bits == _stamp(block, bits) else NO_VALUE
+def read_key(corpus: CorpusView, block: int, namespace: Namespace) -> None:
+    for index in range(KEY_WORDS):
+        namespace.words[index] = read(corpus, block, index, TOKEN)
 
 
 @kernel
-def _write(corpus: CorpusView, block: int, cell: int, value: int) -> None:
+def read(corpus: CorpusView, block: int, cell: int, kind: int) -> int:
+    """NO_VALUE unless the cell is of this kind. Only for a block that the ring `holds`."""
+    bits = load_acquire(cell_of(corpus, block, cell), "bits")
+    return value_of(bits) if bits == stamp(block, kind, bits) else NO_VALUE
+
+
+@kernel
+def look_at(corpus: CorpusView, position: int) -> tuple[int, int]:
+    """The kind and the value of any position's cell."""
+    block = position >> BLOCK_SHIFT
+    if not holds(corpus, block):
+        return BLANK, NO_VALUE
+    bits = load_acquire(cell_of(corpus, block, position & CELL_MASK), "bits")
+    kind = (bits >> 32 ^ block) & LOW_32_BITS
+    return (kind, value_of(bits)) if kind in (TOKEN, HEAD, NOTE) else (BLANK, NO_VALUE)
+
+
+@kernel
+def write(corpus: CorpusView, block: int, cell: int, kind: int, value: int) -> None:
     if holds(corpus, block):
-        target = struct_at(Block, _block_address(corpus, block)).cells[cell]
-        store_release(target, "bits", _stamp(block, value))
+        store_release(cell_of(corpus, block, cell), "bits", stamp(block, kind, value))
 
 
 @kernel
-def _stamp(block: int, value: int) -> int:
-    return block << 32 | value & LOW_32_BITS
+def link_on(corpus: CorpusView, block: int, following: int) -> bool:
+    """False if the block has a next one already."""
+    if not holds(corpus, block):
+        return False
+    cell = cell_of(corpus, block, TO_NEXT)
+    bits = load_acquire(cell, "bits")
+    is_free = bits != stamp(block, TOKEN, bits)
+    return bool(is_free and replace(cell, "bits", bits, stamp(block, TOKEN, following)))
+
+
+@kernel
+def cell_of(corpus: CorpusView, block: int, cell: int) -> Cell:
+    found: Cell = struct_at(Block, _block_address(corpus, block)).cells[np.uint64(cell)]
+    return found
+
+
+@kernel
+def stamp(block: int, kind: int, value: int) -> int:
+    return (block ^ kind) << 32 | value & LOW_32_BITS
+
+
+@kernel
+def value_of(bits: int) -> int:
+    return int(np.int64(np.int32(bits)))
 
 
 @kernel

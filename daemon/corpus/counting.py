@@ -113,10 +113,11 @@ def _aim(table: Table, tally: Tally, offset: int, context: int) -> None:
 def _count(table: Table, tally: Tally, chosen: int) -> tuple[int, int]:
     """Return those whose context had been seen, and those where it had had another successor."""
     seen, forked, limit, lifetime = 0, 0, table.position_limit, table.lifetime
+    increment = int(not table.is_recounting)
     while chosen:
         offset, chosen = _pop(chosen)
         address, key, position = tally.buckets[offset], tally.keys[offset], tally.positions[offset]
-        was_seen, is_forked = count_successor(address, key, position, limit, lifetime)
+        was_seen, is_forked = count_successor(address, key, position, limit, lifetime, increment)
         seen |= int(was_seen) << offset
         forked |= int(is_forked) << offset
     return seen, forked

@@ -1,15 +1,14 @@
-"""What lies where in the corpus: a header, a ring of blocks, and the buckets of its index.
+"""What lies where in the corpus: a ring of blocks, and three tables of hints about it.
 
-A response is a chain of blocks, taken from the ring as it grows. Blocks are numbered for ever, and
-block n lies at n modulo the ring's size, so the oldest is written over first. A response is gone
-once its first block is.
+Blocks are numbered for ever, and block n lies at n modulo the ring's size. Writers take blocks at
+the ring's head. The sweep goes ahead of them, and drops each block or copies it to the head.
 
-Every cell is one atomic word: its block's number above, and a value below. So a cell proves which
-block it was written for, and that block's key cells prove the namespace. No kill, race or reuse
-can make one namespace's token pass for another's, and there is no lock.
+Every cell is one atomic word: a stamp made of its block's number above, and a value below. So a
+cell proves which block it was written for, and that block's key cells prove the namespace. No kill,
+race or reuse can make one namespace's token pass for another's, and no reader takes a lock.
 
-The values of a response, block after block, are: the length of its namespace's name in bytes, that
-name, TOKENS_FOLLOW, and its tokens.
+Linked blocks make a chain. Its values are its namespace's name, and then one response or several
+short ones, each a head and its tokens. A response is gone once its chain's first block is.
 """
 
 import ctypes
@@ -17,30 +16,91 @@ import mmap
 from typing import Annotated, Final
 
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.namespaces import KEY_WORDS
+from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.huge_pages import AlignedMapping
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 CELL_BYTES: Final = 8
 BLOCK_SHIFT: Final = 6
 BLOCK_CELLS: Final = 1 << BLOCK_SHIFT
 BLOCK_BYTES: Final = BLOCK_CELLS * CELL_BYTES
 
-# A block's first cells hold the namespace's key. The next three hold distances, in blocks.
-TO_FIRST: Final = KEY_WORDS
-TO_PREVIOUS: Final = KEY_WORDS + 1  # 0 in a response's first block.
-TO_NEXT: Final = KEY_WORDS + 2  # Written when there is one.
+# A block's first cells hold the namespace's key. Links hold the low 32 bits of a block's number.
+TO_PREVIOUS: Final = KEY_WORDS  # A NOTE in a chain's first block.
+TO_NEXT: Final = KEY_WORDS + 1  # Written when there is one.
+ORDINAL: Final = KEY_WORDS + 2  # See `shares.py`. Blank once the block is given up.
 FIRST_VALUE: Final = KEY_WORDS + 3
-TOKENS_FOLLOW: Final = -1
+
+# The kinds of cell, which differ in their stamps.
+TOKEN: Final = 0  # Or a key, a link or an ordinal. A token of -1 is filling.
+HEAD: Final = 1 << 30  # A head's first cell.
+NOTE: Final = 2 << 30  # Its others, and names.
 
 BUCKET_BYTES: Final = 64
-_RING_PERCENT: Final = 33  # The index takes the rest.
-_HEADER_BYTES: Final = mmap.PAGESIZE
+BARS_MAX: Final = 1024
+JOURNAL_LEN: Final = 1 << 16
+NEVER_MS: Final = 1 << 62
+
+# Of the corpus's size. The table of successors takes the rest.
+_RING_PERCENT: Final = 35
+_DIRECTORY_PERCENT: Final = 3
+_ACCOUNTS_PERCENT: Final = 2
+
+
+@struct
+class Bar(Struct):
+    """Responses that began by this time are not to be stored under this name."""
+
+    until_ms: int
+    is_recursive: bool
+    namespace: Namespace
+
+
+@struct
+class JournalEntry(Struct):
+    """A response has grown, or has finished."""
+
+    head: int
+    after: int  # The position that the new tokens follow.
+    offset: int  # How many of its tokens came before them.
+    checksum: int  # The sum of those, the entry's number and 1.
 
 
 @struct
 class CorpusHeader(Struct):
-    blocks_taken: int  # Ever, plus the ring's size: no block is numbered 0. Added to atomically.
+    """Groups that are written at different paces lie apart."""
+
+    # The ring holds the blocks between these. Both start at its size: no block is numbered 0.
+    blocks_swept: int
+    blocks_taken: int
+    _pad0: Annotated[list[int], 14]
+
+    bar_count: int  # Ever raised.
+    barred_until_ms: int  # The latest time of any bar,
+    lost_bar_ms: int  # and of any that was written over.
+    expired_until_ms: int
+    has_journal: int
+    purged_forgettings: int  # So many of the ledger's have been carried out.
+    _pad1: Annotated[list[int], 10]
+
+    sweeper: int  # The pid of who may move and erase blocks, or 0.
+    sweeper_beat: int
+    moving_from: int  # The latest move, which is done again if its sweeper was killed.
+    moving_to: int
+    moves_in_a_row: int
+    _pad2: Annotated[list[int], 11]
+
+    held_blocks: int
+    pinned_blocks: int
+    tenants: int
+    evicted: int  # Responses.
+    finishes: int
+    oldest_ms: int  # No response that can expire began earlier.
+    journal_len: int
+    _pad3: Annotated[list[int], 9]
+
+    bars: Annotated[list[Bar], BARS_MAX]
+    journal: Annotated[list[JournalEntry], JOURNAL_LEN]
 
 
 @struct
@@ -57,19 +117,25 @@ class Block(Struct):
 class CorpusView(Struct):
     """One process's view of the corpus."""
 
-    size_bytes: int
+    # As of the last look. The ring holds the blocks from the floor up to the limit.
+    block_floor: int
+    block_limit: int
+    lap_start: int  # The latest block that lies at the ring's start.
+    block_count: int
     header: int  # Addresses.
     ring: int
     buckets: int
-    block_count: int
     bucket_count: int
-    # As of the last look. The ring holds the `block_count` blocks below this one.
-    block_limit: int
-    lap_start: int  # The latest block that lies at the ring's start.
+    accounts: int
+    account_count: int
+    directory: int
+    directory_words: int
+    size_bytes: int
+    sees_swept: bool  # It reads on in blocks that are swept, until they are written over.
 
 
 class CorpusMemory:
-    """The mapping, which forked processes share. It takes memory only once it is used."""
+    """The mappings, which forked processes share. They take memory only once they are used."""
 
     def __init__(self, size_bytes: int) -> None:
         self.block_count = size_bytes * _RING_PERCENT // 100 // BLOCK_BYTES
@@ -78,22 +144,36 @@ class CorpusMemory:
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
         self.memory = self.mapping.memory
-        self.header = CorpusHeader.from_buffer(self.memory)
-        self.header.blocks_taken = self.block_count
-        self.ring_offset = _HEADER_BYTES
+        self.header = CorpusHeader.from_buffer(mmap.mmap(-1, ctypes.sizeof(CorpusHeader)))
+        self.header.blocks_taken = self.header.blocks_swept = self.block_count
+        self.header.oldest_ms = NEVER_MS
 
     @property
     def is_used(self) -> bool:
         return self.header.blocks_taken > self.block_count
 
+    def bytes_of(self, blocks: int) -> int:
+        """With their part of the tables, so that all blocks make the corpus's size."""
+        return blocks * len(self.memory) // self.block_count
+
     def view(self) -> CorpusView:
-        address = ctypes.addressof(self.header)
-        buckets_offset = self.ring_offset + self.block_count * BLOCK_BYTES
+        size_bytes = len(self.memory)
+        lines = size_bytes // BUCKET_BYTES
+        directory_lines = lines * _DIRECTORY_PERCENT // 100
+        account_lines = lines * _ACCOUNTS_PERCENT // 100
+        ring = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        directory = ring + self.block_count * BLOCK_BYTES
+        accounts = directory + directory_lines * BUCKET_BYTES
+        buckets = accounts + account_lines * BUCKET_BYTES
         return CorpusView(
-            size_bytes=len(self.memory),
-            header=address,
-            ring=address + self.ring_offset,
-            buckets=address + buckets_offset,
             block_count=self.block_count,
-            bucket_count=(len(self.memory) - buckets_offset) // BUCKET_BYTES,
+            header=ctypes.addressof(self.header),
+            ring=ring,
+            buckets=buckets,
+            bucket_count=(ring + size_bytes - buckets) // BUCKET_BYTES,
+            accounts=accounts,
+            account_count=account_lines,
+            directory=directory,
+            directory_words=directory_lines * BUCKET_BYTES // WORD_BYTES,
+            size_bytes=size_bytes,
         )

@@ -1,52 +1,39 @@
-"""Add tokens to the corpus: write them to their response's blocks, and count them in the table."""
+"""Add a response's tokens to the corpus once, however often and by whomever they are brought."""
 
-import ctypes
-from collections.abc import Callable
 from typing import Final
 
-from ngramd.daemon.corpus.blocks import Response, refresh, resume_response, write_value
-from ngramd.daemon.corpus.contents import Contents
-from ngramd.daemon.corpus.counting import SLICE_LEN, Tally, count_response_start, count_slice
-from ngramd.daemon.corpus.layout import BLOCK_SHIFT, CorpusMemory, CorpusView
-from ngramd.daemon.corpus.table import Table, salt_table
+from ngramd.daemon.corpus.bars import count_bars
+from ngramd.daemon.corpus.blocks import has_key, header_of, is_in_use, refresh
+from ngramd.daemon.corpus.chains import (
+    Response,
+    begin_response,
+    go_to_end,
+    has_lapsed,
+    leave_spare,
+    write_value,
+)
+from ngramd.daemon.corpus.contexts import CONTEXT_LEN_MAX
+from ngramd.daemon.corpus.counting import SLICE_LEN
+from ngramd.daemon.corpus.heads import (
+    FINISHED,
+    IS_PINNED,
+    SHARED,
+    add_mark,
+    find_head,
+    is_live,
+    marks_at,
+)
+from ngramd.daemon.corpus.layout import BLOCK_SHIFT, JOURNAL_LEN, TOKEN, CorpusView
+from ngramd.daemon.corpus.sweeping import is_short_of_room, make_room
+from ngramd.daemon.corpus.writer import Writer, count_written, read_context, text_of
 from ngramd.shm.namespaces import Namespace
-from ngramd.shm.native.arithmetic import LOW_32_BITS
-from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.memory import Int32Array, Span, struct_at, words
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply
+from ngramd.shm.native.atomics import add
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import Int32Array, copy_words, words
+from ngramd.shm.wire.records import ID_MASK
 
-_NAMESPACE_BYTES: Final = ctypes.sizeof(Namespace)
-
-
-@struct
-class Writer(Struct):
-    """One process's. Any number may write at once."""
-
-    tally: Tally
-    corpus: CorpusView
-    table: Table
-
-
-@struct
-class _Load(Struct):
-    """A `Contents`, for compiled code."""
-
-    writer: Writer
-    response: Response
-    namespaces: int  # An address.
-    namespace_numbers: Span
-    lengths: Span
-    tokens: Span
-
-
-@kernel
-def aim_at_corpus(table: Table, corpus: CorpusView, namespace: Namespace) -> None:
-    refresh(corpus)
-    table.buckets = corpus.buckets
-    table.bucket_count = corpus.bucket_count
-    table.position_limit = corpus.block_limit << BLOCK_SHIFT
-    table.lifetime = corpus.block_count << BLOCK_SHIFT
-    salt_table(table, namespace.words[0] << 32 | namespace.words[1] & LOW_32_BITS)
+_RESTARTED_PARTS: Final = 4  # One that takes more than one of so many parts of the ring is not.
 
 
 @kernel
@@ -55,43 +42,110 @@ def store_tokens(
     namespace: Namespace,
     response: Response,
     tokens: Int32Array,
-    start: int,
+    first: int,
     stop: int,
+    offset: int,
+) -> int:
+    """`tokens[first]` is the response's token number `offset`. Return how many were new.
+
+    Tokens that would leave a gap are passed over. It stops early only if the sweeper is stuck.
+    """
+    stored = 0
+    while True:
+        locate(writer.corpus, namespace, response)
+        start = first + response.length - offset
+        if response.is_closed or not first <= start < stop:
+            return stored
+        if is_short_of_room(writer.corpus):
+            if make_room(writer):
+                continue  # That may have moved or dropped this very response.
+            return stored
+        count = min(stop - start, SLICE_LEN)
+        _append(writer, namespace, response, tokens, start, count, start - first)
+        stored += count
+        if start + count == stop:
+            return stored
+
+
+@kernel
+def finish_response(writer: Writer, namespace: Namespace, response: Response, length: int) -> None:
+    """If all of its `length` tokens are stored."""
+    corpus = writer.corpus
+    locate(corpus, namespace, response)
+    is_whole = response.head != 0 and response.length == length and not response.is_closed
+    if is_whole and add_mark(corpus, response.head, FINISHED, ~response.marks & SHARED):
+        add(header_of(corpus), "finishes", 1)
+        _add_to_journal(writer, response, response.last_position, response.length)
+        leave_spare(writer, namespace, response)
+
+
+@kernel
+def locate(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
+    """Learn how much of the response is stored, and whether it takes any more."""
+    refresh(corpus)
+    bars = count_bars(corpus)
+    if not response.marks & IS_PINNED:  # Those come from a loader, which has read the ledger.
+        response.is_closed |= has_lapsed(corpus, namespace, response.began_ms, response.bars_passed)
+    response.bars_passed = bars
+    if response.is_closed:
+        return
+    last_block = response.last_position >> BLOCK_SHIFT
+    is_in_place = response.head != 0 and is_live(corpus, response.head)
+    if not (
+        is_in_place and is_in_use(corpus, last_block) and has_key(corpus, namespace, last_block)
+    ):
+        _find_again(corpus, namespace, response)
+    response.is_closed = response.head != 0 and marks_at(corpus, response.head) & FINISHED != 0
+
+
+@kernel
+def _find_again(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
+    """One that was dropped while it grew starts over once. After that, its rest is another."""
+    was_stored = response.head != 0
+    response.head = find_head(corpus, namespace, response.id)
+    if response.head:
+        go_to_end(corpus, response)
+    elif was_stored:
+        is_long = response.length > (corpus.block_count << BLOCK_SHIFT) // _RESTARTED_PARTS
+        if is_long or response.was_restarted:
+            response.id = add_multiply(response.id, 1, MULTIPLIER) & ID_MASK
+            response.skipped_len = response.length
+        response.length, response.was_restarted = response.skipped_len, True
+
+
+@kernel
+def _append(
+    writer: Writer,
+    namespace: Namespace,
+    response: Response,
+    tokens: Int32Array,
+    start: int,
+    count: int,
+    context_len: int,
 ) -> None:
-    """Add these tokens to a response, whose earlier ones lie just before them."""
-    corpus, table, tally = writer.corpus, writer.table, writer.tally
-    for first in range(start, stop, SLICE_LEN):
-        count = min(stop - first, SLICE_LEN)
-        resume_response(corpus, namespace, response)
-        for offset in range(count):
-            write_value(corpus, namespace, response, tokens[first + offset])
-            tally.positions[offset] = response.last_position
-        aim_at_corpus(table, corpus, namespace)
-        count_slice(table, tally, tokens, first, count, response.length)
-        count_response_start(table, tally, count, response.length)
-        response.length += count
+    """`context_len` of the response's tokens lie before `start`."""
+    if response.head == 0:
+        begin_response(writer, namespace, response)
+    after, earlier = response.last_position, response.length - response.skipped_len
+    if context_len < min(earlier, CONTEXT_LEN_MAX):
+        earlier = read_context(writer, after)
+        copy_words(tokens, start, writer.text, CONTEXT_LEN_MAX, count)
+        tokens, start = words(text_of(writer)), CONTEXT_LEN_MAX
+    for place in range(count):
+        write_value(writer, namespace, response, TOKEN, tokens[start + place])
+        writer.tally.positions[place] = response.last_position
+    writer.table.is_kept, writer.table.is_recounting = response.is_kept, False
+    count_written(writer, namespace, tokens, start, count, earlier)
+    _add_to_journal(writer, response, after, response.length)
+    response.length += count
 
 
-def compile_loader() -> Callable[[CorpusMemory, Contents], None]:
-    """Return a function that stores whole responses, in their order, in one compiled call."""
-    store_all = compile_entry(_store_all, nogil=True)
-
-    def load(corpus: CorpusMemory, contents: Contents) -> None:
-        namespaces = (Namespace * len(contents.namespaces))(*map(Namespace.of, contents.namespaces))
-        spans = (Span(array.ctypes.data, len(array)) for array in contents[1:])
-        job = _Load(Writer(corpus=corpus.view()), Response(), ctypes.addressof(namespaces), *spans)
-        store_all(ctypes.addressof(job))
-
-    return load
-
-
-def _store_all(address: int) -> None:
-    load = struct_at(_Load, address)
-    response, start = load.response, 0
-    for number in range(load.lengths.size):
-        place = load.namespaces + words(load.namespace_numbers)[number] * _NAMESPACE_BYTES
-        stop = start + words(load.lengths)[number]
-        response.first_block = 0  # It has not begun.
-        namespace = struct_at(Namespace, place)
-        store_tokens(load.writer, namespace, response, words(load.tokens), start, stop)
-        start = stop
+@kernel
+def _add_to_journal(writer: Writer, response: Response, after: int, length: int) -> None:
+    header = header_of(writer.corpus)
+    if writer.is_journaled and header.has_journal:
+        number = add(header, "journal_len", 1)
+        entry = header.journal[number % JOURNAL_LEN]
+        offset = length - response.skipped_len
+        entry.head, entry.after, entry.offset = response.head, after, offset
+        entry.checksum = response.head + after + offset + number + 1

@@ -8,8 +8,15 @@ before use, so workers write to the corpus's table at the same time with no lock
 from typing import Annotated, Final, TypeVar
 
 from ngramd.daemon.corpus.layout import BUCKET_BYTES
-from ngramd.shm.native.arithmetic import LOW_32_BITS, MULTIPLIER, add_multiply, scale_hash
+from ngramd.shm.native.arithmetic import (
+    LOW_32_BITS,
+    MULTIPLIER,
+    add_multiply,
+    lowest_bit,
+    scale_hash,
+)
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import address_of, struct_at
 from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
 from ngramd.shm.native.vectors import (
     Vector,
@@ -28,12 +35,14 @@ from ngramd.shm.native.vectors import (
 
 ENTRIES: Final = BUCKET_BYTES // (2 * WORD_BYTES)
 
-# A key is a tag of the context, a tag of the token, and a count. 0 is no entry.
-_TOKEN_SHIFT: Final = 6
-_CONTEXT_SHIFT: Final = 18
-_COUNT_MAX: Final = (1 << _TOKEN_SHIFT) - 1
+# A key is a tag of the context, a tag of the token, whether it is kept, and a count. 0 is no entry.
+_TOKEN_SHIFT: Final = 7
+_CONTEXT_SHIFT: Final = 19
+_KEPT: Final = 1 << _TOKEN_SHIFT - 1
+_COUNT_MAX: Final = _KEPT - 1
 _TOKEN_TAG_MASK: Final = (1 << (_CONTEXT_SHIFT - _TOKEN_SHIFT)) - 1
-_CONTEXT_TAGS: Final = (1 << (31 - _CONTEXT_SHIFT)) - 1
+_CONTEXT_TAGS: Final = (1 << (32 - _CONTEXT_SHIFT)) - 1
+_KEPT_DOUBLINGS: Final = 2 << 23  # In a float's bits: a kept entry counts as a quarter of its age.
 
 _INT32_MAX: Final = (1 << 31) - 1
 _POSITIONS_OFFSET: Final = ENTRIES * WORD_BYTES
@@ -56,6 +65,9 @@ class Table(Struct):
     tag_salt: int
     position_limit: int  # Every position lies before this one,
     lifetime: int  # and is dead if it lies further back than this.
+    # Of what is being counted.
+    is_kept: bool  # Its namespace is within its share, so others' entries go before its own.
+    is_recounting: bool  # It has only moved, so its counts stay as they are.
 
 
 @kernel
@@ -106,22 +118,25 @@ def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, 
 
 @kernel
 def count_successor(
-    address: int, key: int, position: int, limit: int, lifetime: int
+    address: int, key: int, position: int, limit: int, lifetime: int, increment: int
 ) -> tuple[bool, bool]:
     """Count a token after a context. Return whether that was there, and with another token.
 
     It rewrites the whole bucket, so that the next count need not wait to learn which entry.
     """
     keys, ages = load_vector(address, ENTRIES), _ages(address, limit)
-    counts, differences = keys & _COUNT_MAX, keys ^ key
+    counts, differences = keys & _COUNT_MAX, (keys ^ key) & ~_KEPT
     is_sibling = is_within(differences, 1 << _CONTEXT_SHIFT)
     is_known = is_within(differences, 1 << _TOKEN_SHIFT)
-    ranks = select(is_known, _INT32_MAX, _staleness(counts, ages, lifetime))
+    ranks = select(is_known, _INT32_MAX, _staleness(keys, ages, lifetime))
     ranks = ranks & -ENTRIES | count_up(ENTRIES)  # Breaks ties, so that one entry is chosen.
     is_chosen = ranks == highest_of(ranks)
-    if as_bits(differences == _COUNT_MAX):  # Its count is full, so halve the context's.
+    if (
+        as_bits(differences == _COUNT_MAX) and increment
+    ):  # Its count is full, so halve the context's.
         keys = keys - select(is_sibling, counts >> 1, 0)
-    store_vector(address, select(is_chosen, select(is_known, keys, key) + 1, keys))
+    counted = select(is_known, (keys & _COUNT_MAX) + increment, 1)
+    store_vector(address, select(is_chosen, counted | key, keys))
     positions = splat(limit, ENTRIES) - ages
     store_vector(address + _POSITIONS_OFFSET, select(is_chosen, position, positions))
     return bool(as_bits(is_sibling)), bool(as_bits(is_sibling ^ is_known))
@@ -130,7 +145,30 @@ def count_successor(
 @kernel
 def successor_key(table: Table, context: int, tag: int) -> int:
     """For `count_successor`."""
-    return _context_tag(table, context) << _CONTEXT_SHIFT | tag << _TOKEN_SHIFT
+    kept = _KEPT * table.is_kept
+    return _context_tag(table, context) << _CONTEXT_SHIFT | tag << _TOKEN_SHIFT | kept
+
+
+@kernel
+def merge_entries(table: Table, context: int, merged: Bucket, into: Table) -> None:
+    """Add the context's live entries to a bucket that is read as one of `into`'s.
+
+    A successor that is there already keeps its position. In a full bucket the rarest goes.
+    """
+    address = bucket_address(table, context)
+    bucket, entries = struct_at(Bucket, address), summarize(table, address, context)[0]
+    while entries:
+        entry, entries = lowest_bit(entries) & (ENTRIES - 1), entries & (entries - 1)
+        key = bucket.keys[entry]
+        own_key, count = successor_key(into, context, entry_tag(key)), entry_count(key)
+        keys = load_vector(address_of(merged), ENTRIES)
+        same = as_bits(is_within(keys ^ own_key, 1 << _TOKEN_SHIFT))
+        ranks = (keys & _COUNT_MAX) ^ _COUNT_MAX
+        place = lowest_bit(same or as_bits(ranks == highest_of(ranks))) & (ENTRIES - 1)
+        if same:
+            merged.keys[place] = own_key | min(count + entry_count(merged.keys[place]), _COUNT_MAX)
+        elif count > entry_count(merged.keys[place]):
+            merged.keys[place], merged.positions[place] = own_key | count, bucket.positions[entry]
 
 
 @kernel
@@ -158,7 +196,8 @@ def entry_position(table: Table, bucket: Bucket, entry: int) -> int:
 @kernel
 def _context_tag(table: Table, context: int) -> int:
     """Never that of an empty entry."""
-    return (context >> 19 & _CONTEXT_TAGS ^ table.tag_salt) - _CONTEXT_TAGS - 1
+    tag = (context >> 19 & _CONTEXT_TAGS ^ table.tag_salt) - _CONTEXT_TAGS // 2 - 1
+    return tag + (tag == 0)
 
 
 @kernel
@@ -167,8 +206,10 @@ def _ages(address: int, limit: int) -> Vector:
 
 
 @kernel
-def _staleness(counts: Vector, ages: Vector, lifetime: int) -> Vector:
+def _staleness(keys: Vector, ages: Vector, lifetime: int) -> Vector:
     """Ranks entries by their age over their count, with empty and dead ones above the rest."""
+    counts = keys & _COUNT_MAX
     is_free = (ages > lifetime) | (counts == 0)
+    worth = float_bits(counts) + select(keys & _KEPT == 0, 0, _KEPT_DOUBLINGS)
     # The bits of a positive float are nearly its logarithm, so subtracting them divides.
-    return select(is_free, _INT32_MAX - ENTRIES, float_bits(ages) - float_bits(counts))
+    return select(is_free, _INT32_MAX - ENTRIES, float_bits(ages) - worth)

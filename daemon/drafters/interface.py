@@ -10,7 +10,7 @@ from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.options import options_of
 from ngramd.shm.wire.records import RECORDS_PER_PUBLISH, Reply
 
-OWN_BYTES_MAX: Final = 168
+OWN_BYTES_MAX: Final = 176
 GROUP_LEN_MAX: Final = RECORDS_PER_PUBLISH
 
 
@@ -19,7 +19,8 @@ class Request(Struct):
     """What a drafter is shown of a request. It may change only `own`."""
 
     drafter: int
-    namespace: int  # The address of a Namespace, or 0.
+    namespace: int  # The address of a Namespace to draft from, or 0.
+    base: int  # Likewise, of a second one.
     history: TokenBuffer  # A prediction, if there is one, comes first, between two -1s.
     own: Annotated[list[int], OWN_BYTES_MAX // 8]  # The drafter's `state`: zeros until it opens.
     workspace: int  # The address of what its `new_workspace` made.

@@ -15,7 +15,6 @@ from ngramd.shm.native.linux import PR_SET_PDEATHSIG
 from ngramd.shm.segment.mapping import Segment
 
 FAILED_BOOTS_MAX: Final = 5  # In a row.
-_START_INTERVAL_S: Final = 0.1
 HEARTBEAT_GAP_S_MAX: Final = 5.0
 # The compiled loop cannot log, so it counts, and the supervisor logs for it.
 _COMPLAINTS: Final = {
@@ -24,7 +23,26 @@ _COMPLAINTS: Final = {
 }
 
 
+class Silence:
+    """How long a heartbeat has stood still."""
+
+    def __init__(self, limit_s: float) -> None:
+        self.limit_s = limit_s
+        self._heartbeat = 0
+        self._silent_s = 0.0
+
+    def begin(self) -> None:
+        self._silent_s = 0.0
+
+    def is_too_long(self, heartbeat: int, elapsed_s: float) -> bool:
+        self._silent_s = self._silent_s + elapsed_s if heartbeat == self._heartbeat else 0.0
+        self._heartbeat = heartbeat
+        return self._silent_s > self.limit_s
+
+
 class Child(abc.ABC):
+    start_interval_s = 0.1
+
     def __init__(self, title: str) -> None:
         self.title = title
         self.pid = 0  # While no process runs.
@@ -46,7 +64,7 @@ class Child(abc.ABC):
             if pid:
                 self.note_end(os.waitstatus_to_exitcode(status))
         if self.pid == 0 and time.monotonic() >= self._next_start_s:
-            self._next_start_s = time.monotonic() + _START_INTERVAL_S
+            self._next_start_s = time.monotonic() + self.start_interval_s
             try:
                 self.start()
             except OSError as error:
@@ -68,6 +86,12 @@ class Child(abc.ABC):
         """A child holds nothing that needs saving, and SIGKILL ends a frozen one too."""
         if self.pid:
             os.kill(self.pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
+
+    def kill_if_silent(self, silence: Silence, heartbeat: int, elapsed_s: float) -> None:
+        if silence.is_too_long(heartbeat, elapsed_s):
+            logger.warning("%s has shown no heartbeat for %g s", self.title, silence.limit_s)
+            silence.begin()
+            self.kill()
 
     def wait(self) -> None:
         if self.pid:
@@ -120,8 +144,7 @@ class Worker(Child):
         self._state = state
         self._station = segment.control.workers[number]
         self._heartbeat_at_start = 0
-        self._last_heartbeat = 0
-        self._silent_s = 0.0
+        self._silence = Silence(HEARTBEAT_GAP_S_MAX)
         self._complaints_logged = dict.fromkeys(_COMPLAINTS, 0)
 
     def serve(self) -> None:
@@ -133,8 +156,8 @@ class Worker(Child):
         return self._station.counters.heartbeat != self._heartbeat_at_start
 
     def start(self) -> None:
-        self._heartbeat_at_start = self._last_heartbeat = self._station.counters.heartbeat
-        self._silent_s = 0.0
+        self._heartbeat_at_start = self._station.counters.heartbeat
+        self._silence.begin()
         super().start()
         self._station.pid = self.pid
 
@@ -147,13 +170,7 @@ class Worker(Child):
         super().note_end(exit_code)
 
     def kill_if_stalled(self, elapsed_s: float) -> None:
-        heartbeat = self._station.counters.heartbeat
-        self._silent_s = self._silent_s + elapsed_s if heartbeat == self._last_heartbeat else 0.0
-        self._last_heartbeat = heartbeat
-        if self._silent_s > HEARTBEAT_GAP_S_MAX:
-            logger.warning("%s has shown no heartbeat for %g s", self.title, HEARTBEAT_GAP_S_MAX)
-            self._silent_s = 0.0
-            self.kill()
+        self.kill_if_silent(self._silence, self._station.counters.heartbeat, elapsed_s)
 
     def log_complaints(self) -> None:
         for counter, message in _COMPLAINTS.items():

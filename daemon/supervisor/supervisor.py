@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Final
 
+from ngramd.daemon.corpus.editing import compile_editor
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.corpus.storing import compile_loader
+from ngramd.daemon.corpus.reading import compile_readers
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
+from ngramd.daemon.supervisor.fleet_member import FleetMember
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
 from ngramd.daemon.supervisor.progress import showing_progress
@@ -32,6 +34,7 @@ from ngramd.shm.segment.seats import vacate_abandoned_seats
 
 TICK_S: Final = 0.1
 BOOT_TIMEOUT_S: Final = 30.0
+_JOINING_S: Final = 5.0
 _GATHERING_S: Final = 0.005  # Of each tick.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -48,8 +51,9 @@ class Supervisor:
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
         self._workers: list[Worker] = []
-        self._children: list[Child] = []  # The workers, and the exporter if there is one.
+        self._children: list[Child] = []  # The workers, and any exporter and fleet member.
         self._jobs: CorpusJobs | None = None
+        self._fleet: FleetMember | None = None
         self._is_signalled = False
 
     def run(self, on_ready: Callable[[list[str]], None]) -> None:
@@ -84,6 +88,7 @@ class Supervisor:
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
         segment.control.header.drafters_digest = digest_drafters()
         self._jobs = jobs = CorpusJobs(config, segment)
+        fleet = FleetMember(config.fleet, segment, jobs.store) if config.fleet is not None else None
         # All that a child needs is read and compiled now: an upgrade may replace the files later.
         self._workspaces = new_workspaces(jobs.corpus)
         state = new_worker_state(segment, jobs.corpus, self._workspaces, limits)
@@ -103,7 +108,19 @@ class Supervisor:
         while not jobs.is_loaded and not self._should_stop():
             self._tend()
         self._keep_children_running()
-        return jobs.warnings
+        return jobs.warnings + (self._join(fleet) if fleet else [])
+
+    def _join(self, fleet: FleetMember) -> list[str]:
+        """Wait a little, so that what was forgotten while we were down is not drafted from."""
+        assert self._jobs
+        self._fleet = fleet
+        self._children.append(fleet)
+        deadline = time.monotonic() + _JOINING_S
+        while time.monotonic() < deadline and not self._should_stop() and not fleet.problem:
+            self._tend()
+            if fleet.has_caught_up and not self._jobs.owes_purge():
+                break
+        return [f"the fleet cannot be reached yet: {fleet.problem}"] if fleet.problem else []
 
     def _tend(self) -> None:
         self._keep_children_running()
@@ -111,6 +128,8 @@ class Supervisor:
         for worker in self._workers:
             worker.kill_if_stalled(elapsed_s)
             worker.log_complaints()
+        if self._fleet:
+            self._fleet.kill_if_stalled(elapsed_s)
         for pid in vacate_abandoned_seats(self._segment):
             logger.info("client %d died; its requests are freed", pid)
         if self._jobs:
@@ -174,7 +193,8 @@ def _compile(segment: Segment) -> Callable[[int], None]:
     def compile_the_rest() -> None:
         with showing_progress(segment):
             compile_entries()
-            compile_loader()
+            compile_editor()
+            compile_readers()
 
     with showing_progress(segment):
         compile_unpack()  # The smallest goes first, so that numba's own start is paid only once.

@@ -18,10 +18,11 @@ from ngramd.daemon.worker.serving import (
     has_news,
     rehearse,
     serve_lane,
+    wipe_lanes,
 )
 from ngramd.daemon.worker.state import WorkerState
 from ngramd.shm.limits import CLIENTS_MAX
-from ngramd.shm.native.atomics import spin_hint, store_release
+from ngramd.shm.native.atomics import load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at
@@ -59,6 +60,10 @@ def _serve_forever(address: int) -> None:
                 if serve_lane(state, seat):
                     _note_answer(state, seat, asked_ns)
                 last_seat = seat
+        wipes = load_acquire(station, "wipes_asked")
+        if wipes != station.counters.wipes_done:
+            wipe_lanes(state)
+            store_release(station.counters, "wipes_done", wipes)
         has_requests = station.counters.requests > 0
         if station.has_requests != has_requests:
             store_release(station, "has_requests", has_requests)

@@ -6,13 +6,13 @@ What finds no room is put off, and tried again at the request's next step.
 import ctypes
 from typing import Final
 
-from ngramd.daemon.corpus.storing import store_tokens
+from ngramd.daemon.corpus.storing import finish_response, store_tokens
 from ngramd.daemon.drafters import dispatch
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.worker.siblings import find_sibling
-from ngramd.daemon.worker.state import ServedRequest, WorkerState
+from ngramd.daemon.worker.state import ServedRequest, Sharing, WorkerState
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
-from ngramd.shm.namespaces import Namespace
+from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, madvise, malloc
@@ -31,6 +31,7 @@ _WORK_PERCENT_MAX: Final = 75
 _MAPPED_SLICE_BYTES: Final = 1 << 16
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
 _NAMESPACE_BYTES: Final = ctypes.sizeof(Namespace)
+_SHARING_BYTES: Final = ctypes.sizeof(Sharing)
 
 
 @kernel
@@ -46,27 +47,53 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     counters_of(state).requests += 1
     request.is_open, request.is_lost, request.is_patient = True, False, opening.is_patient
     request.is_starved = request.has_sibling = False
-    request.received_len, request.stored_len = opening.missing_len, opening.stored_len
-    request.response.first_block = 0
+    request.received_len, request.stored_len = opening.missing_len, opening.prompt_len
     shown = request.shown
     clear(address_of(shown), _REQUEST_BYTES)
     shown.drafter = opening.drafter
     shown.workspace = state.drafters[opening.drafter].workspace
     shown.prompt_len, shown.planned_len = opening.prompt_len, opening.history_len
     shown.missing_len, shown.has_prediction = opening.missing_len, opening.has_prediction
-    if opening.namespace.size:
-        state.is_corpus_used = True
-        shown.namespace = malloc(_NAMESPACE_BYTES)
-        if shown.namespace:
-            copy_bytes(shown.namespace, address_of(opening.namespace), _NAMESPACE_BYTES)
+    has_namespace = _share(state, request, opening)
     if not dispatch.open(shown.drafter, shown, address_of(opening.options)):
         return False
-    has_namespace = shown.namespace != 0 or opening.namespace.size == 0
     if has_namespace and _make_room(state, request, opening.history_len):
         shown.history.length = opening.missing_len
     else:
         _lose(state, request)
     return True
+
+
+@kernel
+def _share(state: WorkerState, request: ServedRequest, opening: Opening) -> bool:
+    """False if there is no memory for that."""
+    if opening.namespace.size == 0 and not opening.has_base:
+        return True
+    state.is_corpus_used = True
+    request.sharing = malloc(_SHARING_BYTES)
+    if request.sharing == 0:
+        return False
+    clear(request.sharing, _SHARING_BYTES)
+    sharing, shown = struct_at(Sharing, request.sharing), request.shown
+    sharing.response.id, sharing.response.began_ms = opening.response_id, opening.began_ms
+    copy_bytes(address_of(sharing.namespace), address_of(opening.namespace), _NAMESPACE_BYTES)
+    for index in range(KEY_WORDS):
+        sharing.base.words[index] = opening.base_key[index]
+    request.stores = opening.namespace.size != 0
+    shown.namespace = address_of(sharing.namespace if request.stores else sharing.base)
+    shown.base = address_of(sharing.base) if request.stores and opening.has_base else 0
+    return True
+
+
+@kernel
+def complete_request(state: WorkerState, request: ServedRequest) -> None:
+    """Its response has come whole."""
+    if request.stores:
+        _offer_tokens(state, request)  # Even with no new ones: some may have found no room.
+        sharing = struct_at(Sharing, request.sharing)
+        length = request.shown.history.length - request.shown.prompt_len
+        finish_response(state.writer, sharing.namespace, sharing.response, length)
+    close_request(state, request)
 
 
 @kernel
@@ -97,7 +124,7 @@ def append_tokens(
         return True
     tokens, start = words(history.span), history.length
     take_all(port, tokens, start, count)
-    for position in range(max(start, request.stored_len), start + count if shown.namespace else 0):
+    for position in range(max(start, request.stored_len), start + count if request.stores else 0):
         if tokens[position] == PADDING:
             return False
     history.length += count
@@ -170,29 +197,38 @@ def map_corpus_slice(state: WorkerState) -> bool:
     corpus = state.writer.corpus
     size_bytes = min(_MAPPED_SLICE_BYTES, corpus.size_bytes - state.corpus_bytes_mapped)
     if size_bytes:
-        madvise(corpus.header + state.corpus_bytes_mapped, size_bytes, MADV_POPULATE_WRITE)
+        madvise(corpus.ring + state.corpus_bytes_mapped, size_bytes, MADV_POPULATE_WRITE)
         state.corpus_bytes_mapped += size_bytes
     return size_bytes > 0
 
 
 @kernel
 def unstored_len(request: ServedRequest) -> int:
-    shown = request.shown
-    return max(shown.history.length - request.stored_len, 0) if shown.namespace else 0
+    return max(request.shown.history.length - request.stored_len, 0) if request.stores else 0
 
 
 @kernel
 def store_response(state: WorkerState, request: ServedRequest) -> None:
     """Put the response's new tokens into the corpus."""
-    count = unstored_len(request)
-    if count:
-        if request.response.first_block == 0:
+    if unstored_len(request):
+        if request.stored_len == request.shown.prompt_len:
             find_sibling(state, request)
-        tokens, start = words(request.shown.history.span), request.stored_len
-        namespace = struct_at(Namespace, request.shown.namespace)
-        store_tokens(state.writer, namespace, request.response, tokens, start, start + count)
-        counters_of(state).stored_tokens += count
-        request.stored_len += count
+        _offer_tokens(state, request)
+
+
+@kernel
+def _offer_tokens(state: WorkerState, request: ServedRequest) -> None:
+    history, sharing = request.shown.history, struct_at(Sharing, request.sharing)
+    first, request.stored_len = request.shown.prompt_len, history.length
+    counters_of(state).stored_tokens += store_tokens(
+        state.writer,
+        sharing.namespace,
+        sharing.response,
+        words(history.span),
+        first,
+        history.length,
+        0,
+    )
 
 
 @kernel
@@ -245,7 +281,7 @@ def _spare_bytes(state: WorkerState, limit_bytes: int) -> int:
 @kernel
 def _count_memory(state: WorkerState, request: ServedRequest) -> None:
     shown = request.shown
-    size_bytes = shown.history.span.size * WORD_BYTES + (_NAMESPACE_BYTES if shown.namespace else 0)
+    size_bytes = shown.history.span.size * WORD_BYTES + (_SHARING_BYTES if request.sharing else 0)
     if not request.is_lost:
         size_bytes += dispatch.size_bytes(shown.drafter, shown)
     counters_of(state).memory_bytes += size_bytes - request.counted_bytes
@@ -265,7 +301,7 @@ def _free(state: WorkerState, request: ServedRequest) -> None:
         store_response(state, request)
         dispatch.free(shown.drafter, shown)
     release(shown.history)
-    free(shown.namespace)
-    shown.namespace = 0
-    request.is_lost = True
+    free(request.sharing)
+    request.sharing = shown.namespace = shown.base = 0
+    request.is_lost, request.stores = True, False
     _count_memory(state, request)

@@ -9,14 +9,15 @@ from ngramd.daemon.worker.requests import (
     append_tokens,
     catch_up,
     close_request,
+    complete_request,
     counters_of,
     draft,
     open_request,
     prepare_slice,
     prepend_tokens,
 )
-from ngramd.daemon.worker.state import ServedLane, ServedRequest, WorkerState
-from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
+from ngramd.daemon.worker.state import SLOTS, ServedLane, ServedRequest, WorkerState
+from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.arithmetic import lowest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
@@ -25,19 +26,23 @@ from ngramd.shm.wire.lane import (
     announce_epoch,
     own_epoch,
     peer_epoch,
+    peer_head,
     poll,
-    publish,
+    publish_and_wipe,
     put_off,
     room,
     wake_peer,
+    wipe,
 )
 from ngramd.shm.wire.records import (
     APPEND,
     APPEND_WORDS,
     ASK,
     ASK_WORDS,
+    COMPLETE,
     FINISH,
     HURRIED_ASK,
+    LEFTOVER_SLOT,
     MALFORMED,
     OPEN,
     PREPEND,
@@ -86,8 +91,11 @@ def serve_lane(state: WorkerState, seat: int) -> bool:
     """Act on what `has_news` saw, and return whether an ask was answered."""
     lane = state.lanes[seat]
     epoch, written = peer_epoch(lane.port), lane.port.written
-    if epoch != lane.epoch:
+    # A client that has left may have written its responses' ends just before.
+    has_left_records = epoch == -lane.epoch and lane.is_open and _has_records(lane)
+    if epoch != lane.epoch and not has_left_records:
         lane.epoch = epoch
+        _wipe_lane(lane, False)
         _start_over(state, seat, epoch)
     elif not poll(lane.port):  # Also when the client is clearing its positions to start over.
         _start_over(state, seat, -epoch)
@@ -110,11 +118,35 @@ def close_quiet_lanes(state: WorkerState, now_ns: int) -> None:
 
 
 @kernel
+def wipe_lanes(state: WorkerState) -> None:
+    """Leave no draft in the rings but those since the last wipe, which may be unread."""
+    for seat in range(CLIENTS_MAX):
+        lane = state.lanes[seat]
+        if peer_epoch(lane.port):
+            _wipe_lane(lane, lane.is_open)
+
+
+@kernel
+def _wipe_lane(lane: ServedLane, is_in_use: bool) -> None:
+    port = lane.port
+    kept_from = max(lane.written_at_wipe, peer_head(port)) if is_in_use else port.written
+    wipe(port.outgoing, port.written, kept_from + port.outgoing.size)
+    lane.written_at_wipe = port.written
+    if not is_in_use:
+        wipe(port.incoming, 0, port.incoming.size)
+
+
+@kernel
+def _has_records(lane: ServedLane) -> bool:
+    return poll(lane.port) and lane.port.read < lane.port.read_limit
+
+
+@kernel
 def rehearse(state: WorkerState, seat: int) -> None:
     """Just before the lane's next step. The forward pass has left the caches cold."""
     lane, count = state.lanes[seat], 0
     for slot in range(min(lane.slots_used, _REHEARSED_SLOTS_MAX) if lane.k else 0):
-        request = state.requests[seat * REQUESTS_MAX + slot]
+        request = state.requests[seat * SLOTS + slot]
         if request.is_open and not request.is_lost:
             if count == _REHEARSALS_MAX or any_news(state):
                 return
@@ -126,8 +158,9 @@ def rehearse(state: WorkerState, seat: int) -> None:
 def _start_over(state: WorkerState, seat: int, answer: int) -> None:
     lane = state.lanes[seat]
     for slot in range(lane.slots_used):
-        close_request(state, state.requests[seat * REQUESTS_MAX + slot])
-    lane.slots_used = lane.read_at_sweep = 0
+        close_request(state, state.requests[seat * SLOTS + slot])
+    close_request(state, state.requests[seat * SLOTS + LEFTOVER_SLOT])
+    lane.slots_used = lane.read_at_sweep = lane.written_at_wipe = 0
     lane.is_open = answer > 0
     announce_epoch(lane.port, answer)
 
@@ -146,7 +179,7 @@ def _serve_records(state: WorkerState, seat: int) -> bool:
                 break
         if not _answer_asks(state, seat):
             return False
-        publish(port)
+        publish_and_wipe(port)
         counters_of(state).heartbeat += 1
         if port.read < port.read_limit:
             now_ns = monotonic_ns()
@@ -164,7 +197,7 @@ def _prefetch_requests(state: WorkerState, seat: int) -> None:
     position = port.read
     for _ in range(RECORDS_PER_PUBLISH):
         size, slot = glance(port, position)
-        request = state.requests[seat * REQUESTS_MAX + slot]
+        request = state.requests[seat * SLOTS + slot]
         for offset in range(0, _REQUEST_BYTES, _CACHE_LINE_BYTES):
             prefetch(address_of(request) + offset)
         history = request.shown.history
@@ -181,16 +214,19 @@ def _serve_record(state: WorkerState, seat: int) -> bool:
     kind, size, slot = take_slot(port)
     if kind == MALFORMED:
         return False
-    request = state.requests[seat * REQUESTS_MAX + slot]
+    request = state.requests[seat * SLOTS + slot]
     if kind in (ASK, HURRIED_ASK):
         return _hold_ask(state, seat, request, size, kind == HURRIED_ASK)
     if not _answer_asks(state, seat):  # This record may change a history that was asked about.
         return False
     if kind == OPEN:
-        lane.slots_used = max(lane.slots_used, slot + 1)
+        lane.slots_used = max(lane.slots_used, slot % LEFTOVER_SLOT + 1)
         return take_open(port, size, state.opening) and open_request(state, request, state.opening)
     if kind == FINISH:
         close_request(state, request)
+        return True
+    if kind == COMPLETE:
+        complete_request(state, request)
         return True
     if kind == APPEND:
         is_sound = append_tokens(state, request, port, size - APPEND_WORDS, False)

@@ -4,20 +4,22 @@ import ctypes
 from collections.abc import Sequence
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus.blocks import Response
+from ngramd.daemon.corpus.chains import Response
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.corpus.storing import Writer
+from ngramd.daemon.corpus.writer import Writer
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Request, Turn
 from ngramd.daemon.worker.rhythm import Rhythm
-from ngramd.shm.limits import CLIENTS_MAX, REQUESTS_MAX
+from ngramd.shm.limits import CLIENTS_MAX
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.structs import Int32, Struct, allocate, struct
 from ngramd.shm.options import DRAFTERS
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.lane import Port, locate_port
-from ngramd.shm.wire.records import DRAFT, SCORED_DRAFT, Ask, Opening, Reply
+from ngramd.shm.wire.records import DRAFT, LEFTOVER_SLOT, SCORED_DRAFT, Ask, Opening, Reply
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 CHORE_KINDS: Final = 2
+SLOTS: Final = LEFTOVER_SLOT + 1  # Of one lane.
 BEGUN_MAX: Final = 256  # A power of two.
 
 
@@ -26,6 +28,15 @@ class Limits(Struct):
     memory_bytes: int  # For all workers together.
     idle_ns: int  # A lane that is quiet for longer loses its requests.
     busy_poll: bool  # A worker that has requests never sleeps, if it has a core to itself.
+
+
+@struct
+class Sharing(Struct):
+    """On the C heap, for a request that has a namespace or a base."""
+
+    response: Response
+    namespace: Namespace
+    base: Namespace  # Only its key.
 
 
 @struct
@@ -39,9 +50,10 @@ class ServedRequest(Struct):
     chores: Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
     received_len: Int32  # The history's length, even if that is lost.
     has_sibling: bool
+    stores: bool  # Its response joins the corpus.
     shown: Request  # To its drafter.
-    response: Response
-    stored_len: int  # The tokens up to here are in the corpus, or must not be.
+    sharing: int  # An address, or 0.
+    stored_len: int  # The tokens up to here have been offered to the corpus, or are the prompt.
     counted_bytes: int  # Its part of the worker's `memory_bytes`.
     next_queued: Annotated[list[int], CHORE_KINDS]  # Addresses, or 0.
 
@@ -69,6 +81,7 @@ class ServedLane(Struct):
     k: int  # Of the latest ask.
     rhythm: Rhythm
     chores: Annotated[list[ChoreQueue], CHORE_KINDS]
+    written_at_wipe: int
     read_at_sweep: int
     quiet_since_ns: int
 
@@ -89,7 +102,7 @@ class Cores(Struct):
 
 @struct
 class WorkerState(Struct):
-    requests: Annotated[list[ServedRequest], CLIENTS_MAX * REQUESTS_MAX]  # First, to be aligned.
+    requests: Annotated[list[ServedRequest], CLIENTS_MAX * SLOTS]  # First, to be aligned.
     control: int  # The segment's address.
     number: int
     workers: int
@@ -111,9 +124,7 @@ class WorkerState(Struct):
     opening: Opening
     writer: Writer
     cores: Cores
-    begun: Annotated[
-        list[int], BEGUN_MAX
-    ]  # Addresses of ServedRequests, by their prompts' lengths.
+    begun: Annotated[list[int], BEGUN_MAX]  # Addresses of ServedRequests, by prompt length.
 
 
 def new_worker_state(
@@ -124,7 +135,7 @@ def new_worker_state(
     state.control = segment.address
     state.workers = segment.workers
     state.limits = limits
-    state.writer.corpus = corpus.view()
+    state.writer.corpus, state.writer.is_journaled = corpus.view(), True
     for served, traits, space in zip(state.drafters, DRAFTERS.values(), workspaces, strict=True):
         served.workspace = ctypes.addressof(space)
         served.reply_kind = SCORED_DRAFT if traits.gives_confidences else DRAFT

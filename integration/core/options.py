@@ -9,18 +9,19 @@ from typing import Any, Final
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, WORKERS_MAX
+from ngramd.shm.namespaces import NESTING
 from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Switch, options_of
 from ngramd.shm.segment.file import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 _SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
 OPTION_NAMES: Final = (
-    *("name", "drafter", "namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
+    *("name", "drafter", "namespace", "base_namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
     *_SWITCHES,
 )
 
 AUTO: Final = "auto"  # For `min_confidence`.
-NESTING: Final = "/"  # Between the engine's namespace and a request's.
+_NAMESPACES: Final = ("namespace", "base_namespace")
 _NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
 
 _DEFAULT_DRAFTER: Final = "suffix"
@@ -33,6 +34,7 @@ class ShimOptions:
     workers: int | None  # None: as many as fit the engine.
     deadline_ms: float | None
     namespace: str | None  # As given, so not yet scoped to the tokenizer.
+    base_namespace: str | None  # Likewise.
     draft: DraftOptions
     is_governed: bool  # The client then cuts drafts, so `draft` lets all of them through.
     require_daemon: bool
@@ -55,11 +57,9 @@ def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
         check_name(name)
     deadline_ms = given.get("deadline_ms", DEFAULT_DEADLINE_MS)
     check_deadline(deadline_ms)
-    namespace = given.get("namespace")
-    if namespace is not None:
-        check_namespace_part(namespace, "namespace")
-        if NESTING in namespace:
-            raise ValueError(f"namespace cannot hold {NESTING!r}, which marks a request's own")
+    namespace, base = (_read_namespace(given, option) for option in _NAMESPACES)
+    if base and base == namespace:
+        raise ValueError("base_namespace is never added to, so it must differ from namespace")
     workers = given.get("workers")
     if workers is not None:
         workers = as_int_in_range(workers, "workers", 1, WORKERS_MAX)
@@ -69,7 +69,16 @@ def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
         Switch().check(value, switch)
     draft = _parse_drafter(present, defaults)
     is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
-    return ShimOptions(name, workers, deadline_ms, namespace, draft, is_governed, **switches)
+    return ShimOptions(name, workers, deadline_ms, namespace, base, draft, is_governed, **switches)
+
+
+def _read_namespace(given: Mapping[str, Any], option: str) -> str | None:
+    namespace: str | None = given.get(option)
+    if namespace is not None:
+        check_namespace_part(namespace, option)
+        if NESTING in namespace:
+            raise ValueError(f"{option} cannot hold {NESTING!r}, which marks a request's own")
+    return namespace
 
 
 def _wants_governor(given: dict[str, Any]) -> bool:
@@ -86,8 +95,8 @@ def _parse_drafter(given: dict[str, Any], defaults: Mapping[str, Any]) -> DraftO
     if "drafter" in given:
         drafter, reason = DraftOptions(drafter=given["drafter"]).drafter, "drafter"
     misplaced = [name for name, owner in owners.items() if owner != drafter]
-    if "namespace" in given and not DRAFTERS[drafter].takes_namespace:
-        misplaced.insert(0, "namespace")
+    if not DRAFTERS[drafter].takes_namespace:
+        misplaced[:0] = [option for option in _NAMESPACES if option in given]
     if misplaced:
         raise ValueError(
             f"{misplaced[0]} is not an option of the {drafter} drafter, which {reason} selects. "

@@ -16,11 +16,12 @@ from typing import Any, Final
 import numpy as np
 
 from ngramd.integration.core.engine import Engine, Sampling
-from ngramd.integration.core.options import NESTING, ShimOptions, check_namespace_part
+from ngramd.integration.core.options import ShimOptions, check_namespace_part
 from ngramd.integration.namespaces import scope_of
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MAX
+from ngramd.shm.namespaces import NESTING
 from ngramd.shm.options import DRAFTERS, STOP_TOKENS_MAX, EngineOptions, drafters_with
 
 _PREFIX: Final = "ngramd"
@@ -56,6 +57,10 @@ class RequestOptions:
             self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
             self._scope = scope_of(vocabulary or {model.tokenizer_name: model.vocab_size})
             self._namespace = options.namespace and options.namespace + self._scope
+        if options.base_namespace:
+            base = options.base_namespace + self._scope
+            self._plain = dataclasses.replace(self._plain, base_namespace=base)
+            logger.info("ngramd drafts for every request from the base %r", base)
         if self._namespace:
             logger.info("ngramd shares responses in the namespace %r", self._namespace)
         elif self._takes_extras:

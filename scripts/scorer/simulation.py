@@ -8,10 +8,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.daemon.corpus.blocks import Response
+from ngramd.daemon.corpus.chains import Response
 from ngramd.daemon.corpus.contexts import LEAD_LEN
 from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.corpus.storing import Writer, store_tokens
+from ngramd.daemon.corpus.storing import store_tokens
+from ngramd.daemon.corpus.writer import Writer
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.suffix.candidates import (
     UNCHECKED,
@@ -87,11 +88,11 @@ def simulate(
     recordings = _new_recording(SITUATION_LEN, EVIDENCE_LEN), _new_recording(0, COPYING_LEN)
     rng = np.random.default_rng(0)
     namespace, turn, steps = Namespace.of("fit"), Turn(tree_places or K, is_hurried=is_hurried), 0
-    for prompt, response in trace:
+    for number, (prompt, response) in enumerate(trace):
         request = Request(prompt_len=len(prompt), workspace=ctypes.addressof(space))
         request.namespace = ctypes.addressof(namespace) if has_corpus else 0
         State.from_buffer(request.own).wants_trees = tree_places > 0  # type: ignore[arg-type]
-        stored = Response()
+        stored = Response(id=number, began_ms=1)
         addresses = tuple(map(ctypes.addressof, (request, turn, writer, stored)))
         text = np.concatenate([prompt, response])
         is_recorded = np.zeros(len(text), np.bool_)
@@ -145,7 +146,7 @@ def _decode(
             steps += 1
         if request.namespace:  # After the draft, as in the daemon.
             namespace = struct_at(Namespace, request.namespace)
-            store_tokens(writer, namespace, response, text, stored_len, history.length)
+            store_tokens(writer, namespace, response, text, request.prompt_len, history.length, 0)
         stored_len, history.length = history.length, min(len(text), history.length + accepted + 1)
     drop_table(state.index)
     release(history)

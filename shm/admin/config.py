@@ -1,6 +1,6 @@
 """How a daemon is to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 DEFAULT_CORPUS_BYTES: Final = 256 << 20
@@ -22,6 +22,8 @@ class DaemonConfig:
     corpus_bytes: int = DEFAULT_CORPUS_BYTES
     state_dir: str | None = None  # An absolute path.
     snapshot_interval_s: int = DEFAULT_SNAPSHOT_INTERVAL_S
+    retention_s: int | None = None
+    fleet: str | None = field(default=None, repr=False)  # A URL, which may hold a password.
     idle_timeout_s: int = DEFAULT_IDLE_TIMEOUT_S
     metrics_host: str = DEFAULT_METRICS_HOST
     metrics_port: int | None = None

@@ -1,18 +1,16 @@
 """Inspect and stop a daemon through its segment alone, so that hung workers don't matter."""
 
 import contextlib
-import ctypes
 import time
 from typing import Final
 
 from ngramd.shm.admin.status import DaemonStatus, take_status
 from ngramd.shm.errors import DaemonError, MismatchError
-from ngramd.shm.native.linux import FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.segment.file import map_file, open_file, remove_if_dead
 from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.segment.mailbox import read_last_words
 from ngramd.shm.segment.mapping import POLL_S, Segment, Watch
-from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, WAKEUPS_OFFSET, Header
+from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Header
 
 PING_TIMEOUT_S: Final = 1.0
 _STOP_SILENCE_S_MAX: Final = 60.0
@@ -77,12 +75,10 @@ def _silent_workers(segment: Segment) -> list[int]:
     """Wake each worker until its heartbeat moves."""
     stations = segment.control.workers
     silent = {number: stations[number].counters.heartbeat for number in range(segment.workers)}
-    syscall = ctypes.CDLL(None).syscall
     deadline = time.monotonic() + PING_TIMEOUT_S
     while silent and time.monotonic() < deadline:
         for number in silent:
-            word = ctypes.c_void_p(ctypes.addressof(stations[number].doorbell) + WAKEUPS_OFFSET)
-            syscall(SYS_FUTEX, word, FUTEX_WAKE, 1)
+            segment.wake_worker(number)
         time.sleep(POLL_S)
         silent = {n: beat for n, beat in silent.items() if stations[n].counters.heartbeat == beat}
     return list(silent)

@@ -1,11 +1,12 @@
 """List, export, import and forget what a running daemon's corpus holds."""
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from ngramd.shm.namespaces import check_namespace
-from ngramd.shm.segment.mailbox import ask
+from ngramd.shm.namespaces import Forgotten, Holding, check_namespace
+from ngramd.shm.segment.mailbox import ANSWER_TIMEOUT_S, ask
 
 
 class NamespaceSize(NamedTuple):
@@ -14,22 +15,57 @@ class NamespaceSize(NamedTuple):
     tokens: int
 
 
+class Imported(NamedTuple):
+    responses: int
+    tokens: int
+    # Responses that were left out.
+    present: int
+    forgotten: int
+    expired: int
+
+
+def list_holdings(daemon_name: str, timeout_s: float = ANSWER_TIMEOUT_S) -> list[Holding]:
+    return [Holding(*row) for row in _call(daemon_name, {"action": "list"}, (), timeout_s)]
+
+
 def list_namespaces(daemon_name: str) -> list[NamespaceSize]:
-    answer = b"".join(ask(daemon_name, {"action": "list"}))
-    return [NamespaceSize(*row) for row in json.loads(answer)]
+    return [NamespaceSize(*holding[:3]) for holding in list_holdings(daemon_name)]
 
 
 def export_corpus(daemon_name: str, namespaces: Sequence[str] | None = None) -> Iterator[bytes]:
     """Yield a snapshot, of everything or of these namespaces, in parts."""
-    return ask(daemon_name, {"action": "export", "namespaces": namespaces})
+    return ask(daemon_name, {"action": "export", "namespaces": namespaces, "uid": os.getuid()})
 
 
-def import_snapshot(daemon_name: str, snapshot: bytes) -> None:
-    """Return once its responses are in the corpus. It must fit a command."""
-    b"".join(ask(daemon_name, {"action": "import"}, snapshot))
+def check_pins(daemon_name: str, snapshot: Iterable[bytes]) -> None:
+    """Raise `DaemonError` if there is no room to pin its responses."""
+    _call(daemon_name, {"action": "weigh"}, snapshot)
 
 
-def forget_namespace(daemon_name: str, namespace: str) -> None:
-    """Return once its responses have left the corpus, and the snapshot if there is one."""
+def import_snapshot(
+    daemon_name: str,
+    snapshot: Iterable[bytes],
+    *,
+    dated: bool = True,
+    pin: bool = False,
+    restore: bool = False,
+) -> Imported:
+    """Unless it is `dated`, its responses are taken to be older than any forget."""
+    command = {"action": "import", "dated": dated, "pin": pin, "restore": restore}
+    return Imported(*_call(daemon_name, command, snapshot))
+
+
+def forget_namespace(daemon_name: str, namespace: str, recursive: bool = False) -> Forgotten:
+    """Return once its responses have left shared memory and the state folder."""
     check_namespace(namespace)
-    b"".join(ask(daemon_name, {"action": "forget", "namespace": namespace}))
+    command = {"action": "forget", "namespace": namespace, "recursive": recursive}
+    return Forgotten(*_call(daemon_name, command))
+
+
+def _call(
+    daemon_name: str,
+    command: dict[str, Any],
+    data: Iterable[bytes] = (),
+    timeout_s: float = ANSWER_TIMEOUT_S,
+) -> Any:
+    return json.loads(b"".join(ask(daemon_name, command | {"uid": os.getuid()}, data, timeout_s)))

@@ -44,9 +44,9 @@ def spawn(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
     check_name(config.name)
     as_int_in_range(config.workers, "workers", 1, WORKERS_MAX)
     settings = json.dumps(dataclasses.asdict(config), default=int)
-    return subprocess.Popen(
-        [sys.executable, "-m", "ngramd.daemon", settings],
-        stdin=subprocess.DEVNULL,
+    process = subprocess.Popen(
+        [sys.executable, "-m", "ngramd.daemon", config.name],  # The name is for `ps`.
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
         cwd="/",
@@ -58,6 +58,10 @@ def spawn(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
         # If our whole process group is killed, the daemon lives to remove its segment.
         start_new_session=True,
     )
+    assert process.stdin is not None
+    with contextlib.suppress(BrokenPipeError), process.stdin:  # Unlike arguments, this is private.
+        process.stdin.write(settings.encode())
+    return process
 
 
 def await_ready(process: Process, name: str) -> list[str]:

@@ -6,10 +6,12 @@ import threading
 import weakref
 from typing import Final
 
-from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.config import DEFAULT_CORPUS_BYTES, DaemonConfig
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.launch import Process, await_ready, launch, spawn, terminate
+from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.limits import CORPUS_BYTES_MAX, CORPUS_BYTES_MIN, RETENTION_S_MAX
 from ngramd.shm.log import logger
 
 PRIVATE_WORKERS: Final = 2
@@ -20,14 +22,39 @@ class PrivateDaemon:
     """It ends when this process does, however that dies, and is replaced if it dies first.
 
     Of the processes that give the same `key`, one starts the daemon. The others stand by to start
-    the next.
+    the next. The other arguments are those of `ngramd start`.
     """
 
-    def __init__(self, workers: int = PRIVATE_WORKERS, key: str | None = None) -> None:
+    def __init__(
+        self,
+        workers: int = PRIVATE_WORKERS,
+        key: str | None = None,
+        *,
+        corpus_bytes: int = DEFAULT_CORPUS_BYTES,
+        state_dir: str | os.PathLike[str] | None = None,
+        retention_s: int | None = None,
+        fleet: str | None = None,
+    ) -> None:
         self.name = f"private-{key or f'{os.getpid()}-{secrets.token_hex(4)}'}"
-        restarter = _Restarter(
-            DaemonConfig(self.name, workers, owner_pid=os.getpid(), is_private=True)
+        if retention_s is not None:
+            retention_s = as_int_in_range(retention_s, "retention_s", 1, RETENTION_S_MAX)
+        if state_dir == "":
+            raise ValueError("state_dir is empty")
+        if not isinstance(fleet, str | None):
+            raise TypeError(f"fleet must be a URL, not {type(fleet).__name__}")
+        config = DaemonConfig(
+            self.name,
+            workers,
+            corpus_bytes=as_int_in_range(
+                corpus_bytes, "corpus_bytes", CORPUS_BYTES_MIN, CORPUS_BYTES_MAX
+            ),
+            state_dir=None if state_dir is None else os.path.abspath(state_dir),
+            retention_s=retention_s,
+            fleet=fleet,
+            owner_pid=os.getpid(),
+            is_private=True,
         )
+        restarter = _Restarter(config)
         self.is_ours = restarter.process is not None
         self._close = weakref.finalize(self, restarter.close)
 

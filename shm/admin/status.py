@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
-from ngramd.shm.wire.layout import Seat
+from ngramd.shm.wire.layout import Control, Seat, read_text
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,29 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class CorpusStatus:
+    """Bytes are parts of `corpus_bytes`."""
+
+    fill: float  # From 0 to 1.
+    held_bytes: int
+    pinned_bytes: int
+    tenants: int
+    share_bytes: int  # Each tenant's.
+    evicted_responses: int
+    retention_s: int | None
+    snapshot_age_s: int | None  # With none yet, the uptime. None with no state folder.
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    address: str  # Without credentials.
+    problem: str | None  # Why the log cannot be reached.
+    lag_s: float  # Since this host had last read all of the log.
+    sent_tokens: int
+    received_tokens: int  # That were new here.
+
+
+@dataclass(frozen=True)
 class DaemonStatus(Traffic):
     """Since the daemon started."""
 
@@ -56,6 +79,8 @@ class DaemonStatus(Traffic):
     segment_bytes: int
     corpus_bytes: int
     stored_tokens: int  # Ever put into the corpus, by a snapshot too.
+    corpus: CorpusStatus
+    fleet: FleetStatus | None
     latency_us: dict[str, float | None]
     workers: list[WorkerStatus]
     clients: list[ClientStatus]
@@ -89,6 +114,8 @@ def take_status(segment: Segment) -> DaemonStatus:
         segment_bytes=segment.geometry.segment_bytes,
         corpus_bytes=control.header.corpus_bytes,
         stored_tokens=count_stored_tokens(segment),
+        corpus=_corpus_status(control),
+        fleet=_fleet_status(control),
         latency_us={f"p{percent}": percentile_us(buckets, percent) for percent in (50, 90, 99)},
         workers=workers,
         clients=[_client_status(seat, names) for seat in control.clients if seat.pid],
@@ -98,12 +125,38 @@ def take_status(segment: Segment) -> DaemonStatus:
 
 def count_stored_tokens(segment: Segment) -> int:
     by_workers = sum(station.counters.stored_tokens for station in segment.control.workers)
-    return by_workers + segment.control.header.loaded_tokens
+    return by_workers + segment.control.header.loaded_tokens + segment.control.fleet.received_tokens
 
 
 def latency_buckets(segment: Segment) -> list[int]:
     histograms = (seat.latency_buckets for seat in segment.control.clients)
     return [sum(bucket) for bucket in zip(*histograms, strict=True)]
+
+
+def _corpus_status(control: Control) -> CorpusStatus:
+    figures = control.corpus
+    saved_s = figures.saved_unix_ms / 1000 or control.header.started_unix_s
+    return CorpusStatus(
+        fill=round(figures.held_bytes / max(control.header.corpus_bytes, 1), 4),
+        held_bytes=figures.held_bytes,
+        pinned_bytes=figures.pinned_bytes,
+        tenants=figures.tenants,
+        share_bytes=figures.share_bytes,
+        evicted_responses=figures.evicted_responses,
+        retention_s=figures.retention_s or None,
+        snapshot_age_s=int(time.time() - saved_s) if figures.has_state_dir else None,
+    )
+
+
+def _fleet_status(control: Control) -> FleetStatus | None:
+    figures = control.fleet
+    if not (address := read_text(figures.address)):
+        return None
+    lag_s = time.time() - (figures.synced_unix_ms / 1000 or control.header.started_unix_s)
+    problem = read_text(figures.problem) or None
+    return FleetStatus(
+        address, problem, round(lag_s, 3), figures.sent_tokens, figures.received_tokens
+    )
 
 
 def _client_status(seat: Seat, names: Sequence[str]) -> ClientStatus:

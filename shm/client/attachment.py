@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ngramd.shm.client.state import (
     ATTACH_CALL,
     CLOSE_CALL,
     GREET_CALL,
+    PART_CALL,
     ClientState,
     Patience,
     Seating,
@@ -27,6 +29,8 @@ from ngramd.shm.wire.lane import locate_port
 _LIVENESS_CHECK_S: Final = 0.2
 _HANDSHAKE_TIMEOUT_S: Final = 0.25
 _POLL_S: Final = 0.0002
+_PARTING_TIMEOUT_S: Final = 1.0
+_TENDING_INTERVAL_S: Final = 0.25
 
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 
@@ -55,6 +59,8 @@ class Attachment:
         self._is_daemon_alive = self._has_had_daemon = not segment.is_vacant
         # Behind an errand, or after an interrupt, the owner may be at any of these.
         self._places: list[_Place] = []
+        self._is_watched = False
+        self._closing = threading.Event()
         self._move_to(segment)
         segment.prefault()  # Not on moving to a new daemon, which happens inside a step.
         _attachments.add(self)
@@ -111,12 +117,38 @@ class Attachment:
         self._is_daemon_alive = self._has_had_daemon = True
         return True
 
+    def watch_partings(self) -> None:
+        """From now on, responses that a worker has missed are sent even if no more steps come."""
+        if not self._is_watched:
+            self._is_watched = True
+            threading.Thread(target=self._watch, name="ngramd-partings", daemon=True).start()
+
     def close(self) -> None:
+        self._closing.set()
+        if self._is_watched and self.order(PART_CALL) == QUEUED:
+            self._await_partings()
         if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == QUEUED:
             while not self.state.owner.is_closed:
                 self._drain_shortly()
             while self._places:
                 self._places.pop().leave()
+
+    def _watch(self) -> None:
+        while not self._closing.wait(_TENDING_INTERVAL_S):
+            if self.state.owner.parted_words and not self.state.owner.is_stepping:
+                self._tend_partings()
+
+    def _tend_partings(self) -> None:
+        self.state.owner.wants_tending = True
+        self.drain()
+
+    def _await_partings(self) -> None:
+        deadline = time.monotonic() + _PARTING_TIMEOUT_S
+        while self.state.owner.parted_words and time.monotonic() < deadline:
+            if not (self._places[-1].segment.is_supervised() or self.try_reattach()):
+                return
+            time.sleep(_POLL_S)
+            self._tend_partings()
 
     def _drain_shortly(self) -> None:
         """For when another thread is the owner, which it never is for long."""

@@ -126,6 +126,7 @@ def queue_open(
     load: int,
     sections: int,
     takes_pieces: int,
+    shares: int,
     missing_len: int,
 ) -> int:
     """Return a handle, or a verdict.
@@ -149,7 +150,7 @@ def queue_open(
     clear(place, _REQUEST_BYTES)
     request = struct_at(Request, place)
     request.history.length = request.missing_len = missing_len
-    request.takes_pieces = takes_pieces != 0
+    request.takes_pieces, request.shares = takes_pieces != 0, shares != 0
     token_sets = request.stop_tokens, request.banned_tokens, request.end_tokens
     targets = (request.history, request.history) + token_sets + (request.terms,)  # noqa: RUF005
     for number in range(len(targets)):
@@ -161,7 +162,7 @@ def queue_open(
     request.handle = resumed or serial * REQUESTS_MAX + _take_slot(caller)
     ticket = caller.tickets[request.handle & SLOT_MASK]
     ticket.handle = request.handle
-    ticket.history_len = request.prompt_len = request.stored_len = request.history.length
+    ticket.history_len = request.prompt_len = request.history.length
     ticket.missing_len = missing_len
     request.fence_len = list_size(list_item(from_object(parts), 0))
     request.max_model_len = max_model_len + request.fence_len

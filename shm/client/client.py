@@ -5,6 +5,8 @@ Each change of state is one compiled call, so an exception, such as Ctrl-C, cann
 
 import itertools
 import operator
+import secrets
+import time
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
@@ -68,6 +70,7 @@ class Client:
         self._close = weakref.finalize(self, attachment.close)
         self._loans = Loans(attachment)
         self._owes_collect = False
+        self._origin = secrets.randbits(60)  # A response's id is this plus its request's serial.
         # A step takes about a microsecond, so attribute look-ups count.
         self._caller, self._step = attachment.state.caller, attachment.state.step
         self._address = attachment.address
@@ -156,7 +159,7 @@ class Client:
         self._loans.end(handle)
 
     def close(self) -> None:
-        """Detach, and end every request. Closing twice is harmless."""
+        """End every request and detach. It waits up to 1 s for responses to be stored."""
         self._close()
         self._loans.end_all()
 
@@ -184,11 +187,15 @@ class Client:
             end_tokens, end_len = list(options.end_tokens), options.end_len or TOKEN_MAX
         # The model gives an end token itself, as the one that follows a draft.
         token_sets = list(options.stop_tokens), [*options.banned_tokens, *end_tokens], end_tokens
+        serial, began_ms = next(_serials), 0
+        if options.namespace:
+            began_ms = time.time_ns() // 1_000_000
+            self._attachment.watch_partings()
         return self._attachment.call(
             self._attachment.entries.queue_open,
-            next(_serials),
+            serial,
             resumed,
-            [fenced, prompt, *token_sets, encode_terms(options)],
+            [fenced, prompt, *token_sets, encode_terms(options, self._origin + serial, began_ms)],
             options.max_model_len or TOKEN_MAX,
             options.vocab_size or TOKEN_MAX + 1,
             DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
@@ -196,6 +203,7 @@ class Client:
             load_of(options.drafter, options.tree),
             BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN,
             _takes_pieces(options),
+            options.namespace is not None,
             missing_len,
         )
 

@@ -22,6 +22,7 @@ from ngramd.shm.client.pacing import (
     choose_effort,
     hurried_load,
 )
+from ngramd.shm.client.partings import owe_again
 from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, SlotRange, Step
 from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import kernel
@@ -33,6 +34,7 @@ from ngramd.shm.wire.lane import (
     own_epoch,
     peer_cpu,
     peer_epoch,
+    peer_head,
     poll,
     publish,
     room,
@@ -43,6 +45,7 @@ from ngramd.shm.wire.records import (
     APPEND_WORDS,
     ASK,
     ASK_WORDS,
+    FINISH,
     FINISH_WORDS,
     HURRIED_ASK,
     LOST,
@@ -103,7 +106,7 @@ def advance_lane(owner: Owner, worker: int) -> bool:
     if port.read < port.read_limit and not _receive_replies(owner, worker):
         _reset_lane(owner, lane)
         return False
-    if lane.is_behind and lane.asks_in_flight == 0 and room(port) == port.outgoing.size:
+    if lane.is_behind and lane.asks_in_flight == 0 and peer_head(port) >= lane.behind_until:
         lane.is_behind = False
     if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
         _send_asks(owner, lane)
@@ -174,7 +177,7 @@ def send_backlog(owner: Owner, worker: int) -> None:
         if owner.finishes_owed[slot] >> worker & 1:
             if room(lane.port) < FINISH_WORDS:
                 break
-            put_finish(lane.port, slot)
+            put_finish(lane.port, FINISH, slot)
             owner.finishes_owed[slot] &= ~(1 << worker)
         if request.handle and request.worker == worker and not _send_history(owner, lane, slot):
             break
@@ -190,7 +193,8 @@ def _reset_lane(owner: Owner, lane: Lane) -> None:
     # Masked, because what is read from the segment may be anything.
     lane.epoch = (max(lane.epoch, abs(own_epoch(lane.port))) & _EPOCH_MASK) + 1
     lane.is_open = lane.is_stuck = False
-    lane.asks_in_flight = 0
+    lane.asks_in_flight = lane.behind_until = 0
+    owe_again(owner, lane.worker, lane.worker)
     lane.unasked_row = lane.first_row
     lane.backlog.start, lane.backlog.stop = 0, owner.slots_used
     announce_epoch(lane.port, lane.epoch)
@@ -262,12 +266,14 @@ def _send_history(owner: Owner, lane: Lane, slot: int) -> bool:
         if room(port) < OPEN_WORDS + request.terms.length:
             return False
         request.sent = request.first_sent = 0
-        if request.takes_pieces and request.stored_len > owner.patience.whole_len_max:
-            request.sent = request.first_sent = request.stored_len - NEWEST_LEN
+        # The worker may have none of the response in the corpus, and stores it from its start.
+        older_len = request.prompt_len if request.shares else request.history.length
+        if request.takes_pieces and older_len > owner.patience.whole_len_max:
+            request.sent = request.first_sent = older_len - NEWEST_LEN
             widen(lane.owed_pieces, slot)
-        lengths = request.history.length, request.prompt_len, request.stored_len, request.sent
+        lengths = request.history.length, request.prompt_len, request.sent
         put_open(port, slot, lengths, owner.patience.is_endless, request.terms)
-        request.epoch = lane.epoch
+        request.epoch, request.is_lost = lane.epoch, False
         owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
     while unsent(request):
         count = min(unsent(request), chunk_len_max(port))
@@ -308,6 +314,8 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
                 return False
         elif is_wanted and reply.kind != LOST:
             _cut_draft(step, request, lane.port, reply)
+        elif is_wanted:
+            request.is_lost = True
         stop_awaiting(owner, row)
     return True
 
@@ -328,7 +336,6 @@ def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> Non
         if holds(request.stop_tokens, token):
             break
     packed[length_place(reply.row)] = request.draft_len = length
-    request.stored_len = history_len
     first = confidence_place(step.batch, step.k, reply.row)
     for place in range(length if reply.kind == SCORED_DRAFT else 0):
         packed[first + place] = received_confidence(port, reply, place)
@@ -359,7 +366,6 @@ def _cut_tree(owner: Owner, request: Request, port: Port, reply: Received) -> bo
             nodes[place].place, length = length, length + 1
             nodes[place].room = 0 if holds(request.stop_tokens, token) else room - 1
     packed[length_place(reply.row)] = request.draft_len = length
-    request.stored_len = history_len
     _note_parents(step, request, reply.row)
     return True
 

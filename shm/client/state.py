@@ -31,6 +31,7 @@ CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
 PIECE_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
 ERRAND_CALL: Final = 9  # The address of an Errand. Only `run_errand` carries it out.
 TEND_CALL: Final = 10  # Send what is owed, in place of a step.
+PART_CALL: Final = 11  # Finish every request whose response joins the corpus.
 
 # What the governor does. Each mode includes the one before.
 UNGOVERNED: Final = 0
@@ -128,7 +129,6 @@ class Request(Struct):
     sent: int  # The tokens that were sent under that epoch end here.
     first_sent: int  # They start here.
     missing_len: int  # The tokens before this have not been handed to us yet.
-    stored_len: int  # A worker has had the tokens up to here, so they must not be stored again.
     max_model_len: int
     vocab_size: int
     draft_len_max: int
@@ -138,6 +138,8 @@ class Request(Struct):
     end_tokens: TokenBuffer
     is_astray: bool  # An errand found its history to differ from the engine's.
     is_refused: bool  # Its history found no memory, so it is drafted for no more.
+    is_lost: bool  # Its worker found none.
+    shares: bool  # Its response joins the corpus.
     takes_pieces: bool
     wants_trees: bool
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
@@ -152,6 +154,29 @@ class Piece(Struct):
 
     handle: int
     tokens: TokenBuffer
+
+
+@struct
+class Parting(Struct):
+    """On the C heap: the response of a request that has ended. See `partings.py`."""
+
+    next: int  # An address, or 0.
+    terms: TokenBuffer
+    tokens: TokenBuffer
+    sent_len: int
+    end: int  # The ring's position after its COMPLETE.
+
+
+@struct
+class PartingQueue(Struct):
+    first: int  # Addresses, or 0.
+    last: int
+
+
+@struct
+class Partings(Struct):
+    sent: PartingQueue
+    owed: PartingQueue
 
 
 @struct
@@ -174,10 +199,12 @@ class Seating(Struct):
 @struct
 class Lane(Struct):
     port: Port
+    worker: int
     epoch: int  # 0 until the lane is first used.
     is_open: bool  # The worker has agreed to the epoch.
     is_stuck: bool  # Nothing has moved for so long that it should start over.
-    is_behind: bool  # It missed a deadline, and is sent nothing until it has caught up.
+    is_behind: bool  # It missed a deadline, and is asked nothing until it has caught up,
+    behind_until: int  # by reading up to this position.
     first_row: int
     last_row: int
     unasked_row: int  # No row before this one is left to ask for.
@@ -247,6 +274,8 @@ class Owner(Struct):
     is_taken: int  # Someone is draining the queue.
     is_closed: bool
     is_stepping: bool
+    wants_tending: bool  # Any thread may set it: the next drain then sees to the partings.
+    parted_words: int  # In all partings.
     patience: Patience
     seat: int  # The address of a Seat.
     workers: int
@@ -271,6 +300,7 @@ class Owner(Struct):
     governor: Governor
 
     lanes: Annotated[list[Lane], WORKERS_MAX]
+    partings: Annotated[list[Partings], WORKERS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]
     # For each slot, a bit for each worker that still holds a former request in it.
     finishes_owed: Annotated[list[int], REQUESTS_MAX]

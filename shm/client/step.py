@@ -28,6 +28,7 @@ from ngramd.shm.client.pacing import (
     learn_paces,
     place,
 )
+from ngramd.shm.client.partings import drop_partings, has_partings, owe_again, part, tend_partings
 from ngramd.shm.client.pieces import send_pieces, take_piece
 from ngramd.shm.client.state import (
     ATTACH_CALL,
@@ -38,6 +39,7 @@ from ngramd.shm.client.state import (
     GREET_CALL,
     NO_ROW,
     OPEN_CALL,
+    PART_CALL,
     PIECE_CALL,
     SLOT_MASK,
     STEP_CALL,
@@ -51,6 +53,7 @@ from ngramd.shm.client.state import (
     Seating,
     Step,
 )
+from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
@@ -117,6 +120,9 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
         if is_errand and queue.done >= load_acquire(queue, "passed"):
             break
         carry_out_next(owner, queue)
+    if owner.wants_tending and not (owner.is_closed or owner.is_stepping):
+        owner.wants_tending = False
+        _tend_partings(owner)
     # Release, paired with the exchange above: the next owner sees all that this one did.
     store_release(owner, "is_taken", 0)
 
@@ -160,6 +166,8 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
             _end_step(owner)
         if kind == ATTACH_CALL:
             _attach(owner, struct_at(Seating, argument))
+        elif kind == PART_CALL:
+            _part_all(owner)
         elif kind == CLOSE_CALL:
             _close(owner, struct_at(Step, argument))
 
@@ -186,17 +194,32 @@ def _open(owner: Owner, address: int) -> None:
 @kernel
 def _finish(owner: Owner, slot: int) -> None:
     request = owner.requests[slot]
-    lane = owner.lanes[request.worker]
-    if request.epoch and unsent(request):  # It was shed, and the corpus wants all of it.
-        widen(lane.backlog, slot)
-        send_backlog(owner, request.worker)
+    lane, is_ended = owner.lanes[request.worker], request.epoch == 0
+    if request.shares and request.history.length > request.prompt_len and not request.is_refused:
+        is_ended |= part(owner, request, slot, sync_lane(owner, lane))
+        if lane.is_open:
+            tend_partings(owner, request.worker)
     request.handle = 0
     release_buffers(request)
     lane.load -= request.load
-    if request.epoch:
+    if not is_ended:
         owner.finishes_owed[slot] |= 1 << request.worker
     widen(lane.backlog, slot)
     send_backlog(owner, request.worker)
+
+
+@kernel
+def _part_all(owner: Owner) -> None:
+    for slot in range(owner.slots_used):
+        if owner.requests[slot].handle and owner.requests[slot].shares:
+            _finish(owner, slot)
+
+
+@kernel
+def _tend_partings(owner: Owner) -> None:
+    for worker in range(owner.workers if owner.parted_words else 0):
+        if has_partings(owner, worker) and sync_lane(owner, owner.lanes[worker]):
+            tend_partings(owner, worker)
 
 
 @kernel
@@ -207,6 +230,9 @@ def _attach(owner: Owner, seating: Seating) -> None:
         lane = owner.lanes[worker]
         clear(address_of(lane), _LANE_BYTES)
         copy_bytes(address_of(lane.port), address_of(seating.ports[worker]), _PORT_BYTES)
+        lane.worker = worker
+    for worker in range(WORKERS_MAX):
+        owe_again(owner, worker, worker % owner.workers)
     for slot in range(owner.slots_used):
         request = owner.requests[slot]
         request.epoch = owner.finishes_owed[slot] = 0
@@ -218,6 +244,7 @@ def _attach(owner: Owner, seating: Seating) -> None:
 def _close(owner: Owner, step: Step) -> None:
     for slot in range(owner.slots_used):
         release_buffers(owner.requests[slot])
+    drop_partings(owner)
     release(step.new_tokens)
     release(step.packed_drafts)
     owner.is_closed = True
@@ -418,11 +445,13 @@ def _send_owed(owner: Owner) -> None:
             send_backlog(owner, worker)
         if lane.owed_pieces.start < lane.owed_pieces.stop:
             send_pieces(owner, worker)
+    _tend_partings(owner)
 
 
 @kernel
 def _give_up_on(owner: Owner, lane: Lane) -> None:
-    lane.is_behind = True
+    if not lane.is_behind:
+        lane.is_behind, lane.behind_until = True, lane.port.written
     step_of(owner).rows_missed += drop_rows(owner, lane, lane.first_row, 0)
 
 

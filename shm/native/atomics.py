@@ -39,14 +39,26 @@ def store_release(_typer: Any, record: Any, field: Any, _value: Any) -> Any:
 
 
 @primitive
-def increment(_typer: Any, record: Any, field: Any) -> Any:
+def add(_typer: Any, record: Any, field: Any, _amount: Any) -> Any:
     """Return the value before."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        return builder.atomic_rmw("add", pointer, ir.IntType(64)(1), "seq_cst")
+        return builder.atomic_rmw("add", pointer, arguments[2], "seq_cst")
 
-    return types.int64(record, field), emit
+    return types.int64(record, field, types.int64), emit
+
+
+@primitive
+def replace(_typer: Any, record: Any, field: Any, _expected: Any, _value: Any) -> Any:
+    """Store the value if the field holds what is expected, and return whether it did."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
+        outcome = builder.cmpxchg(pointer, arguments[2], arguments[3], "seq_cst", "seq_cst")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(record, field, types.int64, types.int64), emit
 
 
 @primitive

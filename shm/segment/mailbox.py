@@ -19,7 +19,7 @@ from ngramd.shm.errors import DaemonError
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE, Letter
 
-COMMAND_BYTES_MAX: Final = 64 << 20
+COMMAND_BYTES_MAX: Final = 64 << 20  # Without its data, which are read as they come.
 ANSWER_TIMEOUT_S: Final = 300.0  # A large snapshot may be under way.
 _CALLER_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.0005
@@ -38,25 +38,31 @@ class CallerLeftError(Exception):
     """For the daemon: no one waits for the answer any more."""
 
 
-def ask(name: str, command: dict[str, Any], data: bytes = b"") -> Iterator[bytes]:
+def ask(
+    name: str,
+    command: dict[str, Any],
+    data: Iterable[bytes] = (),
+    timeout_s: float = ANSWER_TIMEOUT_S,
+) -> Iterator[bytes]:
     """Yield the parts of the answer of the daemon `name`, or raise `DaemonError`."""
-    message = json.dumps(command).encode() + b"\n" + data
+    message = json.dumps(command).encode() + b"\n"
     if len(message) > COMMAND_BYTES_MAX:
         raise DaemonError(f"the command has {len(message)} bytes; the limit is {COMMAND_BYTES_MAX}")
     with contextlib.closing(Segment.attach(name)) as segment:
         segment.check_trust()
         mailbox = segment.control.mailbox
-        _await(segment, lambda: segment.locks.try_lock(MAILBOX_LOCK_BYTE))
+        _await(segment, lambda: segment.locks.try_lock(MAILBOX_LOCK_BYTE), timeout_s)
         serial = first_serial = secrets.randbits(62)
 
         def read_answer() -> bytes | None:
             return _read(mailbox.answer, -first_serial) or _read(mailbox.answer, serial)
 
         kinds = itertools.chain([START], itertools.repeat(PART))
-        parts = (kind + part for kind, part in zip(kinds, _cut(message), strict=False))
+        cut = itertools.chain.from_iterable(map(_cut, itertools.chain([message], data)))
+        parts = (kind + part for kind, part in zip(kinds, cut, strict=False))
         for letter in itertools.chain(parts, itertools.repeat(NEXT)):
             _post(mailbox.question, serial, letter)
-            answer = _await(segment, read_answer)
+            answer = _await(segment, read_answer, timeout_s)
             if answer.startswith(FAILURE):
                 raise DaemonError(answer[1:].decode(errors="replace"))
             if answer.startswith(END):
@@ -81,25 +87,44 @@ class Conversation:
     def __init__(self, segment: Segment, serial: int) -> None:
         self._mailbox = segment.control.mailbox
         self._serial = serial
+        self._unread = bytearray()
+        self._letter = b""
 
-    def read_command(self) -> tuple[Any, bytes]:
-        message = bytearray()
-        letter = self._await_letter()
-        while letter != NEXT:
-            message += letter[1:]
-            if len(message) > COMMAND_BYTES_MAX:
+    def read_command(self) -> dict[str, Any]:
+        searched = 0
+        while (end := self._unread.find(b"\n", searched)) < 0:
+            searched = len(self._unread)
+            if searched > COMMAND_BYTES_MAX:
                 raise DaemonError(f"the command is longer than {COMMAND_BYTES_MAX} bytes")
-            letter = self._reply(b"")
-        line, _, data = bytes(message).partition(b"\n")
-        return json.loads(line), data
+            if not self._receive():
+                break
+        command = json.loads(self.read(end + 1))
+        return command if isinstance(command, dict) else {}
 
-    def answer(self, pieces: Iterable[bytes | memoryview]) -> None:
+    def read(self, size: int) -> bytes:
+        """Of the command's data. Fewer bytes come only at their end."""
+        while len(self._unread) < size and self._receive():
+            pass
+        data = bytes(self._unread[:size])
+        del self._unread[:size]
+        return data
+
+    def answer(self, pieces: Iterable[bytes]) -> None:
+        while self._receive():
+            self._unread.clear()
         for piece in pieces:
             for part in _cut(piece):
                 self._reply(part)
         _post(self._mailbox.answer, self._serial, END)
 
-    def _reply(self, part: bytes | memoryview) -> bytes:
+    def _receive(self) -> bool:
+        """The next part of the command, if there is one."""
+        if self._letter != NEXT:
+            self._letter = self._reply(b"") if self._letter else self._await_letter()
+            self._unread += self._letter[1:]
+        return self._letter != NEXT
+
+    def _reply(self, part: bytes) -> bytes:
         """Return the caller's next letter."""
         _post(self._mailbox.answer, self._serial, PART + part)
         self._serial += 1
@@ -131,12 +156,12 @@ def read_last_words(segment: Segment) -> str | None:
     return letter[1:].decode(errors="replace") if letter else None
 
 
-def _cut(text: bytes | memoryview) -> Iterator[bytes | memoryview]:
+def _cut(text: bytes) -> Iterator[bytes]:
     return (text[start : start + _PART_BYTES] for start in range(0, len(text), _PART_BYTES))
 
 
 def _post(letter: Letter, serial: int, text: bytes) -> None:
-    _text_of(letter)[: len(text)] = text  # It raises if the text does not fit.
+    _text_of(letter)[:] = text.ljust(LETTER_BYTES, b"\0")  # No tokens stay behind.
     letter.size_bytes = len(text)
     letter.checksum = zlib.crc32(text, serial & 0xFFFFFFFF)
     letter.serial = serial
@@ -154,12 +179,12 @@ def _text_of(letter: Letter) -> memoryview:
     return memoryview(letter.text).cast("B")  # type: ignore[arg-type]
 
 
-def _await(segment: Segment, attempt: Callable[[], Any]) -> Any:
-    deadline = time.monotonic() + ANSWER_TIMEOUT_S
+def _await(segment: Segment, attempt: Callable[[], Any], timeout_s: float) -> Any:
+    deadline = time.monotonic() + timeout_s
     while not (result := attempt()):
         if not segment.is_supervised():
             raise DaemonError(f"daemon {segment.name!r} ended before it answered")
         if time.monotonic() > deadline:
-            raise DaemonError(f"daemon {segment.name!r} gave no answer in {ANSWER_TIMEOUT_S:g} s")
+            raise DaemonError(f"daemon {segment.name!r} gave no answer in {timeout_s:g} s")
         time.sleep(_POLL_S)
     return result

@@ -10,12 +10,13 @@ from typing import Final
 
 from ngramd.shm.errors import DaemonError, MismatchError, NotReadyError
 from ngramd.shm.limits import WORKERS_MAX
-from ngramd.shm.native.linux import MADV_POPULATE_WRITE
+from ngramd.shm.native.linux import FUTEX_WAKE, MADV_POPULATE_WRITE, SYS_FUTEX
 from ngramd.shm.segment import file as segment_file
 from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.wire.layout import (
     MAGIC,
     SUPERVISOR_LOCK_BYTE,
+    WAKEUPS_OFFSET,
     WIRE_VERSION,
     Control,
     Geometry,
@@ -127,6 +128,11 @@ class Segment:
 
     def is_supervised(self) -> bool:
         return self.locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE)
+
+    def wake_worker(self, number: int) -> None:
+        """If it sleeps just now."""
+        word = ctypes.addressof(self.control.workers[number].doorbell) + WAKEUPS_OFFSET
+        ctypes.CDLL(None).syscall(SYS_FUTEX, ctypes.c_void_p(word), FUTEX_WAKE, 1)
 
     def prefault(self) -> None:
         """Take the page faults now, and not one by one in the first steps."""

@@ -4,7 +4,7 @@ Sleeper: `announce_nap`, look for work once more, `sleep`, `end_nap`. Waker: pub
 Each has a full fence between its store and its load, so at least one sees the other's store.
 """
 
-from ngramd.shm.native.atomics import full_fence, increment, load_acquire, store_release
+from ngramd.shm.native.atomics import add, full_fence, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import futex_wait, futex_wake, sched_getcpu
 from ngramd.shm.native.memory import address_of
@@ -40,7 +40,7 @@ def wake(doorbell: Doorbell, nap_woken: int) -> int:
     full_fence()  # Paired with the fence in `announce_nap`.
     nap: int = load_acquire(doorbell, "nap")
     if nap & 1 and nap != nap_woken:
-        increment(doorbell, "wakeups")
+        add(doorbell, "wakeups", 1)
         futex_wake(address_of(doorbell) + WAKEUPS_OFFSET)
     return nap
 

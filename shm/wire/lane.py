@@ -13,11 +13,12 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import (
     Span,
     Words,
+    clear,
     copy_words,
     struct_at,
     words,
 )
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.wire.doorbell import wake
 from ngramd.shm.wire.layout import Control, Doorbell, Geometry, LaneSide, lane_number
 
@@ -36,6 +37,7 @@ class Port(Struct):
     write_limit: int  # From the peer's head when we last looked.
     read: int
     read_limit: int  # The peer's tail when we last looked.
+    wiped: int  # What was read before this is zeros.
 
 
 def locate_port(
@@ -58,7 +60,7 @@ def locate_port(
 @kernel
 def announce_epoch(port: Port, epoch: int) -> None:
     """Start over with empty rings, and say under which epoch."""
-    port.written = port.read = port.read_limit = 0
+    port.written = port.read = port.read_limit = port.wiped = 0
     port.write_limit = port.outgoing.size
     side = struct_at(LaneSide, port.own_side)
     store_release(side, "tail", 0)
@@ -113,6 +115,32 @@ def publish(port: Port) -> None:
     # Releases, paired with `poll`. Head goes first: who sees a record sees the room for its reply.
     store_release(side, "head", port.read)
     store_release(side, "tail", port.written)
+
+
+@kernel
+def publish_and_wipe(port: Port) -> None:
+    """As `publish`, but leave nothing of what was read. The peer sees the new records first."""
+    side = struct_at(LaneSide, port.own_side)
+    store_release(side, "tail", port.written)
+    wipe(port.incoming, port.wiped, port.read)
+    port.wiped = port.read
+    store_release(side, "head", port.read)
+
+
+@kernel
+def wipe(ring: Span, start: int, stop: int) -> None:
+    """Zero the words between two positions, or all if those are a ring or more apart."""
+    offset, count = start & (ring.size - 1), min(max(stop - start, 0), ring.size)
+    before_wrap = min(count, ring.size - offset)
+    clear(ring.address + offset * WORD_BYTES, before_wrap * WORD_BYTES)
+    if before_wrap < count:
+        clear(ring.address, (count - before_wrap) * WORD_BYTES)
+
+
+@kernel
+def peer_head(port: Port) -> int:
+    """As of the last `poll`."""
+    return port.write_limit - port.outgoing.size
 
 
 @kernel

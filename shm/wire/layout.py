@@ -22,6 +22,7 @@ SUPERVISOR_LOCK_BYTE: Final = 0
 MAILBOX_LOCK_BYTE: Final = 1
 FIRST_CLIENT_LOCK_BYTE: Final = 2
 LETTER_BYTES: Final = 32_768
+TEXT_BYTES: Final = 256
 
 
 @struct
@@ -71,7 +72,8 @@ class WorkerCounters(Struct):
     memory_refusals: int
     malformed_records: int
     stored_tokens: int  # Ever put into the corpus.
-    _pad: Annotated[list[int], 8]
+    wipes_done: int
+    _pad: Annotated[list[int], 7]
 
 
 @struct
@@ -84,7 +86,8 @@ class Station(Struct):
     _pad0: Annotated[list[int], 15]
     pid: int  # The supervisor writes.
     restarts: int  # The supervisor writes.
-    _pad1: Annotated[list[int], 14]
+    wipes_asked: int  # A corpus job writes, to have the worker wipe its lanes' rings.
+    _pad1: Annotated[list[int], 13]
 
 
 @struct
@@ -150,12 +153,52 @@ class Mailbox(Struct):
 
 
 @struct
+class CorpusFigures(Struct):
+    """The supervisor writes, or its corpus job. See `status.CorpusStatus`."""
+
+    held_bytes: int
+    pinned_bytes: int
+    share_bytes: int
+    tenants: int
+    evicted_responses: int
+    retention_s: int
+    has_state_dir: int
+    saved_unix_ms: int
+    _pad: Annotated[list[int], 8]
+
+
+@struct
+class FleetFigures(Struct):
+    """The fleet's process writes. See `status.FleetStatus`."""
+
+    heartbeat: int
+    synced_unix_ms: int
+    sent_tokens: int
+    received_tokens: int
+    shared_forgettings: int  # The log has had so many of the ledger's.
+    _pad: Annotated[list[int], 11]
+    address: Annotated[list[int], TEXT_BYTES // 8]  # UTF-8, and then zeros. Empty with no fleet.
+    problem: Annotated[list[int], TEXT_BYTES // 8]
+
+
+@struct
 class Control(Struct):
     header: Header
     workers: Annotated[list[Station], WORKERS_MAX]
     clients: Annotated[list[Seat], CLIENTS_MAX]
     lanes: Annotated[list[LaneHeader], WORKERS_MAX * CLIENTS_MAX]
     mailbox: Mailbox
+    corpus: CorpusFigures
+    fleet: FleetFigures
+
+
+def read_text(field: list[int]) -> str:
+    return bytes(field).partition(b"\0")[0].decode(errors="ignore")
+
+
+def write_text(field: list[int], text: str) -> None:
+    data = text.encode(errors="backslashreplace")[: len(field) * 8].ljust(len(field) * 8, b"\0")
+    ctypes.memmove(field, data, len(data))  # type: ignore[arg-type]
 
 
 def lane_number(worker: int, client: int) -> int:

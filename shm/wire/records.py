@@ -9,7 +9,13 @@ from typing import Annotated, Final
 import numpy as np
 
 from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, REQUESTS_MAX
-from ngramd.shm.namespaces import KEY_WORDS, Namespace, namespace_words
+from ngramd.shm.namespaces import (
+    KEY_WORDS,
+    NAME_SIZE_WORD,
+    NAMESPACE_BYTES_MAX,
+    Namespace,
+    namespace_words,
+)
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, words
 from ngramd.shm.native.structs import Int32, Struct, struct
@@ -23,6 +29,7 @@ OPEN: Final = 1  # The lengths of an `Opening`, is_patient, terms... (see `encod
 APPEND: Final = 2  # tokens...
 ASK: Final = 3  # step, row, wish (see `pack_wish`), tokens...
 FINISH: Final = 4
+COMPLETE: Final = 12  # As FINISH, for a response of which the worker has had all.
 PREPEND: Final = 9  # tokens..., which go just before those that have come
 HURRIED_ASK: Final = 10  # As ASK.
 # To the client, one for each ASK. The second and third words are its step and row.
@@ -33,12 +40,18 @@ RESEND: Final = 8  # and has made room now.
 TREE_DRAFT: Final = 11  # As SCORED_DRAFT, and then each token's parent plus 1 (four to a word)
 
 # Sizes without the parts that vary.
-OPEN_WORDS: Final = 7
+OPEN_WORDS: Final = 6
 APPEND_WORDS: Final = 2  # And PREPEND.
 ASK_WORDS: Final = 5
-FINISH_WORDS: Final = 2
+FINISH_WORDS: Final = 2  # And COMPLETE.
 REPLY_WORDS: Final = 3
 
+LEFTOVER_SLOT: Final = REQUESTS_MAX  # For a response that is sent after its request has ended.
+# A response's id and time each travel as two halves.
+HALF_BITS: Final = 30
+HALF_MASK: Final = (1 << HALF_BITS) - 1
+ID_MASK: Final = (1 << 2 * HALF_BITS) - 1
+TIME_MS_MAX: Final = (1 << 50) - 1
 OPTIONS_MAX: Final = 8  # For one drafter.
 CONFIDENCE_BITS: Final = 16
 CONFIDENCE_SCALE: Final = (1 << CONFIDENCE_BITS) - 1  # Stands for certainty.
@@ -49,7 +62,8 @@ STEP_MASK: Final = 0x7FFFFFFF
 RECORDS_PER_PUBLISH: Final = 16
 
 _KIND_BITS: Final = 8
-_TERMS_WORDS: Final = 2 + OPTIONS_MAX  # Before the namespace.
+_TERMS_WORDS: Final = 3 + OPTIONS_MAX  # Those that every request has.
+_IDENTITY_WORDS: Final = 4
 _DRAFTER_NUMBERS: Final = {name: number for number, name in enumerate(DRAFTERS)}
 _OPTIONS: Final = {name: options_of(name) for name in DRAFTERS}
 _TAKES_PIECES: Final = np.array([traits.takes_pieces for traits in DRAFTERS.values()])
@@ -61,12 +75,15 @@ class Opening(Struct):
 
     history_len: int  # So much is about to come.
     prompt_len: int  # With the prediction, which lies before the prompt.
-    stored_len: int  # The tokens up to here are in the corpus, or must not be.
     missing_len: int  # APPENDs start here, and what lies before follows in PREPENDs.
     is_patient: bool  # Its client would rather wait than have a draft from half an index.
     has_prediction: bool
     drafter: int
     options: Annotated[list[Int32], OPTIONS_MAX]
+    has_base: bool
+    base_key: Annotated[list[Int32], KEY_WORDS]
+    response_id: int  # This and the next are there only with a namespace.
+    began_ms: int
     namespace: Namespace
 
 
@@ -94,12 +111,20 @@ class Received(Struct):
     start: int  # The ring's position of its tokens.
 
 
-def encode_terms(options: DraftOptions) -> list[int]:
-    """The drafter's number, whether there is a prediction, its options, and any namespace."""
+def encode_terms(options: DraftOptions, response_id: int = 0, began_ms: int = 0) -> list[int]:
+    """The drafter's number, whether there is a prediction, its options, and whether it has a base.
+
+    Any base's key follows. Then, with a namespace, come the response's id and time, and that.
+    """
     own = [one.kind.encode(getattr(options, n)) for n, one in _OPTIONS[options.drafter].items()]
     terms = [_DRAFTER_NUMBERS[options.drafter], int(bool(options.prediction)), *own]
     terms += [0] * (OPTIONS_MAX - len(own))
-    return [*terms, *namespace_words(options.namespace)] if options.namespace else terms
+    base = options.base_namespace
+    terms += [1, *namespace_words(base)[:KEY_WORDS]] if base else [0]
+    if options.namespace:
+        terms += divmod(response_id & ID_MASK, 1 << HALF_BITS) + divmod(began_ms, 1 << HALF_BITS)
+        terms += namespace_words(options.namespace)
+    return terms
 
 
 def _find_option_bounds() -> Int32Array:
@@ -134,7 +159,9 @@ def take_slot(port: Port) -> tuple[int, int, int]:
     """For a worker: the next record's kind, size and slot. Only OPEN and the asks have more."""
     kind, size = take_header(port)
     slot = take(port)
-    is_sound = 0 <= slot < REQUESTS_MAX and (kind != FINISH or size == FINISH_WORDS)
+    is_sound = 0 <= slot <= LEFTOVER_SLOT and (
+        kind not in (FINISH, COMPLETE) or size == FINISH_WORDS
+    )
     return (kind if is_sound else MALFORMED), size, slot
 
 
@@ -155,16 +182,17 @@ def put_tokens(
 
 
 @kernel
-def put_finish(port: Port, slot: int) -> None:
-    put_header(port, FINISH, FINISH_WORDS)
+def put_finish(port: Port, kind: int, slot: int) -> None:
+    """A FINISH or a COMPLETE."""
+    put_header(port, kind, FINISH_WORDS)
     put(port, slot)
 
 
 @kernel
 def put_open(
-    port: Port, slot: int, lengths: tuple[int, int, int, int], is_patient: bool, terms: TokenBuffer
+    port: Port, slot: int, lengths: tuple[int, int, int], is_patient: bool, terms: TokenBuffer
 ) -> None:
-    """`lengths` are the first four of an `Opening`."""
+    """`lengths` are the first three of an `Opening`."""
     put_header(port, OPEN, OPEN_WORDS + terms.length)
     put(port, slot)
     for length in lengths:
@@ -175,31 +203,48 @@ def put_open(
 
 @kernel
 def take_open(port: Port, size: int, opening: Opening) -> bool:
-    opening.history_len, opening.prompt_len, opening.stored_len = take(port), take(port), take(port)
-    opening.missing_len = take(port)
+    opening.history_len, opening.prompt_len, opening.missing_len = (
+        take(port),
+        take(port),
+        take(port),
+    )
     opening.is_patient = take(port) != 0
     opening.drafter = take(port)
     opening.has_prediction = take(port) != 0
-    if not 0 <= opening.prompt_len <= opening.stored_len <= opening.history_len <= HISTORY_LEN_MAX:
+    if not 0 <= opening.prompt_len <= opening.history_len <= HISTORY_LEN_MAX:
         return False
     if not 0 <= opening.drafter < len(_OPTION_BOUNDS):
         return False
-    if not 0 <= opening.missing_len <= opening.stored_len * _TAKES_PIECES[opening.drafter]:
+    if not 0 <= opening.missing_len <= opening.history_len * _TAKES_PIECES[opening.drafter]:
         return False
     for number in range(OPTIONS_MAX):
         word = opening.options[number] = take(port)
         bounds = _OPTION_BOUNDS[opening.drafter, number]
         if not bounds[0] <= word <= bounds[1]:
             return False
+    opening.has_base = take(port) != 0
+    for index in range(KEY_WORDS * opening.has_base):
+        opening.base_key[index] = take(port)
+    rest = size - OPEN_WORDS - _TERMS_WORDS - KEY_WORDS * opening.has_base
+    opening.namespace.size = 0
+    return rest == 0 or _take_sharing(port, rest - _IDENTITY_WORDS, opening)
+
+
+@kernel
+def _take_sharing(port: Port, namespace_size: int, opening: Opening) -> bool:
     namespace = opening.namespace
-    namespace.size = size - OPEN_WORDS - _TERMS_WORDS
-    if namespace.size == 0:
-        return True
-    if not KEY_WORDS < namespace.size <= len(namespace.words):
+    if not NAME_SIZE_WORD + 1 < namespace_size <= len(namespace.words):
         return False
-    for index in range(namespace.size):
+    opening.response_id = (take(port) << HALF_BITS | take(port) & HALF_MASK) & ID_MASK
+    opening.began_ms = (take(port) << HALF_BITS | take(port) & HALF_MASK) & TIME_MS_MAX
+    namespace.size = namespace_size
+    for index in range(namespace_size):
         namespace.words[index] = take(port)
-    return namespace.size == KEY_WORDS + 1 + (namespace.words[KEY_WORDS] + 3) // 4
+    name_bytes = namespace.words[NAME_SIZE_WORD]
+    is_whole = namespace_size == NAME_SIZE_WORD + 1 + (name_bytes + 3) // 4
+    return (
+        is_whole and name_bytes <= NAMESPACE_BYTES_MAX and opening.missing_len <= opening.prompt_len
+    )
 
 
 @kernel

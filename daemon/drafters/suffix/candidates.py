@@ -17,6 +17,7 @@ from ngramd.daemon.drafters.suffix.sources import (
     HISTORY,
     SOURCES,
     Sources,
+    age_of,
     compare_context,
     token_at,
 )
@@ -41,6 +42,7 @@ class Hint(Struct):
 
     position: int
     length: int
+    age: int  # Once it is checked.
 
 
 @struct
@@ -147,12 +149,13 @@ def describe_tokens(
     candidates: Candidates, sources: Sources, broken: Copy, prompt_len: int
 ) -> None:
     """Add how common each candidate is, and where it lies."""
+    broken_age = age_of(sources, broken.source, broken.position) if broken.position else 0
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
         evidence = candidate.evidence
         evidence.is_from_response = candidate.hints[HISTORY].position >= max(prompt_len, 1)
         if broken.position and candidate.hints[broken.source].position:
-            distance = candidate.hints[broken.source].position - broken.position
+            distance = broken_age - candidate.hints[broken.source].age
             nearness = max(float32(0), float32(3) - magnitude(abs(distance)))
             evidence.nearness_ahead = nearness if distance >= 0 else float32(0)
             evidence.nearness_behind = nearness if distance < 0 else float32(0)
@@ -179,7 +182,6 @@ def _check_hint(
     evidence = candidate.evidence.sources[source]
     evidence.match_len = magnitude(matched)
     evidence.near_agreement = magnitude(near)
-    evidence.age = magnitude(
-        min(sources.tables[source].position_limit - hint.position, _AGE_MAX)
-    ) / float32(4)
+    hint.age = age_of(sources, source, hint.position)
+    evidence.age = magnitude(min(hint.age, _AGE_MAX)) / float32(4)
     return True

@@ -19,7 +19,6 @@ from ngramd.daemon.corpus.contexts import (
     push,
     token_hash,
 )
-from ngramd.daemon.corpus.storing import aim_at_corpus
 from ngramd.daemon.corpus.table import Bucket, Table, may_have_lost
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
@@ -48,7 +47,13 @@ from ngramd.daemon.drafters.suffix.scorer import (
     copy_odds,
     set_situation,
 )
-from ngramd.daemon.drafters.suffix.sources import CORPUS, HISTORY, Sources, position_after, token_at
+from ngramd.daemon.drafters.suffix.sources import (
+    HISTORY,
+    Sources,
+    look_at_corpus,
+    position_after,
+    token_at,
+)
 from ngramd.daemon.drafters.suffix.trail import (
     Copy,
     Trail,
@@ -59,7 +64,6 @@ from ngramd.daemon.drafters.suffix.trail import (
 )
 from ngramd.daemon.drafters.suffix.tree import Tree, node_at, offer, show_path, trail_after
 from ngramd.shm.limits import DRAFT_LEN_MAX
-from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import (
@@ -153,6 +157,7 @@ def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> 
     sources.count = 2 if request.namespace else 1
     sources.history.address, sources.history.size = history.span.address, history.span.size
     sources.history_len, sources.namespace = history.length, request.namespace
+    sources.base = request.base
     copy_bytes(address_of(sources.tables[HISTORY]), address_of(state.index.table), _TABLE_BYTES)
     if state.index.length == 0:
         sources.tables[HISTORY].buckets = address_of(empty_bucket)
@@ -194,8 +199,7 @@ def begin(draft: Draft, request: Request) -> None:
     state, sources = state_of(request), draft.sources
     tokens, length = words(request.history.span), request.history.length
     if request.namespace:
-        namespace = struct_at(Namespace, request.namespace)
-        aim_at_corpus(sources.tables[CORPUS], sources.corpus, namespace)
+        look_at_corpus(sources)
     open_window(draft.window, tokens, length, LEAD_LEN)
     for position in range(max(state.followed_len, length - _FOLLOWED_LEN_MAX), length):
         follow(state.trail, sources, tokens[position])

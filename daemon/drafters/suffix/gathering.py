@@ -21,8 +21,6 @@ from ngramd.daemon.corpus.contexts import (
 from ngramd.daemon.corpus.table import (
     ENTRIES,
     Bucket,
-    Table,
-    bucket_address,
     entries_at,
     entries_of,
     entry_count,
@@ -42,16 +40,18 @@ from ngramd.daemon.drafters.suffix.candidates import (
 from ngramd.daemon.drafters.suffix.sources import (
     CORPUS,
     Sources,
+    bucket_for,
     compare_context,
     find_token,
     position_after,
     prefetch_around,
+    prefetch_bucket,
     token_at,
 )
 from ngramd.daemon.drafters.suffix.trail import Trail
 from ngramd.shm.native.arithmetic import count_bits, float32, lowest_bit, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
-from ngramd.shm.native.memory import prefetch, struct_at
+from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.vectors import as_bits, load_vector
 
 _SKIPPED_LEN_MAX: Final = 48  # How far past a break the copy is looked for.
@@ -133,7 +133,7 @@ def start_probing(candidates: Candidates, sources: Sources, window: Window) -> N
     for source in range(sources.count):
         candidates.depths[source] = 0
         for level in range(SHORT_LEVELS):
-            prefetch(bucket_address(sources.tables[source], level_hash(window, window.end, level)))
+            prefetch_bucket(sources, source, level_hash(window, window.end, level))
 
 
 @inlined_kernel
@@ -144,24 +144,25 @@ def probe(candidates: Candidates, sources: Sources, window: Window) -> bool:
     for source in range(sources.count):
         if not probing >> source & 1:
             continue
-        table, level = sources.tables[source], max(candidates.depths[source], SHORT_LEVELS - 1)
-        entries = _entries_after(table, level_hash(window, end, level))
+        level = max(candidates.depths[source], SHORT_LEVELS - 1)
+        entries = _entries_after(sources, source, level_hash(window, end, level))
         if entries:
             candidates.depths[source] = level + 1
             if entries & (entries - 1) and level + 1 < LEVELS:
-                prefetch(bucket_address(table, level_hash(window, end, level + 1)))
+                prefetch_bucket(sources, source, level_hash(window, end, level + 1))
                 candidates.probing |= 1 << source
                 is_loading = True
         elif level < SHORT_LEVELS:
-            candidates.depths[source] = _entries_after(table, level_hash(window, end, 0)) != 0
-            prefetch(bucket_address(table, gapped_hash(window, end)))
+            entries = _entries_after(sources, source, level_hash(window, end, 0))
+            candidates.depths[source] = entries != 0
+            prefetch_bucket(sources, source, gapped_hash(window, end))
             is_loading = True
     return is_loading
 
 
-@kernel
-def _entries_after(table: Table, context: int) -> int:
-    return entries_of(table, bucket_address(table, context), context)
+@inlined_kernel
+def _entries_after(sources: Sources, source: int, context: int) -> int:
+    return entries_of(sources.tables[source], bucket_for(sources, source, context), context)
 
 
 @inlined_kernel
@@ -188,7 +189,7 @@ def add_successors(
         situation = candidates.situation.sources[source]
         situation.context_len = magnitude(candidates.longest_contexts[source])
         context = gapped_hash(window, end)
-        if depths[source] < SHORT_LEVELS and _entries_after(sources.tables[source], context):
+        if depths[source] < SHORT_LEVELS and _entries_after(sources, source, context):
             _read(candidates, sources, source, GAPPED, context, 0)
         if is_new_token or (candidates.is_wide and candidates.count < candidates.count_max):
             _read(candidates, sources, source, AFTER_NEW_TOKEN, AFTER_NEW_TOKEN_HASH, 0)
@@ -199,7 +200,7 @@ def _read(
     candidates: Candidates, sources: Sources, source: int, kind: int, context: int, length: int
 ) -> None:
     table = sources.tables[source]
-    address = bucket_address(table, context)
+    address = bucket_for(sources, source, context)
     bucket = struct_at(Bucket, address)
     entries, total, highest, latest = summarize(table, address, context)
     candidates.situation.sources[source].totals[kind] = magnitude(total)

@@ -3,21 +3,35 @@
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus import blocks
-from ngramd.daemon.corpus.blocks import CELL_MASK, NO_VALUE, cell_address, holds
+from ngramd.daemon.corpus.blocks import CELL_MASK, NO_VALUE, cell_address, has_key, holds
 from ngramd.daemon.corpus.contexts import MATCH_LEN_MAX, Window
 from ngramd.daemon.corpus.layout import (
     BLOCK_CELLS,
     BLOCK_SHIFT,
+    BUCKET_BYTES,
     CELL_BYTES,
     FIRST_VALUE,
+    ORDINAL,
+    TO_PREVIOUS,
+    TOKEN,
     CorpusView,
 )
-from ngramd.daemon.corpus.table import Table
+from ngramd.daemon.corpus.shares import ORDINAL_MASK, UNCHARGED, Account, find_account
+from ngramd.daemon.corpus.table import Bucket, Table, bucket_address, merge_entries
+from ngramd.daemon.corpus.writer import aim_at_corpus
 from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import count_bits
 from ngramd.shm.native.compiler import inlined_kernel, kernel
-from ngramd.shm.native.memory import Span, address_of, prefetch, struct_at, word_address, words
+from ngramd.shm.native.memory import (
+    Span,
+    address_of,
+    clear,
+    prefetch,
+    struct_at,
+    word_address,
+    words,
+)
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.native.vectors import Vector, as_bits, load_low_halves, load_vector
 
@@ -25,6 +39,7 @@ HISTORY: Final = 0
 CORPUS: Final = 1
 SOURCE_NAMES: Final = ("history", "corpus")
 SOURCES: Final = len(SOURCE_NAMES)
+_LONG_AGO: Final = 1 << 40
 
 
 @struct
@@ -34,17 +49,77 @@ class Sources(Struct):
     count: int  # 1 if it has no namespace.
     history: Span
     history_len: int
-    namespace: int  # An address.
+    namespace: int  # Addresses.
+    base: int  # Or 0. To the scorer, its text is the corpus's too.
+    blocks_taken: int  # By the namespace.
     corpus: CorpusView
     tables: Annotated[list[Table], SOURCES]
+    base_table: Table
+    merged: Bucket
+
+
+@inlined_kernel
+def look_at_corpus(sources: Sources) -> None:
+    namespace = struct_at(Namespace, sources.namespace)
+    aim_at_corpus(sources.tables[CORPUS], sources.corpus, namespace)
+    account = find_account(sources.corpus, namespace)
+    sources.blocks_taken = struct_at(Account, account).taken if account else 0
+    if sources.base:
+        aim_at_corpus(sources.base_table, sources.corpus, struct_at(Namespace, sources.base))
+
+
+@inlined_kernel
+def prefetch_bucket(sources: Sources, source: int, context: int) -> None:
+    prefetch(bucket_address(sources.tables[source], context))
+    if sources.base and source == CORPUS:
+        prefetch(bucket_address(sources.base_table, context))
+
+
+@inlined_kernel
+def bucket_for(sources: Sources, source: int, context: int) -> int:
+    """An address, which is good until the next call."""
+    if sources.base and source == CORPUS:
+        return _merge_with_base(sources, context)
+    return bucket_address(sources.tables[source], context)
+
+
+@kernel
+def _merge_with_base(sources: Sources, context: int) -> int:
+    table = sources.tables[CORPUS]
+    clear(address_of(sources.merged), BUCKET_BYTES)
+    merge_entries(table, context, sources.merged, table)
+    merge_entries(sources.base_table, context, sources.merged, table)
+    return int(address_of(sources.merged))
+
+
+@inlined_kernel
+def age_of(sources: Sources, source: int, position: int) -> int:
+    """In its own namespace's positions, so that what other tenants store changes no draft."""
+    age, block = sources.tables[source].position_limit - position, position >> BLOCK_SHIFT
+    if source == HISTORY or not holds(sources.corpus, block):
+        return age
+    ordinal = blocks.read(sources.corpus, block, ORDINAL, TOKEN)
+    namespace = struct_at(Namespace, sources.namespace)
+    if sources.base and not has_key(sources.corpus, namespace, block):
+        return _LONG_AGO + age
+    if ordinal < 0:
+        return age if ordinal == UNCHARGED else _LONG_AGO + age
+    later_blocks = sources.blocks_taken - ordinal & ORDINAL_MASK
+    return max(later_blocks << BLOCK_SHIFT, BLOCK_CELLS) - (position & CELL_MASK)
 
 
 @inlined_kernel
 def token_at(sources: Sources, source: int, position: int) -> int:
     """Negative where there is none to draft."""
     if source == CORPUS:
-        return blocks.read_token(sources.corpus, struct_at(Namespace, sources.namespace), position)
+        token = blocks.read_token(sources.corpus, struct_at(Namespace, sources.namespace), position)
+        return _base_token_at(sources, position) if sources.base and token < 0 else token
     return words(sources.history)[position] if 0 < position < sources.history_len else NO_VALUE
+
+
+@kernel
+def _base_token_at(sources: Sources, position: int) -> int:
+    return blocks.read_token(sources.corpus, struct_at(Namespace, sources.base), position)
 
 
 @kernel
@@ -75,7 +150,7 @@ def compare_context(
     matched = 0
     while True:
         if source == CORPUS and position & CELL_MASK == FIRST_VALUE:
-            previous = blocks.previous_block(sources.corpus, position >> BLOCK_SHIFT)
+            previous = blocks.linked_block(sources.corpus, position >> BLOCK_SHIFT, TO_PREVIOUS)
             if previous == 0:
                 return matched, 0
             position = (previous + 1) << BLOCK_SHIFT

@@ -1,0 +1,86 @@
+"""What a process needs to write to the corpus, and the counting of what it has written."""
+
+from typing import Annotated, Final
+
+from ngramd.daemon.corpus.blocks import NO_VALUE, look_at, previous_position, refresh
+from ngramd.daemon.corpus.contexts import CONTEXT_LEN_MAX
+from ngramd.daemon.corpus.counting import SLICE_LEN, Tally, count_response_start, count_slice
+from ngramd.daemon.corpus.layout import BLOCK_SHIFT, TOKEN, CorpusView
+from ngramd.daemon.corpus.shares import short_key
+from ngramd.daemon.corpus.table import Table, salt_table
+from ngramd.shm.namespaces import Namespace
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import Int32Array, Span, address_of
+from ngramd.shm.native.structs import Int32, Struct, struct
+
+SPARES_MAX: Final = 4096
+
+
+@struct
+class Spare(Struct):
+    """The end of a short chain, where another response of its namespace may begin."""
+
+    serial: int
+    below: int  # The serial of the next in its stack.
+    key: int
+    head: int  # Of the chain's last response.
+    bars_passed: int
+    first_block: int
+    blocks: int
+    last_position: int
+
+
+@struct
+class Writer(Struct):
+    """One process's. Any number may write at once."""
+
+    tally: Tally
+    corpus: CorpusView
+    table: Table
+    is_journaled: bool
+    stuck_beat: int  # The sweeper's, plus 1, when it was last waited for in vain.
+    namespace: Namespace  # Scratch, for a block's key.
+    text_span: Span
+    text: Annotated[list[Int32], CONTEXT_LEN_MAX + SLICE_LEN]
+    spare_count: int  # Ever.
+    spare_stacks: Annotated[list[int], SPARES_MAX]  # By key: the serial of the topmost.
+    spares: Annotated[list[Spare], SPARES_MAX]
+
+
+@kernel
+def aim_at_corpus(table: Table, corpus: CorpusView, namespace: Namespace) -> None:
+    refresh(corpus)
+    table.buckets = corpus.buckets
+    table.bucket_count = corpus.bucket_count
+    table.position_limit = corpus.block_limit << BLOCK_SHIFT
+    table.lifetime = (corpus.block_limit - corpus.block_floor) << BLOCK_SHIFT
+    salt_table(table, short_key(namespace))
+
+
+@kernel
+def text_of(writer: Writer) -> Span:
+    """Room for a slice, from CONTEXT_LEN_MAX on, after its context."""
+    writer.text_span.address, writer.text_span.size = address_of(writer.text), len(writer.text)
+    return writer.text_span
+
+
+@kernel
+def read_context(writer: Writer, last_position: int) -> int:
+    """Put a response's tokens up to this one before the slice in `text_of`. Return how many."""
+    for count in range(CONTEXT_LEN_MAX):
+        kind, token = look_at(writer.corpus, last_position)
+        if kind != TOKEN or token == NO_VALUE:
+            return count
+        writer.text[CONTEXT_LEN_MAX - 1 - count] = token
+        last_position = previous_position(writer.corpus, last_position)
+    return CONTEXT_LEN_MAX
+
+
+@kernel
+def count_written(
+    writer: Writer, namespace: Namespace, tokens: Int32Array, start: int, count: int, earlier: int
+) -> None:
+    """The tally has their positions. `earlier` tokens of their response lie before them."""
+    aim_at_corpus(writer.table, writer.corpus, namespace)
+    count_slice(writer.table, writer.tally, tokens, start, count, earlier)
+    count_response_start(writer.table, writer.tally, count, earlier)

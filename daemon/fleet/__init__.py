@@ -1,0 +1,1 @@
+"""Daemons that share one corpus, through a log that Valkey, Redis or Ray keeps."""
