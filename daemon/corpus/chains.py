@@ -51,7 +51,10 @@ from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.structs import Struct, struct
 
-PACKED_BLOCKS_MAX: Final = 4  # A chain is dropped whole, so a longer one takes no more responses.
+# A chain is dropped whole. So from this length on it takes another response only to fill its last
+# block, and from twice this length none.
+PACKED_BLOCKS: Final = 4
+_FULL_CELL: Final = 48
 _YOUNG_PARTS: Final = 8  # Nor does one that began more than one of so many parts of a lap ago.
 _SPARES_SEARCHED: Final = 8
 
@@ -121,7 +124,8 @@ def write_value(
 @kernel
 def leave_spare(writer: Writer, namespace: Namespace, response: Response) -> None:
     """Only who marked the response as finished may."""
-    if response.first_block == 0 or response.blocks > PACKED_BLOCKS_MAX:
+    is_full = response.blocks >= PACKED_BLOCKS and response.last_position & CELL_MASK >= _FULL_CELL
+    if response.first_block == 0 or is_full or response.blocks >= 2 * PACKED_BLOCKS:
         return
     writer.spare_count += 1
     key, spare = _spare_key(namespace, response), writer.spares[writer.spare_count % SPARES_MAX]

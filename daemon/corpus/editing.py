@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ngramd.daemon.corpus.bars import count_bars, raise_bar
 from ngramd.daemon.corpus.batch import Batch, Record
 from ngramd.daemon.corpus.blocks import header_of, refresh
-from ngramd.daemon.corpus.chains import PACKED_BLOCKS_MAX, Response, note_age
+from ngramd.daemon.corpus.chains import PACKED_BLOCKS, Response, note_age
 from ngramd.daemon.corpus.erasing import erase_response, scrub_table, wipe_leftovers
 from ngramd.daemon.corpus.heads import (
     FINISHED,
@@ -116,7 +116,7 @@ class Editor:
         chain_cells = new.by_namespace(lambda name: len(namespace_words(name)) - NAME_SIZE_WORD)
         chain_cells += _BLOCK_VALUES - 1  # What its last block may leave unused.
         cells = new.records["length"] + HEAD_CELLS
-        chains = np.minimum(cells / ((PACKED_BLOCKS_MAX - 1) * _BLOCK_VALUES), 1)
+        chains = np.minimum(cells / ((PACKED_BLOCKS - 1) * _BLOCK_VALUES), 1)
         return int((cells + chains * chain_cells).sum()) // _BLOCK_VALUES + len(new.namespaces)
 
     def sweep(self) -> bool:

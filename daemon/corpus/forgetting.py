@@ -53,9 +53,9 @@ def record_forget(
 
 
 def forget_in_folder(folder: Path, name: str, is_recursive: bool) -> Forgotten:
-    if not [*folder.glob(f"{SNAPSHOT_NAME}*"), *folder.glob(LEDGER_NAME)]:
+    state_dir = StateDir(folder) if folder.is_dir() else None
+    if not (state_dir and [*folder.glob(f"{SNAPSHOT_NAME}*"), *folder.glob(LEDGER_NAME)]):
         raise DaemonError(f"{str(folder)!a} is not a folder in which a daemon has saved a corpus")
-    state_dir = StateDir(folder)
     ledger = Ledger(state_dir.ledger)
     ledger.read_on()
     try:

@@ -31,7 +31,7 @@ class FleetMember(Child):
         super().__init__("the fleet's process")
         try:
             self._address = FleetAddress.parse(url)
-            self._log = _open_log(self._address)
+            self._log = open_log(self._address)
         except ValueError as error:
             raise DaemonError(f"cannot join the fleet: {error}") from None
         self._store, self._figures = store, segment.control.fleet
@@ -89,7 +89,7 @@ class FleetMember(Child):
         write_text(self._figures.problem, problem)
 
 
-def _open_log(address: FleetAddress) -> Log:
+def open_log(address: FleetAddress) -> Log:
     package = RAY if address.scheme == RAY else "redis"
     if importlib.util.find_spec(package) is None:
         raise ValueError(f"it needs the {package} package: pip install 'ngramd[{package}]'")

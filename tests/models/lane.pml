@@ -98,8 +98,12 @@ end_serve:
     fi;                                              /* The last is the idle timeout. */
     answer = client_epoch;
     if
-    :: answer != epoch -> epoch = answer; goto start_over
-    :: else
+    :: answer == epoch
+    :: answer != epoch ->
+       if
+       :: answer == -epoch && is_open && client_tail > read    /* It left its last records. */
+       :: else -> epoch = answer; goto start_over
+       fi
     fi;
     tail = client_tail;
     if

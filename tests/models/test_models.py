@@ -15,7 +15,7 @@ def verify(folder, model, *flags):
     return run("./pan", "-m1000000", cwd=folder).stdout
 
 
-@pytest.mark.parametrize("model", ["doorbell", "lane"])
+@pytest.mark.parametrize("model", ["doorbell", "lane", "corpus", "fleet"])
 def test_the_model_holds_in_every_interleaving(tmp_path, model):
     report = verify(tmp_path, model)
     assert "errors: 0" in report, report
@@ -32,6 +32,15 @@ def test_the_model_holds_in_every_interleaving(tmp_path, model):
         ("lane", "NO_VACATE"),
         ("lane", "NO_DISOWN"),
         ("lane", "NO_CLEARING"),
+        ("corpus", "NO_STAMP"),
+        ("corpus", "NO_KEY"),
+        ("corpus", "NO_SECOND_TRY"),
+        ("corpus", "NO_COPY_FIRST"),
+        ("fleet", "NO_LEDGER"),
+        ("fleet", "NO_LOCK"),
+        ("fleet", "NO_SEARCH"),
+        ("fleet", "NO_OFFERING_AGAIN"),
+        ("fleet", "NO_KEEPING_OF_FORGETS"),
     ],
 )
 def test_each_safeguard_is_needed(tmp_path, model, flaw):

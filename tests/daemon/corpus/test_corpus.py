@@ -1,20 +1,23 @@
-"""The corpus: what is shared, what is kept apart, and what is forgotten first."""
+"""The corpus: what is shared, what is kept apart, and what is evicted first."""
 
 import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
+from ngramd.shm.admin.corpus import list_namespaces
+from tests.support.corpus import held, load
 from tests.support.processes import kill, unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import decode, draft_after, knows, novel_text, respond, suffix
 
 SMALLEST = 1 << 20
+BASE_TOKENS = range(500, 505)
 
 
 @pytest.fixture
@@ -83,7 +86,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
         kill(worker_pids(name)[0])
         wait_until(lambda: read_status(name).restarts == 1)
         client.propose([request], [novel_text(20, 2)], 1)
-    assert list_namespaces(name) == [("a", 2, 50)]
+    assert list_namespaces(name) == [("a", 1, 50)]
 
 
 def test_a_long_wait_for_the_corpus_is_not_taken_for_a_stuck_lane(start_daemon, name, monkeypatch):
@@ -107,7 +110,7 @@ def test_drafts_do_not_depend_on_the_namespaces_name(start_daemon, name):
     assert results[0] == results[1]
 
 
-def test_a_full_corpus_forgets_the_oldest_first_and_takes_no_more_memory(start_daemon, name):
+def test_a_full_corpus_evicts_the_oldest_first_and_takes_no_more_memory(start_daemon, name):
     start_daemon(1, corpus_bytes=SMALLEST)
     worker = psutil.Process(worker_pids(name)[0])
     texts = [novel_text(400, seed) for seed in range(1000)]
@@ -116,8 +119,8 @@ def test_a_full_corpus_forgets_the_oldest_first_and_takes_no_more_memory(start_d
             respond(client, "a", text)
             if number == 300:
                 memory_when_full = worker.memory_info().rss
+        ((_, responses, tokens),) = list_namespaces(name)
         known = [knows(client, "a", text) for text in texts]
-    ((_, responses, tokens),) = list_namespaces(name)
     assert SMALLEST / 40 < tokens < SMALLEST / 8
     assert not any(known[:-responses])
     assert sum(known[-responses:]) > 0.9 * responses
@@ -133,33 +136,25 @@ def test_a_response_longer_than_the_corpus_keeps_its_end(start_daemon, name):
         assert not knows(client, "a", text)
 
 
-def test_forgetting_takes_one_namespace_and_a_response_in_progress_goes_on(daemon, client):
-    gone, kept, text = unique_name(), "é" * 127, novel_text(600)
-    respond(client, kept, text)
-    request = client.open([], suffix(gone))
-    client.propose([request], [text[:300]], 0)
-    forget_namespace(daemon.name, gone)
-    client.propose([request], [text[300:]], 0)
-    assert not any(knows(client, gone, text[start:]) for start in range(0, 280, 10))
-    assert knows(client, gone, text[300:])
-    assert knows(client, kept, text)
-    assert {(gone, 1, 300), (kept, 1, 600)} <= set(list_namespaces(daemon.name))
-
-
 def tenant_traffic(name, tenant, seconds):
     """Tenants share most tokens, so their contexts collide. Return the drafted and the foreign."""
+    base = "base" if tenant else None
     rng = random.Random(tenant)
     own = range(1000 * (tenant + 1), 1000 * (tenant + 1) + 5)
     drafted = foreign = 0
     with Client.connect(name, deadline_ms=50) as client:
         end_s = time.monotonic() + seconds
         while time.monotonic() < end_s:
-            requests = [client.open([], suffix(f"tenant {tenant}")) for _ in range(20)]
+            requests = [
+                client.open([], suffix(f"tenant {tenant}", base_namespace=base)) for _ in range(20)
+            ]
             for _ in range(rng.randint(1, 30)):
                 rows = [rng.choices([*range(10), *own], k=rng.choice([1, 3, 90])) for _ in requests]
                 tokens = client.propose(requests, rows, 8).tokens
-                drafted += int((tokens >= own.start).sum())
-                foreign += len(set(tokens.flat) - {-1, *range(10), *own})
+                drafted += int(np.isin(tokens, own).sum())
+                foreign += len(
+                    set(tokens.flat) - {-1, *range(10), *own, *(BASE_TOKENS if base else ())}
+                )
             for request in requests:
                 client.finish(request)
     return drafted, foreign
@@ -168,6 +163,10 @@ def tenant_traffic(name, tenant, seconds):
 def test_no_token_crosses_while_the_corpus_wraps_and_workers_freeze_and_die(start_daemon, name):
     start_daemon(3, corpus_bytes=SMALLEST)
     rng = random.Random(0)
+    base = [("base", rng.choices([*range(10), *BASE_TOKENS], k=300)) for _ in range(5)]
+    quiet = [("quiet", rng.choices([*range(10), 600], k=300)) for _ in range(5)]
+    load(name, base, pin=True)
+    load(name, quiet)
     with ThreadPoolExecutor(3) as pool:
         traffic = [pool.submit(tenant_traffic, name, tenant, 6) for tenant in range(3)]
         while not traffic[-1].done():
@@ -180,6 +179,11 @@ def test_no_token_crosses_while_the_corpus_wraps_and_workers_freeze_and_die(star
     assert [foreign for _, foreign in results] == [0, 0, 0]
     assert min(drafted for drafted, _ in results) > 100
     assert read_status(name).stored_tokens > 10 * SMALLEST / 20
+    responses = held(name)
+    assert sorted(one for one in responses if one[0] in ("base", "quiet")) == sorted(base + quiet)
+    for namespace, tokens in responses:
+        if namespace.startswith("tenant"):
+            assert {token // 1000 for token in tokens} <= {0, int(namespace[-1]) + 1}
     with Client.connect(name, None) as client:
         respond(client, "after", novel_text(100))
         assert knows(client, "after", novel_text(100))

@@ -7,22 +7,27 @@ import numpy as np
 import pytest
 
 from ngramd.daemon.corpus import blocks
-from ngramd.daemon.corpus.contents import read_contents
+from ngramd.daemon.corpus.chains import Response, write_value
 from ngramd.daemon.corpus.contexts import LEAD_LEN, MATCH_LEN_MAX, Window
-from ngramd.daemon.corpus.layout import BLOCK_CELLS, CorpusMemory
+from ngramd.daemon.corpus.layout import BLOCK_CELLS, TOKEN, CorpusMemory
+from ngramd.daemon.corpus.reading import Reader
+from ngramd.daemon.corpus.storing import store_tokens
+from ngramd.daemon.corpus.writer import Writer
 from ngramd.daemon.drafters.suffix.sources import CORPUS, Sources, compare_context, token_at
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import compile_entry
-from ngramd.shm.native.memory import struct_at
+from ngramd.shm.native.memory import Span, struct_at, words
+from ngramd.shm.native.structs import allocate
+from tests.support.corpus import responses_in
 
 
-def write(sources_address, response_address, token, may_restart):
-    sources = struct_at(Sources, sources_address)
-    namespace = struct_at(Namespace, sources.namespace)
-    response = struct_at(blocks.Response, response_address)
-    if may_restart:
-        blocks.resume_response(sources.corpus, namespace, response)
-    blocks.write_value(sources.corpus, namespace, response, token)
+def write(writer_address, namespace_address, response_address, span_address, looks_first):
+    writer, response = struct_at(Writer, writer_address), struct_at(Response, response_address)
+    namespace, text = struct_at(Namespace, namespace_address), words(struct_at(Span, span_address))
+    if looks_first:
+        store_tokens(writer, namespace, response, text, 0, len(text), 0)
+    else:
+        write_value(writer, namespace, response, TOKEN, text[0])
     return response.last_position
 
 
@@ -35,17 +40,26 @@ def read(sources_address, position, window_address):
     return token, compare_context(sources, CORPUS, position, struct_at(Window, window_address))[0]
 
 
+def contents_of(corpus):
+    return responses_in(found.batch for found in Reader(corpus).scan())
+
+
 class Party:
     """One worker's view, for one namespace."""
 
     def __init__(self, corpus, name):
         self.namespace = Namespace.of(name)
         self.sources = Sources(namespace=ctypes.addressof(self.namespace), corpus=corpus.view())
-        self.response = blocks.Response()
+        self.response, self.writer = Response(id=len(name), began_ms=1), allocate(Writer)
+        self.writer.corpus = corpus.view()
+        self.text = np.zeros(100_000, np.int32)
+        self.span = Span(self.text.ctypes.data, 0)
 
-    def write(self, token, may_restart=True):
-        addresses = map(ctypes.addressof, (self.sources, self.response))
-        return compile_entry(write)(*addresses, token, may_restart)
+    def write(self, token, looks_first=True):
+        self.text[self.span.size] = token
+        self.span.size += 1
+        structs = self.writer, self.namespace, self.response, self.span
+        return compile_entry(write)(*map(ctypes.addressof, structs), looks_first)
 
     def read(self, position, context=()):
         window = Window(end=LEAD_LEN)
@@ -58,6 +72,7 @@ class Party:
 def test_interleaved_responses_read_back_with_their_true_match_lengths(blocks_before):
     rng, corpus = random.Random(0), CorpusMemory(1 << 20)
     corpus.header.blocks_taken += blocks_before
+    corpus.header.blocks_swept += blocks_before
     names = ["a", "b" * 200, "c" * 255]
     parties = [Party(corpus, name) for name in names]
     texts, positions = [[], [], []], [[], [], []]
@@ -73,18 +88,19 @@ def test_interleaved_responses_read_back_with_their_true_match_lengths(blocks_be
         found = parties[number].read(positions[number][end], [5, *text[end - matched : end]])
         assert found == (text[end], min(matched, MATCH_LEN_MAX))
         assert parties[number - 1].read(positions[number][end])[0] < 0
-    assert dict(read_contents(corpus).responses()) == dict(zip(names, texts, strict=True))
+    assert dict(contents_of(corpus)) == dict(zip(names, texts, strict=True))
 
 
 def test_what_a_writer_that_slept_through_a_lap_writes_is_no_one_elses_token():
     corpus = CorpusMemory(1 << 20)
     sleeper, other = Party(corpus, "sleeper"), Party(corpus, "other")
     stale_position = sleeper.write(666)
+    corpus.header.tenants = corpus.block_count  # So that no share keeps it.
     positions = [other.write(1) for _ in range(corpus.block_count * BLOCK_CELLS)]
     for _ in range(30):
-        sleeper.write(666, may_restart=False)  # It had passed its check before it slept.
+        sleeper.write(666, looks_first=False)  # It had passed its check before it slept.
     ring = np.frombuffer(corpus.memory, np.int32)
     assert (ring == 666).sum() >= 30
     assert {other.read(position)[0] for position in positions} == {-1, 1}
     assert sleeper.read(stale_position)[0] < 0
-    assert set(read_contents(corpus).tokens) == {1}
+    assert {token for _, tokens in contents_of(corpus) for token in tokens} == {1}

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import resource
 import shutil
 import struct
@@ -13,13 +14,14 @@ import numpy as np
 import psutil
 import pytest
 
-from ngramd.daemon.corpus.contents import Contents
-from ngramd.daemon.corpus.snapshot import SnapshotError, decode, encode, read_snapshot
+from ngramd.daemon.corpus.batch import SnapshotError
+from ngramd.daemon.corpus.snapshot import decode
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.segment.mapping import Segment
+from tests.support.corpus import add, held, saved, snapshot_of
 from tests.support.processes import (
     freeze,
     kill,
@@ -30,9 +32,10 @@ from tests.support.processes import (
     wait_until,
     worker_pids,
 )
-from tests.support.suffix_traffic import knows, novel_text, respond, suffix
+from tests.support.suffix_traffic import knows, novel_text, suffix
 
 FIXTURE = Path(__file__).with_name("corpus-v1.snapshot")
+FIXTURE_2 = FIXTURE.with_name("corpus-v2.snapshot")
 IN_FIXTURE = [
     ("shop", list(range(100, 230))),
     ("déjà vu@0123456789abcdef", [0, 2**31 - 1, *range(500, 530)]),
@@ -51,16 +54,6 @@ def start(start_daemon, snapshot):
     return lambda workers=1, **more: start_daemon(workers, state_dir=str(snapshot.parent), **more)
 
 
-def add(name, *responses):
-    with Client.connect(name, None) as client:
-        for namespace, tokens in responses:
-            respond(client, namespace, tokens)
-
-
-def saved(path):
-    return list(read_snapshot(path).responses())
-
-
 def as_documented(names, owners, lengths, tokens, version=1):
     """The format of docs/corpus.md, with no code of ours."""
     listed = json.dumps(names).encode()
@@ -69,13 +62,45 @@ def as_documented(names, owners, lengths, tokens, version=1):
     return body + hashlib.sha256(body).digest()
 
 
+def in_format_2(*frames):
+    """Likewise. Each frame is its names, its records and its tokens."""
+    body = b"\x89ngramd\n" + struct.pack("<I", 2)
+    for names, records, tokens in frames:
+        listed = json.dumps(names).encode()
+        body += struct.pack("<III", len(listed), len(records), len(tokens)) + listed
+        body += b"".join(struct.pack("<qqiiii", *record) for record in records)
+        body += struct.pack(f"<{len(tokens)}i", *tokens)
+    body += bytes(12)
+    return body + hashlib.sha256(body).digest()
+
+
+def test_a_snapshot_of_format_2_opens_whole_with_its_ids_times_and_marks(start, name, snapshot):
+    shutil.copy(FIXTURE_2, snapshot)
+    start()
+    assert sorted(held(name)) == sorted(IN_FIXTURE)
+    records = [
+        (7, 1_790_000_000_000, 0, 0, 130, 1),
+        (2**60 - 1, 1, 1, 0, 32, 3),
+        (0, 2, 0, 0, 100, 0),
+    ]
+    tokens = [token for _, text in IN_FIXTURE for token in text]
+    assert FIXTURE_2.read_bytes() == in_format_2((["shop", IN_FIXTURE[1][0]], records, tokens))
+    (batch,) = decode(io.BytesIO(b"".join(export_corpus(name))).read)
+    kept = batch.records[["id", "began_ms", "length", "marks"]].tolist()
+    assert sorted(kept) == sorted((*record[:2], *record[4:]) for record in records)
+
+
 def test_a_snapshot_of_format_1_opens_whole(start, name, snapshot):
     shutil.copy(FIXTURE, snapshot)
     start()
     with Client.connect(name, None) as client:
         assert all(knows(client, *response) for response in IN_FIXTURE)
-    assert b"".join(export_corpus(name)) == FIXTURE.read_bytes()
-    assert saved(FIXTURE) == IN_FIXTURE
+    assert (sorted(held(name)), saved(FIXTURE)) == (sorted(IN_FIXTURE), IN_FIXTURE)
+    assert "imported 0 " in ngramd("corpus", "import", FIXTURE, "--name", name).stdout
+    add(name, ("new", [1]))
+    stop_daemon(name)
+    assert snapshot.read_bytes()[8:12] == struct.pack("<I", 2)
+    assert sorted(saved(snapshot)) == sorted([*IN_FIXTURE, ("new", [1])])
 
 
 def test_the_corpus_outlives_a_stop_with_other_workers_and_another_size(start, name, snapshot):
@@ -110,11 +135,13 @@ def test_a_disk_that_fills_in_mid_save_keeps_the_last_good_snapshot(start, name,
     add(name, ("a", novel_text(100_000)))
     with pytest.raises(DaemonError, match=r"cannot save .* \(File too large\), so it is as it was"):
         forget_namespace(name, "shop")
-    assert list(snapshot.parent.iterdir()) == [snapshot]
+    assert list(snapshot.parent.glob("*corpus.snapshot*")) == [snapshot]
     with pytest.raises(DaemonError, match="has stopped, but cannot save"):
         stop_daemon(name)
     assert supervisor.wait() == 1
     assert saved(snapshot) == IN_FIXTURE
+    start()  # The forget was noted, and is carried out now.
+    assert saved(snapshot) == held(name) == IN_FIXTURE[1:2]
 
 
 def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
@@ -128,7 +155,7 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
     assert len(list(snapshot.parent.iterdir())) == 2
     start()
     assert list(snapshot.parent.iterdir()) == [snapshot]
-    assert b"".join(export_corpus(name)) == FIXTURE.read_bytes()
+    assert sorted(held(name)) == sorted(IN_FIXTURE)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +166,17 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
         (FIXTURE.read_bytes()[:-1], "its header promises"),
         (FIXTURE.read_bytes() + b"\0", "its header promises"),
         (FIXTURE.read_bytes()[:16] + b"\xff" * 200, "its header promises"),
-        (as_documented(["a"], [0], [1], [5], version=2), "format version 2"),
+        (as_documented(["a"], [0], [1], [5], version=3), "format version 3"),
+        (in_format_2((["a"], [(1, 1, 0, 0, 1, 1)], [5]))[:-40], "ends too soon"),
+        (in_format_2() + b"\0", "goes on after"),
+        (in_format_2()[:12] + b"\xff" * 12, "larger than any may be"),
+        (in_format_2((["a"], [(1, 1, 1, 0, 1, 1)], [5])), "not listed"),
+        (in_format_2((["a"], [(1, 1, 0, 0, 2, 1)], [5])), "do not add up"),
+        (in_format_2((["a"], [(-1, 1, 0, 0, 1, 1)], [5])), "id is out of range"),
+        (in_format_2((["a"], [(1, 2**60, 0, 0, 1, 1)], [5])), "began_ms is out of range"),
+        (in_format_2((["a"], [(1, 1, 0, 0, 1, 8)], [5])), "marks is out of range"),
+        (in_format_2((["a"], [(1, 1, 0, 3, 1, 1)], [5])), "without its start"),
+        (in_format_2((["a"], [(1, 1, 0, 0, 1, 1)], [-1])), "the token -1"),
         (as_documented({"a": 1}, [0], [1], [5]), "namespaces are malformed"),
         (as_documented([""], [0], [1], [5]), "namespaces are malformed"),
         (as_documented(["a"], [1], [1], [5]), "not listed"),
@@ -150,13 +187,13 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
 def test_a_malformed_snapshot_is_refused_with_its_fault(snapshot, data, reason):
     snapshot.write_bytes(data)
     with pytest.raises(SnapshotError, match=reason):
-        read_snapshot(snapshot)
+        saved(snapshot)
 
 
 def test_a_response_longer_than_any_history_is_refused(snapshot):
-    snapshot.write_bytes(b"".join(encode(Contents.of([("a", range(HISTORY_LEN_MAX + 1))]))))
+    snapshot.write_bytes(snapshot_of([("a", range(HISTORY_LEN_MAX + 1))]))
     with pytest.raises(SnapshotError, match="no request could have given"):
-        read_snapshot(snapshot)
+        saved(snapshot)
 
 
 def test_a_snapshot_with_a_stray_minus_one_opens_with_all_else(start, name, snapshot):
@@ -164,8 +201,7 @@ def test_a_snapshot_with_a_stray_minus_one_opens_with_all_else(start, name, snap
     snapshot.write_bytes(as_documented(["a", "b"], [0, 1, 1, 0], [4, 1, 3, 2], tokens))
     start()
     assert list(snapshot.parent.iterdir()) == [snapshot]
-    exported = decode(io.BytesIO(b"".join(export_corpus(name))))
-    assert list(exported.responses()) == [("a", [1, 2]), ("a", [3]), ("b", [4, -2]), ("a", [5])]
+    assert held(name) == [("a", [1, 2]), ("a", [3]), ("a", [5]), ("b", [4, -2])]
 
 
 def test_a_minus_one_that_is_written_over_a_lane_is_never_stored(start, name, snapshot):
@@ -185,37 +221,44 @@ def test_a_minus_one_that_is_written_over_a_lane_is_never_stored(start, name, sn
         client.collect()
     assert read_status(name).workers[0].malformed_records == 1
     stop_daemon(name)
-    assert snapshot.read_bytes() == as_documented(["a"], [0], [30], text)
+    assert saved(snapshot) == [("a", text)]
 
 
-def test_many_short_responses_are_loaded_and_imported_with_no_step(start, name, snapshot):
-    responses = [(f"user {number % 1000}", [number, number + 1]) for number in range(100_000)]
-    snapshot.write_bytes(b"".join(encode(Contents.of(responses))))
+def test_many_short_responses_are_loaded_and_imported_with_no_step(start, name, snapshot, tmp_path):
+    responses = [(f"user {number % 1000}", [number, number + 1]) for number in range(200_000)]
+    snapshot.write_bytes(snapshot_of(responses[::2]))
+    (path := tmp_path / "all").write_bytes(snapshot_of(responses))
     start(2)
-    ngramd("corpus", "import", snapshot, "--name", name)
+    imported = ngramd("corpus", "import", path, "--name", name)
+    assert "left out 100000 that the corpus has already" in imported.stderr
     status = read_status(name)
     assert (status.stored_tokens, status.steps, status.workers[0].drafts) == (400_000, 0, 0)
-    kept = list(decode(io.BytesIO(b"".join(export_corpus(name)))).responses())
-    assert kept == (responses * 2)[-len(kept) :]
-    assert len(kept) > len(responses)
+    assert sorted(held(name)) == sorted(responses)
 
 
-def test_an_import_too_large_for_one_command_arrives_whole(start, name, tmp_path):
+def test_an_import_of_many_frames_arrives_whole(start, name, tmp_path):
     responses = [("a", np.arange(1_000_000) + number) for number in range(6)]
-    (path := tmp_path / "large").write_bytes(b"".join(encode(Contents.of(responses))))
+    (path := tmp_path / "large").write_bytes(snapshot_of(responses))
     start()
     assert "6 responses of 6000000" in ngramd("corpus", "import", path, "--name", name).stdout
     assert b"".join(export_corpus(name)) == path.read_bytes()
 
 
-def test_every_changed_byte_is_noticed(snapshot):
-    sound = as_documented(["a", "b"], [1, 0], [2, 1], [5, 6, 7])
+@pytest.mark.parametrize(
+    "sound",
+    [
+        as_documented(["a", "b"], [1, 0], [2, 1], [5, 6, 7]),
+        in_format_2((["b"], [(1, 1, 0, 0, 2, 1)], [5, 6]), (["a"], [(2, 1, 0, 0, 1, 0)], [7])),
+    ],
+    ids=["format 1", "format 2"],
+)
+def test_every_changed_byte_is_noticed(snapshot, sound):
     snapshot.write_bytes(sound)
     assert saved(snapshot) == [("b", [5, 6]), ("a", [7])]
     for place in range(len(sound)):
         snapshot.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
         with pytest.raises(SnapshotError):
-            read_snapshot(snapshot)
+            saved(snapshot)
 
 
 def test_each_damaged_snapshot_is_set_aside_with_a_message(name, snapshot):
@@ -269,9 +312,12 @@ def test_a_log_is_imported_without_its_prompts_or_not_at_all(start_daemon, name,
     assert ngramd("corpus", "list", "--name", name).stdout == "the corpus is empty\n"
     ngramd(*command, "--namespace", namespace, "--skip-bad")
     listed = json.loads(ngramd("corpus", "list", "--name", name, "--json").stdout)
-    assert listed == [{"namespace": namespace, "responses": 1, "tokens": 30}]
-    rows = ngramd("corpus", "list", "--name", name).stdout.splitlines()
-    assert rows[1:] == [r"        1      30  \x1b[31mred\nrow"]
+    assert [[*one.values()][:3] for one in listed] == [[namespace, 1, 30]]
+    assert "imported 0 " in ngramd(*command, "--namespace", namespace, "--skip-bad").stdout
+    for shown in ("corpus list", "status"):
+        rows = ngramd(*shown.split(), "--name", name).stdout
+        assert re.search(r"\n +1 +30 +\d+ +\d+s +0 +no  \\x1b\[31mred\\nrow\n", rows)
+        assert "0.0% full" in rows
 
 
 def test_a_caller_that_leaves_or_a_job_that_dies_holds_up_no_later_command(start_daemon, name):

@@ -1,6 +1,7 @@
 """No length in the mailbox is trusted, whichever side wrote it."""
 
 import json
+import os
 import zlib
 
 import pytest
@@ -23,7 +24,7 @@ def stored(name, start_daemon):
 
 
 def test_a_command_of_many_letters_arrives_whole_and_writes_over_nothing(name, stored):
-    bare = len(json.dumps({"action": "export", "namespaces": ["", "kept"]})) + 1
+    bare = len(json.dumps({"action": "export", "namespaces": ["", "kept"], "uid": os.getuid()})) + 1
     for size in (*range(LETTER_BYTES - 2, LETTER_BYTES + 2), 10 * LETTER_BYTES):
         assert b"".join(export_corpus(name, ["x" * (size - bare), "kept"])) == stored
     check_it_drafts(name)
@@ -31,14 +32,14 @@ def test_a_command_of_many_letters_arrives_whole_and_writes_over_nothing(name, s
 
 def test_a_command_past_the_limit_is_refused_by_its_caller(name):
     with pytest.raises(DaemonError, match=f"the limit is {mailbox.COMMAND_BYTES_MAX}"):
-        list(mailbox.ask(name, {}, bytes(mailbox.COMMAND_BYTES_MAX)))
+        list(mailbox.ask(name, {"": "x" * mailbox.COMMAND_BYTES_MAX}))
 
 
 def test_a_command_past_the_limit_is_refused_by_the_daemon_too(name, stored, monkeypatch):
     size = mailbox.COMMAND_BYTES_MAX
     monkeypatch.setattr(mailbox, "COMMAND_BYTES_MAX", 2 * size)
     with pytest.raises(DaemonError, match=f"longer than {size} bytes"):
-        list(mailbox.ask(name, {"action": "list"}, bytes(size)))
+        list(mailbox.ask(name, {"action": "list", "": "x" * (size + LETTER_BYTES)}))
 
 
 @pytest.mark.parametrize("size_bytes", [-1, LETTER_BYTES + 1, 1 << 62])
@@ -59,10 +60,10 @@ def test_a_letter_that_claims_another_size_is_passed_over(name, size_bytes):
     ("command", "data", "cause"),
     [
         ({"action": "dance"}, b"", "does not know"),
-        ({"action": "import"}, b"nonsense", "does not start as a snapshot"),
+        ({"action": "weigh"}, b"nonsense", "does not start as a snapshot"),
     ],
 )
 def test_a_bad_command_is_refused_and_the_next_is_served(name, stored, command, data, cause):
     with pytest.raises(DaemonError, match=cause):
-        list(mailbox.ask(name, command, data))
+        list(mailbox.ask(name, command, [data]))
     assert list_namespaces(name) == [("kept", 1, 3)]

@@ -26,6 +26,7 @@ from ngramd.shm.wire.lane import locate_port
 from ngramd.shm.wire.records import (
     APPEND,
     ASK,
+    COMPLETE,
     DRAFT,
     FINISH,
     HURRIED_ASK,
@@ -64,7 +65,7 @@ class Forger:
         rng = self.rng
         record = [(len(fields) + 1) << 8 | kind, *fields]
         if rng.random() < 0.03:
-            position = rng.randrange(min(20 if kind == OPEN else 8, len(record)))
+            position = rng.randrange(min(32 if kind == OPEN else 8, len(record)))
             nearby = record[position] + rng.choice([-256, -1, 1, 256])
             odd = [nearby, rng.choice(ODD_WORDS), -(2**31), rng.randrange(-(2**31), 2**31)]
             record[position] = rng.choice(odd)
@@ -104,15 +105,17 @@ def opening(slot, rng):
                 drafter="suffix",
                 min_confidence=0,
                 namespace=rng.choice([None, "a", "b" * 255]),
+                base_namespace=rng.choice([None, None, "c", "b" * 254]),
                 prediction=rng.choice([(), (1,)]),
                 tree=rng.random() < 0.5,
             ),
         ]
     )
-    lengths = sorted(rng.choices([0, 5, 2000], k=3))
+    prompt_len, history_len = sorted(rng.choices([0, 5, 2000], k=2))
     takes_pieces = options.drafter == "suffix" and not options.prediction
-    missing_len = rng.choice([0, lengths[1]]) if takes_pieces else 0
-    fields = lengths[2], *lengths[:2], missing_len, rng.randrange(2), *encode_terms(options)
+    missing_len = rng.choice([0, prompt_len]) if takes_pieces else 0
+    terms = encode_terms(options, rng.randrange(50), 1)
+    fields = history_len, prompt_len, missing_len, rng.randrange(2), *terms
     return (OPEN, slot, *fields), missing_len
 
 
@@ -138,7 +141,7 @@ def fuzz_worker(segment, rng):
                 record, missing_lens[slot] = opening(slot, rng)
                 forger.write(*record)
             elif rng.random() < 0.01:
-                forger.write(FINISH, slot)
+                forger.write(rng.choice([FINISH, COMPLETE]), slot)
                 del missing_lens[slot]
             elif missing_lens[slot] and rng.random() < 0.5:
                 piece = forger.tokens(min(missing_lens[slot], 600))

@@ -1,7 +1,9 @@
 """Two programs that agree on the wire's version must agree on the wire."""
 
 import ctypes
+import dataclasses
 import hashlib
+import itertools
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from ngramd.shm.wire import layout, records
 from ngramd.shm.wire.lane import Port, locate_port
 
 # Never change a released entry: raise WIRE_VERSION, and add one. Version 1 is daa89de's.
-DIGESTS = {2: "478a6e36f2fe5864"}
+DIGESTS = {2: "45741bf1b0fa46d7"}
 
 
 def describe(kind):
@@ -45,6 +47,9 @@ def write_each_record(name):
     with Client(segment, 1000) as client:
         options = DraftOptions(drafter="suffix", namespace="n", min_confidence=0.5, prediction=[9])
         client.finish(client.open([7, 8], options))
+        request = client.open([7], dataclasses.replace(options, base_namespace="b"))
+        client.propose([request], [[3]], 0)
+        client.finish(request)
         client.submit([client.open([6], DraftOptions(tie="latest"))], [[5, 4]], 3)
     port = locate_port(segment.control, segment.geometry, 0, 0, as_worker=True)
     for kind in (records.DRAFT, records.SCORED_DRAFT, records.TREE_DRAFT):
@@ -54,7 +59,10 @@ def write_each_record(name):
     return rings.tobytes()
 
 
-def test_the_wire_changes_only_with_its_version(name):
+def test_the_wire_changes_only_with_its_version(name, monkeypatch):
+    monkeypatch.setattr("ngramd.shm.client.client._serials", itertools.count(1))
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1 << bits - 1)
+    monkeypatch.setattr("time.time_ns", lambda: 1 << 60)
     wire = [
         describe(layout.Control),
         [layout.Geometry.for_workers(count + 1) for count in range(limits.WORKERS_MAX)],

@@ -1,0 +1,220 @@
+"""Forgetting and expiry leave nothing behind, and nothing brings it back unasked."""
+
+import json
+import os
+import random
+import time
+import unicodedata
+
+import pytest
+
+from ngramd.cli.parameters import parse_duration
+from ngramd.shm import Client
+from ngramd.shm.admin.control import stop_daemon
+from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
+from tests.support.corpus import (
+    SECRET_TOKENS,
+    add,
+    count_traces,
+    files_of,
+    held,
+    load,
+    saved,
+    shared_memory_of,
+    snapshot_of,
+)
+from tests.support.processes import kill, ngramd, wait_until, worker_pids
+from tests.support.suffix_traffic import decode, forked_text, novel_text, suffix
+
+SCOPE = "@0123456789abcdef"
+ACMES = ["acme", f"acme{SCOPE}", "/acme", f"/acme{SCOPE}"]
+CHILDREN = ["acme/ada", f"acme/ada/pets{SCOPE}", "/acme/bob"]
+OTHERS = ["acme2", "Acme", "acme@home", "shop/acme", "ac"]
+SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def start(start_daemon, folder):
+    return lambda **more: start_daemon(
+        2, state_dir=str(folder), **{"corpus_bytes": 16 << 20} | more
+    )
+
+
+def names(name):
+    return {size.namespace for size in list_namespaces(name)}
+
+
+def audit_log(folder):
+    return [json.loads(line) for line in (folder / "audit.jsonl").read_text().splitlines()]
+
+
+def test_a_name_covers_its_spellings_and_with_recursive_its_children(start, name):
+    start()
+    add(name, *((namespace, [1, 2]) for namespace in ACMES + CHILDREN + OTHERS))
+    said = ngramd("corpus", "forget", "acme", "--name", name).stderr
+    assert names(name) == {*CHILDREN, *OTHERS}
+    assert all(repr(namespace) in said for namespace in [*ACMES, *CHILDREN, "shop/acme"])
+    assert "--recursive takes those below" in said
+    ngramd("corpus", "forget", "acme", "--name", name, "--recursive")
+    assert names(name) == set(OTHERS)
+    add(name, (unicodedata.normalize("NFD", "café"), [1]), ("é" * 127, [1]))
+    assert [len(forget_namespace(name, one).namespaces) for one in ("café", "é" * 127)] == [1, 1]
+
+
+def test_a_name_that_matches_nothing_gets_the_nearest(start, name, tmp_path):
+    start()
+    add(name, (f"acme{SCOPE}", [1]), ("zebra", [1]))
+    for command in (["forget", "Acne"], ["export", tmp_path / "out", "--namespace=Acne"]):
+        failed = ngramd("corpus", *command, "--name", name, check=False)
+        assert failed.returncode == 1
+        assert "holds nothing of 'Acne'. The nearest: 'acme'." in failed.stderr
+    assert len(names(name)) == 2
+
+
+def drafts_and_confidences(client, namespace, text):
+    request, steps = client.open([1], suffix(namespace)), []
+    for start in range(0, len(text), 3):
+        drafts = client.propose([request], [text[start : start + 3]], 8)
+        steps.append((drafts.tolist(), drafts.confidences.tolist()))
+    client.finish(request)
+    return steps
+
+
+def test_drafts_afterwards_are_those_of_a_daemon_that_never_saw_it(start_daemon, name):
+    # With six tokens no bucket overflows. What a full one gives up depends on all tenants' traffic.
+    text, results = [token % 6 for token in forked_text(random.Random(0), 30_000)], []
+    parts = [text[start : start + 300] for start in range(0, len(text), 300)]
+    namespaces = ["acme", "other", "acme/ada"]
+    for has_seen_it in (True, False):
+        start_daemon(1)
+        with Client.connect(name, None) as client:
+            for number, part in enumerate(parts[:90]):
+                if has_seen_it or namespaces[number % 3] == "other":
+                    decode(client, suffix(namespaces[number % 3]), [], part)
+            if has_seen_it:
+                forget_namespace(name, "acme", recursive=True)
+            probes = zip(namespaces * 3, parts[90:], strict=False)
+            results.append([drafts_and_confidences(client, *probe) for probe in probes])
+        stop_daemon(name)
+    assert results[0] == results[1]
+
+
+def test_no_token_is_left_in_shared_memory_or_the_folder_and_none_returns(start, name, folder):
+    folder.mkdir()
+    (folder / "corpus.snapshot").write_bytes(snapshot_of([("acme", SECRET)])[:-1])  # Damaged.
+    (folder / "corpus.snapshot.damaged-1").write_bytes(snapshot_of([("acme", SECRET), ("b", [1])]))
+    start(corpus_bytes=1 << 20, snapshot_interval_s=1)
+    load(name, [("acme/pinned", SECRET[:100])], pin=True)
+    add(name, ("acme/ada", SECRET), *(("busy", novel_text(500, seed)) for seed in range(150)))
+    with Client.connect(name, None) as client:
+        decode(client, suffix("acme/ada"), [], SECRET)
+        request = client.open(SECRET[:50], suffix("acme"))
+        client.propose([request], [SECRET[:300]], 8)
+        wait_until((folder / "corpus.snapshot").exists)
+        assert count_traces(shared_memory_of(name), SECRET) == len(SECRET)
+        assert count_traces(files_of(folder), SECRET) == len(SECRET)
+        warnings = forget_namespace(name, "acme", recursive=True).warnings
+        assert count_traces([*shared_memory_of(name), *files_of(folder)], SECRET) == 0
+        assert not any(b"acme/ada" in blob for blob in [*shared_memory_of(name), *files_of(folder)])
+        client.propose([request], [SECRET[300:400]], 0)
+        for pid in worker_pids(name):  # So that all of it is sent again.
+            kill(pid)
+        client.propose([request], [SECRET[400:500]], 0)
+        stop_daemon(name)
+        start()
+        client.propose([request], [SECRET[500:]], 0)
+    assert names(name) == {"busy"}
+    assert count_traces([*shared_memory_of(name), *files_of(folder)], SECRET) == 0
+    assert saved(folder / "corpus.snapshot.damaged-1") == [("b", [1])]
+    assert ["damaged-2 is removed" in warning for warning in warnings] == [True]
+    add(name, ("acme", [1, 2]))  # A new response is welcome.
+    assert ("acme", [1, 2]) in held(name)
+
+
+def test_an_older_export_brings_it_back_only_when_asked(start, name, folder, tmp_path):
+    start()
+    add(name, ("acme/ada's text", SECRET), ("other", [1]))
+    export = tmp_path / "export"
+    ngramd("corpus", "export", export, "--name", name)
+    ngramd("corpus", "forget", "acme", "--recursive", "--name", name)
+    stop_daemon(name)
+    (folder / "corpus.snapshot").write_bytes(export.read_bytes())  # As from a backup.
+    start()
+    assert (names(name), saved(folder / "corpus.snapshot")) == ({"other"}, [("other", [1])])
+    assert "--restore brings them back" in ngramd("corpus", "import", export, "--name", name).stderr
+    assert names(name) == {"other"}
+    ngramd("corpus", "import", export, "--name", name, "--restore")
+    stop_daemon(name)
+    start()
+    lines = audit_log(folder)
+    assert ("acme/ada's text", SECRET) in held(name)
+    assert [line["action"] for line in lines] == ["export", "forget", "import", "import"]
+    assert {line["by"] for line in lines} == {f"uid {os.getuid()}"}
+    assert (lines[1]["name"], lines[1]["tokens"], lines[2]["forgotten"]) == ("acme", 600, 1)
+    assert "ada" not in json.dumps(lines)
+
+
+def test_a_stopped_daemons_folder_forgets_too(start, name, folder, tmp_path):
+    start()
+    add(name, ("acme/ada", SECRET), ("other", [1]))
+    ngramd("corpus", "export", export := tmp_path / "export", "--name", name)
+    command = "corpus", "forget", "acme", "--recursive", "--state-dir"
+    assert "give its --name" in ngramd(*command, folder, check=False).stderr
+    assert "is not a folder in which" in ngramd(*command, tmp_path / "typo", check=False).stderr
+    stop_daemon(name)
+    assert "forgot 'acme/ada'" in ngramd(*command, folder).stderr
+    assert count_traces(files_of(folder), SECRET) == 0
+    assert audit_log(folder)[-1]["responses"] == 1
+    start()
+    ngramd("corpus", "import", export, "--name", name)
+    assert held(name) == [("other", [1])]
+    ngramd("corpus", "forget", "other", "--name", name, env={"NGRAMD_STATE_DIR": str(folder)})
+    assert held(name) == []
+
+
+def test_responses_expire_in_memory_and_in_the_folder_and_pins_do_not(start, name, folder):
+    start(retention_s=300, snapshot_interval_s=1)
+    load(name, [("pinned", [1])], age_s=1000, pin=True)
+    assert load(name, [("old", [2])], age_s=1000).expired == 1
+    load(name, [("a", [3]), ("a", [4])])
+    assert load(name, [("a", SECRET), ("b", SECRET[:5])], age_s=297).responses == 2
+    wait_until(lambda: count_traces(shared_memory_of(name), SECRET) == 0)
+    kept = [("pinned", [1]), ("a", [3]), ("a", [4])]
+    assert held(name) == kept
+    assert saved(folder / "corpus.snapshot") == kept
+
+
+def test_a_response_keeps_its_age_over_a_restart(start, name, folder):
+    start()
+    load(name, [("old", SECRET)], age_s=8 * 86_400)
+    load(name, [("young", [1])], age_s=6 * 86_400)
+    stop_daemon(name)
+    ngramd("start", "--name", name, "--detach", "--state-dir", folder, "--retention", "7d")
+    shown = ngramd("corpus", "list", "--name", name).stdout
+    assert count_traces(files_of(folder), SECRET) == 0
+    stop_daemon(name)
+    assert (" 6d " in shown, "retention 7d" in shown, "old" in shown) == (True, True, False)
+
+
+def test_a_response_that_expires_while_it_is_open_stays_gone(start, name):
+    start(retention_s=1)
+    with Client.connect(name, None) as client:
+        request = client.open([], suffix("a"))
+        client.propose([request], [SECRET[:300]], 0)
+        time.sleep(1)
+        wait_until(lambda: count_traces(shared_memory_of(name), SECRET) == 0)
+        client.propose([request], [SECRET[300:]], 0)
+    assert count_traces(shared_memory_of(name), SECRET) == 0
+
+
+def test_durations():
+    given = ["90s", "30m", "1.5h", "7d", "7D", " 2 w", "1d12h"]
+    assert [*map(parse_duration, given)] == [90, 1800, 5400, 604_800, 604_800, 1_209_600, 129_600]
+    for text in ("7", "", "6M", "1y", "-1d", "0s", "99999d", "7days", "1,5h", "5ms"):
+        with pytest.raises(ValueError, match="is not"):
+            parse_duration(text)

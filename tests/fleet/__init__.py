@@ -1,0 +1,1 @@
+"""Fleets on a real Valkey and a real Ray."""

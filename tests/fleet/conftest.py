@@ -1,0 +1,36 @@
+import contextlib
+import os
+
+import pytest
+import redis
+
+from benchmarks.fleet_servers import Valkey, leave_the_network
+from ngramd.shm.admin.config import DaemonConfig
+from ngramd.shm.admin.launch import launch, terminate
+from tests.support.processes import unique_name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _only_loopback():
+    leave_the_network()
+
+
+@pytest.fixture
+def valkey():
+    with contextlib.closing(Valkey()) as server, redis.Redis("127.0.0.1", server.port) as client:
+        server.client = client
+        yield server
+
+
+@pytest.fixture
+def host():
+    """Starts a daemon in a fleet, and returns its name."""
+    with contextlib.ExitStack() as running:
+
+        def start(url, **settings):
+            settings = {"corpus_bytes": 32 << 20, "fleet": url} | settings
+            config = DaemonConfig(unique_name(), 1, owner_pid=os.getpid(), **settings)
+            running.callback(terminate, launch(config), config.name)
+            return config.name
+
+        yield start
