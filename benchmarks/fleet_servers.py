@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -21,6 +22,15 @@ RAY_VARIABLES: Final = {
 }
 _CLONE_NEWNET: Final = 0x40000000
 _START_TIMEOUT_S: Final = 120
+_CLUSTER: Final = """
+import sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for _ in range(int(sys.argv[1])):
+    cluster.add_node(num_cpus=1, include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+"""
 
 
 def leave_the_network() -> None:
@@ -60,31 +70,32 @@ def running_ray(
 ) -> Iterator[str]:
     """Yield the head's address. Call `leave_the_network` first, as Ray listens on all of it."""
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    os.environ.update(RAY_VARIABLES)
-    port = free_port()
+    os.environ.update(RAY_VARIABLES, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as running:
         # With no such file the head asks the clouds' metadata services, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-        environment = {**os.environ, **(variables or {}), "HOME": home, "XDG_CACHE_HOME": cache}
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
-        for number in range(nodes):
-            flags = [f"--address=127.0.0.1:{port}"] if number else head
-            node_port = free_port()
-            flags += [f"--node-manager-port={node_port}", f"--object-store-memory={100 << 20}"]
-            flags += ["--num-cpus=1", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
-            command = [python, "-m", "ray.scripts.scripts", "start", "--block", *flags]
-            node = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
-            running.callback(_stop_node, node)
-            _await_port(node, node_port)
-        yield f"127.0.0.1:{port}"
+        environment = {
+            **os.environ,
+            **(variables or {}),
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "XDG_CACHE_HOME": cache,
+        }
+        command, pipe = [python, "-c", _CLUSTER, str(nodes)], subprocess.PIPE
+        cluster = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe)
+        running.enter_context(cluster)
+        running.callback(_stop_family, cluster)
+        assert cluster.stdout
+        if not (address := cluster.stdout.readline().decode().strip()):
+            raise RuntimeError("Ray did not start")
+        yield address
 
 
-def _stop_node(node: "subprocess.Popen[bytes]") -> None:
+def _stop_family(parent: "subprocess.Popen[bytes]") -> None:
     """Not `ray stop`, which ends every Ray on the machine."""
-    family = [] if node.poll() is not None else psutil.Process(node.pid).children(recursive=True)
-    node.kill()
-    node.wait()
+    family = psutil.Process(parent.pid).children(recursive=True)
+    parent.kill()
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

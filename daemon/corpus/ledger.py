@@ -36,7 +36,11 @@ class Forgetting(NamedTuple):
     @classmethod
     def parse(cls, line: bytes) -> "Forgetting":
         """Raises `ValueError`."""
-        match json.loads(line):
+        try:
+            fields = json.loads(line)
+        except RecursionError:
+            fields = None
+        match fields:
             case {"name": str(name), "is_recursive": bool(is_recursive), "until_ms": int(until_ms)}:
                 check_namespace(name)
                 if 0 < until_ms <= TIME_MS_MAX:
