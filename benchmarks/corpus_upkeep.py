@@ -30,7 +30,7 @@ def measure_short_responses() -> Iterator[Figure]:
         DraftOptions(drafter="suffix", namespace="a@0123456789abcdef"),
         np.random.default_rng(0),
     )
-    for length in (1, 3, 8, 32):
+    for length in (1, 3, 20):
         with (
             running_daemon(2, corpus_bytes=SMALL_BYTES) as name,
             Client.connect(name, None) as client,
