@@ -78,11 +78,11 @@ lint: install
 	$(BIN)/mypy benchmarks examples scripts
 
 # Every benchmark runs, even after one has missed a target.
-bench: install $(ARCTIC_VENV)/ngramd
+bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
 		draft_quality corpus_scale suffix_step overload long_prompts governor tree_quality \
-		tree_step; do \
+		tree_step corpus_upkeep fleet fleet_log; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	for name in suffix_quality suffix_tokenizers suffix_speed; do \
