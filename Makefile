@@ -11,6 +11,7 @@ SGLANG_VENV := build/sglang/venv
 GPU_VENV := build/gpu/venv
 GPU_SGLANG_VENV := build/gpu/sglang
 ARCTIC_VENV := build/arctic/venv
+PROMETHEUS := build/prometheus/bin/prometheus
 VALKEY := build/valkey/bin/valkey-server
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
@@ -22,7 +23,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-models test-peer test-install test-fleet test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
+.PHONY: demo install test test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -49,6 +50,9 @@ test-install: install
 
 test-fleet: install $(VALKEY)
 	$(BIN)/pytest --durations 5 tests/fleet
+
+test-deploy: install $(VALKEY) $(PROMETHEUS)
+	$(BIN)/pytest --durations 5 tests/deploy
 
 test-vllm: install $(VLLM_VENV)/ngramd
 	$(BIN)/pytest -n 2 --dist loadgroup --durations 30 tests/real_vllm
@@ -117,6 +121,9 @@ $(VENV)/extras: pyproject.toml | $(LINKED)
 
 $(VALKEY):
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/valkey --channel conda-forge valkey-server
+
+$(PROMETHEUS):
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/prometheus --channel conda-forge prometheus
 
 # vLLM's own wheels are CUDA builds. The vision and audio packages won't import beside CPU torch.
 $(VLLM_VENV)/vllm:

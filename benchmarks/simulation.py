@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import random
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -88,7 +87,7 @@ class Simulation:
                 running.append(_Running(self.client.open(prompt, self._options), response))
             handles = [one.handle for one in running]
             tokens = [one.response[one.position - one.gained : one.position] for one in running]
-            self.governor.ended_ns = time.monotonic_ns() - int(elapsed_s * 1e9)
+            self.client.assume_step_time(elapsed_s)
             proposed = self.client.propose(handles, tokens, self._k)
             drafts = proposed.tolist()
             parents = proposed.parents.tolist() if self._options.tree else [None] * batch

@@ -8,11 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 import click
-from click.core import ParameterSource
 
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
 from ngramd.cli.output import format_corpus, format_namespaces, note, progress_bar
-from ngramd.cli.parameters import GivenPath, json_option, name_option, parse_namespace, parsed_by
+from ngramd.cli.parameters import (
+    GivenPath,
+    is_given,
+    json_option,
+    name_option,
+    parse_namespace,
+    parsed_by,
+    warn_unused,
+)
 from ngramd.shm.admin.control import is_usable, read_status
 from ngramd.shm.admin.corpus import (
     Imported,
@@ -77,10 +84,13 @@ def import_command(
     if snapshots and (namespace is not None or len(snapshots) < len(log.paths)):
         raise click.UsageError("import snapshots with no log and no --namespace")
     if snapshots:
+        context = click.get_current_context()
+        warn_unused(context.params.keys() - {"paths", "name", "pin", "restore"}, "it is for logs")
         _import_snapshots(name, snapshots, pin, restore)
     elif namespace is None:
         raise click.UsageError(f"{log.name} is not a snapshot, so it needs a --namespace")
     else:
+        warn_unused(["restore"], "a log is imported whatever was forgotten")
         _import_log(name, log, namespace, unscoped, pin)
 
 
@@ -116,16 +126,13 @@ def export(path: Path, name: str, namespace: str | None) -> None:
     type=GivenPath(path_type=Path),
     help="Erase it from this folder of a stopped daemon.",
 )
-@click.pass_context
-def forget(
-    context: click.Context, namespace: str, name: str, recursive: bool, state_dir: Path | None
-) -> None:
+def forget(namespace: str, name: str, recursive: bool, state_dir: Path | None) -> None:
     """Erase a namespace, under every tokenizer, from memory, the state folder and the fleet."""
     # A service's environment names its folder whether or not its daemon is running.
-    is_implied = context.get_parameter_source("state_dir") is ParameterSource.ENVIRONMENT
-    if state_dir is None or (is_implied and is_usable(name)):
+    if state_dir is None or (not is_given("state_dir", as_flag=True) and is_usable(name)):
         outcome = forget_namespace(name, namespace, recursive)
     else:
+        warn_unused(["name"], "it forgets in a folder")
         outcome = _forget_in_folder(state_dir, namespace, recursive)
     for warning in outcome.warnings:
         note(f"Warning: {warning}")
@@ -187,7 +194,7 @@ def _import_log(name: str, log: "Log", namespace: str, unscoped: bool, pin: bool
     def encoded(requests: Iterable["RecordedRequest"]) -> Iterator[bytes]:
         return encode(identify(((scoped, one.prompt, one.response) for one in requests), now_ms()))
 
-    with read_log(log) as spool:
+    with read_log(log, needs_text=not unscoped) as spool:
         scoped = namespace if unscoped else scope_to_log(namespace, log)
         if pin:
             check_pins(name, encoded(spool))

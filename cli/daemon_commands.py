@@ -1,20 +1,16 @@
-"""`ngramd start`, `stop` and `status`."""
+"""`ngramd start` and `stop`."""
 
-import contextlib
-import dataclasses
-import json
 import os
 import subprocess
 import sys
-from typing import IO, Any, Final
+from typing import IO, Any
 
 import click
 
-from ngramd.cli.output import format_status, note
+from ngramd.cli.output import note
 from ngramd.cli.parameters import (
     WORKERS,
     GivenPath,
-    json_option,
     name_option,
     parse_corpus_size,
     parse_cpus,
@@ -22,6 +18,7 @@ from ngramd.cli.parameters import (
     parse_group,
     parse_size,
     parsed_by,
+    warn_unused,
 )
 from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.supervisor.systemd import notify_ready
@@ -32,13 +29,8 @@ from ngramd.shm.admin.config import (
     DEFAULT_SNAPSHOT_INTERVAL_S,
     DaemonConfig,
 )
-from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
-from ngramd.shm.admin.corpus import list_holdings
+from ngramd.shm.admin.control import stop_daemon
 from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
-from ngramd.shm.errors import DaemonError
-from ngramd.shm.namespaces import Holding
-
-_LISTING_TIMEOUT_S: Final = 2.0
 
 
 def _parse_fleet(url: str) -> str:
@@ -132,6 +124,9 @@ def _take_off_command_line(url: str) -> None:
 )
 @click.option("--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics.")
 @click.option("--metrics-host", default=DEFAULT_METRICS_HOST, help="The address for the metrics.")
+@click.option(
+    "--namespace-metrics/--no-namespace-metrics", default=True, help="They show tenants' names."
+)
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
 @click.option(
     "--log-file",
@@ -141,6 +136,11 @@ def _take_off_command_line(url: str) -> None:
 def start(workers: int | None, detach: bool, log_file: IO[str] | None, **settings: Any) -> None:
     """Run a daemon, until Ctrl-C, SIGTERM or `ngramd stop`."""
     config = DaemonConfig(workers=workers or default_workers(settings["cpus"]), **settings)
+    warn_unused(["snapshot_interval_s"] * (not config.state_dir), "there is no --state-dir")
+    warn_unused(
+        ["metrics_host", "namespace_metrics"] * (not config.metrics_port),
+        "there is no --metrics-port",
+    )
 
     def announce(pid: int) -> None:
         click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}")
@@ -155,7 +155,7 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         return
     from ngramd.daemon.supervisor.supervisor import Supervisor, log_to
 
-    log_to(log_file, config.name)
+    log_to(log_file, config)
     Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))
 
 
@@ -165,24 +165,3 @@ def stop(name: str) -> None:
     """Stop a daemon, and wait until it has ended."""
     stop_daemon(name)
     click.echo(f"ngramd {name!r} has stopped")
-
-
-@click.command()
-@name_option
-@json_option
-def status(name: str, as_json: bool) -> None:
-    """Show a daemon's workers, clients, traffic and corpus. Exits with 1 unless it is healthy."""
-    problems = find_problems(name)
-    found = read_status(name)
-    holdings: list[Holding] | None = None if found.corpus.held_bytes else []
-    if holdings is None and not problems:
-        with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
-            holdings = list_holdings(name, _LISTING_TIMEOUT_S)
-    if as_json:
-        health = {"healthy": not problems, "problems": problems}
-        listing = {"namespaces": None if holdings is None else [one._asdict() for one in holdings]}
-        click.echo(json.dumps(health | dataclasses.asdict(found) | listing, indent=2))
-    else:
-        click.echo(format_status(found, problems, holdings))
-    if problems:
-        raise click.exceptions.Exit(1)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from ngramd.cli.output import note, progress_bar
-from ngramd.cli.parameters import GivenPath, parse_namespace, parsed_by
+from ngramd.cli.parameters import GivenPath, parse_namespace, parsed_by, stacked, warn_unused
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.errors import BadRecordError, ReplayError
 from ngramd.integration.replay.tokenizer import DEFAULT_TOKENIZER, Tokenizer
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ngramd.integration.replay.traces import Log
 
 _BAD_RECORDS_SHOWN: Final = 10
+_SHOWN_CHARS: Final = 200
 
 
 def _parse_encoding(name: str) -> str:
@@ -31,7 +32,7 @@ def _parse_encoding(name: str) -> str:
     return name
 
 
-_PARAMETERS: Final = (
+_parameters: Final = stacked(
     click.argument(
         "paths",
         metavar="LOG...",
@@ -58,6 +59,9 @@ _PARAMETERS: Final = (
     click.option("--response-field", metavar="FIELD", help="The response's field or column."),
     click.option("--messages-field", metavar="FIELD", help="The conversation's field or column."),
     click.option(
+        "--select", metavar="JQ", help="A jq program that each record goes through first."
+    ),
+    click.option(
         "--encoding",
         callback=parsed_by(_parse_encoding),
         help="For a file that is not in UTF-8, UTF-16 or UTF-32.",
@@ -76,41 +80,28 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add LOG... and the flags for reading it. The command gets them all as `log`, a `Log`."""
 
     @functools.wraps(command)
-    def with_log(
-        *,
-        paths: tuple[Path, ...],
-        tokenizer: str | None,
-        chat_template: bool,
-        prompt_field: tuple[str, ...],
-        response_field: str | None,
-        messages_field: str | None,
-        encoding: str | None,
-        skip_bad: bool,
-        max_requests: int | None,
-        **others: Any,
-    ) -> None:
-        # Imported late, like all that only these commands need: `ngramd status` must stay quick.
-        from ngramd.integration.replay.logs.fields import FieldNames
+    def with_log(**given: Any) -> None:
+        from ngramd.integration.replay.logs.fields import FieldNames  # `corpus list` needs neither.
         from ngramd.integration.replay.traces import Log
 
+        take = given.pop
         try:
-            fields = FieldNames(prompt_field, response_field, messages_field)
+            fields = FieldNames(
+                *map(take, ("prompt_field", "response_field", "messages_field", "select"))
+            )
         except ValueError as error:
             raise click.UsageError(str(error)) from None
-        on_bad = _show_first_few() if skip_bad else None
-        log = Log(
-            paths, Tokenizer(tokenizer), chat_template, fields, encoding, max_requests, on_bad
-        )
-        command(log=log, **others)
+        log = Log(take("paths"), Tokenizer(take("tokenizer")), take("chat_template"), fields)
+        log.encoding, log.requests_max = take("encoding"), take("max_requests")
+        log.on_bad = _show_first_few() if take("skip_bad") else None
+        log.namespace_field = take("namespace_field", None)
+        command(log=log, **given)
 
-    decorated: Callable[..., None] = with_log
-    for parameter in reversed(_PARAMETERS):
-        decorated = parameter(decorated)
-    return decorated
+    return _parameters(with_log)
 
 
 @contextlib.contextmanager
-def read_log(log: "Log") -> Iterator["Spool"]:
+def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
     """Read all of the log, with progress, so that a bad record is found before any work is done."""
     from ngramd.integration.replay.spool import spooled
 
@@ -124,6 +115,15 @@ def read_log(log: "Log") -> Iterator["Spool"]:
             note(f"skipped {log.bad_records} bad record(s)")
         if log.unanswered_records:
             note(f"left out {log.unanswered_records} failed or unanswered record(s)")
+        if spool.tenants == [None]:
+            raise ReplayError(f"no record has a {log.namespace_field!r}, for --namespace-field")
+        prompt, response = log.first_exchange or ("", "")
+        note(f"first prompt ends: {prompt[-_SHOWN_CHARS:]!r}")
+        note(f"first response: {response[:_SHOWN_CHARS]!r}")
+        warn_unused(["chat_template"] * (not log.has_chats), "the log holds no messages")
+        warn_unused(
+            ["tokenizer"] * (not (needs_text or log.tokenizer.is_loaded)), "the log holds token ids"
+        )
         yield spool
 
 

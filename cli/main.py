@@ -18,7 +18,7 @@ from ngramd.shm import DaemonError
 _COMMANDS: Final = {
     "start": "daemon_commands:start",
     "stop": "daemon_commands:stop",
-    "status": "daemon_commands:status",
+    "status": "status_command:status",
     "corpus": "corpus_commands:corpus",
     "replay": "replay_commands:replay",
     "tune": "tune_command:tune",

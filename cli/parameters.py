@@ -1,11 +1,14 @@
 """Parameters that several commands take."""
 
+import contextlib
+import functools
 import grp
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Final
 
 import click
+from click.core import ParameterSource
 
 from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, RETENTION_S_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import check_namespace
@@ -42,6 +45,40 @@ def parsed_by(parse: Callable[[str], object]) -> Callable[[object, object, str |
             raise click.BadParameter(str(error)) from None
 
     return callback
+
+
+def stacked(
+    *parameters: Callable[[Any], Any],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return lambda command: functools.reduce(
+        lambda so_far, add: add(so_far), parameters[::-1], command
+    )
+
+
+def is_given(name: str, as_flag: bool = False) -> bool:
+    source = click.get_current_context().get_parameter_source(name)
+    return source is ParameterSource.COMMANDLINE or (
+        source is ParameterSource.ENVIRONMENT and not as_flag
+    )
+
+
+def warn_unused(names: Collection[str], reason: str) -> None:
+    """Not of a variable, which may be meant for another command."""
+    for option in click.get_current_context().command.params:
+        if option.name in names and is_given(str(option.name), as_flag=True):
+            click.echo(f"Warning: {option.opts[0]} has no effect: {reason}", err=True)
+
+
+def number_from(lowest: float, highest: float, default: str) -> dict[str, Any]:
+    """An option's arguments. click's own range lets NaN through."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if lowest <= float(text) <= highest:
+                return float(text)
+        raise ValueError(f"{text[:40]!a} is not a number from {lowest} to {highest}")
+
+    return {"type": str, "metavar": "NUMBER", "default": default, "callback": parsed_by(parse)}
 
 
 def parse_name(text: str) -> str:

@@ -1,68 +1,57 @@
 """`ngramd replay` and `demo`."""
 
 import contextlib
-import importlib.util
+import dataclasses
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import click
-from click.core import ParameterSource
 
 from ngramd.cli.drafter_flags import drafter_flags
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
-from ngramd.cli.output import format_figures, note
-from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, json_option, parse_name, parsed_by
-from ngramd.cli.replaying import (
-    check_report_path,
-    compare_drafters,
-    concurrency_option,
-    no_corpus_option,
-    private_daemon,
-    replay_with_progress,
-    report_option,
+from ngramd.cli.output import format_figures, note, progress_bar
+from ngramd.cli.parameters import (
+    DEFAULT_K,
+    WORKERS,
+    K,
+    is_given,
+    json_option,
+    parse_name,
+    parsed_by,
+    warn_unused,
 )
-from ngramd.integration.replay.errors import missing_extra
+from ngramd.cli.replaying import check_report_path, private_daemon, replay_options
+from ngramd.integration.replay import engine
+from ngramd.integration.replay.corpus_use import fresh_namespace
+from ngramd.integration.replay.errors import import_extra
+from ngramd.integration.replay.figures import Outcome
+from ngramd.integration.replay.settings import ReplaySettings
+from ngramd.integration.replay.spool import Spool, spooled
+from ngramd.integration.replay.traces import Log, read_trace
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.options import DRAFTERS, drafters_with
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, drafters_with
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
-if TYPE_CHECKING:
-    from ngramd.integration.replay.figures import Outcome
-    from ngramd.integration.replay.spool import Spool
-    from ngramd.integration.replay.traces import Log
-
-_DEFAULTS: Final = DraftOptions()
-_RANKS_MAX: Final = 64
-_UNSET: Final = ParameterSource.DEFAULT
 _DEMO_TRACE: Final = Path(__file__).with_name("demo_trace.jsonl")
-_DEMO_OPTIONS: Final = DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8)
 
 
 @click.command()
 @log_options
-@click.option("--drafter", type=click.Choice(list(DRAFTERS)), default=_DEFAULTS.drafter)
+@click.option("--drafter", type=click.Choice(list(DRAFTERS)), default=DraftOptions.drafter)
 @drafter_flags(with_defaults=True)
-@click.option(
-    "--namespace",
-    help="Read and feed this part of a running daemon's corpus, not a fresh one.",
-)
-@no_corpus_option
+@click.option("--namespace", help="Read and feed this part of a running daemon's corpus.")
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
-@click.option(
-    "--tp", type=click.IntRange(1, _RANKS_MAX), default=1, help="Ranks; more than 1 needs torch."
-)
-@concurrency_option
+@click.option("--tp", type=click.IntRange(1, 64), default=1, help="Ranks; more than 1 needs torch.")
 @click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
 @click.option("--workers", type=WORKERS, help="Use a private daemon with this many workers.")
-@report_option
+@replay_options
 @json_option
 def replay(
-    log: "Log",
+    log: Log,
     no_corpus: bool,
     k: int,
     tp: int,
@@ -76,106 +65,98 @@ def replay(
     """Decode recorded traffic speculatively, and show how much was drafted right.
 
     LOG holds API calls, a batch's input and output, conversations, prompts with responses, or
-    token ids: as JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not. - is standard input.
+    token ids: as JSON Lines, JSON, CSV, TSV or Parquet, compressed or not. - is standard input.
 
     With neither --name nor --workers, it uses the default daemon if that runs, or a private one.
     """
-    from ngramd.integration.replay.report.responses import choose_requests
-    from ngramd.integration.replay.settings import ReplaySettings
-
-    name, workers = _choose_daemon(name, workers)
-    if not name and not workers and is_usable(DEFAULT_NAME):
-        name = DEFAULT_NAME
-    options = _check_options(draft_options, no_corpus, name)
-    check_report_path(report, log)
-    if tp > 1 and importlib.util.find_spec("torch") is None:
-        raise missing_extra("torch", "torch", f"--tp {tp}")
-    is_fresh = DRAFTERS[options.drafter].takes_namespace and not (options.namespace or no_corpus)
-    with read_log(log) as requests:
-        settings = ReplaySettings(options, k, concurrency, choose_requests(requests.requests))
-        if options.namespace:
-            settings = settings.with_namespace(scope_to_log(options.namespace, log))
-        with _daemon(name, workers or PRIVATE_WORKERS) as daemon_name:
-            outcome = replay_with_progress(
-                daemon_name, requests, settings, ranks=tp, fresh_corpus=is_fresh
+    # A flag beats a variable, and NGRAMD_NAME beats NGRAMD_WORKERS, which `start` also reads.
+    if is_given("workers", as_flag=True):
+        if is_given("name", as_flag=True):
+            raise click.UsageError(
+                "--name picks a running daemon and --workers starts one: give one"
             )
-        figures = outcome.figures()
-        if log.on_bad:
-            figures["skipped_records"] = log.bad_records
+        name = None
+    elif not name and not workers and is_usable(DEFAULT_NAME):
+        name = DEFAULT_NAME
+    options = _check_options(draft_options, no_corpus, name, log)
+    check_report_path(report, log)
+    if tp > 1:
+        import_extra("torch", "torch", f"--tp {tp}")
+    with read_log(log, needs_text=bool(report or options.namespace)) as requests:
+        settings = ReplaySettings(options, k, concurrency)
+        if report:  # These imports compile, so they wait until here.
+            from ngramd.integration.replay.report.page import choose_requests, write_report
+            from ngramd.integration.replay.tune.trials import Trials
+
+            settings = dataclasses.replace(settings, sampled=choose_requests(requests.requests))
+        with contextlib.ExitStack() as resources:
+            if name:
+                note(f"using the daemon {name!r}")
+            name = name or resources.enter_context(private_daemon(workers or PRIVATE_WORKERS))
+            if options.namespace:
+                settings = settings.with_namespace(scope_to_log(options.namespace, log))
+            elif DRAFTERS[options.drafter].takes_namespace and not no_corpus:
+                settings = settings.with_namespace(resources.enter_context(fresh_namespace(name)))
+            outcome = _replay(name, requests, settings, tp)
+        figures = outcome.figures() | ({"skipped_records": log.bad_records} if log.on_bad else {})
         click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
         if report:
-            _report(report, log, requests, outcome, with_corpus=not no_corpus)
+            target = Generation.V1 if options.tie == "earliest" else Generation.V2
+            with private_daemon() as name:  # The comparison must not load a daemon that is in use.
+                surveys = Trials(name, requests, progress_bar).survey(
+                    [target], k, concurrency, not no_corpus
+                )
+            write_report(report, log, outcome, surveys)
+            note(f"wrote {report}")
 
 
 @click.command()
 def demo() -> None:
     """Replay a small model's recorded answers through a private daemon."""
-    from ngramd.integration.replay.settings import ReplaySettings
-    from ngramd.integration.replay.spool import spooled
-    from ngramd.integration.replay.traces import read_trace
-
-    settings = ReplaySettings(_DEMO_OPTIONS, DEFAULT_K, concurrency=1)
+    settings = ReplaySettings(DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8), DEFAULT_K, 1)
     with spooled(read_trace(_DEMO_TRACE)) as requests, private_daemon(PRIVATE_WORKERS) as name:
-        figures = replay_with_progress(name, requests, settings).figures()
-    click.echo(format_figures(figures))
+        figures = _replay(name, requests, settings).figures()
     click.echo(
-        f"\nWith these drafts, SmolLM2-135M-Instruct writes its {figures['tokens']} tokens in "
-        f"{figures['steps']} forward passes.\nFor your own traffic, see `ngramd replay --help`."
+        f"{format_figures(figures)}\n\nWith these drafts, SmolLM2-135M-Instruct writes its "
+        f"{figures['tokens']} tokens in {figures['steps']} forward passes.\n"
+        "For your own traffic, see `ngramd replay --help`."
     )
 
 
-def _choose_daemon(name: str | None, workers: int | None) -> tuple[str | None, int | None]:
-    """A flag beats a variable, and NGRAMD_NAME beats NGRAMD_WORKERS, which `start` also reads."""
-    source = click.get_current_context().get_parameter_source
-    if source("workers") is not ParameterSource.COMMANDLINE:
-        return name, workers
-    if source("name") is ParameterSource.COMMANDLINE:
-        raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
-    return None, workers
-
-
-def _check_options(given: dict[str, Any], no_corpus: bool, daemon_name: str | None) -> DraftOptions:
-    is_chosen = click.get_current_context().get_parameter_source("drafter") is not _UNSET
-    if given["tree"] and not is_chosen:
+def _check_options(
+    given: dict[str, Any], no_corpus: bool, daemon: str | None, log: Log
+) -> DraftOptions:
+    if given["tree"] and not is_given("drafter"):
         given["drafter"] = drafters_with("takes_tree")[0]
+    elif not is_given("drafter"):
+        note("replaying with ngram, while an engine's default is suffix: see --drafter")
+    if not is_given("prompt_lookup_min"):
+        given["prompt_lookup_min"] = min(given["prompt_lookup_min"], given["prompt_lookup_max"])
     try:
         options = DraftOptions(**given)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    if options.namespace and no_corpus:
-        raise click.UsageError("--namespace picks a corpus and --no-corpus asks for none: give one")
-    if options.namespace and daemon_name is None:
+    unused = [name for name, option in OWN_OPTIONS.items() if option.drafter != options.drafter]
+    unused += ["no_corpus", "namespace_field"] * (not DRAFTERS[options.drafter].takes_namespace)
+    warn_unused(unused, f"the drafter is {options.drafter}")
+    warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
+    if options.namespace and (no_corpus or log.namespace_field):
+        other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
+        raise click.UsageError(f"--namespace picks a corpus and {other}: give one")
+    if options.namespace and daemon is None:
         raise click.UsageError(
             "--namespace needs a running daemon: a private one ends with the run"
         )
     return options
 
 
-@contextlib.contextmanager
-def _daemon(name: str | None, private_workers: int) -> Iterator[str]:
-    if name:
-        note(f"using the daemon {name!r}")
-        yield name
-    else:
-        with private_daemon(private_workers) as private_name:
-            yield private_name
+def _replay(daemon: str, requests: Spool, settings: ReplaySettings, ranks: int = 1) -> Outcome:
+    with progress_bar(f"replaying {requests.requests} requests", requests.requests) as bar:
+        if ranks > 1:  # Only this needs torch.
+            from ngramd.integration.replay.ranks import replay_in_ranks
 
+            return replay_in_ranks(daemon, ranks, requests, settings, bar.update)
+        from ngramd.shm import Client
 
-def _report(
-    path: Path, log: "Log", requests: "Spool", outcome: "Outcome", with_corpus: bool
-) -> None:
-    from ngramd.integration.replay.report.page import render_report, write_report
-
-    settings = outcome.settings
-    generation = Generation.V1 if settings.options.tie == "earliest" else Generation.V2
-    with private_daemon() as daemon_name:  # The comparison must not load a daemon that is in use.
-        surveys = compare_drafters(
-            daemon_name,
-            requests,
-            [generation],
-            k_max=settings.k,
-            concurrency=settings.concurrency,
-            with_corpus=with_corpus,
-        )
-    write_report(path, render_report(log, outcome, surveys))
-    note(f"wrote {path}")
+        with Client.connect(daemon, deadline_ms=None, engine_name="replay") as client:
+            return engine.replay(client, requests, settings, bar.update)

@@ -2,153 +2,119 @@
 
 import dataclasses
 import json
-import math
+import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import Any
 
 import click
 
 from ngramd.cli.log_options import log_options, read_log
-from ngramd.cli.output import note
-from ngramd.cli.parameters import K, json_option, parsed_by
-from ngramd.cli.replaying import (
-    check_report_path,
-    compare_drafters,
-    concurrency_option,
-    no_corpus_option,
-    private_daemon,
-    replay_with_progress,
-    report_option,
-)
+from ngramd.cli.output import format_table, note, printable, progress_bar
+from ngramd.cli.parameters import K, is_given, json_option, number_from, parsed_by, warn_unused
+from ngramd.cli.replaying import check_report_path, private_daemon, replay_options
 from ngramd.integration.replay.errors import ReplayError
-from ngramd.integration.vllm.generations import (
-    Generation,
-    UnsupportedVllmError,
-    installed_generation,
-    parse_version,
-)
+from ngramd.integration.replay.spool import Spool
+from ngramd.integration.replay.traces import Log
+from ngramd.integration.replay.tune.costs import ASSUMED_STEP_MS, Costs
+from ngramd.integration.replay.tune.measuring import extra_rows, measure_costs
+from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.options import CHAINS_ONLY
-
-if TYPE_CHECKING:
-    from ngramd.integration.replay.spool import Spool
-    from ngramd.integration.replay.traces import Log
-    from ngramd.integration.replay.tune.advice import Advice
-    from ngramd.integration.replay.tune.drafters import Target
-
-_DEFAULT_K_MAX: Final = 16
-_DEFAULT_VERIFY_COST: Final = 0.05
-
-
-def _parse_cost(text: str) -> float:
-    try:
-        cost = float(text)
-    except ValueError:
-        cost = math.nan
-    if not 0 <= cost <= 10:
-        raise ValueError(f"{text[:40]!a} is not a number from 0 to 10, such as 0.05")
-    return cost
 
 
 @click.command()
 @log_options
+@click.option("--server", metavar="URL", help="Measure the next three on this idle server.")
 @click.option(
     "--verify-cost",
-    type=str,
-    metavar="COST",
-    default=str(_DEFAULT_VERIFY_COST),
-    callback=parsed_by(_parse_cost),
-    help="What one more token to verify adds to a step, as a share of a step without drafts.",
+    **number_from(0, 10, "0.05"),
+    help="What one more token for each request adds to a step, as a share of one without drafts.",
 )
+@click.option(
+    "--step-ms", **number_from(0.01, 10**6, f"{ASSUMED_STEP_MS:g}"), help="That step's time."
+)
+@click.option("--prefill-ms", **number_from(0, 10**6, "0"), help="For 1,000 tokens of a prompt.")
 @click.option(
     "--vllm",
     "generation",
     metavar="VERSION",
-    callback=parsed_by(parse_version),
+    callback=parsed_by(generations.parse_version),
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
 @click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
-@click.option("--k-max", type=K, default=_DEFAULT_K_MAX, help="The longest draft to try.")
-@concurrency_option
-@no_corpus_option
-@report_option
+@click.option("--k-max", type=K, default=16, help="The longest draft to try.")
+@replay_options
 @json_option
 def tune(
-    log: "Log",
-    verify_cost: float,
-    generation: Generation | None,
+    log: Log,
+    server: str | None,
+    generation: generations.Generation | None,
     tree: bool,
     k_max: int,
     concurrency: int,
     no_corpus: bool,
     report: Path | None,
     as_json: bool,
+    **given: float,
 ) -> None:
-    """Estimate what speculation would gain on recorded traffic, and print the best engine flags.
+    """Estimate the tokens a second that speculation would give, and print the best engine flags.
 
-    It compares vLLM's own ngram and suffix drafters with ngramd's, over k and confidence. LOG is
-    as for `ngramd replay`.
+    It compares vLLM's own drafters with ngramd's. LOG is as for `ngramd replay`.
     """
-    from ngramd.cli.tuning_text import advice_as_json, format_advice
-    from ngramd.integration.replay.tune.advice import Advice
-    from ngramd.integration.replay.tune.drafters import SGLANG
+    from ngramd.integration.replay.report.page import choose_requests, write_report
+    from ngramd.integration.replay.tune import wording
+    from ngramd.integration.replay.tune.drafters import SGLANG, likely_targets
+    from ngramd.integration.replay.tune.trials import Trials
 
     if tree and generation:
         raise click.UsageError(f"{CHAINS_ONLY}: give --tree or --vllm")
     check_report_path(report, log)
-    targets: list[Target] = [SGLANG] if tree else [generation] if generation else _likely_targets()
-    with read_log(log) as requests:
+    warn_unused(given if server else (), "--server measures it")
+    warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
+    assumed = [f"--{name.replace('_', '-')}" for name in given if not (server or is_given(name))]
+    targets: list[Any] = [SGLANG] if tree else [generation] if generation else likely_targets()
+    with read_log(log, needs_text=bool(report)) as requests:
         if requests.response_tokens == requests.requests:
             raise ReplayError(f"every response in {log.name} is one token: there is none to draft")
-        with private_daemon() as daemon_name:
-            surveys = compare_drafters(
-                daemon_name,
-                requests,
-                targets,
-                k_max=k_max,
-                concurrency=concurrency,
-                with_corpus=not no_corpus,
-            )
-            advice = [Advice(surveys, each, verify_cost) for each in targets]
-            try:
-                if report:
-                    _report_the_best(report, log, requests, daemon_name, advice, concurrency)
-            finally:  # A report that cannot be written does not lose the result.
-                if as_json:
-                    click.echo(json.dumps(advice_as_json(advice, log, requests), indent=2))
-                else:
-                    click.echo(format_advice(advice, requests))
-
-
-def _likely_targets() -> list["Target"]:
-    try:
-        return [installed_generation()]
-    except UnsupportedVllmError:
-        return [Generation.V1, Generation.V2]
-
-
-def _report_the_best(
-    report: Path,
-    log: "Log",
-    requests: "Spool",
-    daemon_name: str,
-    advice: list["Advice"],
-    concurrency: int,
-) -> None:
-    from ngramd.integration.replay.engine import replay
-    from ngramd.integration.replay.report.page import render_report, write_report
-    from ngramd.integration.replay.report.responses import choose_requests
-    from ngramd.integration.replay.settings import ReplaySettings
-
-    best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup).point
-    options = dataclasses.replace(best.drafter.options, min_confidence=best.min_confidence)
-    settings = ReplaySettings(options, best.k, concurrency, choose_requests(requests.requests))
-    if best.drafter.is_vllms_suffix:
-        label = best.drafter.label
-        outcome = replay(best.drafter.new_model(), requests, settings, lambda _finished: None)
-    else:
-        label = None
-        outcome = replay_with_progress(
-            daemon_name, requests, settings, fresh_corpus=best.drafter.has_corpus
+        costs = _measure(server, concurrency, requests) if server else Costs(concurrency, **given)
+        costs = dataclasses.replace(
+            costs, prompt_ratio=requests.new_prompt_tokens / requests.response_tokens
         )
-    write_report(report, render_report(log, outcome, advice[0].surveys, advice, label))
-    note(f"wrote {report}")
+        with private_daemon() as daemon_name:
+            trials = Trials(daemon_name, requests, progress_bar)
+            surveys = trials.survey(targets, k_max, concurrency, not no_corpus)
+            advice = [trials.advise(surveys, target, costs) for target in targets]
+            shares = requests.has_tenants and not no_corpus
+            tenants = trials.compare_tenants(advice[0].best_with_corpus()) if shares else []
+            parts = list(wording.explain(advice, tenants, assumed))
+            if as_json:
+                skipped = {"skipped_records": log.bad_records} if log.on_bad else {}
+                result = {
+                    "requests": requests.requests,
+                    **skipped,
+                    **wording.as_json(advice, tenants),
+                }
+                click.echo(json.dumps(result, indent=2))
+            else:
+                size = f"{requests.requests:,} requests, of {requests.response_tokens:,} tokens."
+                click.echo("\n\n".join(map(_format, [size, wording.tree_table(surveys), *parts])))
+            if report:
+                best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup)
+                outcome = trials.replay(best, choose_requests(requests.requests))
+                write_report(report, log, outcome, surveys, parts, best.point.drafter.label)
+                note(f"wrote {report}")
+
+
+def _measure(server: str, concurrency: int, requests: Spool) -> Costs:
+    most = concurrency + extra_rows(concurrency)
+    note(f"timing the server with up to {most} requests at once, which it must run together")
+    costs = measure_costs(server, concurrency, requests.prompt_tokens // requests.requests)
+    note(f"measured {costs.flags()}")
+    return costs
+
+
+def _format(part: Any) -> str:
+    if isinstance(part, str):
+        return textwrap.fill(part, 96, break_on_hyphens=False)
+    if hasattr(part, "flags"):
+        return str(part.flags)
+    return printable(f"{part.caption}:\n{format_table(part.headings, part.rows, left=0)}")

@@ -7,7 +7,7 @@ from typing import Any, Final
 import click
 
 from ngramd.cli.drafter_flags import click_type, drafter_flags
-from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by
+from ngramd.cli.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by, warn_unused
 from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
 from ngramd.integration.vllm.generations import (
@@ -20,7 +20,7 @@ from ngramd.integration.vllm.options import parse_options
 from ngramd.shm.options import DRAFTERS, Chance, Choice, OptionKind
 
 _NULL: Final = "null"
-_NAMES: Final = ("name", "namespace", "base_namespace")
+_NAMES: Final = ("name", "namespace", "base_namespace", "engine_name")
 
 
 class _NumberOr(click.ParamType):  # type: ignore[type-arg]
@@ -49,6 +49,7 @@ def _shim_type(kind: OptionKind) -> Any:
     help="By default suffix, or the one whose options are given.",
 )
 @click.option("--namespace", help="Share responses with the engines that name the same one.")
+@click.option("--engine-name", help="For the daemon's metrics. By default the served model's.")
 @click.option("--base-namespace", help="Also draft from this one, and never add to it.")
 @drafter_flags(with_defaults=False, type_of=_shim_type, hidden=["tree"])  # To say why not.
 @click.option(
@@ -83,6 +84,7 @@ def _shim_type(kind: OptionKind) -> Any:
 )
 def vllm_config(k: int, predictions: bool, generation: Generation | None, **options: Any) -> None:
     """Print the flags that make vLLM draft with ngramd."""
+    warn_unused(["workers"] * bool(options["name"]), "an engine with a --name starts no daemon")
     given = {
         option: None if value == _NULL and option not in _NAMES else value
         for option, value in options.items()

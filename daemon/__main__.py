@@ -22,7 +22,7 @@ def _report(message: str) -> None:
 
 
 def main(config: DaemonConfig) -> int:
-    log_to(None, config.name)
+    log_to(None, config)
     try:
         Supervisor(config).run(on_ready=lambda warnings: _report(READY + json.dumps(warnings)))
     except DaemonError as error:

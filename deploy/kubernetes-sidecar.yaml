@@ -8,12 +8,17 @@ spec:
   volumes:
     - name: shm
       emptyDir: {medium: Memory}
+    - name: state
+      emptyDir: {}  # It outlasts the container. A volume claim would outlast the pod too.
   initContainers:
     - name: ngramd
       image: vllm-with-ngramd
       restartPolicy: Always  # This makes it a sidecar: the engine starts once it is healthy.
       command: [ngramd, start]
       env:
+        - {name: NVIDIA_VISIBLE_DEVICES, value: void}  # The image's own setting is all GPUs.
+        - {name: NGRAMD_STATE_DIR, value: /var/lib/ngramd}
+        - {name: NUMBA_CACHE_DIR, value: /var/lib/ngramd/cache}
         - {name: NGRAMD_METRICS_PORT, value: "9400"}
         - {name: NGRAMD_METRICS_HOST, value: "0.0.0.0"}
       ports:
@@ -22,6 +27,7 @@ spec:
         limits: {cpu: "2", memory: 4Gi}
       volumeMounts:
         - {name: shm, mountPath: /dev/shm}
+        - {name: state, mountPath: /var/lib/ngramd}
       startupProbe:
         exec: {command: [ngramd, status]}
         periodSeconds: 2

@@ -40,3 +40,4 @@ def rate_limited_logger(name: str) -> logging.Logger:
 
 
 logger: Final = rate_limited_logger("ngramd")
+events: Final = logging.getLogger("ngramd.events")  # Unlike its parent, it drops no line.

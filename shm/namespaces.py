@@ -61,17 +61,15 @@ class Forgotten(NamedTuple):
     warnings: list[str]
 
 
-def check_namespace(namespace: object) -> None:
+def check_namespace(namespace: object, what: str = "a namespace") -> None:
     if not isinstance(namespace, str):
-        raise TypeError(f"a namespace must be a string, not {type(namespace).__name__}")
+        raise TypeError(f"{what} must be a string, not {type(namespace).__name__}")
     try:
         size = len(namespace.encode())
     except UnicodeEncodeError:
-        raise ValueError("a namespace cannot hold half of a surrogate pair") from None
+        raise ValueError(f"{what} cannot hold half of a surrogate pair") from None
     if not 1 <= size <= NAMESPACE_BYTES_MAX:
-        raise ValueError(
-            f"a namespace must have 1 to {NAMESPACE_BYTES_MAX} bytes in UTF-8, not {size}"
-        )
+        raise ValueError(f"{what} must have 1 to {NAMESPACE_BYTES_MAX} bytes in UTF-8, not {size}")
 
 
 def stem_of(namespace: str) -> str:

@@ -2,21 +2,18 @@
 
 import datetime
 import json
-import logging
 from pathlib import Path
-from typing import Final
 
 from ngramd.daemon.corpus.ledger import append_durably
 from ngramd.shm.errors import DaemonError
-
-_logger: Final = logging.getLogger("ngramd.audit")  # Unlike its parent, it drops no line.
+from ngramd.shm.log import events
 
 
 def audit(path: Path | None, action: str, by: object, **details: object) -> None:
     """Into the daemon's log, and into the file if there is one."""
     time = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
     line = json.dumps({"time": time, "action": action, "by": by, **details})
-    _logger.info("audit: %s", line)
+    events.info("audit: %s", line)
     if path:
         try:
             append_durably(path, f"{line}\n".encode())

@@ -10,7 +10,7 @@ from typing import Final
 
 from ngramd.daemon.worker.state import WorkerState, assign
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.log import logger
+from ngramd.shm.log import events, logger
 from ngramd.shm.native.linux import PR_SET_PDEATHSIG
 from ngramd.shm.segment.mapping import Segment
 
@@ -48,6 +48,7 @@ class Child(abc.ABC):
         self.pid = 0  # While no process runs.
         self._next_start_s = 0.0
         self._failed_boots = 0
+        self._is_recovering = False
 
     @abc.abstractmethod
     def serve(self) -> None:
@@ -80,7 +81,13 @@ class Child(abc.ABC):
             self._failed_boots = 0
         else:
             self._note_failed_boot(f"it ends with {ending}")
-        logger.warning("%s ended with %s; starting another", self.title, ending)
+        events.warning("%s ended with %s; starting another", self.title, ending)
+        self._is_recovering = True
+
+    def log_recovery(self) -> None:
+        if self._is_recovering and self.pid and self.has_booted():
+            self._is_recovering = False
+            events.info("%s is back: pid %d", self.title, self.pid)
 
     def kill(self) -> None:
         """A child holds nothing that needs saving, and SIGKILL ends a frozen one too."""

@@ -156,6 +156,7 @@ class CorpusJobs:
         if self.store.retention_s:  # A purge may have lost track of the oldest response.
             self.corpus.header.oldest_ms = 0
         logger.error("%s", cause)
+        self._segment.control.corpus.save_failures += self._job_serial is None
         if self._job_serial is not None:
             mailbox.refuse(self._segment, self._job_serial, cause)
 

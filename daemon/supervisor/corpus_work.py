@@ -22,6 +22,7 @@ from ngramd.daemon.corpus.state_dir import StateDir
 from ngramd.daemon.corpus.store import Store
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.corpus import Imported
+from ngramd.shm.admin.tallies import free_tallies
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.segment import mailbox
@@ -93,6 +94,9 @@ class CorpusWork:
         self._raise_bars(editor)
         header.expired_until_ms = expired_until_ms = self.store.expired_until_ms()
         self._wipe_lanes()  # From here on, no worker stores any of it.
+        free_tallies(
+            self._segment.control.namespaces, lambda name: any(one.covers(name) for one in new)
+        )
         erased = self._erase(editor, expired_until_ms) if self._corpus.is_used else 0
         is_scrubbed = not (self._corpus.is_used and editor.scrub_table())
         if new:

@@ -12,7 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ngramd.daemon.supervisor.children import Child
-from ngramd.shm.admin.status import latency_buckets, take_status
+from ngramd.shm.admin.control import problems_of
+from ngramd.shm.admin.status import DaemonStatus, latency_buckets, take_status
+from ngramd.shm.admin.tallies import Usage
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import BUCKETS_PER_DOUBLING, bucket_limit_ns
@@ -36,6 +38,15 @@ _WORKER_GAUGES: Final = {
     "requests": "Open requests.",
     "memory_bytes": "Memory in histories and indexes.",
 }
+_USAGE_COUNTERS: Final = {  # By field: a name, and its meaning.
+    "steps": ("steps", "Steps that it had a row in."),
+    "rows": ("rows", "Rows that wanted a draft."),
+    "drafted_tokens": ("drafted_tokens", _TRAFFIC_COUNTERS["drafted_tokens"]),
+    "accepted_tokens": ("accepted_tokens", _TRAFFIC_COUNTERS["accepted_tokens"]),
+    "late": ("late", "Drafts that were asked for, and did not come in time."),
+    "shed": ("shed", "Drafts that were not asked for, for lack of time."),
+    "waited_s": ("wait_seconds", "Time that its engine spent in those steps."),
+}
 _SOCKET_TIMEOUT_S: Final = 10
 _BOOT_S: Final = 0.05
 
@@ -43,10 +54,10 @@ _BOOT_S: Final = 0.05
 class Exporter(Child):
     """A process of its own: the supervisor forks, so it may have no threads, and must not block."""
 
-    def __init__(self, segment: Segment, host: str, port: int) -> None:
+    def __init__(self, segment: Segment, host: str, port: int, shows_namespaces: bool) -> None:
         super().__init__("the metrics exporter")
         registry = CollectorRegistry()
-        registry.register(_SegmentCollector(segment))
+        registry.register(_SegmentCollector(segment, shows_namespaces))
         handler = MetricsHandler.factory(registry)
         handler.timeout = _SOCKET_TIMEOUT_S  # type: ignore[attr-defined]
 
@@ -72,8 +83,8 @@ class Exporter(Child):
 
 
 class _SegmentCollector(Collector):
-    def __init__(self, segment: Segment) -> None:
-        self._segment = segment
+    def __init__(self, segment: Segment, shows_namespaces: bool) -> None:
+        self._segment, self._shows_namespaces = segment, shows_namespaces
 
     def collect(self) -> Iterator[Metric]:
         status = take_status(self._segment)
@@ -95,6 +106,12 @@ class _SegmentCollector(Collector):
                     metric.add_metric([str(number)], getattr(worker, name))
                 yield metric
         yield self._latency()
+        is_healthy = not problems_of(self._segment)
+        yield GaugeMetricFamily("ngramd_healthy", "As `ngramd status` says.", is_healthy)
+        yield from _corpus_metrics(status)
+        yield from _usage_metrics("engine", status.by_engine)
+        if self._shows_namespaces:
+            yield from _usage_metrics("namespace", status.by_namespace)
 
     def _latency(self) -> Metric:
         running = list(itertools.accumulate(latency_buckets(self._segment)))
@@ -107,3 +124,23 @@ class _SegmentCollector(Collector):
             [*buckets, ("+Inf", running[-1])],
             total_ns / 1e9,
         )
+
+
+def _corpus_metrics(status: DaemonStatus) -> Iterator[Metric]:
+    corpus, gauge, counter = status.corpus, GaugeMetricFamily, CounterMetricFamily
+    yield gauge("ngramd_corpus_fill_ratio", "How full the corpus is.", corpus.fill)
+    yield counter("ngramd_evicted_responses", "For lack of room.", corpus.evicted_responses)
+    if corpus.snapshot_age_s is not None:
+        yield gauge("ngramd_snapshot_age_seconds", "Since the last save.", corpus.snapshot_age_s)
+    yield counter("ngramd_save_failures", "Saves and purges that failed.", corpus.save_failures)
+    if fleet := status.fleet:
+        yield gauge("ngramd_fleet_lag_seconds", "Since all of the log was last read.", fleet.lag_s)
+
+
+def _usage_metrics(kind: str, usages: dict[str, Usage]) -> Iterator[Metric]:
+    label = "tenant_namespace" if kind == "namespace" else kind  # Kubernetes takes the other.
+    for field, (name, meaning) in _USAGE_COUNTERS.items():
+        metric = CounterMetricFamily(f"ngramd_{kind}_{name}", meaning, labels=[label])
+        for value, usage in usages.items():
+            metric.add_metric([value], getattr(usage, field))
+        yield metric

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ngramd.shm.admin.tallies import free_tallies
 from ngramd.shm.client.client import Client
 from ngramd.shm.client.pacing import LOAD_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError
@@ -39,8 +40,9 @@ class Probe:
         control = self._segment.control
         for seat in control.clients:
             seat.traffic = TrafficCounters()
-            seat.latency_sum_ns = 0
+            seat.latency_sum_ns = seat.attaches = 0
             seat.latency_buckets[:] = [0] * len(seat.latency_buckets)
         for worker in control.workers:
             worker.counters.drafts = 0
         self._client.close()
+        free_tallies(control.engines, bool)

@@ -19,18 +19,19 @@ from ngramd.daemon.supervisor.fleet_member import FleetMember
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
 from ngramd.daemon.supervisor.progress import showing_progress
+from ngramd.daemon.supervisor.roll_call import RollCall
 from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.host import default_memory_limit_bytes
+from ngramd.shm.admin.strays import describe_strays
 from ngramd.shm.client.calls import compile_entries
 from ngramd.shm.client.drafts import compile_unpack
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.log import logger
+from ngramd.shm.log import events, logger
 from ngramd.shm.options import digest_drafters
 from ngramd.shm.segment import mailbox
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.segment.seats import vacate_abandoned_seats
 
 TICK_S: Final = 0.1
 BOOT_TIMEOUT_S: Final = 30.0
@@ -39,10 +40,11 @@ _GATHERING_S: Final = 0.005  # Of each tick.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def log_to(stream: IO[str] | None, name: str) -> None:
+def log_to(stream: IO[str] | None, config: DaemonConfig) -> None:
     """Send this process's log, and its workers', to `stream` or else to standard error."""
-    logging.basicConfig(stream=stream, format=f"%(asctime)s ngramd[{name}]: %(message)s")
-    logger.setLevel(logging.INFO)
+    logging.basicConfig(stream=stream, format=f"%(asctime)s ngramd[{config.name}]: %(message)s")
+    is_passing = config.is_private and not (config.state_dir or config.fleet)  # As `replay`'s is.
+    logger.setLevel(logging.WARNING if is_passing else logging.INFO)
 
 
 class Supervisor:
@@ -64,15 +66,21 @@ class Supervisor:
         config = self._config
         with self._signals_handled():
             self._segment = Segment.create(config.name, config.workers, config.group_id)
+            self._roll_call = RollCall(self._segment)
             try:
                 warnings = self._boot()
                 if not self._should_stop():
+                    events.info("started: pid %d, %d worker(s)", os.getpid(), config.workers)
+                    for stray in () if config.is_private else describe_strays(config.name):
+                        logger.warning("%s", stray)
+                        warnings.append(stray)
                     self._segment.control.header.ready = 1
                     on_ready(warnings)
                 while not self._should_stop():
                     self._tend()
             finally:
                 self._shut_down()
+            events.info("stopped")
 
     def _boot(self) -> list[str]:
         config, segment = self._config, self._segment
@@ -82,7 +90,11 @@ class Supervisor:
         if config.metrics_port is not None:
             from ngramd.daemon.supervisor.metrics import Exporter  # It is slow to import.
 
-            self._children.append(Exporter(segment, config.metrics_host, config.metrics_port))
+            self._children.append(
+                Exporter(
+                    segment, config.metrics_host, config.metrics_port, config.namespace_metrics
+                )
+            )
         memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
         segment.control.header.memory_limit_bytes = memory_bytes
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
@@ -128,10 +140,12 @@ class Supervisor:
         for worker in self._workers:
             worker.kill_if_stalled(elapsed_s)
             worker.log_complaints()
+        for child in self._children:
+            child.log_recovery()
         if self._fleet:
             self._fleet.kill_if_stalled(elapsed_s)
-        for pid in vacate_abandoned_seats(self._segment):
-            logger.info("client %d died; its requests are freed", pid)
+        if self._segment.control.header.ready:
+            self._roll_call.take()
         if self._jobs:
             self._jobs.tend()
             _gather_pages(self._jobs.corpus)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+from typing import Final
 
 from ngramd.integration.core.engine import Engine
 from ngramd.integration.core.options import ShimOptions
@@ -16,6 +17,8 @@ from ngramd.shm.client.state import CALIBRATES, TRIMS, UNGOVERNED
 from ngramd.shm.errors import DaemonError, NotRunningError
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
+_NAME_BYTES_MAX: Final = 100  # A served model's may be a long path.
+
 
 def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack) -> EngineClient:
     logger = engine.logger
@@ -24,8 +27,11 @@ def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack
     if obstacle:
         name = _start_private_daemon(engine, options, obstacle, resources)
     governing = (TRIMS if engine.can_trim else CALIBRATES) if options.is_governed else UNGOVERNED
+    engine_name = options.engine_name or engine.name.encode()[-_NAME_BYTES_MAX:].decode(
+        errors="ignore"
+    )
     client = EngineClient.start(
-        name, options.deadline_ms, logger, governing, options.require_daemon
+        name, options.deadline_ms, logger, governing, options.require_daemon, engine_name
     )
     resources.enter_context(client)
     if not client.has_daemon:

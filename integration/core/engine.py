@@ -22,6 +22,7 @@ class Engine(NamedTuple):
     batch_max: int
     cpus: int
     server: str | None  # The engine's name, a space, and what only those replicas have in common.
+    name: str  # For the daemon's metrics: the served model's.
 
 
 class Sampling(NamedTuple):

@@ -17,6 +17,7 @@ LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 _SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
 OPTION_NAMES: Final = (
     *("name", "drafter", "namespace", "base_namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
+    "engine_name",
     *_SWITCHES,
 )
 
@@ -36,6 +37,7 @@ class ShimOptions:
     namespace: str | None  # As given, so not yet scoped to the tokenizer.
     base_namespace: str | None  # Likewise.
     draft: DraftOptions
+    engine_name: str | None  # None: the served model's.
     is_governed: bool  # The client then cuts drafts, so `draft` lets all of them through.
     require_daemon: bool
     stream_ordered: bool
@@ -60,6 +62,8 @@ def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
     namespace, base = (_read_namespace(given, option) for option in _NAMESPACES)
     if base and base == namespace:
         raise ValueError("base_namespace is never added to, so it must differ from namespace")
+    if (engine_name := given.get("engine_name")) is not None:
+        check_namespace_part(engine_name, "engine_name")
     workers = given.get("workers")
     if workers is not None:
         workers = as_int_in_range(workers, "workers", 1, WORKERS_MAX)
@@ -69,7 +73,9 @@ def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
         Switch().check(value, switch)
     draft = _parse_drafter(present, defaults)
     is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
-    return ShimOptions(name, workers, deadline_ms, namespace, base, draft, is_governed, **switches)
+    return ShimOptions(
+        name, workers, deadline_ms, namespace, base, draft, engine_name, is_governed, **switches
+    )
 
 
 def _read_namespace(given: Mapping[str, Any], option: str) -> str | None:

@@ -1,154 +1,145 @@
-"""Frame a chat with the model's own template, as transformers renders it."""
+"""Frame a chat with the model's own template, and find in it what the model generated."""
 
-import datetime
+import functools
 import json
-import re
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any, Final, NoReturn
+from pathlib import Path
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from ngramd.integration.replay.chatml import as_generated, as_resent
-from ngramd.integration.replay.errors import ReplayError, missing_extra
-from ngramd.integration.replay.logs.exchanges import Chat, Message
-from ngramd.integration.replay.logs.json_text import embedded_or_text
+from ngramd.integration.replay.errors import ReplayError, import_extra
+from ngramd.integration.replay.logs.exchanges import Chat, Message, ToolCall
+from ngramd.integration.replay.logs.values import embedded
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.tokenizer import Tokenizer
 
-# transformers' tag for training masks. It renders its body.
-_GENERATION_TAG: Final = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _PROBE: Final = "ngramd-probe"
+_CALLS: Final = tuple(ToolCall(f"probe{n}", '{"key": "value"}', f"probecal{n}") for n in "01")
+_TOOL: Final = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+
+Turn = dict[str, Any]
+
+
+class _Habits(NamedTuple):
+    """Templates differ in what they take."""
+
+    has_calls: bool = True
+    has_text_arguments: bool = False
+    has_parallel_calls: bool = True
+    has_thought_beside_text: bool = True  # In a turn that also calls a tool.
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokenizer.load()
-        self._tokenizer = tokenizer
-        config = _read_config(tokenizer, "tokenizer_config.json")
-        self._special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, dict | str)
-        }
-        self._sources = _find_sources(tokenizer, config)
-        self._templates = {
-            name: _compile(source, tokenizer.name) for name, source in self._sources.items()
-        }
+        self._tokenizer, self._renderer = tokenizer, _load_renderer(tokenizer.name)
+        self._habits = functools.cache(self._find_habits)
 
     def frame(self, chat: Chat) -> Iterator[RecordedRequest]:
-        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
-        knows_calls = "tool_calls" in self._sources[name]
-        turns = [_as_turn(message, knows_calls) for message in chat.messages]
+        habits, turns = self._habits(bool(chat.tools)), list[Turn]()
         for index, message in enumerate(chat.messages):
+            own = _as_turns(message, habits)
             if message.is_response and index >= chat.first_generated:
-                prompt = self._render(name, turns[:index], chat.tools, cue=True)
-                response = message.content
+                prompt, response = self._render(turns, chat.tools, cue=True), message.content
                 if message.reasoning or message.tool_calls:
-                    written = self._as_written(name, turns[: index + 1], chat.tools, prompt)
-                    response = _complete(written, message, prompt)
+                    parts = [self._as_written(turns, turn, chat.tools, prompt) for turn in own]
+                    response = _complete("".join(parts) * all(parts), message, prompt)
                 prompt_ids = np.array(self._tokenizer.encode(prompt), np.int32)
                 yield RecordedRequest([prompt_ids], self._tokenizer.encode(response))
+            turns += own
 
-    def _as_written(
-        self, name: str, turns: list[dict[str, Any]], tools: Sequence[Any], prompt: str
-    ) -> str:
-        """What the last turn adds to its prompt, without the end-of-turn marker, or else ""."""
-        whole = self._render(name, turns, tools, cue=False)
-        probe = [*turns[:-1], {"role": "assistant", "content": _PROBE}]
-        ending = self._render(name, probe, tools, cue=False).rpartition(_PROBE)[2]
-        return whole[len(prompt) :].removesuffix(ending) if whole.startswith(prompt) else ""
+    def _as_written(self, turns: list[Turn], turn: Turn, tools: Sequence[Any], prompt: str) -> str:
+        """What a turn adds to its prompt, without the end-of-turn marker, or else ""."""
+        whole = self._render([*turns, turn], tools, cue=False)
+        plain = self._render([*turns, {"role": "assistant", "content": _PROBE}], tools, cue=False)
+        # Some cues end with what a finished turn lacks, such as an empty thought.
+        start, _, ending = plain.rpartition(_PROBE)
+        shared = os.path.commonprefix([prompt, start])
+        starts = [one for one in (prompt, start, shared) if one and whole.startswith(one)]
+        return whole[len(starts[0]) :].removesuffix(ending) if starts else ""
 
-    def _render(
-        self, name: str, turns: list[dict[str, Any]], tools: Sequence[Any], cue: bool
-    ) -> str:
+    def _find_habits(self, has_tools: bool) -> _Habits:
+        def shown(habits: _Habits, calls: int, text: str = "") -> str:
+            turns = _as_turns(Message("assistant", text, text, _CALLS[:calls]), habits)
+            tools = [{"type": "function", "function": _TOOL}] * has_tools
+            try:
+                return self._render([{"role": "user", "content": "?"}, *turns], tools, cue=False)
+            except ValueError:
+                return ""
+
+        as_object, as_text = shown(_Habits(), 1), shown(_Habits(has_text_arguments=True), 1)
+        takes_object = _CALLS[0].name in as_object and "{'key'" not in as_object
+        habits = _Habits(_CALLS[0].name in as_object + as_text, not takes_object)
+        return habits._replace(
+            has_parallel_calls=_CALLS[1].name in shown(habits, 2),
+            has_thought_beside_text=bool(shown(habits, 1, _PROBE)),
+        )
+
+    def _render(self, turns: list[Turn], tools: Sequence[Any], cue: bool) -> str:
         try:
-            text: str = self._templates[name].render(
-                self._special_tokens, messages=turns, tools=tools or None, add_generation_prompt=cue
+            # As a batch of one, since it refuses a lone conversation that is empty.
+            (text,) = self._renderer.apply_chat_template(
+                [turns], list(tools) or None, add_generation_prompt=cue, tokenize=False
             )
         except Exception as error:  # A template is a program, and may raise anything.
+            if type(error).__name__ == "TemplateSyntaxError":
+                name = self._tokenizer.name
+                raise ReplayError(f"the chat template of {name!r} is damaged: {error}") from None
             raise ValueError(f"the chat template refuses the messages: {error}") from error
-        return text
+        return str(text)
+
+
+def _load_renderer(name: str) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    transformers = import_extra("transformers", "tokenizer", "--chat-template")
+    is_file = Path(name).is_file()
+    place, own = (str(Path(name).parent), {"tokenizer_file": name}) if is_file else (name, {})
+    try:
+        renderer = transformers.PreTrainedTokenizerFast.from_pretrained(place, **own)
+        if not renderer.chat_template:  # A multimodal model may keep it with its processor.
+            find = transformers.utils.cached_file
+            path = find(place, "chat_template.json", _raise_exceptions_for_missing_entries=False)
+            renderer.chat_template = path and json.loads(Path(path).read_bytes())["chat_template"]
+    except Exception as error:  # The hub's errors have no common base.
+        raise ReplayError(f"cannot load the chat template of {name!r}: {error}") from error
+    if not renderer.chat_template:
+        raise ReplayError(
+            f"the tokenizer {name!r} has no chat template, in chat_template.jinja or "
+            "tokenizer_config.json. Leave out --chat-template to frame messages in ChatML"
+        )
+    return renderer
 
 
 def _complete(written: str, message: Message, prompt: str) -> str:
     """The model generated its reasoning and its calls, even if its template does not show them."""
     if written and message.reasoning.strip() in written:
         return written
-    generated = as_generated(
-        message._replace(content=written, tool_calls=()) if written else message
-    )
-    is_thinking = prompt.rstrip().endswith("<think>")
-    return generated.removeprefix("<think>\n") if is_thinking else generated
+    shown = message._replace(content=written, tool_calls=()) if written else message
+    return as_generated(shown).removeprefix("<think>\n" * prompt.rstrip().endswith("<think>"))
 
 
-def _as_turn(message: Message, knows_calls: bool) -> dict[str, Any]:
-    content = message.content if knows_calls else as_resent(message)
-    turn: dict[str, Any] = {"role": message.role, "content": content}
-    if message.reasoning:  # Templates differ in the name.
+def _as_turns(message: Message, habits: _Habits) -> list[Turn]:
+    calls = message.tool_calls if habits.has_calls else ()
+    if len(calls) > 1 and not habits.has_parallel_calls:
+        first, rest = (
+            message._replace(tool_calls=calls[:1]),
+            Message(message.role, "", "", calls[1:]),
+        )
+        return _as_turns(first, habits) + _as_turns(rest, habits)
+    turn: Turn = {"role": message.role, "content": message.content if calls else as_resent(message)}
+    if message.reasoning and (habits.has_thought_beside_text or not (calls and message.content)):
         turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
     if message.tool_call_id:
         turn["tool_call_id"] = message.tool_call_id
-    if message.tool_calls and knows_calls:
-        turn["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": embedded_or_text(call.arguments)},
-            }
-            for call in message.tool_calls
-        ]
-    return turn
-
-
-def _read_config(tokenizer: Tokenizer, file_name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(tokenizer.read_beside(file_name) or "{}"))
-    except (TypeError, ValueError) as error:
-        raise ReplayError(f"{file_name} of {tokenizer.name!r} is damaged: {error}") from None
-
-
-def _find_sources(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, str]:
-    found = (
-        tokenizer.read_beside("chat_template.jinja")
-        or config.get("chat_template")
-        or _read_config(tokenizer, "chat_template.json").get("chat_template")
-    )
-    entries = found if isinstance(found, list) else [{"name": "default", "template": found}]
-    sources = {}
-    for entry in entries:
-        match entry:
-            case {"name": "default" | "tool_use" as name, "template": str(source)}:
-                sources[name] = source
-    if "default" not in sources:
-        raise ReplayError(
-            f"the tokenizer {tokenizer.name!r} has no chat template, in chat_template.jinja or "
-            "tokenizer_config.json. Leave out --chat-template to frame messages in ChatML"
+    for name, text, call_id in calls:
+        function = {
+            "name": name,
+            "arguments": text if habits.has_text_arguments else embedded(text),
+        }
+        turn.setdefault("tool_calls", []).append(
+            {"id": call_id, "type": "function", "function": function}
         )
-    return sources
-
-
-def _compile(source: str, model: str) -> Any:
-    try:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-    except ImportError:
-        raise missing_extra("jinja2", "tokenizer", "--chat-template") from None
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json  # Jinja's own escapes for HTML, and sorts keys.
-    environment.globals.update(
-        raise_exception=_refuse, strftime_now=datetime.datetime.now().strftime
-    )
-    try:
-        return environment.from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
-    except TemplateError as error:
-        raise ReplayError(f"the chat template of {model!r} is damaged: {error}") from None
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+    return [turn]

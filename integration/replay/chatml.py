@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.integration.replay.logs.exchanges import Chat, Message, ToolCall
-from ngramd.integration.replay.logs.messages import as_json
+from ngramd.integration.replay.logs.values import as_json
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.tokenizer import Tokenizer
 

@@ -17,6 +17,6 @@ def fresh_namespace(daemon_name: str) -> Iterator[str]:
         yield namespace
     except BaseException:
         with contextlib.suppress(DaemonError):  # The first error is the one to report.
-            forget_namespace(daemon_name, namespace)
+            forget_namespace(daemon_name, namespace, recursive=True)
         raise
-    forget_namespace(daemon_name, namespace)
+    forget_namespace(daemon_name, namespace, recursive=True)

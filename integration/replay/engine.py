@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from ngramd.integration.replay.figures import Counts, Outcome, Sample
+from ngramd.integration.replay.figures import Counts, Outcome, Sample, Totals
 from ngramd.integration.replay.recorded import RecordedRequest
-from ngramd.integration.replay.settings import ReplaySettings
+from ngramd.integration.replay.settings import ReplaySettings, options_for
 from ngramd.shm import DraftOptions
 
 
@@ -19,8 +19,10 @@ class Proposer(Protocol):
 
 
 class _Running:
-    def __init__(self, handle: int, response: list[int]) -> None:
-        self.handle = handle
+    def __init__(self, handle: int, response: list[int], totals: Totals) -> None:
+        self.handle, self._totals = handle, totals
+        totals.requests += 1
+        totals.tokens += len(response) - 1
         self.response = response
         self.new_tokens = response[:1]  # The prefill gives the first token, which is not counted.
         self.position = 1
@@ -38,6 +40,8 @@ class _Running:
         self.new_tokens = expected[: accepted + 1]
         self.position += len(self.new_tokens)
         counts.add_step(len(draft), accepted, len(self.new_tokens))
+        self._totals.steps += 1
+        self._totals.drafted_tokens += len(draft)
 
 
 def count_accepted(draft: list[int], parents: list[int] | None, expected: list[int]) -> int:
@@ -68,8 +72,9 @@ def replay(
     while True:
         while len(running) < settings.concurrency and (next_up := next(waiting, None)):
             number, recorded = next_up
-            handle = proposer.open(recorded.prompt, settings.options)
-            running.append(_Running(handle, recorded.response))
+            handle = proposer.open(recorded.prompt, options_for(settings.options, recorded.tenant))
+            totals = outcome.tenants.setdefault(recorded.tenant, Totals())
+            running.append(_Running(handle, recorded.response, totals))
             if number in settings.sampled:
                 outcome.samples.append(Sample(number, recorded.response, running[-1].was_drafted))
         if not running:

@@ -29,6 +29,16 @@ class Counts:
             self.accepted_by_position[position] += 1
 
 
+@dataclass
+class Totals:
+    """One tenant's."""
+
+    requests: int = 0
+    steps: int = 0
+    tokens: int = 0
+    drafted_tokens: int = 0
+
+
 class Sample(NamedTuple):
     number: int  # The request's, from 0.
     response: list[int]
@@ -40,6 +50,7 @@ class Outcome:
     settings: ReplaySettings
     counts: Counts
     samples: list[Sample] = field(default_factory=list)
+    tenants: dict[str | None, Totals] = field(default_factory=dict)
     latencies_ns: Counter[int] = field(default_factory=Counter)  # One for each batch.
 
     def add_latency(self, latency_ns: int) -> None:

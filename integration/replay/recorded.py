@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 class RecordedRequest(NamedTuple):
     prompt_parts: list[NDArray[np.int32]]  # The requests of one conversation share these.
     response: list[int]
+    tenant: str | None = ""  # Empty unless a log's tenants are told apart. None shares nothing.
 
     @property
     def prompt(self) -> NDArray[np.int32]:

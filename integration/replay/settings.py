@@ -1,5 +1,6 @@
 """How a replay is run."""
 
+import hashlib
 from dataclasses import dataclass, replace
 
 from ngramd.shm import DraftOptions
@@ -14,3 +15,11 @@ class ReplaySettings:
 
     def with_namespace(self, namespace: str) -> "ReplaySettings":
         return replace(self, options=replace(self.options, namespace=namespace))
+
+
+def options_for(options: DraftOptions, tenant: str | None) -> DraftOptions:
+    """Each tenant's namespace lies under the replay's."""
+    if options.namespace is None or tenant == "":
+        return options
+    digest = tenant and hashlib.sha256(tenant.encode(errors="surrogatepass")).hexdigest()[:32]
+    return replace(options, namespace=digest and f"{options.namespace}/{digest}")

@@ -15,8 +15,8 @@ from ngramd.integration.replay.errors import ReplayError
 from ngramd.integration.replay.recorded import RecordedRequest
 
 # In tokens: what the prompt shares with the one before it, the rest of it, and the response.
-# Without the sharing, a conversation would take space in the square of its length.
-_LENGTHS: Final = struct.Struct("3i")
+# Without the sharing, a conversation would take space in the square of its length. Then its tenant.
+_LENGTHS: Final = struct.Struct("4i")
 _TOKEN_BYTES: Final = 4
 
 
@@ -27,15 +27,22 @@ class Spool:
     path: str
     requests: int
     response_tokens: int
+    prompt_tokens: int
+    new_prompt_tokens: int  # That a prefix cache of one request would miss.
+    tenants: list[str | None]
+
+    @property
+    def has_tenants(self) -> bool:
+        return self.tenants != [""]
 
     def __iter__(self) -> Iterator[RecordedRequest]:
         prompt = np.empty(0, np.int32)
         with open(self.path, "rb") as file:
             for _ in range(self.requests):
-                shared, rest, response_len = _LENGTHS.unpack(file.read(_LENGTHS.size))
+                shared, rest, response_len, tenant = _LENGTHS.unpack(file.read(_LENGTHS.size))
                 tokens = np.frombuffer(file.read((rest + response_len) * _TOKEN_BYTES), np.int32)
                 prompt = np.concatenate([prompt[:shared], tokens[:rest]])
-                yield RecordedRequest([prompt], tokens[rest:].tolist())
+                yield RecordedRequest([prompt], tokens[rest:].tolist(), self.tenants[tenant])
 
 
 @contextlib.contextmanager
@@ -53,18 +60,23 @@ def spooled(requests: Iterable[RecordedRequest]) -> Iterator[Spool]:
         yield spool
 
 
-def _write(requests: Iterable[RecordedRequest], file: IO[bytes]) -> tuple[int, int]:
-    count = response_tokens = 0
+def _write(
+    requests: Iterable[RecordedRequest], file: IO[bytes]
+) -> tuple[int, int, int, int, list[str | None]]:
+    count = response_tokens = prompt_tokens = new_tokens = 0
+    tenants: dict[str | None, int] = {}
     previous = np.empty(0, np.int32)
     for request in requests:
         prompt = request.prompt
         shared = _shared_len(previous, prompt)
-        file.write(_LENGTHS.pack(shared, len(prompt) - shared, len(request.response)))
+        tenant = tenants.setdefault(request.tenant, len(tenants))
+        file.write(_LENGTHS.pack(shared, len(prompt) - shared, len(request.response), tenant))
         file.write(prompt[shared:].tobytes() + np.array(request.response, np.int32).tobytes())
         previous = prompt
         count += 1
         response_tokens += len(request.response)
-    return count, response_tokens
+        prompt_tokens, new_tokens = prompt_tokens + len(prompt), new_tokens + len(prompt) - shared
+    return count, response_tokens, prompt_tokens, new_tokens, list(tenants)
 
 
 def _shared_len(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:

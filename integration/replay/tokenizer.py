@@ -1,13 +1,16 @@
 """Load a tokenizer, for logs that hold text."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any, Final
 
-from ngramd.integration.replay.errors import ReplayError, missing_extra
+from ngramd.integration.replay.errors import ReplayError, import_extra
+from ngramd.integration.replay.logs.records import UNDECODABLE
 
 DEFAULT_TOKENIZER: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_CHARS_MAX: Final = 16 << 20  # About the most tokens that a history holds.
+_NOT_TEXT: Final = re.compile(f"[{UNDECODABLE}\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -23,11 +26,20 @@ class Tokenizer:
     @property
     def is_known(self) -> bool:
         """False if it is only the default, which a log's own token ids need not belong to."""
-        return self._is_chosen or "_loaded" in vars(self)
+        return self._is_chosen or self.is_loaded
+
+    @property
+    def is_loaded(self) -> bool:
+        return "_loaded" in vars(self)
 
     def encode(self, text: str) -> list[int]:
         if len(text) > TEXT_CHARS_MAX:
             raise ValueError(f"a text is longer than {TEXT_CHARS_MAX} characters")
+        if found := _NOT_TEXT.search(text):
+            near = text[max(found.start() - 20, 0) : found.start()]
+            cause = "bytes that are not UTF-8: name the file's --encoding"
+            cause = cause if found[0] == UNDECODABLE else "half of a surrogate pair"
+            raise ValueError(f"after {near!r} come {cause}")
         loaded = self._loaded
         try:
             ids: list[int] = loaded.encode(text, add_special_tokens=False).ids
@@ -43,35 +55,12 @@ class Tokenizer:
         """With the added tokens."""
         return dict(self._loaded.get_vocab())
 
-    def read_beside(self, file_name: str) -> str | None:
-        """The text of another of the model's files, or None if it has no such file."""
-        try:
-            path = self._find(file_name)
-            return path.read_text("utf-8-sig") if path and path.exists() else None
-        except Exception as error:  # The hub's errors have no common base.
-            raise ReplayError(f"cannot read {file_name} of {self.name!r}: {error}") from error
-
-    def _find(self, file_name: str) -> Path | None:
-        given = Path(self.name)
-        if given.exists():
-            return (given if given.is_dir() else given.parent) / file_name
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-
-        try:
-            return Path(hf_hub_download(self.name, file_name))
-        except EntryNotFoundError:
-            return None
-
     def load(self) -> None:
         _ = self._loaded
 
     @functools.cached_property
     def _loaded(self) -> Any:
-        try:
-            import tokenizers
-        except ImportError:
-            raise missing_extra("tokenizers", "tokenizer", "a tokenizer, for text,") from None
+        tokenizers = import_extra("tokenizers", "tokenizer", "a tokenizer, for text,")
         given = Path(self.name)
         tokenizer: Any
         try:

@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from ngramd.integration.replay.chat_template import ChatTemplate
-from ngramd.integration.replay.chatml import frame_in_chatml
+from ngramd.integration.replay.chatml import as_generated, frame_in_chatml
 from ngramd.integration.replay.errors import BadRecordError, ReplayError
 from ngramd.integration.replay.logs.batches import BatchJoin
 from ngramd.integration.replay.logs.exchanges import Completion, Exchange
-from ngramd.integration.replay.logs.fields import FieldNames
-from ngramd.integration.replay.logs.files import read_records
-from ngramd.integration.replay.logs.records import BadRecord, Record
-from ngramd.integration.replay.logs.shapes import parse_record, unbundle
-from ngramd.integration.replay.logs.streams import display_name
+from ngramd.integration.replay.logs.fields import FieldNames, Fields
+from ngramd.integration.replay.logs.files import display_name, read_records
+from ngramd.integration.replay.logs.gathering import gather
+from ngramd.integration.replay.logs.records import TOO_DEEP, BadRecord, Record
+from ngramd.integration.replay.logs.shapes import parse_record
+from ngramd.integration.replay.logs.values import as_text
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.shm.arguments import check_history_len
@@ -41,6 +42,9 @@ class Log:
     encoding: str | None = None
     requests_max: int | None = None
     on_bad: Callable[[str], None] | None = None  # If given, it is told, and the reading goes on.
+    namespace_field: str | None = None
+    first_exchange: tuple[str, str] | None = field(default=None, init=False)  # As text.
+    has_chats: bool = field(default=False, init=False)  # That the template has framed.
     bad_records: int = field(default=0, init=False)
     unanswered_records: int = field(default=0, init=False)  # Such as calls that failed.
 
@@ -66,16 +70,17 @@ class Log:
 
     def _records(self, batches: BatchJoin) -> Iterator[Record | BadRecord]:
         for path in self.paths:
-            for bundle in read_records(path, self.fields, self.encoding):
-                if isinstance(bundle, BadRecord):
-                    yield bundle
-                    continue
-                for record in unbundle(bundle, self.fields):
-                    try:
-                        if self.fields.given or not batches.take(record):
-                            yield record
-                    except ValueError as error:
-                        yield BadRecord(record.place, str(error))
+            records = gather(read_records(path, self.fields, self.encoding), self.fields)
+            for record in records:
+                try:
+                    if (
+                        isinstance(record, BadRecord)
+                        or self.fields.given
+                        or not batches.take(record)
+                    ):
+                        yield record
+                except (ValueError, RecursionError) as error:
+                    yield BadRecord(record.place, str(error))
         yield from batches.joined()
 
     def _requests_in(self, record: Record | BadRecord) -> Iterator[RecordedRequest]:
@@ -90,11 +95,23 @@ class Log:
                     check_history_len(length, "the request")
                     if request.response:
                         is_answered = True
-                        yield request
+                        self.first_exchange = self.first_exchange or _as_texts(exchange)
+                        yield request._replace(tenant=self._tenant_of(record))
         except (TypeError, ValueError) as error:
             self._reject(BadRecord(record.place, str(error)))
+        except RecursionError:
+            self._reject(BadRecord(record.place, TOO_DEEP))
         else:
             self.unanswered_records += not is_answered
+
+    def _tenant_of(self, record: Record) -> str | None:
+        if self.namespace_field is None:
+            return ""
+        try:
+            tenant = Fields(record.value).at(self.namespace_field)
+        except ValueError:  # It is optional in OpenAI's API.
+            return None
+        return as_text(tenant, "the --namespace-field") or None
 
     def _tokenize(self, exchange: Exchange) -> Iterator[RecordedRequest]:
         if isinstance(exchange, Completion):
@@ -103,6 +120,7 @@ class Log:
             )
             yield RecordedRequest([np.array(prompt, np.int32)], response)
         elif self.use_chat_template:
+            self.has_chats = True
             yield from self._template.frame(exchange)
         else:
             yield from frame_in_chatml(exchange, self.tokenizer)
@@ -117,3 +135,12 @@ class Log:
             raise BadRecordError(message)
         self.bad_records += 1
         self.on_bad(message)
+
+
+def _as_texts(exchange: Exchange) -> tuple[str, str]:
+    """Its first response, and the message before that."""
+    if isinstance(exchange, Completion):
+        return str(exchange.prompt), str(exchange.response)
+    messages, _, first = exchange
+    index = next(n for n in range(first, len(messages)) if messages[n].is_response)
+    return as_generated(messages[index - 1]) if index else "", as_generated(messages[index])

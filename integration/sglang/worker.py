@@ -94,4 +94,5 @@ def _describe_engine(target: Any) -> Engine:
         batch_max=get_schedule().max_running_requests * replicas,
         cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONT_PROCESSES,
         server=f"sglang {os.getppid()} {serving.port}" if replicas > 1 else None,
+        name=str(serving.served_model_name or "sglang"),
     )

@@ -30,7 +30,8 @@ def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool)
     batch_max = replicas * vllm_config.scheduler_config.max_num_seqs
     instance = getattr(vllm_config, "instance_id", None)
     server = f"vllm {_REPLICA_SUFFIX.sub('', instance)}" if instance else None
-    return Engine(logger, model, can_trim, max_model_len, batch_max, cpus, server)
+    name = str(getattr(model_config, "served_model_name", None) or "vllm")
+    return Engine(logger, model, can_trim, max_model_len, batch_max, cpus, server, name)
 
 
 def describe_sampling(sampling_params: Any) -> Sampling | None:

@@ -27,5 +27,6 @@ class DaemonConfig:
     idle_timeout_s: int = DEFAULT_IDLE_TIMEOUT_S
     metrics_host: str = DEFAULT_METRICS_HOST
     metrics_port: int | None = None
+    namespace_metrics: bool = True
     owner_pid: int | None = None  # The daemon ends once this process is no longer its parent.
     is_private: bool = False  # Its name will not be used again.

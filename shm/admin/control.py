@@ -38,15 +38,19 @@ def read_status(name: str) -> DaemonStatus:
 
 
 def find_problems(name: str) -> list[str]:
-    """Why the daemon is not healthy. It takes up to PING_TIMEOUT_S."""
     with contextlib.closing(_attach(name)) as segment:
-        header = segment.control.header
-        if not header.ready:
-            return ["it is still starting"]
-        problems = [f"worker {number} does not answer" for number in _silent_workers(segment)]
-        if time.time() - header.last_tick_unix_ms / 1000 > _SUPERVISOR_SILENCE_S_MAX:
-            problems.append("the supervisor has stalled")
-        return problems
+        return problems_of(segment)
+
+
+def problems_of(segment: Segment) -> list[str]:
+    """Why the daemon is not healthy. It takes up to PING_TIMEOUT_S."""
+    header = segment.control.header
+    if not header.ready:
+        return ["it is still starting"]
+    problems = [f"worker {number} does not answer" for number in _silent_workers(segment)]
+    if time.time() - header.last_tick_unix_ms / 1000 > _SUPERVISOR_SILENCE_S_MAX:
+        problems.append("the supervisor has stalled")
+    return problems
 
 
 def stop_daemon(name: str) -> None:

@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from ngramd.shm.admin.tallies import Usage, name_of, read_tallies
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
-from ngramd.shm.wire.layout import Control, Seat, read_text
+from ngramd.shm.wire.layout import TALLIES_MAX, Control, Seat, read_text
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class ClientStatus(Traffic):
     """Since this client attached."""
 
     pid: int
+    engine: str
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class CorpusStatus:
     evicted_responses: int
     retention_s: int | None
     snapshot_age_s: int | None  # With none yet, the uptime. None with no state folder.
+    save_failures: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class DaemonStatus(Traffic):
     latency_us: dict[str, float | None]
     workers: list[WorkerStatus]
     clients: list[ClientStatus]
+    by_engine: dict[str, Usage]
+    by_namespace: dict[str, Usage]
 
 
 def take_status(segment: Segment) -> DaemonStatus:
@@ -118,7 +123,9 @@ def take_status(segment: Segment) -> DaemonStatus:
         fleet=_fleet_status(control),
         latency_us={f"p{percent}": percentile_us(buckets, percent) for percent in (50, 90, 99)},
         workers=workers,
-        clients=[_client_status(seat, names) for seat in control.clients if seat.pid],
+        by_engine=read_tallies(control.engines),
+        by_namespace=read_tallies(control.namespaces),
+        clients=[_client_status(control, seat, names) for seat in control.clients if seat.pid],
         **{name: sum(getattr(seat.traffic, name) for seat in control.clients) for name in names},
     )
 
@@ -145,6 +152,7 @@ def _corpus_status(control: Control) -> CorpusStatus:
         evicted_responses=figures.evicted_responses,
         retention_s=figures.retention_s or None,
         snapshot_age_s=int(time.time() - saved_s) if figures.has_state_dir else None,
+        save_failures=figures.save_failures,
     )
 
 
@@ -159,7 +167,9 @@ def _fleet_status(control: Control) -> FleetStatus | None:
     )
 
 
-def _client_status(seat: Seat, names: Sequence[str]) -> ClientStatus:
+def _client_status(control: Control, seat: Seat, names: Sequence[str]) -> ClientStatus:
     now, before = seat.traffic, seat.traffic_before
     own = {name: getattr(now, name) - getattr(before, name) for name in names}
-    return ClientStatus(pid=seat.pid, **own)
+    return ClientStatus(
+        pid=seat.pid, engine=name_of(control.engines.items[seat.engine % TALLIES_MAX]), **own
+    )

@@ -20,6 +20,7 @@ from ngramd.shm.client.state import (
     Seating,
 )
 from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.structs import allocate
 from ngramd.shm.options import digest_drafters
 from ngramd.shm.segment.mapping import Segment, mismatch
@@ -47,8 +48,10 @@ class _Place(NamedTuple):
 
 
 class Attachment:
-    def __init__(self, segment: Segment, patience: Patience, logger: logging.Logger) -> None:
-        self.name, self.logger = segment.name, logger
+    def __init__(
+        self, segment: Segment, patience: Patience, logger: logging.Logger, engine_name: str
+    ) -> None:
+        self.name, self.logger, self._engine_name = segment.name, logger, Namespace.of(engine_name)
         self.entries = compile_entries()
         self.state = allocate(ClientState)
         self.state.owner.patience = patience
@@ -161,7 +164,9 @@ class Attachment:
             raise mismatch(f"daemon {self.name!r} has other drafters than this program")
         seat, control, workers = take_seat(segment), segment.control, segment.workers
         seating = Seating(ctypes.addressof(control.clients[seat]), workers, seat % workers)
-        seating.lock_fd = segment.locks.fileno()
+        seating.lock_fd, seating.engine_name = segment.locks.fileno(), self._engine_name
+        seating.engines = ctypes.addressof(control.engines)
+        seating.namespaces = ctypes.addressof(control.namespaces)
         for worker in range(workers):
             port = locate_port(control, segment.geometry, worker, seat, as_worker=False)
             seating.ports[worker] = port

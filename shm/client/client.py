@@ -9,7 +9,7 @@ import secrets
 import time
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -34,6 +34,7 @@ from ngramd.shm.limits import (
     WORKERS_MAX,
 )
 from ngramd.shm.log import logger
+from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.options import DRAFTERS, DraftOptions, EngineOptions, load_of
 from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
 from ngramd.shm.wire.records import encode_terms
@@ -43,7 +44,9 @@ if TYPE_CHECKING:
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
+_Self = TypeVar("_Self", bound="Client")
 
+UNNAMED: Final = "unnamed"
 PATIENCE_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
 STUCK_S: Final = 1.0  # A lane on which nothing moves for this long starts over.
 _OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it takes time.
@@ -59,14 +62,16 @@ class Client:
 
     _logger = logger
 
-    def __init__(self, segment: Segment, deadline_ms: float | None) -> None:
+    def __init__(
+        self, segment: Segment, deadline_ms: float | None, engine_name: str = UNNAMED
+    ) -> None:
         self._is_patient = deadline_ms is None
         wait_ms = PATIENCE_S * 1000 if deadline_ms is None else deadline_ms
         wait_ns = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
         self._whole_len_max = max(NEWEST_LEN, int(wait_ms * _TOKENS_SENT_PER_MS))
         stuck_ns = int(STUCK_S * 1e9)
         patience = Patience(wait_ns, stuck_ns, self._whole_len_max, self._is_patient, True)
-        self._attachment = attachment = Attachment(segment, patience, self._logger)
+        self._attachment = attachment = Attachment(segment, patience, self._logger, engine_name)
         self._close = weakref.finalize(self, attachment.close)
         self._loans = Loans(attachment)
         self._owes_collect = False
@@ -81,17 +86,23 @@ class Client:
 
     @classmethod
     def connect(
-        cls, name: str = DEFAULT_NAME, deadline_ms: float | None = DEFAULT_DEADLINE_MS
+        cls,
+        name: str = DEFAULT_NAME,
+        deadline_ms: float | None = DEFAULT_DEADLINE_MS,
+        *,
+        engine_name: str = UNNAMED,
     ) -> "Client":
         """Attach to the daemon `name`, or raise `DaemonError`.
 
         A step waits at most `deadline_ms`, and drafts that are not there by then are empty. With
         None it waits for every draft, and raises `DaemonError` if the daemon is gone or stuck.
+        The daemon's metrics count its steps under `engine_name`.
         """
         arguments.check_deadline(deadline_ms)
+        check_namespace(engine_name, "engine_name")
         segment = Segment.attach(name)
         try:
-            return cls(segment, deadline_ms)
+            return cls(segment, deadline_ms, engine_name)
         except BaseException:
             segment.close()
             raise
@@ -163,7 +174,7 @@ class Client:
         self._close()
         self._loans.end_all()
 
-    def __enter__(self) -> "Client":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:

@@ -2,12 +2,13 @@
 
 import ctypes
 import logging
+import time
 from typing import Final
 
-from ngramd.shm.client.client import Client, Tokens
+from ngramd.shm.client.client import UNNAMED, Client, Tokens
 from ngramd.shm.client.errands import Errand
 from ngramd.shm.client.state import CALLS_MAX, ERRAND_CALL, TEND_CALL
-from ngramd.shm.errors import NotRunningError
+from ngramd.shm.errors import MismatchError, NotRunningError
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
 
@@ -18,10 +19,15 @@ class EngineClient(Client):
     """It never waits in a step whose k is 0. Use either `propose` or errands, and not both."""
 
     def __init__(
-        self, segment: Segment, deadline_ms: float | None, logger: logging.Logger, governing: int
+        self,
+        segment: Segment,
+        deadline_ms: float | None,
+        logger: logging.Logger,
+        governing: int,
+        engine_name: str = UNNAMED,
     ) -> None:
         self._logger = logger
-        super().__init__(segment, deadline_ms)
+        super().__init__(segment, deadline_ms, engine_name)
         self._state = self._attachment.state
         self._state.owner.governor.mode = governing
         self._state.owner.patience.asks_for_nothing = False
@@ -34,16 +40,19 @@ class EngineClient(Client):
         logger: logging.Logger,
         governing: int,
         needs_daemon: bool,
+        engine_name: str = UNNAMED,
     ) -> "EngineClient":
         """With no daemon and no need of one, it drafts nothing until the daemon comes."""
         try:
             segment = Segment.attach(name)
-        except NotRunningError:
+        except (NotRunningError, MismatchError) as error:
             if needs_daemon:
                 raise
+            if isinstance(error, MismatchError):  # As half way through an upgrade.
+                logger.error("%s", error)
             segment = Segment.vacant(name)
         try:
-            return cls(segment, deadline_ms, logger, governing)
+            return cls(segment, deadline_ms, logger, governing, engine_name)
         except BaseException:
             segment.close()
             raise
@@ -56,6 +65,10 @@ class EngineClient(Client):
     def is_crowded(self) -> bool:
         """Whether so many calls wait behind errands that those should be run first."""
         return self._state.queue.pushed - self._state.queue.done > _CROWDED_CALLS
+
+    def assume_step_time(self, seconds: float) -> None:
+        """For an engine that is only simulated: the governor takes its last step to be so long."""
+        self._state.owner.governor.ended_ns = time.monotonic_ns() - int(seconds * 1e9)
 
     def resume(self, request: int, history: Tokens, options: DraftOptions) -> None:
         """Give an open request its whole history anew. It starts over unless that only adds."""

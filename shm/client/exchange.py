@@ -23,7 +23,17 @@ from ngramd.shm.client.pacing import (
     hurried_load,
 )
 from ngramd.shm.client.partings import owe_again
-from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, SlotRange, Step
+from ngramd.shm.client.state import (
+    NO_ROW,
+    SLOT_MASK,
+    WAS_SHED,
+    Lane,
+    Owner,
+    Request,
+    Row,
+    SlotRange,
+    Step,
+)
 from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
@@ -133,18 +143,20 @@ def stop_awaiting(owner: Owner, row: Row) -> None:
 
 
 @kernel
-def drop_rows(owner: Owner, lane: Lane, first: int, kept_len_max: int) -> int:
+def drop_rows(owner: Owner, lane: Lane, first: int, fate: int) -> int:
     """Go without the drafts of the lane's rows from `first` on, and return how many they are.
 
-    A row with no more unsent tokens than `kept_len_max` keeps them for its next ask.
+    A row that is shed keeps a few unsent tokens for its next ask.
     """
     step, count, index = step_of(owner), 0, first
+    kept_len_max = _SHED_LEN_MAX if fate == WAS_SHED else 0
     while index != NO_ROW:
         row = step.rows[index]
         if row.is_awaited:
             stop_awaiting(owner, row)
             if unsent(owner.requests[row.handle & SLOT_MASK]) > kept_len_max:
                 widen(lane.backlog, row.handle & SLOT_MASK)
+            row.fate = fate
             count += 1
         index = row.next_row
     return count
@@ -215,7 +227,7 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
         if lane.rows_asked >= ROWS_ALWAYS_ASKED and asks % RECORDS_PER_PUBLISH == 0:
             effort = ASK_BEST if owner.patience.is_endless else choose_effort(owner, lane)
             if effort == SHED:
-                step.rows_shed += drop_rows(owner, lane, lane.unasked_row, _SHED_LEN_MAX)
+                step.rows_shed += drop_rows(owner, lane, lane.unasked_row, WAS_SHED)
             if effort in (HOLD, SHED):
                 break
         row = step.rows[lane.unasked_row]

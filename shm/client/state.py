@@ -10,10 +10,12 @@ from typing import Annotated, Final
 from ngramd.shm.client.calibration import Calibration
 from ngramd.shm.client.costs import Costs
 from ngramd.shm.limits import DRAFT_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
+from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.cpython import PyBuffer
 from ngramd.shm.native.structs import Float64, Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
+from ngramd.shm.wire.layout import TALLIES_MAX
 from ngramd.shm.wire.records import Received
 
 CALLS_MAX: Final = 4096  # Those of two steps may wait behind an errand.
@@ -32,6 +34,9 @@ PIECE_CALL: Final = 8  # The address of a Piece on the C heap, which the owner f
 ERRAND_CALL: Final = 9  # The address of an Errand. Only `run_errand` carries it out.
 TEND_CALL: Final = 10  # Send what is owed, in place of a step.
 PART_CALL: Final = 11  # Finish every request whose response joins the corpus.
+
+WAS_LATE: Final = 1
+WAS_SHED: Final = 2
 
 # What the governor does. Each mode includes the one before.
 UNGOVERNED: Final = 0
@@ -89,6 +94,8 @@ class Row(Struct):
     place: Int32  # In its errand, if it has one.
     worker: Int32
     next_row: Int32  # On the same lane.
+    accepted: Int32  # Of its last draft.
+    fate: Int32  # WAS_LATE, WAS_SHED or 0.
     is_awaited: bool
     asked_epoch: int
 
@@ -145,6 +152,8 @@ class Request(Struct):
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
     fence_len: int  # Of that prediction, with its fences.
     terms: TokenBuffer  # See `encode_terms`.
+    tally: int  # Its namespace's number among the segment's,
+    tally_key: int  # while that has this key.
     load: int
 
 
@@ -193,6 +202,9 @@ class Seating(Struct):
     workers: int
     first_worker: int
     lock_fd: int  # To ask whether the daemon lives.
+    engines: int  # The addresses of Tallies.
+    namespaces: int
+    engine_name: Namespace
     ports: Annotated[list[Port], WORKERS_MAX]
 
 
@@ -277,7 +289,11 @@ class Owner(Struct):
     wants_tending: bool  # Any thread may set it: the next drain then sees to the partings.
     parted_words: int  # In all partings.
     patience: Patience
-    seat: int  # The address of a Seat.
+    seat: int  # The address of a Seat,
+    engine: int  # of a Tally,
+    namespaces: int  # and of Tallies.
+    has_sharers: bool
+    steps: int
     workers: int
     first_worker: int
     lock_fd: int
@@ -299,6 +315,7 @@ class Owner(Struct):
     cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # For each node of the tree in that reply.
     governor: Governor
 
+    tallied_steps: Annotated[list[int], TALLIES_MAX]  # The last that each was told of.
     lanes: Annotated[list[Lane], WORKERS_MAX]
     partings: Annotated[list[Partings], WORKERS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]

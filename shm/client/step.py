@@ -45,6 +45,7 @@ from ngramd.shm.client.state import (
     STEP_CALL,
     TEND_CALL,
     TRIMS,
+    WAS_LATE,
     Lane,
     Owner,
     Queue,
@@ -53,6 +54,7 @@ from ngramd.shm.client.state import (
     Seating,
     Step,
 )
+from ngramd.shm.client.tallying import find_tally, name_request, tally_step
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release
@@ -71,7 +73,7 @@ from ngramd.shm.native.token_buffer import release
 from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
 from ngramd.shm.wire.lane import Port, peer_delays
 from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
-from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Seat
+from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Seat, Tallies
 
 # How `drain` waits for a step's drafts.
 NO_WAIT: Final = 0
@@ -186,6 +188,7 @@ def _open(owner: Owner, address: int) -> None:
         copy_bytes(address_of(request), address, _REQUEST_BYTES)
         owner.slots_used = max(owner.slots_used, slot + 1)
         place(owner, request)
+        name_request(owner, request)
     free(address)
     widen(owner.lanes[request.worker].backlog, slot)
     send_backlog(owner, request.worker)
@@ -226,6 +229,11 @@ def _tend_partings(owner: Owner) -> None:
 def _attach(owner: Owner, seating: Seating) -> None:
     owner.seat, owner.lock_fd = seating.seat, seating.lock_fd
     owner.workers, owner.first_worker = seating.workers, seating.first_worker
+    engines, seat = struct_at(Tallies, seating.engines), struct_at(Seat, owner.seat)
+    engine = find_tally(engines, address_of(seating.engine_name.words))
+    owner.engine, owner.namespaces = address_of(engines.items[engine]), seating.namespaces
+    seat.engine, seat.last_pid = engine, seat.pid
+    store_release(seat, "attaches", seat.attaches + 1)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
         clear(address_of(lane), _LANE_BYTES)
@@ -238,6 +246,7 @@ def _attach(owner: Owner, seating: Seating) -> None:
         request.epoch = owner.finishes_owed[slot] = 0
         if request.handle:
             place(owner, request)
+            name_request(owner, request)
 
 
 @kernel
@@ -275,7 +284,7 @@ def begin_step(owner: Owner, address: int) -> None:
         index = (index or step.batch) - 1
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
-        row.worker, row.asked_epoch = request.worker, 0
+        row.worker, row.asked_epoch, row.accepted, row.fate = request.worker, 0, 0, 0
         row.is_awaited = _append_tokens(owner, step, row, request)
         if row.is_awaited and asks:
             _link_row(owner, step, index, request)
@@ -322,7 +331,8 @@ def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool
     if request.is_refused:
         return False
     tokens, first, count = words(step.new_tokens.span), row.first_token, row.token_count
-    owner.accepted_tokens += count_accepted(request, tokens, first, count)
+    row.accepted = count_accepted(request, tokens, first, count)
+    owner.accepted_tokens += row.accepted
     request.is_refused = not extend_history(request, tokens, first, count, step.k)
     step.rows_refused += request.is_refused
     return not request.is_refused
@@ -452,7 +462,7 @@ def _send_owed(owner: Owner) -> None:
 def _give_up_on(owner: Owner, lane: Lane) -> None:
     if not lane.is_behind:
         lane.is_behind, lane.behind_until = True, lane.port.written
-    step_of(owner).rows_missed += drop_rows(owner, lane, lane.first_row, 0)
+    step_of(owner).rows_missed += drop_rows(owner, lane, lane.first_row, WAS_LATE)
 
 
 @kernel
@@ -492,3 +502,4 @@ def _count_step(owner: Owner, step: Step) -> None:
         traffic.drafted_tokens += drafted_tokens
     seat.latency_sum_ns += owner.spent_ns
     seat.latency_buckets[latency_bucket(owner.spent_ns)] += 1
+    tally_step(owner, step, drafted_tokens)

@@ -23,6 +23,8 @@ MAILBOX_LOCK_BYTE: Final = 1
 FIRST_CLIENT_LOCK_BYTE: Final = 2
 LETTER_BYTES: Final = 32_768
 TEXT_BYTES: Final = 256
+TALLIES_MAX: Final = 256
+OTHERS: Final = 0  # The tally of the names that find no room.
 
 
 @struct
@@ -116,7 +118,10 @@ class Seat(Struct):
     latency_sum_ns: int
     traffic: TrafficCounters
     traffic_before: TrafficCounters  # When this client attached.
-    _pad: Annotated[list[int], 14]
+    attaches: int  # Ever. These outlast a client, for the log.
+    last_pid: int
+    engine: int  # The number of its tally.
+    _pad: Annotated[list[int], 11]
     latency_buckets: Annotated[list[int], BUCKETS]
 
 
@@ -164,7 +169,8 @@ class CorpusFigures(Struct):
     retention_s: int
     has_state_dir: int
     saved_unix_ms: int
-    _pad: Annotated[list[int], 8]
+    save_failures: int
+    _pad: Annotated[list[int], 7]
 
 
 @struct
@@ -182,6 +188,32 @@ class FleetFigures(Struct):
 
 
 @struct
+class Tally(Struct):
+    """Any client adds to it atomically. See `tallies.Usage`."""
+
+    steps: int
+    waited_ns: int
+    rows: int
+    drafted_tokens: int
+    accepted_tokens: int
+    late: int
+    shed: int
+    name_size: int
+    name: Annotated[list[int], TEXT_BYTES // 8]
+
+
+@struct
+class TallyKey(Struct):
+    key: int  # 0 while it is free. A client claims it, and the daemon frees it.
+
+
+@struct
+class Tallies(Struct):
+    keys: Annotated[list[TallyKey], TALLIES_MAX]
+    items: Annotated[list[Tally], TALLIES_MAX]
+
+
+@struct
 class Control(Struct):
     header: Header
     workers: Annotated[list[Station], WORKERS_MAX]
@@ -190,6 +222,8 @@ class Control(Struct):
     mailbox: Mailbox
     corpus: CorpusFigures
     fleet: FleetFigures
+    engines: Tallies
+    namespaces: Tallies
 
 
 def read_text(field: list[int]) -> str:

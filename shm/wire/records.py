@@ -127,6 +127,12 @@ def encode_terms(options: DraftOptions, response_id: int = 0, began_ms: int = 0)
     return terms
 
 
+@kernel
+def namespace_start(terms: TokenBuffer) -> int:
+    """In terms that have a namespace."""
+    return int(_TERMS_WORDS + KEY_WORDS * words(terms.span)[_TERMS_WORDS - 1] + _IDENTITY_WORDS)
+
+
 def _find_option_bounds() -> Int32Array:
     """[drafter, option]: the lowest and the highest word."""
     bounds = np.zeros((len(DRAFTERS), OPTIONS_MAX, 2), np.int32)

@@ -1,114 +1,114 @@
-"""Parse a logged call of OpenAI's chat or completions API, which vLLM also serves."""
+"""Parse a logged call: OpenAI's Chat, Completions and Responses, Anthropic's, or Gemini's."""
 
-import re
 from typing import Any, Final
 
-from ngramd.integration.replay.logs.exchanges import Chat, Completion, Exchange
-from ngramd.integration.replay.logs.fields import Fields
-from ngramd.integration.replay.logs.json_text import embedded_or_text, parse_json
+from ngramd.integration.replay.logs.exchanges import Chat, Completion, Exchange, Message
+from ngramd.integration.replay.logs.fields import Fields, names_in
 from ngramd.integration.replay.logs.messages import (
-    as_list,
-    as_text,
+    is_conversation,
+    is_message,
+    parse_content,
     parse_message,
     parse_messages,
 )
-from ngramd.integration.replay.logs.stream_chunks import join_chunks
-from ngramd.integration.replay.logs.token_ids import is_ids, parse_id_pair, parse_ids
+from ngramd.integration.replay.logs.stream_chunks import unstreamed
+from ngramd.integration.replay.logs.values import as_ids, as_list, as_text, embedded, is_ids
 
-_CHOICE_FIELDS: Final = ("message", "finishreason", "index", "tokenids")
-_EVENT: Final = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
+SENT: Final = names_in("messages contents prompt input")
+_SYSTEM: Final = names_in(
+    "system system_prompt system_message system_instruction gen_ai.system_instructions"
+)
+_TOOLS: Final = names_in("tools functions gen_ai.tool.definitions")
+_CHOICE: Final = names_in("message finish_reason index token_ids")
 
 
-def as_request_body(value: Any) -> Fields | None:
-    body = _body(value)
-    return body if body and body.first(("messages", "prompt")) is not None else None
+def body_of(value: Any) -> Fields:
+    fields = Fields(embedded(value))
+    inner = embedded(fields.first("body", "params"))
+    return Fields(inner) if isinstance(inner, dict) else fields
 
 
-def as_response_body(value: Any) -> Fields | None:
-    """The response may be whole, a list of chunks, or the text of server-sent events."""
-    is_text = isinstance(value, str)
-    if is_text and "choices" not in value:
-        return None
-    if is_text and value.lstrip().startswith("data:"):
-        value = list(map(parse_json, _EVENT.findall(value)))
-    value = embedded_or_text(value)
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "choices" in value[0]:
-        value = join_chunks(value)
-    body = _body(value)
-    choices = body and embedded_or_text(body["choices"])
+def is_response_body(value: Any) -> bool:
+    body = body_of(unstreamed(value))
+    choices = embedded(body.first("choices", "candidates"))
     if not isinstance(choices, list):
-        return None
-    if not choices:
-        return None if is_text else body
+        return body["object"] == "response" or is_conversation(body["output"])
     # A quiz has choices too, and a model may have written one.
-    marks = _CHOICE_FIELDS if is_text else (*_CHOICE_FIELDS, "text")
-    return body if isinstance(choices[0], dict) and Fields(choices[0]).has_any(marks) else None
+    is_text, choice = isinstance(value, str), Fields(choices[0] if choices else None)
+    if choice.has_any(_CHOICE) or is_message(choice["content"]):
+        return True
+    return not is_text and (not choices or "text" in choice)
 
 
-def parse_call(request: Any, response: Any) -> list[Exchange]:
-    """One exchange for each choice, and none if the call failed."""
-    asked, answer = as_request_body(request), as_response_body(response)
-    if answer is None:
-        if _has_failed(response):
-            return []
-        raise ValueError('the response has no "choices": only chat and completions are read')
-    if asked is None:
-        raise ValueError('the request has neither "messages" nor a "prompt"')
-    choices = as_list(answer["choices"], "the choices")
+def has_failed(response: Any) -> bool:
+    response = embedded(response)
+    if isinstance(response, list):  # OpenAI's parallel processor lists the error of each try.
+        return all(isinstance(error, str) or (error and has_failed(error)) for error in response)
+    body, status = body_of(response), Fields(response)["status_code"]
+    is_error = body["error"] or body["object"] == "error" or "prompt_feedback" in body
+    return not response or bool(is_error) or status not in (None, 200)
+
+
+def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat:
+    """With nothing in `generated`, all the assistant's messages count."""
+    config = Fields(request["config"])  # Gemini's SDK.
+    system = request.first(*_SYSTEM) or config["system_instruction"]
+    if "model" in request or not request.response_names():  # A data set's may be for its readers.
+        system = system or request["instructions"]
+    system = embedded(system) if "gen_ai.system_instructions" in request else system
+    if system and isinstance(system, str | list | dict) and not (sent and sent[0].role == "system"):
+        sent = [Message("system", parse_content(system).content), *sent]
+    tools = embedded(request.first(*_TOOLS) or config["tools"])
+    return Chat(
+        sent + generated, tools if isinstance(tools, list) else [], len(sent) if generated else 0
+    )
+
+
+def sent_messages(request: Fields) -> list[Message]:
+    sent = request.first(*SENT)
+    if request["messages"] is not None or is_conversation(embedded(sent)):
+        return parse_messages(sent)
+    if sent is None:
+        raise ValueError('the request has no "messages", "contents", "input" or "prompt"')
+    return [Message("user", parse_content(sent).content)]
+
+
+def parse_call(request: Fields, response: Any) -> list[Exchange]:
+    """One exchange for each choice."""
+    answer = body_of(unstreamed(response))
+    if answer.first("choices", "candidates") is None:
+        generated = parse_messages(answer["output"])
+        return [chat(sent_messages(request), generated, request)] if generated else []
+    choices = as_list(answer.first("choices", "candidates"), "the choices")
     if not all(isinstance(choice, dict) for choice in choices):
         raise ValueError("each choice must be an object")
     return [
-        _parse_choice(asked, answer, Fields(choice), number, len(choices))
-        for number, choice in enumerate(choices)
+        _parse_choice(request, answer, Fields(one), n, len(choices))
+        for n, one in enumerate(choices)
     ]
 
 
-def _body(value: Any) -> Fields | None:
-    value = embedded_or_text(value)
-    if not isinstance(value, dict):
-        return None
-    inner = embedded_or_text(Fields(value)["body"])
-    return Fields(inner if isinstance(inner, dict) else value)
-
-
-def _has_failed(response: Any) -> bool:
-    response = embedded_or_text(response)
-    if isinstance(response, list):  # OpenAI's parallel processor lists the error of each try.
-        return all(isinstance(error, str) or (error and _has_failed(error)) for error in response)
-    if not isinstance(response, dict):
-        return not response
-    body = _body(response)
-    is_error = body is not None and (bool(body["error"]) or body["object"] == "error")
-    return is_error or Fields(response)["status_code"] not in (None, 200)
-
-
 def _parse_choice(
-    asked: Fields, answer: Fields, choice: Fields, number: int, choices: int
+    request: Fields, answer: Fields, choice: Fields, index: int, count: int
 ) -> Exchange:
     prompt_ids = choice["prompt_token_ids"] or answer["prompt_token_ids"]
     if prompt_ids and choice["token_ids"]:  # vLLM's `return_token_ids`: the very tokens.
-        return parse_id_pair(prompt_ids, choice["token_ids"])
-    if asked["messages"] is not None:
-        sent = parse_messages(asked["messages"])
-        if not isinstance(reply := choice["message"], dict):
+        return Completion(as_ids(prompt_ids, "prompt"), as_ids(choice["token_ids"], "response"))
+    prompt = request["prompt"]
+    if prompt is None or "message" in choice or request["messages"] is not None:
+        reply = choice["content"] or {} if "candidates" in answer else choice["message"]
+        if not isinstance(reply, dict):
             raise ValueError('a choice of a chat must have a "message"')
-        tools = as_list(asked.first(("tools", "functions")), "the tools")
-        return Chat([*sent, parse_message(reply, "assistant")], tools, len(sent))
+        return chat(sent_messages(request), [parse_message(reply, "assistant")], request)
     if "text" not in choice:
         raise ValueError('a choice of a completion must have a "text"')
-    index = choice["index"] if type(choice["index"]) is int else number
-    prompt = _prompt_of(asked["prompt"], index, choices)
+    index = choice["index"] if type(choice["index"]) is int else index
+    if isinstance(prompt, list) and not is_ids(prompt):  # Each prompt has as many choices.
+        if count % len(prompt) or not 0 <= index < count:
+            raise ValueError(f"{count} choice(s) cannot be matched to {len(prompt)} prompts")
+        prompt = prompt[index * len(prompt) // count]
     text = as_text(choice["text"], "the completion")
     if is_ids(prompt):
-        return Completion(parse_ids(prompt, "prompt"), text)
+        return Completion(as_ids(prompt, "prompt"), text)
     prompt = as_text(prompt, "the prompt")
-    return Completion(prompt, text.removeprefix(prompt) if asked["echo"] else text)
-
-
-def _prompt_of(prompts: Any, index: int, choices: int) -> Any:
-    """One call may complete several prompts, each with as many choices."""
-    if not isinstance(prompts, list) or is_ids(prompts):
-        return prompts
-    if choices % len(prompts) or not 0 <= index < choices:
-        raise ValueError(f"{choices} choice(s) cannot be matched to {len(prompts)} prompts")
-    return prompts[index * len(prompts) // choices]
+    return Completion(prompt, text.removeprefix(prompt) if request["echo"] else text)

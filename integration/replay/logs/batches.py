@@ -25,14 +25,15 @@ class BatchJoin:
 
     def take(self, record: Record) -> bool:
         """Keep the record if it is one half of a batch's call."""
-        if not isinstance(record.value, dict):
-            return False
         fields = Fields(record.value)
+        request, result = fields.first("body", "params"), fields.first("response", "result")
         if fields["custom_id"] is None or fields.has_any(usual.PROMPT + usual.MESSAGES):
             return False
-        if bool(fields["body"]) == bool(fields["response"] or fields["error"]):
+        if bool(request) == bool(result or fields["error"]):
             return False
-        table, key = ("requests", "body") if fields["body"] else ("results", "response")
+        if "result" in fields:  # Anthropic's.
+            result = Fields(result)["message"]
+        table, body = ("requests", request) if request else ("results", result)
         custom_id = str(fields["custom_id"])
         id_bytes = custom_id.encode(errors="surrogatepass")
         with _reporting_disk_errors():
@@ -41,8 +42,11 @@ class BatchJoin:
                 raise ValueError(
                     f"custom_id {reprlib.repr(custom_id)} is also at {os.fsdecode(earlier[0])}"
                 )
-            body = None if fields["error"] else fields[key]
-            row = (id_bytes, os.fsencode(record.place), pickle.dumps(body))
+            row = (
+                id_bytes,
+                os.fsencode(record.place),
+                pickle.dumps(None if fields["error"] else body),
+            )
             self._database.execute(f"INSERT INTO {table} VALUES (?, ?, ?)", row)
         return True
 

@@ -2,14 +2,13 @@
 
 import functools
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from ngramd.integration.replay.logs.json_text import embedded_or_text
+from ngramd.integration.replay.logs.values import embedded
 
-FIELDS_HINT: Final = "Name the fields with --prompt-field and --response-field, or --messages-field"
+FIELDS_HINT: Final = "Name them with --prompt-field and --response-field, or use --select"
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -18,35 +17,39 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "", str(name)).lower()
 
 
-def _names(text: str) -> tuple[str, ...]:
+def names_in(text: str) -> tuple[str, ...]:
     return tuple(map(plain_name, text.split()))
 
 
-# The first name of each kind is sure. Two of the others in one record are ambiguous.
-PROMPT: Final = _names(
+PROMPT: Final = names_in(
     "prompt question instruction input inputs query problem user human request request_body "
-    "user_prompt user_message user_input prompt_text input_text"
+    "user_prompt user_message user_input prompt_text input_text gen_ai.input.messages"
 )
-RESPONSE: Final = _names(
-    "response completion answer output outputs reply assistant generation generated_text target "
-    "targets solution chosen response_body model_response model_output response_text output_text"
+REFERENCE: Final = names_in("answer target targets solution")  # Often not the model's.
+RESPONSE: Final = REFERENCE + names_in(
+    "response completion output outputs reply assistant generation generated_text chosen "
+    "response_body model_response model_output response_text output_text gen_ai.output.messages"
 )
-MESSAGES: Final = _names("messages conversations conversation chat dialog dialogue")
-PROMPT_IDS: Final = _names("prompt_token_ids prompt_ids input_token_ids input_ids")
-RESPONSE_IDS: Final = _names(
+MESSAGES: Final = names_in("messages conversations conversation chat dialog dialogue")
+PROMPT_IDS: Final = names_in("prompt_token_ids prompt_ids input_token_ids input_ids")
+RESPONSE_IDS: Final = names_in(
     "response_token_ids response_ids output_token_ids output_ids completion_token_ids "
     "completion_ids generated_token_ids token_ids"
 )
-SYSTEM: Final = _names("system system_prompt system_message")
+# A name like these is taken if it is the only one, and is a rival to a reference answer.
+_LIKE_RESPONSE: Final = re.compile(
+    r"(?!num|max|expected|gold|ref).*(response|resp|completion|output|generation|prediction|pred)s?"
+    r"\d*|(model|llm|generated|predicted).*(answer|solution|text)s?|replies|rollouts"
+)
 
 
 class Fields:
     """An object's fields, whatever their letter case. A null one reads as one that is absent."""
 
-    def __init__(self, record: Mapping[Any, Any]) -> None:
-        self._record = record
+    def __init__(self, record: Any) -> None:
+        self.record: Mapping[Any, Any] = record if isinstance(record, dict) else {}
         self._keys: dict[str, list[Any]] = {}
-        for key in record:
+        for key in self.record:
             self._keys.setdefault(plain_name(key), []).append(key)
 
     def __contains__(self, name: str) -> bool:
@@ -54,7 +57,7 @@ class Fields:
 
     def __getitem__(self, name: str) -> Any:
         keys = self._keys.get(plain_name(name), [])
-        values = [self._record[key] for key in keys if self._record[key] is not None]
+        values = [self.record[key] for key in keys if self.record[key] is not None]
         if any(value != values[0] for value in values):
             raise ValueError(f"there are {len(values)} fields called {name!r}: rename all but one")
         return values[0] if values else None
@@ -62,26 +65,33 @@ class Fields:
     def has_any(self, names: Sequence[str]) -> bool:
         return not self._keys.keys().isdisjoint(names)
 
-    def first(self, names: Sequence[str]) -> Any:
-        values = (self[name] for name in names if name in self._keys)
-        return next((value for value in values if value is not None), None)
+    def first(self, *names: str) -> Any:
+        return next((self[name] for name in names if self[name] is not None), None)
 
     def only(self, names: Sequence[str], flag: str) -> Any:
-        """The field with the first of `names`, or else the only one with any of them."""
         found = [name for name in names if name in self._keys]
-        if len(found) > 1 and found[0] != names[0]:
+        if any(self[name] != self[found[0]] for name in found):
             listed = " or ".join(repr(self._keys[name][0]) for name in found)
             raise ValueError(f"it could be {listed}: choose with {flag}")
         return self[found[0]] if found else None
+
+    def response_names(self) -> list[str]:
+        """Of the fields that could be the response."""
+        found = [name for name in RESPONSE if name in self._keys]
+        if "response" in found:
+            rivals = (name for name in found if name not in REFERENCE and self._has_words(name))
+            return list({"response": None} | dict.fromkeys(rivals))
+        if set(found) <= set(REFERENCE):
+            found += filter(self._has_words, filter(_LIKE_RESPONSE.fullmatch, self._keys))
+        return found
 
     def at(self, path: str) -> Any:
         """A field that the user named. Dots lead into objects and lists."""
         if path in self:
             return self[path]
-        value: Any = self._record
+        value: Any = self.record
         for step in path.split("."):
-            value = embedded_or_text(value)
-            if isinstance(value, dict) and step in (inner := Fields(value)):
+            if step in (inner := Fields(value := embedded(value))):
                 value = inner[step]
             elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
                 value = value[int(step)]
@@ -90,18 +100,20 @@ class Fields:
         return value
 
     def describe(self) -> str:
-        quoting = reprlib.Repr()
-        quoting.maxlist = 12
-        return quoting.repr(list(self._record))[1:-1] or "no fields"
+        return ", ".join(repr(key)[:40] for key in list(self.record)[:16]) or "no fields"
+
+    def _has_words(self, name: str) -> bool:
+        return bool(self[name]) and not re.fullmatch(r"[-.\d]+|True", str(self[name]))
 
 
 @dataclass(frozen=True)
 class FieldNames:
-    """The fields that the user named. The others are guessed."""
+    """What the user named. The rest is guessed."""
 
     prompt: tuple[str, ...] = ()  # Several are joined.
     response: str | None = None
     messages: str | None = None
+    select: str | None = None  # A program of jq's, which each record goes through first.
 
     def __post_init__(self) -> None:
         if self.prompt and self.messages:
@@ -113,17 +125,18 @@ class FieldNames:
 
     def are_among(self, columns: list[str]) -> bool:
         """Whether a table with these columns is a log."""
-        fields = Fields(dict.fromkeys(columns))
+        fields = Fields(dict.fromkeys(columns, "text"))
+        if self.select:
+            return any(word in fields for word in re.findall(r'\."?(\w[\w ]*)', self.select))
         if not all(name in fields or name.partition(".")[0] in fields for name in self.given):
             return False
-        if self.messages or fields.has_any(MESSAGES):
-            return True
-        if "custom_id" in fields and ("body" in fields or "response" in fields):
-            return True
-        has_prompt = bool(self.prompt) or fields.has_any(PROMPT + PROMPT_IDS)
-        return has_prompt and (bool(self.response) or fields.has_any(RESPONSE + RESPONSE_IDS))
+        is_batch = "custom_id" in fields and fields.has_any(("body", "response"))
+        has_prompt = self.prompt or fields.has_any(PROMPT + PROMPT_IDS)
+        has_response = self.response or fields.response_names() or fields.has_any(RESPONSE_IDS)
+        return bool(
+            self.messages or fields.has_any(MESSAGES) or is_batch or (has_prompt and has_response)
+        )
 
     def describe(self) -> str:
-        if self.given:
-            return f"a prompt and a response, and the column(s) {', '.join(map(repr, self.given))}"
-        return "columns for a prompt and a response, or for messages"
+        named = f", and the column(s) {', '.join(map(repr, self.given))}" * bool(self.given)
+        return f"columns for a prompt and a response, or for messages{named}"

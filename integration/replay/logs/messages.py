@@ -1,21 +1,23 @@
-"""Parse the messages of a conversation, in OpenAI's form or ShareGPT's."""
+"""Parse messages, as OpenAI, Anthropic, Gemini, OpenTelemetry and ShareGPT spell them."""
 
-import json
 import re
 import reprlib
 import unicodedata
 from typing import Any, Final
 
 from ngramd.integration.replay.logs.exchanges import Message, ToolCall
-from ngramd.integration.replay.logs.fields import Fields
-from ngramd.integration.replay.logs.json_text import embedded_or_text, parse_embedded
+from ngramd.integration.replay.logs.fields import Fields, names_in
+from ngramd.integration.replay.logs.values import as_json, as_list, as_text, embedded
 
-_ROLE: Final = ("role", "from", "speaker")
-_CONTENT: Final = ("content", "value", "text", "parts", "refusal")
-_REASONING: Final = ("reasoningcontent", "reasoning", "thinking")
-_CALLS: Final = ("toolcalls", "functioncall")
-_CALLING_ROLES: Final = ("function_call", "tool_call")
-_NOT_TEXT: Final = re.compile("image|audio|video|file|document|inline|redacted")
+_ROLE: Final = names_in("role from speaker")
+_CONTENT: Final = names_in("content value text parts refusal")
+_REASONING: Final = names_in("reasoning_content reasoning thinking")
+_CALLS: Final = names_in("tool_calls function_call")
+_TYPED_ROLES: Final = ("human", "ai", "system", "tool")
+_ITEM: Final = re.compile(
+    r"reasoning|item_reference|\w+_(call|call_output)"
+)  # Of the Responses API.
+_NOT_TEXT: Final = re.compile("image|audio|video|file|document|inline|redacted|blob|uri|signature")
 _ROLE_ALIASES: Final = {
     "human": "user",
     "observation": "tool",
@@ -24,10 +26,9 @@ _ROLE_ALIASES: Final = {
 
 
 def is_message(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    fields = Fields(value)
-    return fields.has_any(_ROLE) and fields.has_any(_CONTENT + _REASONING + _CALLS)
+    fields = _fields_of(value)
+    has_role = fields.has_any(_ROLE) or fields["type"] in _TYPED_ROLES or "parts" in fields
+    return (has_role and fields.has_any(_CONTENT + _REASONING + _CALLS)) or _is_item(fields)
 
 
 def is_conversation(value: Any) -> bool:
@@ -35,108 +36,128 @@ def is_conversation(value: Any) -> bool:
 
 
 def parse_messages(value: Any) -> list[Message]:
-    messages = []
+    """One turn of the model's may come as several items, or as several lines with one id."""
+    messages: list[Message] = []
+    before = Fields(None)
     for number, item in enumerate(as_list(value, "the messages"), start=1):
         try:
-            messages.append(parse_message(item))
+            message, fields = parse_message(item), Fields(item)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
+        goes_on = _is_item(fields) or _is_item(before) or None is not fields["id"] == before["id"]
+        if goes_on and messages and message.role == messages[-1].role == "assistant":
+            message = messages.pop().joined(message)
+        messages.append(message)
+        before = fields
     return messages
 
 
 def parse_message(value: Any, default_role: str | None = None) -> Message:
     if not isinstance(value, dict) or not (default_role or is_message(value)):
         raise ValueError('each message must have a "role" and a "content", or "from" and "value"')
-    fields = Fields(value)
-    spelled = as_text(fields.first(_ROLE) or default_role, "the role")
-    role = unicodedata.normalize("NFKC", spelled).strip().rstrip(".:").lower()
-    content = fields.first(_CONTENT)
+    fields = _fields_of(value)
+    if _is_item(fields):
+        return _parse_part(value)
+    typed = fields["type"] if fields["type"] in _TYPED_ROLES else None
+    spelled = fields.first(*_ROLE) or typed or default_role or "user" * ("parts" in fields)
+    role = unicodedata.normalize("NFKC", as_text(spelled, "the role")).strip().rstrip(".:").lower()
+    role, content = _ROLE_ALIASES.get(role, role), fields.first(*_CONTENT)
     if not role:
         raise ValueError("the role is empty")
-    if role in _CALLING_ROLES:
+    if role in ("function_call", "tool_call"):
         return Message("assistant", "", tool_calls=_parse_calls(content))
-    text, thoughts, calls = _parse_content(content)
-    return Message(
-        _ROLE_ALIASES.get(role, role),
-        text,
-        as_text(fields.first(_REASONING), "the reasoning") or thoughts,
-        _parse_calls(fields.first(_CALLS)) + calls,
-        as_text(fields["tool_call_id"], "tool_call_id"),
+    parts = parse_content(content, is_result=role in ("tool", "function"))
+    reasoning = as_text(fields.first(*_REASONING), "the reasoning") or parts.reasoning
+    calls = _parse_calls(fields.first(*_CALLS))
+    calls += tuple(
+        call for call in parts.tool_calls if not call.id or call.id not in [one.id for one in calls]
+    )
+    call_id = as_text(fields["tool_call_id"], "tool_call_id") or parts.tool_call_id * (
+        role == "tool"
+    )
+    return Message(role, parts.content, reasoning, calls, call_id)
+
+
+def parse_content(content: Any, is_result: bool = False) -> Message:
+    """Images and sound are left out. An object that is more than a wrapped text becomes JSON."""
+    if isinstance(content, dict):
+        fields = Fields(content)
+        inner = None if is_result else fields.first("parts", "text", "answer", "content")
+        texts = [
+            key for key, one in content.items() if isinstance(one, str | list) and one != inner
+        ]
+        if inner is None or set(texts) - {"type", "role", "content_type", "thought", "reasoning"}:
+            return Message("assistant", as_json(content))
+        thought = as_text(fields.first("thought", "reasoning"), "the reasoning")
+        return Message("assistant", "", thought).joined(parse_content(inner))
+    if not isinstance(content, list):
+        return Message("assistant", as_text(content, "the content"))
+    return Message("assistant", "").joined(*map(_parse_part, content))
+
+
+def _fields_of(value: Any) -> Fields:
+    """LangChain nests a message's fields."""
+    fields = Fields(value)
+    if fields["type"] in (*_TYPED_ROLES, "constructor"):
+        fields = Fields(fields.record | Fields(fields.first("data", "kwargs")).record)  # type: ignore[operator]
+    hidden = Fields(fields["additional_kwargs"]).record
+    return (
+        Fields({**fields.record, **{key: one for key, one in hidden.items() if not fields[key]}})
+        if hidden
+        else fields
     )
 
 
-def as_text(value: Any, what: str) -> str:
-    """A number is text too: a spreadsheet or a data frame makes one of the answer "42"."""
-    if value is None:
-        return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"{what} must be text, not {reprlib.repr(value)}")
-    try:
-        str(value).encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{what} holds half of a surrogate pair") from None
-    return "" if value != value else str(value)  # A data frame's empty cell is NaN.
+def _is_item(fields: Fields) -> bool:
+    return not fields.has_any(_ROLE) and bool(_ITEM.fullmatch(str(fields["type"])))
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    if value is None or value == "":
-        return []
-    try:
-        items = parse_embedded(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(f"{what}: {error}") from None
-    if not isinstance(items, list):
-        raise ValueError(f"{what} must be a list, not {reprlib.repr(value)}")
-    return items
+def _parse_part(part: Any) -> Message:
+    fields = Fields(part if isinstance(part, dict) else {"text": part})
+    kind, value = str(fields["type"] or ""), fields.first("text", "value", "content", "refusal")
+    if kind in ("thinking", "reasoning") or fields["thought"] is True:
+        thought = fields.first(*_REASONING) or value or fields["summary"]
+        return Message("assistant", "", parse_content(thought).content)
+    if re.search("result|output$|response", kind) or fields["function_response"]:
+        result = Fields(fields["function_response"] or part)
+        found = result.first("content", "text", "value", "output", "result", "response")
+        text = (
+            parse_content(found, True).content
+            if kind == "tool_result" or _is_parts(found)
+            else as_json(found)
+        )
+        return Message("tool", text, tool_call_id=as_text(result.first("call_id", "id"), "an id"))
+    if re.search("tool_use|(tool|function)_call", kind) or fields["function_call"]:
+        return Message(
+            "assistant", "", tool_calls=_parse_calls(fields["function_call"] or value or part)
+        )
+    is_other = bool(_NOT_TEXT.search(kind)) or _is_item(fields)
+    if value is None and not (
+        is_other or "text" in fields or _NOT_TEXT.search(fields.describe().lower())
+    ):
+        raise ValueError(f"a content part has no text: {reprlib.repr(part)}")
+    return Message("assistant", "" if is_other else as_text(value, "a content part"))
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _parse_content(content: Any) -> tuple[str, str, tuple[ToolCall, ...]]:
-    """Return the text, the reasoning and the tool calls. Images and sound are left out."""
-    if isinstance(content, dict):  # A tool's result.
-        content = as_json(content)
-    if not isinstance(content, list):
-        return as_text(content, "the content"), "", ()
-    texts: list[Any] = []
-    thoughts: list[Any] = []
-    calls: list[ToolCall] = []
-    for part in content:
-        fields = Fields(part if isinstance(part, dict) else {"text": part})
-        kind, value = fields["type"], fields.first(("text", "value", "content", "refusal"))
-        if kind in ("thinking", "reasoning"):
-            thoughts.append(fields.first(_REASONING) or value)
-        elif kind in ("tool_use", "tool_call"):
-            calls += _parse_calls(value or part)
-        elif kind == "tool_result":
-            texts.append(_parse_content(value)[0])
-        elif value is not None and not _NOT_TEXT.search(str(kind)):
-            texts.append(value)
-        elif "text" not in fields and not _NOT_TEXT.search(f"{kind} {fields.describe()}"):
-            raise ValueError(f"a content part has no text: {reprlib.repr(part)}")
-    return _join(texts), _join(thoughts), tuple(calls)
-
-
-def _join(parts: list[Any]) -> str:
-    return "\n".join(as_text(part, "a content part") for part in parts)  # As vLLM joins them.
+def _is_parts(value: Any) -> bool:
+    is_list = isinstance(value, list) and all("type" in Fields(part) for part in value)
+    return is_list or isinstance(value, str | None)
 
 
 def _parse_calls(value: Any) -> tuple[ToolCall, ...]:
-    calls = embedded_or_text(value) or []
+    calls = embedded(value) or []
     return tuple(map(_parse_call, calls if isinstance(calls, list) else [calls]))
 
 
 def _parse_call(value: Any) -> ToolCall:
-    call = Fields(value if isinstance(value, dict) else {})
-    inner = call.first(("function", "custom"))
+    call = Fields(value)
+    inner = call.first("function", "custom")
     function = Fields(inner) if isinstance(inner, dict) else call
     if not function["name"]:
         raise ValueError(f"a tool call must have a name: {reprlib.repr(value)}")
-    arguments = function.first(("arguments", "input", "parameters", "args")) or {}
+    arguments = function.first("arguments", "partial_json", "input", "parameters", "args") or {}
     return ToolCall(
         as_text(function["name"], "a tool's name"),
-        as_text(arguments if isinstance(arguments, str) else as_json(arguments), "a tool call"),
-        as_text(call["id"], "a tool call's id"),
+        arguments if isinstance(arguments, str) else as_json(arguments),
+        as_text(call.first("call_id", "id"), "a tool call's id"),
     )

@@ -1,15 +1,12 @@
-"""What every file format is read into, and the limits on it."""
+"""What every file format is read into, and the limit on it."""
 
-import codecs
+from collections.abc import Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
 RECORD_CHARS_MAX: Final = 64 << 20
-DEPTH_MAX: Final = 100
-
-# Undecodable bytes become half a surrogate pair, so that an error can name their line.
-MARK_UNDECODABLE: Final = "ngramd-mark"
-_MARK: Final = "\udcff"
-codecs.register_error(MARK_UNDECODABLE, lambda error: (_MARK, error.end))
+TOO_LONG: Final = f"the record is longer than {RECORD_CHARS_MAX} characters"
+TOO_DEEP: Final = "the record is nested too deeply"
+UNDECODABLE: Final = "\ufdd0"  # No text has this. It stands for bytes of another encoding.
 
 
 class Record(NamedTuple):
@@ -23,15 +20,18 @@ class BadRecord(NamedTuple):
     cause: str
 
 
-def check_text(text: str, what: str) -> None:
-    """`text` is a record as it stands in the file, and `what` is "line", "row" or "record"."""
-    if len(text) > RECORD_CHARS_MAX:
-        raise ValueError(too_long(what))
-    if (column := text.find(_MARK) + 1) > 0:
-        raise ValueError(
-            f"character {column} of the {what} is not UTF-8 text; name the file's --encoding"
-        )
+Records = Iterator[Record | BadRecord]
 
 
-def too_long(what: str) -> str:
-    return f"the {what} is longer than {RECORD_CHARS_MAX} characters"
+def whole_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """A line is cut soon after the limit."""
+    parts, size = [], 0
+    for piece in pieces:
+        if size <= RECORD_CHARS_MAX:
+            parts.append(piece)
+            size += len(piece)
+        if piece.endswith(("\n", "\r")):
+            yield "".join(parts)
+            parts, size = [], 0
+    if parts:
+        yield "".join(parts)

@@ -1,40 +1,35 @@
 """Tell a record's shape, and find the exchanges in it."""
 
+import contextlib
+import json
 import reprlib
-from collections.abc import Iterator
 from typing import Any, Final
 
+from ngramd.integration.replay.logs import api_calls
 from ngramd.integration.replay.logs import fields as usual
-from ngramd.integration.replay.logs.api_calls import as_request_body, as_response_body, parse_call
-from ngramd.integration.replay.logs.exchanges import Chat, Exchange, Message
+from ngramd.integration.replay.logs.api_calls import body_of, chat, is_response_body, parse_call
+from ngramd.integration.replay.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.integration.replay.logs.fields import FIELDS_HINT, FieldNames, Fields
-from ngramd.integration.replay.logs.json_text import embedded_or_text
 from ngramd.integration.replay.logs.messages import (
-    as_text,
     is_conversation,
     is_message,
     parse_message,
     parse_messages,
 )
 from ngramd.integration.replay.logs.records import Record
-from ngramd.integration.replay.logs.token_ids import is_ids, parse_id_pair
+from ngramd.integration.replay.logs.stream_chunks import unstreamed
+from ngramd.integration.replay.logs.values import as_ids, as_text, embedded, is_ids
 
-_BUNDLES: Final = ("data", "records", "rows", "items", "examples", "instances", "results", "logs")
 _NEEDS: Final = "a record must have a prompt and a response, or messages"
-
-
-def unbundle(record: Record, names: FieldNames) -> Iterator[Record]:
-    """One value may hold many records: a list of them, or such as {"data": [...]}."""
-    items = record.value
-    if isinstance(items, dict) and (inner := Fields(items)).has_any(_BUNDLES):
-        lists = [value for value in items.values() if isinstance(value, list)]
-        if len(lists) == 1 and not inner.has_any(usual.MESSAGES) and not names.are_among([*items]):
-            items = lists[0]
-    if isinstance(items, list) and not is_conversation(items) and not _is_call(items):
-        for number, item in enumerate(items, start=1):
-            yield Record(f"{record.place}: record {number}", item)
-    else:
-        yield record
+_JOIN: Final = (
+    "jq -c --slurpfile q QUESTIONS '. as $a | $q[] | select(.question_id == $a.question_id) | "
+    '{messages: [[.turns, $a.choices[0].turns] | transpose[] | {role: "user", content: .[0]}, '
+    '{role: "assistant", content: .[1]}]}\' ANSWERS'
+)
+_HALVES: Final = {  # By a field that shows it.
+    "question_id": f"Questions and answers that lie in two files must be joined first: {_JOIN}",
+    "generated_texts": "It holds no prompts, as in the results of `vllm bench serve`",
+}
 
 
 def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
@@ -42,148 +37,126 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
     value = record.value
     if is_conversation(value):
         return [Chat(parse_messages(value))]
-    if _is_call(value):
-        return parse_call(value[0], value[1])
     if not isinstance(value, dict):
         raise ValueError(f"{_NEEDS}, and this one is {reprlib.repr(value)}")
     fields = Fields(value)
+    if "gen_ai.input.messages" in (attributes := Fields(fields["attributes"])):
+        fields = attributes
     if not names.given:
-        ids = fields.first(usual.PROMPT_IDS), fields.first(usual.RESPONSE_IDS)
-        if None not in ids:
-            return [parse_id_pair(*ids)]
-        if fields["choices"] and as_request_body(value) and _is_flat_call(fields):
-            return parse_call(value, value)
-    messages = fields.at(names.messages) if names.messages else fields.first(usual.MESSAGES)
-    if names.messages or (not names.prompt and is_conversation(embedded_or_text(messages))):
-        return _parse_conversation(messages, fields, names)
-    if (names.prompt or fields.has_any(usual.PROMPT)) and _has_response(fields, names):
-        return _parse_pair(fields, names, record.is_row_of_text)
-    if messages is not None:
-        return _parse_conversation(messages, fields, names)
+        prompt_ids, response_ids = (
+            fields.first(*usual.PROMPT_IDS),
+            fields.first(*usual.RESPONSE_IDS),
+        )
+        if prompt_ids is not None and response_ids is not None:
+            return [Completion(as_ids(prompt_ids, "prompt"), as_ids(response_ids, "response"))]
+        has_choices = fields.first("choices", "candidates") and not fields.response_names()
+        if has_choices and fields.has_any(api_calls.SENT) and is_response_body(value):
+            return parse_call(fields, value)  # A request's fields beside its response's.
+    has_response = names.response or fields.response_names()
+    messages = (
+        fields.at(names.messages) if names.messages else fields.first(*usual.MESSAGES, "contents")
+    )
+    is_chat = names.messages or (not names.prompt and is_conversation(embedded(messages)))
+    # Beside a request or messages, even empty ones, "user" says who sent them.
+    has_sender = fields.has_any(("messages", "request", "requestbody"))
+    prompts = [name for name in usual.PROMPT if name != "user" or not has_sender]
+    if not is_chat and has_response and (names.prompt or fields.has_any(prompts)):
+        return _parse_pair(
+            _prompt(fields, names, prompts), _response(fields, names), fields, record
+        )
+    if is_chat or messages is not None:
+        if embedded(messages) == {}:
+            raise ValueError(f"its messages are empty, so it may hold no text. {FIELDS_HINT}")
+        sent = parse_messages(messages)
+        is_answered = sent and sent[-1].role == "assistant" and not names.response
+        if not has_response or (is_answered and not is_response_body(fields["response"])):
+            return [chat(sent, [], fields)]
+        return _parse_pair(
+            {**fields.record, "messages": messages}, _response(fields, names), fields, record
+        )
     if fields["error"] or fields.has_any(usual.MESSAGES):
         return []
-    raise ValueError(f"{_NEEDS}, and this one has {fields.describe()}. {FIELDS_HINT}")
-
-
-def _is_call(value: Any) -> bool:
-    """[request, response], as OpenAI's parallel processor writes it, perhaps with metadata."""
-    if not isinstance(value, list) or len(value) not in (2, 3):
-        return False
-    asks = [isinstance(part, dict) and ("messages" in part or "prompt" in part) for part in value]
-    is_answer = isinstance(value[1], list) or (type(value[1]) is dict and "choices" in value[1])
-    return asks[0] and not asks[1] and is_answer
-
-
-def _is_flat_call(fields: Fields) -> bool:
-    """A request's fields beside its response's. A quiz with an answer has choices too."""
-    return not fields.has_any(usual.RESPONSE) and bool(
-        as_response_body({"choices": fields["choices"]})
-    )
-
-
-def _has_response(fields: Fields, names: FieldNames) -> bool:
-    return bool(names.response) or fields.has_any(usual.RESPONSE)
+    hint = next((hint for name, hint in _HALVES.items() if name in fields), FIELDS_HINT)
+    raise ValueError(f"{_NEEDS}, and this one has {fields.describe()}. {hint}")
 
 
 def _response(fields: Fields, names: FieldNames) -> Any:
     if names.response:
         return fields.at(names.response)
-    return fields.only(usual.RESPONSE, "--response-field")
+    return fields.only(fields.response_names(), "--response-field")
 
 
-def _parse_conversation(value: Any, fields: Fields, names: FieldNames) -> list[Exchange]:
-    messages = parse_messages(value)
-    ends_answered = bool(messages) and messages[-1].role == "assistant"
-    if ends_answered and not names.response and not as_response_body(fields["response"]):
-        return [_chat(messages, [], fields)]
-    if not _has_response(fields, names):
-        return [_chat(messages, [], fields)]
-    response = _response(fields, names)
-    if as_response_body(response) or (isinstance(response, dict) and "error" in response):
-        return parse_call({"messages": value, "tools": fields["tools"]}, response)
-    return _answer(messages, response, fields)
-
-
-def _parse_pair(fields: Fields, names: FieldNames, is_row_of_text: bool) -> list[Exchange]:
-    prompt, response = _prompt(fields, names), _response(fields, names)
-    if as_response_body(response):
-        if as_request_body(prompt):
-            return parse_call(prompt, response)
-        key = "messages" if is_conversation(embedded_or_text(prompt)) else "prompt"
-        return parse_call({key: prompt, "tools": fields["tools"]}, response)
-    if is_row_of_text or "request" in fields:
-        inner = embedded_or_text(prompt)
-        if is_ids(inner) and is_ids(response_ids := embedded_or_text(response)):
-            prompt, response = inner, response_ids
-        elif is_conversation(inner) or (isinstance(inner, dict) and as_request_body(inner)):
-            prompt = inner
-            if is_conversation(turns := embedded_or_text(response)):
-                response = turns
-    if is_ids(prompt) and (response is None or is_ids(response)):
-        return [parse_id_pair(prompt, response)]
-    if isinstance(prompt, dict):
-        request = as_request_body(prompt)
-        if request and request["messages"] and isinstance(embedded_or_text(response), str):
-            return _answer(parse_messages(request["messages"]), response, request)
-        return parse_call(prompt, response)
-    if isinstance(prompt, list) and not is_ids(prompt):
-        return _answer(parse_messages(prompt), response, fields)
-    asked = Message("user", as_text(prompt, "the prompt"))
-    return _answer([*_history(fields), asked], response, fields)
-
-
-def _prompt(fields: Fields, names: FieldNames) -> Any:
+def _prompt(fields: Fields, names: FieldNames, usual_names: list[str]) -> Any:
     if len(names.prompt) == 1:
         return fields.at(names.prompt[0])
     if names.prompt:
         parts = [fields.at(name) for name in names.prompt]
     elif "instruction" in fields and "prompt" not in fields:  # Alpaca, and Dolly's form of it.
-        fields.only([name for name in usual.PROMPT if name != "input"], "--prompt-field")
-        parts = [fields["instruction"], fields.first(("input", "context"))]
+        fields.only([name for name in usual_names if name != "input"], "--prompt-field")
+        parts = [fields["instruction"], fields.first("input", "context")]
     else:
-        return fields.only(usual.PROMPT, "--prompt-field")
+        return fields.only(["prompt"] if "prompt" in fields else usual_names, "--prompt-field")
     return "\n\n".join(filter(None, (as_text(part, "the prompt") for part in parts)))
+
+
+def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> list[Exchange]:
+    """Either may be JSON inside a text."""
+    inner, answer, request = embedded(prompt), embedded(unstreamed(response)), body_of(prompt)
+    ids = (inner, answer) if record.is_row_of_text else (prompt, response)
+    if is_ids(ids[0]) and (ids[1] is None or is_ids(ids[1])):
+        return [Completion(as_ids(ids[0], "prompt"), as_ids(ids[1], "response"))]
+    if inner == {} == answer:
+        raise ValueError("its prompt and its response are empty objects, so it holds no text")
+    is_call = is_response_body(response)
+    marks = api_calls.SENT if is_call or "request" in fields else ("messages", "contents")
+    is_body = isinstance(prompt, dict) or request.has_any(marks)
+    is_chat = is_conversation(inner) or (isinstance(prompt, list) and not is_call)
+    if not is_body:
+        own = {k: v for k, v in fields.record.items() if usual.plain_name(k) not in api_calls.SENT}
+        is_completion = not is_chat and "choices" in body_of(answer)
+        request = Fields(
+            own | {"messages" if is_chat else "prompt" if is_completion else "input": prompt}
+        )
+    if is_call:
+        return parse_call(request, response)
+    is_failure = isinstance(answer, dict) or ("request" in fields and isinstance(answer, list))
+    if is_body and is_failure and api_calls.has_failed(answer):
+        return []
+    if is_body or is_chat:
+        sent = api_calls.sent_messages(request)
+    else:
+        sent = [*_history(fields), Message("user", as_text(prompt, "the prompt"))]
+    turn = answer[0] if is_conversation(answer) else answer
+    if is_message(turn) and (is_body or is_chat or Fields(turn)["role"] == "assistant"):
+        response = answer
+    elif inner is not prompt and (is_body or is_chat) and str(answer).startswith('"'):
+        with contextlib.suppress(ValueError):  # What wrote the prompt as JSON wrote this so too.
+            response = (
+                answer if record.is_row_of_text and "\\" not in answer else json.loads(answer)
+            )
+    return [chat(sent, turns, request) for turns in _samples(response, sent)]
 
 
 def _history(fields: Fields) -> list[Message]:
     """Alpaca's earlier turns, as pairs of texts."""
-    turns = embedded_or_text(fields["history"])
+    turns = embedded(fields["history"])
     if is_conversation(turns):
         return parse_messages(turns)
-    if not isinstance(turns, list) or not all(type(turn) is list for turn in turns):
-        return []
-    return [
-        Message(role, as_text(text, "the history"))
-        for turn in turns
-        for role, text in zip(("user", "assistant"), turn, strict=False)
-    ]
+    pairs = turns if isinstance(turns, list) and all(type(one) is list for one in turns) else []
+    texts = (text for pair in pairs for text in zip(("user", "assistant"), pair, strict=False))
+    return [Message(role, as_text(text, "the history")) for role, text in texts]
 
 
-def _answer(sent: list[Message], response: Any, fields: Fields) -> list[Exchange]:
+def _samples(response: Any, sent: list[Message]) -> list[list[Message]]:
+    """The turns of each answer to the same prompt."""
     if is_conversation(response):
-        generated = parse_messages(response)
+        turns = parse_messages(response)
+        if all("finish_reason" in Fields(one) for one in response):  # OpenTelemetry's choices.
+            return [[turn] for turn in turns]
         # A preference data set may repeat the prompt at the start of each answer.
-        return [
-            _chat(
-                sent,
-                generated[len(sent) :] if generated[: len(sent)] == sent else generated,
-                fields,
-            )
-        ]
-    if isinstance(response, dict) and (is_message(response) or "content" in response):
-        return [_chat(sent, [parse_message(response, "assistant")], fields)]
-    is_samples = isinstance(response, list) and all(type(item) is str for item in response)
-    return [
-        _chat(sent, [Message("assistant", as_text(sample, "the response"))], fields)
-        for sample in (response if is_samples else [response])
-    ]
-
-
-def _chat(sent: list[Message], generated: list[Message], fields: Fields) -> Chat:
-    """With nothing in `generated`, all the assistant's messages count."""
-    system = fields.first(usual.SYSTEM)
-    if isinstance(system, str) and system and not (sent and sent[0].role == "system"):
-        sent = [Message("system", as_text(system, "the system prompt")), *sent]
-    tools = embedded_or_text(fields.first(("tools", "functions")))
-    tools = tools if isinstance(tools, list) else []
-    return Chat(sent + generated, tools, len(sent) if generated else 0)
+        return [turns[len(sent) :] if turns[: len(sent)] == sent else turns]
+    if is_message(response) or "content" in Fields(response):
+        return [[parse_message(response, "assistant")]]
+    if isinstance(response, list) and not (response and is_ids(response)):
+        return [turns for one in response for turns in _samples(one, sent)]
+    return [[Message("assistant", as_text(response, "the response"))]]

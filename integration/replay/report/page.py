@@ -1,87 +1,74 @@
 """Put the report together, and write it."""
 
+import itertools
 import os
+import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
-from ngramd.integration.replay.errors import ReplayError
-from ngramd.integration.replay.figures import Outcome
-from ngramd.integration.replay.report import plots
-from ngramd.integration.replay.report.markup import Markup, join, table, tag
-from ngramd.integration.replay.report.responses import highlighted_responses
-from ngramd.integration.replay.settings import ReplaySettings
+from ngramd.integration.replay.errors import ReplayError, import_extra
+from ngramd.integration.replay.figures import Outcome, Sample
+from ngramd.integration.replay.report.plots import draw_charts
+from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.integration.replay.traces import Log
 from ngramd.integration.replay.tune import wording
-from ngramd.integration.replay.tune.advice import Advice
 from ngramd.integration.replay.tune.survey import Survey
 from ngramd.shm import DraftOptions
 from ngramd.shm.options import DRAFTERS, options_of
 
-# The policy is a second guard: even a fault in escaping could run and fetch nothing.
-_METADATA: Final = Markup(
-    '<meta charset="utf-8">'
-    '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
+_SAMPLES: Final = 4
+_TOKENS_SHOWN_MAX: Final = 400
+# These would vanish, or reorder the text around them.
+_CONTROLS: Final = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def render_report(
+def choose_requests(requests: int) -> frozenset[int]:
+    """Spread evenly, so that they are typical and not the best."""
+    return frozenset((2 * part + 1) * requests // (2 * _SAMPLES) for part in range(_SAMPLES))
+
+
+def write_report(
+    path: Path,
     log: Log,
     outcome: Outcome,
     surveys: list[Survey],
-    advice: Sequence[Advice] = (),
+    advice: Sequence[wording.Part] = (),
     drafter_label: str | None = None,
-) -> str:
-    """`drafter_label` is for a drafter that the outcome's options do not describe."""
-    settings, figures = outcome.settings, outcome.figures()
-    title = f"Speculation on {', '.join(path.name for path in log.paths)}"
-    style = Markup(Path(__file__).with_name("style.css").read_text())
-    drafter = drafter_label or _describe_drafter(settings.options)
-    body = tag(
-        "main",
-        tag("h1", title),
-        tag("p", _describe_run(log, drafter, settings, figures), class_="quiet"),
-        _headline(figures),
-        tag(
-            "section",
-            plots.acceptance_by_position(figures),
-            plots.gain_against_drafted(surveys, figures),
-            plots.corpus_warming(surveys, settings.k, settings.options.min_confidence),
-            class_="charts",
-        ),
-        _recommendation(advice) if advice else "",
-        tag(
-            "section",
-            tag("h2", "What a tree would gain"),
-            table(wording.TREE_CAPTION, wording.TREE_HEADINGS, wording.tree_rows(surveys)),
-        ),
-        highlighted_responses(outcome.samples, log.tokenizer),
-    )
-    head = tag("head", _METADATA, tag("title", title), tag("style", style))
-    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
-
-
-def write_report(path: Path, page: str) -> None:
+) -> None:
     """An earlier report is replaced whole, or not at all."""
+    jinja2 = import_extra("jinja2", "report", "--report")
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+    )
+    page = templates.get_template("page.html").render(
+        log=log,
+        log_name=", ".join(path.name for path in log.paths),
+        figures=outcome.figures(),
+        settings=outcome.settings,
+        drafter=drafter_label or _describe(outcome.settings.options),
+        charts=draw_charts(outcome, surveys),
+        advice=advice,
+        trees=wording.tree_table(surveys),
+        samples=[(one, _spans(one, log.tokenizer)) for one in sorted(outcome.samples)],
+        shown_max=_TOKENS_SHOWN_MAX,
+    )
+    page = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], page.replace("\r\n", "\n"))
+    is_stream = path.exists() and not path.is_file()  # Such as /dev/stdout.
+    scratch = path.resolve().with_name(f".ngramd-{secrets.token_hex(8)}")
     try:
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
-            path.write_text(page, "utf-8")
-            return
-        target = path.resolve()
-        scratch = target.with_name(f".ngramd-{secrets.token_hex(8)}")
-        try:
-            scratch.write_text(page, "utf-8")
-            os.replace(scratch, target)
-        finally:
-            scratch.unlink(missing_ok=True)
+        (path if is_stream else scratch).write_text(page, "utf-8")
+        if not is_stream:
+            os.replace(scratch, path.resolve())
     except OSError as error:
         raise ReplayError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if os.path.lexists(scratch):
+            scratch.unlink()
 
 
-def _describe_drafter(options: DraftOptions) -> str:
+def _describe(options: DraftOptions) -> str:
     drafter = options.drafter
     if DRAFTERS[drafter].takes_namespace:
         drafter += " with a corpus" if options.namespace else " without a corpus"
@@ -91,35 +78,16 @@ def _describe_drafter(options: DraftOptions) -> str:
     return drafter
 
 
-def _describe_run(log: Log, drafter: str, settings: ReplaySettings, figures: dict[str, Any]) -> str:
-    skipped = f" {log.bad_records:,} bad record(s) were skipped." if log.bad_records else ""
-    return (
-        f"This run replayed {figures['requests']:,} requests, {settings.concurrency} at a time. "
-        f"Drafter: {drafter}, k = {settings.k}.{skipped}"
-    )
+def _spans(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[bool, str]]:
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids) if tokenizer.is_known else "".join(f"{id_} " for id_ in ids)
 
-
-def _headline(figures: dict[str, Any]) -> Markup:
-    share = figures["accepted_tokens"] / max(1, figures["tokens"])
-    tiles = {
-        "tokens per step": f"{figures['tokens_per_step']:.2f}",
-        "drafted per step": f"{figures['drafted_per_step']:.2f}",
-        "of tokens came from drafts": f"{share:.0%}",
-        f"steps for {figures['tokens']:,} tokens": f"{figures['steps']:,}",
-    }
-    items = (tag("li", tag("strong", value), " ", label) for label, value in tiles.items())
-    return tag("ul", *items, class_="tiles")
-
-
-def _recommendation(advice: Sequence[Advice]) -> Markup:
-    parts = [
-        join(
-            table(wording.caption(each), wording.HEADINGS, wording.rows(each)),
-            tag("p", wording.other_costs(each), class_="quiet"),
-            tag("p", wording.verdict(each)),
-            tag("code", wording.flags(each.best())) if each.best().pays else "",
-        )
-        for each in advice
-    ]
-    model = tag("p", wording.cost_model(advice[0].verify_cost), class_="quiet")
-    return tag("section", tag("h2", "What to run"), model, *parts)
+    shown = sample.response[:_TOKENS_SHOWN_MAX]
+    text, tokens, start = decode(shown), 0, 0
+    for was_drafted, run in itertools.groupby(sample.was_drafted[: len(shown)]):
+        tokens += len(list(run))
+        # A token may be part of a character, so spans are cut from the text of the whole.
+        end = max(start, len(os.path.commonprefix([decode(shown[:tokens]), text])))
+        yield was_drafted, text[start:end]
+        start = end
+    yield False, text[start:]

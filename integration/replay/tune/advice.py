@@ -1,10 +1,11 @@
-"""The cost model, and the settings that are best under it."""
+"""The settings that are best under an engine's costs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Final
+from dataclasses import dataclass, field, replace
+from typing import Final
 
-from ngramd.integration.replay.tune.drafters import SGLANG, Target
+from ngramd.integration.replay.tune.costs import Costs
+from ngramd.integration.replay.tune.drafters import SGLANG, Configuration, Drafter, Target
 from ngramd.integration.replay.tune.survey import Point, Survey
 from ngramd.integration.sglang.flags import SERIES
 from ngramd.integration.vllm.generations import Generation
@@ -13,6 +14,7 @@ from ngramd.integration.vllm.generations import Generation
 WORTHWHILE_SPEEDUP: Final = 1.05
 _OTHER_VERIFY_COSTS: Final = (0.01, 0.05, 0.2, 0.5)
 _K_SLACK: Final = 0.995  # A smaller k is preferred if it keeps this much of the speed-up.
+_GOVERNED_K_MIN: Final = 8  # It costs a governor nothing, and serves it when the load falls.
 _CORPUS_GAIN_MIN: Final = 1.01  # Sharing users' text should be advised only for a reason.
 # On V2 ngramd makes the GPU wait for the host once a step, and vLLM's own drafters do not. This is
 # an assumption of what that costs.
@@ -25,7 +27,7 @@ VERSIONS: Final = {Generation.V1: "0.22 to 0.33", Generation.V2: "0.34 and later
 class Estimate:
     point: Point
     target: Target
-    verify_cost: float
+    costs: Costs
 
     @property
     def verified_per_step(self) -> float:
@@ -34,7 +36,11 @@ class Estimate:
 
     @property
     def speedup(self) -> float:
-        return self.point.tokens_per_step / (1 + self.verify_cost * self.verified_per_step)
+        return self.costs.speedup(self.point.tokens_per_step, self.verified_per_step)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.speedup * self.costs.tokens_per_second()
 
     @property
     def pays(self) -> bool:
@@ -52,14 +58,12 @@ class Estimate:
         return self.speedup / sharing / (WAIT_GAIN_MIN if self.makes_gpu_wait else 1)
 
     @property
-    def min_confidence(self) -> float | None:
-        """None where the setting has no effect."""
-        has_effect = self.target is Generation.V1 and not self.point.drafter.is_vllms
-        return self.point.min_confidence if has_effect else None
+    def is_governed(self) -> bool:
+        """Elsewhere a shorter draft saves nothing."""
+        return self.target is Generation.V1 and not self.point.drafter.is_vllms
 
-    def engine_arguments(self) -> dict[str, Any]:
-        point = self.point
-        return point.drafter.engine_arguments(self.target, point.k, self.min_confidence)
+    def configuration(self, has_tenants: bool) -> Configuration:
+        return self.point.drafter.configuration(self.target, self.point.k, has_tenants)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,9 @@ class Advice:
 
     surveys: list[Survey]
     target: Target
-    verify_cost: float
+    costs: Costs
+    # What replays with the governor gave. Until then, its best threshold stands in for it.
+    governed: dict[Drafter, Point] = field(default_factory=dict)
 
     @property
     def engine(self) -> str:
@@ -81,14 +87,14 @@ class Advice:
     def estimates(self, survey: Survey) -> list[Estimate]:
         """Where a shorter draft saves nothing, the shim drafts all k."""
         return [
-            Estimate(point, self.target, self.verify_cost)
+            Estimate(point, self.target, self.costs)
             for point in survey.points()
             if self.target is Generation.V1 or point.min_confidence == 0
         ]
 
     def best_of_each(self) -> list[Estimate]:
         usable = [survey for survey in self.surveys if survey.drafter.runs_on(self.target)]
-        return [_shortest_near_best(self.estimates(survey)) for survey in usable]
+        return list(map(self._best_in, usable))
 
     def best(self) -> Estimate:
         return max(self.best_of_each(), key=lambda estimate: (estimate.pays, estimate.merit))
@@ -98,9 +104,30 @@ class Advice:
         side = (each for each in self.best_of_each() if each.point.drafter.is_vllms == vllms)
         return max(side, key=lambda estimate: estimate.merit)
 
+    def best_with_corpus(self) -> Estimate:
+        sharing = (each for each in self.best_of_each() if each.point.drafter.has_corpus)
+        return max(sharing, key=lambda estimate: estimate.merit)
+
     def best_at_other_costs(self) -> list[Estimate]:
-        costs = (cost for cost in _OTHER_VERIFY_COSTS if cost != self.verify_cost)
-        return [Advice(self.surveys, self.target, cost).best() for cost in costs]
+        others = (cost for cost in _OTHER_VERIFY_COSTS if cost != self.costs.verify_cost)
+        costs = (replace(self.costs, verify_cost=cost) for cost in others)
+        return [Advice(self.surveys, self.target, each).best() for each in costs]
+
+    def break_even_cost(self, estimate: Estimate) -> float:
+        """The verify cost from which its flags gain nothing. A governor follows the cost."""
+        (survey,) = (one for one in self.surveys if one.drafter == estimate.point.drafter)
+        choices = [one for one in self.estimates(survey) if one.point.k == estimate.point.k]
+        return max(
+            (one.point.tokens_per_step - 1) / one.verified_per_step if one.verified_per_step else 0
+            for one in (choices if estimate.is_governed else [estimate])
+        )
+
+    def _best_in(self, survey: Survey) -> Estimate:
+        if survey.drafter in self.governed:
+            return Estimate(self.governed[survey.drafter], self.target, self.costs)
+        estimates = self.estimates(survey)
+        k_min = min(_GOVERNED_K_MIN, estimates[-1].point.k) * estimates[0].is_governed
+        return _shortest_near_best(one for one in estimates if one.point.k >= k_min)
 
 
 def _shortest_near_best(estimates: Iterable[Estimate]) -> Estimate:

@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypeAlias
 
 from ngramd.integration.sglang import flags as sglang_flags
 from ngramd.integration.vllm.flags import engine_arguments
-from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.generations import (
+    Generation,
+    UnsupportedVllmError,
+    installed_generation,
+)
 from ngramd.integration.vllm.options import TIES
 from ngramd.shm import DraftOptions
 
@@ -13,11 +17,12 @@ if TYPE_CHECKING:
     from ngramd.integration.replay.tune.vllm_suffix.proposer import VllmSuffixProposer
 
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)
-NAMESPACE: Final = "default"
+NAMESPACE: Final = "single-tenant"  # It is printed, so it says what it assumes.
 _LOOKUPS: Final = (VLLM_DEFAULT_LOOKUP, (5, 15), (4, 8), (3, 8), (2, 8), (1, 8))
 
 SGLANG: Final = "SGLang"
 Target: TypeAlias = Generation | Literal["SGLang"]
+Configuration: TypeAlias = tuple[dict[str, str], dict[str, Any]]  # Variables, and arguments.
 
 
 class Drafter(NamedTuple):
@@ -50,31 +55,22 @@ class Drafter(NamedTuple):
             return target is Generation.V2
         return self.options.tie == TIES[target] if self.is_vllms else not self.options.tree
 
-    def environment(self, target: Target) -> dict[str, str]:
-        if target != SGLANG:
-            return {}
-        options: dict[str, Any] = {"namespace": NAMESPACE} if self.has_corpus else {}
-        return sglang_flags.environment(options if self.options.tree else options | {"tree": False})
-
-    def engine_arguments(
-        self, target: Target, k: int, min_confidence: float | None
-    ) -> dict[str, Any]:
+    def configuration(self, target: Target, k: int, has_tenants: bool) -> Configuration:
+        """With tenants, each request names its namespace, and the engine has none."""
+        options: dict[str, Any] = (
+            {"namespace": NAMESPACE} if self.has_corpus and not has_tenants else {}
+        )
         if target == SGLANG:
-            return sglang_flags.engine_arguments(k)
-        if self.is_vllms:
-            config = {"method": self.options.drafter, "num_speculative_tokens": k}
-            if self.is_vllms_ngram:
-                config["prompt_lookup_min"], config["prompt_lookup_max"] = self.lookup
-            elif not self.has_corpus:
-                config["suffix_decoding_corpus_tokens"] = 0
-            return {"speculative_config": config}
-        options = {
-            "drafter": self.options.drafter,
-            "min_confidence": min_confidence,
-            "namespace": self.options.namespace,
-        }
-        given = {name: value for name, value in options.items() if value is not None}
-        return engine_arguments(target, k, given)
+            options |= {} if self.options.tree else {"tree": False}
+            return sglang_flags.environment(options), sglang_flags.engine_arguments(k)
+        if not self.is_vllms:
+            return {}, engine_arguments(target, k, {"drafter": self.options.drafter} | options)
+        config = {"method": self.options.drafter, "num_speculative_tokens": k}
+        if self.is_vllms_ngram:
+            config["prompt_lookup_min"], config["prompt_lookup_max"] = self.lookup
+        elif not self.has_corpus:
+            config["suffix_decoding_corpus_tokens"] = 0
+        return {}, {"speculative_config": config}
 
     def new_model(self) -> "VllmSuffixProposer":
         """For vLLM's `suffix`. The import compiles for seconds, so it waits until here."""
@@ -83,8 +79,17 @@ class Drafter(NamedTuple):
         return VllmSuffixProposer() if self.has_corpus else VllmSuffixProposer(corpus_tokens=0)
 
 
-def drafters_for(targets: list[Target], with_corpus: bool) -> list[Drafter]:
-    """With at least one tree, to show what that would gain."""
+def likely_targets() -> list[Target]:
+    try:
+        return [installed_generation()]
+    except UnsupportedVllmError:
+        return [Generation.V1, Generation.V2]
+
+
+def drafters_for(
+    targets: list[Target], with_corpus: bool, has_tenants: bool = False
+) -> list[Drafter]:
+    """With at least one tree, to show what that would gain. vLLM's corpus would pool tenants."""
     drafters = [
         Drafter(
             f"vLLM ngram, lookup {low} to {high}",
@@ -99,7 +104,7 @@ def drafters_for(targets: list[Target], with_corpus: bool) -> list[Drafter]:
     sharing = DraftOptions(drafter="suffix", min_confidence=0, namespace=NAMESPACE)
     for label, is_vllms in (("vLLM suffix", True), ("ngramd suffix", False)):
         drafters.append(Drafter(label, alone, is_vllms))
-        if with_corpus:
+        if with_corpus and not (is_vllms and has_tenants):
             drafters.append(Drafter(f"{label} with a corpus", sharing, is_vllms))
     drafters = [drafter for drafter in drafters if any(map(drafter.runs_on, targets))]
     chains = drafters if SGLANG in targets else drafters[-1:]

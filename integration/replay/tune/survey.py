@@ -13,6 +13,7 @@ import numpy as np
 
 from ngramd.integration.replay.engine import Proposer
 from ngramd.integration.replay.recorded import RecordedRequest
+from ngramd.integration.replay.settings import options_for
 from ngramd.integration.replay.spool import Spool
 from ngramd.integration.replay.tune.counting import count_steps
 from ngramd.integration.replay.tune.drafters import Drafter
@@ -113,7 +114,7 @@ def run_survey(
     running: list[_Running] = []
     while True:
         for number, request in itertools.islice(waiting, batch - len(running)):
-            handle = proposer.open(request.prompt, drafter.options)
+            handle = proposer.open(request.prompt, options_for(drafter.options, request.tenant))
             running.append(_Running(number, handle, request, k_max))
         if not running:
             return survey

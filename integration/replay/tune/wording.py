@@ -1,8 +1,9 @@
-"""Advice as sentences and tables, which the terminal and the report both show."""
+"""Advice as sentences, tables and JSON, which the terminal and the report show."""
 
 import shlex
+from collections.abc import Iterator, Sequence
 from json import dumps
-from typing import Final
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from ngramd.integration.replay.tune.advice import (
     WAIT_GAIN_MIN,
@@ -10,82 +11,139 @@ from ngramd.integration.replay.tune.advice import (
     Advice,
     Estimate,
 )
+from ngramd.integration.replay.tune.costs import Costs
 from ngramd.integration.replay.tune.survey import Survey, compare_with_tree
+from ngramd.integration.replay.tune.trials import TenantGain
 from ngramd.integration.vllm.generations import Generation
 
-HEADINGS: Final = (
-    "drafter",
-    "k",
-    "min confidence",
-    "tokens per step",
-    "verified per step",
-    "est. speed-up",
-)
-TREE_CAPTION: Final = "Tokens per step with a tree, which SGLang can verify and vLLM cannot"
-TREE_HEADINGS: Final = ("places", "chain", "tree", "gain")
+_TENANTS_SHOWN: Final = 20
 
 
-def cost_model(verify_cost: float) -> str:
+class Table(NamedTuple):
+    caption: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+class Flags(NamedTuple):
+    flags: str
+
+
+Part: TypeAlias = str | Table | Flags
+
+
+def explain(advice: list[Advice], tenants: list[TenantGain], assumed: list[str]) -> Iterator[Part]:
+    """`assumed` are the flags of the costs that were neither given nor measured."""
+    yield _cost_model(advice[0].costs, assumed)
+    for each in advice:
+        yield _drafter_table(each)
+        bests = (
+            f"{one.speedup:.2f}x at {one.costs.verify_cost:g} (k = {one.point.k})"
+            for one in each.best_at_other_costs()
+        )
+        yield f"The best at other costs: {', '.join(bests)}."
+    if tenants:
+        yield from _explain_tenants(tenants)
+    for each in advice:
+        yield verdict(each, bool(tenants))
+        if each.best().pays:
+            yield Flags(_flags(each.best(), bool(tenants)))
+
+
+def _cost_model(costs: Costs, assumed: list[str]) -> str:
+    caution = f" Assumed: {', '.join(assumed)}. --server URL measures them." * bool(assumed)
     return (
-        "Speed-ups are estimates of decoding speed, not measurements. A step without drafts costs "
-        f"1, and each token that it verifies adds {verify_cost:g} (--verify-cost). The fuller your "
-        "GPU's batches, the higher that cost is."
+        f"These are estimates, for {costs.flags()}. With no speculation that gives "
+        f"{costs.tokens_per_second():,.0f} tokens a second.{caution}"
     )
 
 
-def caption(advice: Advice) -> str:
+def _drafter_table(advice: Advice) -> Table:
     verified = "only what is drafted" if advice.target is Generation.V1 else "all k places"
-    return (
-        f"Each drafter at its best on {advice.engine} {advice.versions}, which verifies {verified}"
-    )
-
-
-def rows(advice: Advice) -> list[list[str]]:
-    return [
+    return Table(
+        f"Each drafter at its best on {advice.engine} {advice.versions}, which verifies {verified}",
+        (
+            "drafter",
+            "k",
+            "tokens a step",
+            "verified",
+            "tokens a second",
+            "speed-up",
+            "break-even cost",
+        ),
         [
-            estimate.point.drafter.label,
-            str(estimate.point.k),
-            "-" if estimate.min_confidence is None else f"{estimate.min_confidence:g}",
-            f"{estimate.point.tokens_per_step:.3f}",
-            f"{estimate.verified_per_step:.2f}",
-            f"{estimate.speedup:.2f}x",
-        ]
-        for estimate in advice.best_of_each()
-    ]
-
-
-def tree_rows(surveys: list[Survey]) -> list[list[str]]:
-    return [
-        [str(k), f"{chain:.3f}", f"{tree:.3f}", f"{tree / (chain or 1) - 1:+.1%}"]
-        for k, chain, tree in compare_with_tree(surveys)
-    ]
-
-
-def other_costs(advice: Advice) -> str:
-    bests = ", ".join(
-        f"{estimate.speedup:.2f}x at {estimate.verify_cost:g} (k = {estimate.point.k})"
-        for estimate in advice.best_at_other_costs()
+            (
+                one.point.drafter.label,
+                str(one.point.k),
+                f"{one.point.tokens_per_step:.3f}",
+                f"{one.verified_per_step:.2f}",
+                f"{one.tokens_per_second:,.0f}",
+                f"{one.speedup:.2f}x",
+                f"{advice.break_even_cost(one):.2f}",
+            )
+            for one in advice.best_of_each()
+        ],
     )
-    return f"The best at other costs: {bests}."
 
 
-def verdict(advice: Advice) -> str:
-    best = advice.best()
+def _explain_tenants(tenants: list[TenantGain]) -> Iterator[Part]:
+    yield Table(
+        f"The largest of {len(tenants):,} tenant(s), each drafting from its own responses alone",
+        ("tenant", "requests", "tokens a step", "speed-up", "a base would add"),
+        [
+            (
+                "none" if one.tenant is None else repr(one.tenant[:40]),
+                f"{one.requests:,}",
+                f"{one.tokens_per_step:.3f}",
+                f"{one.speedup:.2f}x",
+                "-" if one.base_gain is None else f"{one.base_gain - 1:+.0%}",
+            )
+            for one in tenants[:_TENANTS_SHOWN]
+        ],
+    )
+    yield (
+        "That base is the log's first quarter, from all tenants, and is tried on the rest. A real "
+        "one may hold only what all may read: `ngramd corpus import --pin`, and `base_namespace`."
+    )
+
+
+def tree_table(surveys: list[Survey]) -> Table:
+    return Table(
+        "Tokens per step with a tree, which SGLang can verify and vLLM cannot",
+        ("places", "chain", "tree", "gain"),
+        [
+            (str(k), f"{chain:.3f}", f"{tree:.3f}", f"{tree / (chain or 1) - 1:+.1%}")
+            for k, chain, tree in compare_with_tree(surveys)
+        ],
+    )
+
+
+def verdict(advice: Advice, has_tenants: bool = False) -> str:
+    best, engine = advice.best(), f"{advice.engine} {advice.versions}"
     if not best.pays:
         return (
-            f"On {advice.engine} {advice.versions}, speculation won't pay on this traffic: the "
-            f"best estimate is {best.speedup:.2f}x, and less than {WORTHWHILE_SPEEDUP}x is lost to "
-            f"its fixed costs. Run {advice.engine} with no speculation."
+            f"On {engine}, speculation won't pay on this traffic: the best estimate is "
+            f"{best.speedup:.2f}x, and less than {WORTHWHILE_SPEEDUP}x is lost to its fixed costs. "
+            f"Run {advice.engine} with no speculation."
         )
-    drafter = best.point.drafter
-    engine = f"{advice.engine} {advice.versions}"
-    sentences = [f"On {engine}, {drafter.label} gives an estimated {best.speedup:.2f}x."]
-    if drafter.has_corpus:
+    drafter, break_even = best.point.drafter, advice.break_even_cost(best)
+    sentences = [
+        f"On {engine}, {drafter.label} gives an estimated {best.speedup:.2f}x, or "
+        f"{best.tokens_per_second:,.0f} tokens a second.",
+        "Its governor drafts less as the load rises, and stops at a verify cost of about"
+        if best.is_governed
+        else "These flags lose speed once the verify cost passes",
+        f"{break_even:.2f}.",
+    ]
+    if drafter.has_corpus and has_tenants:
+        sentences.append("Have your gateway set `ngramd_namespace` on every request to its tenant.")
+    elif drafter.has_corpus:
         sentences.append(
             f"Its {'corpus' if drafter.is_vllms else 'namespace'} lets all of the engine's users "
-            "draft from each other's responses; if they must not, tune with --no-corpus."
+            "draft from each other's responses; if they must not, tune with --namespace-field or "
+            "--no-corpus."
         )
-    if advice.target is Generation.V2:
+    if drafter.is_vllms or advice.target is Generation.V2:
         sentences.append(_against_the_other_side(advice))
     return " ".join(sentences)
 
@@ -94,19 +152,59 @@ def _against_the_other_side(advice: Advice) -> str:
     is_vllms = advice.best().point.drafter.is_vllms
     other = advice.best_of(vllms=not is_vllms)
     gives = f"{other.point.drafter.label} gives {other.speedup:.2f}x"
-    if is_vllms:
+    if not is_vllms:
         return (
-            f"vLLM's own drafter is the better choice here: {gives}, and must gain "
-            f"{WAIT_GAIN_MIN - 1:.0%} to be worth making the GPU wait in each step."
+            f"{gives}, but does not make the GPU wait in each step, a cost that is left out here."
         )
-    return f"{gives}, but does not make the GPU wait in each step, a cost that is left out here."
+    wait = f", and must gain {WAIT_GAIN_MIN - 1:.0%} to be worth making the GPU wait in each step"
+    return f"vLLM's own drafter is the better choice here: {gives}{wait * other.makes_gpu_wait}."
 
 
-def flags(estimate: Estimate) -> str:
-    environment = estimate.point.drafter.environment(estimate.target)
+def _flags(estimate: Estimate, has_tenants: bool) -> str:
+    environment, arguments = estimate.configuration(has_tenants)
     exports = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
-    arguments = [
+    flags = [
         shlex.join([f"--{name.replace('_', '-')}", value if type(value) is str else dumps(value)])
-        for name, value in estimate.engine_arguments().items()
+        for name, value in arguments.items()
     ]
-    return "\n".join([*exports, " ".join(arguments)])
+    return "\n".join([*exports, " ".join(flags)])
+
+
+def as_json(advice: list[Advice], tenants: list[TenantGain]) -> dict[str, Any]:
+    def describe(advice: Advice, estimate: Estimate) -> dict[str, Any]:
+        environment, arguments = estimate.configuration(bool(tenants))
+        return {
+            "drafter": estimate.point.drafter.label,
+            "k": estimate.point.k,
+            "min_confidence": None,  # The governor's, where it would have an effect.
+            "tokens_per_step": estimate.point.tokens_per_step,
+            "verified_per_step": estimate.verified_per_step,
+            "estimated_speedup": estimate.speedup,
+            "estimated_tokens_per_second": estimate.tokens_per_second,
+            "break_even_cost": advice.break_even_cost(estimate),
+            "engine_arguments": arguments,
+            "environment": environment,
+        }
+
+    costs = advice[0].costs
+    return {
+        **{
+            name: getattr(costs, name)
+            for name in ("concurrency", "verify_cost", "step_ms", "prefill_ms")
+        },
+        "plain_tokens_per_second": costs.tokens_per_second(),
+        "advice": [
+            {
+                each.engine.lower(): each.versions,
+                "pays": each.best().pays,
+                "best": describe(each, each.best()),
+                "drafters": [describe(each, estimate) for estimate in each.best_of_each()],
+            }
+            for each in advice
+        ],
+        "trees": [
+            {"k": k, "chain_tokens_per_step": chain, "tree_tokens_per_step": tree}
+            for k, chain, tree in compare_with_tree(advice[0].surveys)
+        ],
+        "tenants": [tenant._asdict() for tenant in tenants],
+    }

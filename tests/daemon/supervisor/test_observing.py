@@ -3,15 +3,22 @@
 import json
 import logging
 import os
+import re
 import socket
+import subprocess
 
 import psutil
 import pytest
 
+from ngramd.daemon.supervisor.roll_call import RollCall
 from ngramd.shm import Client, DaemonError, DraftOptions, log
-from ngramd.shm.admin.control import find_problems, read_status
+from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
+from ngramd.shm.admin.corpus import forget_namespace
+from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import BUCKETS, bucket_limit_ns, percentile_us
+from ngramd.shm.wire.layout import TALLIES_MAX
 from tests.support.processes import (
+    NGRAMD,
     ROOT,
     free_port,
     freeze,
@@ -22,6 +29,7 @@ from tests.support.processes import (
     wait_until,
     worker_pids,
 )
+from tests.support.suffix_traffic import respond, suffix
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 COUNTS = {
@@ -168,3 +176,106 @@ def test_the_log_names_causes(name, tmp_path):
         wait_until(lambda: "out of memory (see --memory-limit)" in log_file.read_text())
     finally:
         ngramd("stop", "--name", name)
+
+
+def usage(port, kind):
+    """By label: steps, rows, drafted, accepted, late and shed."""
+    found = {}
+    for family in scrape(port):
+        if family.name.startswith(f"ngramd_{kind}_") and "wait" not in family.name:
+            for sample in family.samples:
+                found.setdefault(*sample.labels.values(), []).append(sample.value)
+    return found
+
+
+def test_each_engine_and_namespace_is_counted_under_its_own_name(name, start_daemon):
+    start_daemon(1, metrics_port=(port := free_port()))
+    odd, text = 'b"\\\n} é', list(range(10, 30))
+    for _ in range(2):  # An engine that comes back goes on with its counts.
+        with Client.connect(name, 20_000, engine_name=odd) as client:
+            names = "a", odd, "a", None
+            requests = [
+                client.open(text, suffix(one, max_draft_tokens=n + 1))
+                for n, one in enumerate(names)
+            ]
+            client.propose(requests, [text[:5]] * 4, 8)
+            client.propose(requests, [text[5:7]] * 4, 0)
+    with Client.connect(name, 100) as client:
+        request = client.open([1], suffix("a"))
+        freeze(worker := worker_pids(name)[0])
+        client.propose([request], [[2]], 4)
+        thaw(worker)
+    assert usage(port, "engine") == {odd: [4, 8, 20, 14, 0, 0], "unnamed": [1, 1, 0, 0, 1, 0]}
+    assert usage(port, "namespace") == {"a": [5, 5, 8, 6, 1, 0], odd: [4, 2, 4, 4, 0, 0]}
+    status = read_status(name)
+    assert status.by_namespace["a"].waited_s >= status.by_engine["unnamed"].waited_s > 0.09
+    forget_namespace(name, odd)
+    assert list(usage(port, "namespace")) == ["a"]
+
+
+def test_namespaces_past_the_limit_share_a_count_until_others_are_idle(
+    name, start_daemon, monkeypatch
+):
+    start_daemon(1, metrics_port=(port := free_port()), namespace_metrics=False)
+    with Client.connect(name, None) as client:
+        for number in range(TALLIES_MAX + 4):
+            respond(client, f"user {number}", [1])
+        counts = read_status(name).by_namespace
+        assert (len(counts), counts[""].steps, usage(port, "namespace")) == (TALLIES_MAX, 5, {})
+        monkeypatch.setattr("ngramd.daemon.supervisor.roll_call._IDLE_S", -1)
+        roll_call = RollCall(Segment.attach(name))
+        for _ in range(2):
+            respond(client, "user 7", [1])
+            roll_call.take()
+        respond(client, "new", [1])
+        status = read_status(name)
+    assert (set(status.by_namespace), set(status.by_engine)) == ({"", "user 7", "new"}, {"unnamed"})
+
+
+def test_watch_shows_rates_and_outlasts_a_restart(name, start_daemon):
+    start_daemon(1)
+    command = [*NGRAMD, "status", "--name", name, "--watch"]
+    with Client.connect(name, None, engine_name="big\x1b") as client:
+        request = client.open([1], suffix("shop"))
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
+
+            def await_line(wanted):
+                return next(line for line in watch.stdout if wanted in line)
+
+            try:
+                await_line("is healthy")
+                for _ in range(200):
+                    client.propose([request], [[1]], 4)
+                while int(await_line("big\\x1b").split()[1]) == 0:
+                    pass
+                assert int(await_line("shop").split()[1]) > 0
+                stop_daemon(name)
+                await_line("no daemon named")
+                start_daemon(1)
+                await_line("is healthy")
+            finally:
+                watch.terminate()
+
+
+def test_the_log_has_a_line_for_each_event(name, tmp_path):
+    path = tmp_path / "log"
+    ngramd("start", "--name", name, "--detach", "--workers=1", "--log-file", path)
+    for _ in range(7):  # More than a fault's lines are limited to.
+        count = path.read_text().count("detached")
+        Client.connect(name, engine_name="a\nb").close()
+        wait_until(lambda: path.read_text().count("detached") > count)  # noqa: B023
+    kill(worker_pids(name)[0])
+    wait_until(lambda: "is back" in path.read_text())
+    stop_daemon(name)
+    wait_until(lambda: "stopped" in path.read_text())
+    lines = [
+        re.sub(r"(?<=pid )\d+|(?<=client )\d+", "N", line.split("]: ")[1])
+        for line in path.read_text().splitlines()
+    ]
+    assert lines == [
+        "started: pid N, 1 worker(s)",
+        *[rf"client N of the engine 'a\nb' {event}" for event in ("attached", "detached")] * 7,
+        "worker 0 ended with signal 9; starting another",
+        "worker 0 is back: pid N",
+        "stopped",
+    ]

@@ -20,7 +20,7 @@ WITH_TOOLS = """{% if tools %}{{ tools | tojson }}{% endif %}
 {%- for call in message.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}
 {%- endfor %}{{ eos_token }}{% endfor %}
 {% if add_generation_prompt %}[assistant]{% endif %}"""
-TOKENS = {"bos_token": "<s>", "eos_token": {"content": "</s>"}}
+TOKENS = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
 CHAT = json.dumps([message(role, role[0]) for role in ("user", "assistant") * 2])
 CALL = {"function": {"name": "f", "arguments": '{"z":"é<","a":1}'}}
 CALLING = json.dumps(

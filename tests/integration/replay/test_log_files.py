@@ -1,14 +1,16 @@
 """Logs as people save them, bad ones, and long ones."""
 
+import bz2
 import gzip
 import json
+import lzma
 import sys
 
 import pytest
 
 from ngramd.integration.replay.errors import ReplayError
-from ngramd.integration.replay.logs import json_records
-from ngramd.integration.replay.logs.records import DEPTH_MAX, RECORD_CHARS_MAX
+from ngramd.integration.replay.logs import files
+from ngramd.integration.replay.logs.records import RECORD_CHARS_MAX
 from ngramd.integration.replay.spool import spooled
 from ngramd.integration.replay.tokenizer import TEXT_CHARS_MAX
 from ngramd.integration.replay.traces import read_trace
@@ -39,8 +41,9 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(read, format_, encod
 
 
 @pytest.mark.parametrize("format_", FORMATS)
-def test_gzip_changes_nothing(read, format_):
-    assert read(gzip.compress(as_bytes(FORMATS[format_](RECORDS)))) == EXPECTED
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_compression_changes_nothing(read, format_, library):
+    assert read(library.compress(as_bytes(FORMATS[format_](RECORDS)))) == EXPECTED
 
 
 @pytest.mark.parametrize("format_", ["jsonl", "indented array", "csv"])
@@ -71,15 +74,19 @@ def test_a_very_long_cell_is_read_whole(read, format_):
 
 
 def test_an_array_may_be_cut_into_chunks_anywhere(read, monkeypatch):
-    records = [record | {"more": [True, None, -1.5e10]} for record in RECORDS]
+    records = [record | {"more": [True, None, -1.5e10, float("nan"), 10**30]} for record in RECORDS]
     for chunk_chars in range(1, 120):
-        monkeypatch.setattr(json_records, "_CHUNK_CHARS", chunk_chars)
+        monkeypatch.setattr(files, "_PIECE_CHARS", chunk_chars)
         assert read(json.dumps(records, indent=1)) == EXPECTED
+
+
+def test_stray_commas_in_an_array_change_nothing(read):
+    assert read(json.dumps(RECORDS, indent=1).replace("}\n]", "},\n]")) == EXPECTED
 
 
 def test_another_encoding_is_asked_for_and_not_guessed(read):
     table = "prompt,response\na,b\nc,café\n".encode("cp1252")
-    with pytest.raises(ReplayError, match=r"log:3: character 6 .* --encoding"):
+    with pytest.raises(ReplayError, match=r"log:3: after 'caf' come bytes .* --encoding"):
         read(table)
     assert read(table, encoding="cp1252")[1][1] == "café"
 
@@ -99,20 +106,19 @@ def nested(depth):
         (b'{"prompt": "a", "Prompt": "b", "response": "c"}', "2 fields called 'prompt'"),
         (b'{"messages": [{"role": "user"}]}', "message 1: each message must have"),
         (b'{"messages": [{"role": "user", "content": [{"a": 1}]}]}', "part has no text"),
-        (b'{"request": {"input": "a"}, "response": {"output": []}}', 'no "choices"'),
+        (b'{"request": {"input": "a"}, "response": {"other": []}}', "must be text"),
         (b'{"prompt": [1.5], "response": [1]}', r"prompt\[0\] must be an integer"),
         (b'{"prompt": [1], "response": [4294967296]}', r"response\[0\] must be from"),
         (b'{"prompt": [1], "response": [5, -1]}', "negative id"),
-        (b'{"prompt": "caf\xe9", "response": "b"}', "character 16 of the line is not"),
+        (b'{"prompt": "caf\xe9", "response": "b"}', "caf. come bytes that are not UTF-8"),
         (b'{"prompt": "\\ud800", "response": "b"}', "surrogate"),
-        (b"[" * 100_000, "nested too deeply"),
-        (nested(DEPTH_MAX + 1).encode(), f"the limit is {DEPTH_MAX} levels"),
-        (b"9" * 5000, "too many digits"),
+        (b"[" * 100_000, "recursion"),
+        (b"9" * 5000, "digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_record_is_reported_with_its_file_line_and_cause_or_skipped(read, line, cause):
-    log = b"\n".join([PAIR.encode(), b"", line, nested(DEPTH_MAX).encode()])
+    log = b"\n".join([PAIR.encode(), b"", line, nested(100).encode()])
     with pytest.raises(ReplayError, match=rf"log:3: .*{cause}") as raised:
         read(log)
     skipped = []
@@ -124,19 +130,15 @@ def test_a_bad_record_is_reported_with_its_file_line_and_cause_or_skipped(read, 
     ("log", "cause"),
     [
         (f"oops\n{PAIR}\n{PAIR}", "log:1: not JSON"),
-        (
-            f"[\n  {PAIR},\n  {{\n    oops\n  }},\n  {PAIR}\n]",
-            r"log:3: record 2: not JSON .*line 4",
-        ),
         (f"[{PAIR}, 7, {PAIR}]", "log:1: record 2: a record must have"),
-        (f"[{PAIR}, {PAIR}, {PAIR[:25]}", "log:1: record 3: the file ends inside the record"),
-        (f"[\n{PAIR},\n{PAIR},\n", "log:4: the file ends inside its array"),
+        (f"[{PAIR}, {PAIR}, {PAIR[:25]}", "log: record 3: the file ends too soon"),
+        (f"[\n{PAIR},\n{PAIR},\n", "log: record 3: the file ends too soon"),
         ('prompt,response\n"a\nb",c\nd,e,f\ng,h', r"log:4: the row has 3 cell\(s\)"),
         ("prompt,response\na,b\nc\nd,e", r"log:3: the row has 1 cell\(s\)"),
         ('prompt,response\na,b\nc,"d"e\nf,g', "log:3: a quote is not closed, or not doubled"),
-        ('prompt,response\na,b\nc,d\ne,"f\ng,h', "log:4: a quote is not closed.* the row's 2 line"),
+        ('prompt,response\na,b\nc,d\ne,"f\ng,h', "log:4: a quote is not closed"),
         (FORMATS["parquet"]([{"prompt": [1], "response": [n]} for n in (1, -1, 1)]), "log: row 2"),
-        (gzip.compress(f"{PAIR}\n{PAIR}\n{PAIR}".encode())[:-8], "log: the gzip data is damaged"),
+        (gzip.compress(f"{PAIR}\n{PAIR}\n".encode() + b"\n" * 9**6)[:-8], "log: .* cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("log") else "",
 )
@@ -157,7 +159,7 @@ def test_each_format_names_the_place_of_a_bad_record_and_can_skip_it(read, log, 
         (f"[{PAIR}, {{oops}}, {PAIR}]", "record 2: not JSON .* cannot be told apart"),
         (b"PK\x03\x04", "save it as CSV"),
         (b"PAR1 and no more", "cannot read .*log"),
-        (b"\x1f\x8b", "gzip data is damaged|1 record.* bad"),
+        (b"\x1f\x8b", "cannot read .*log"),
         (bytes(range(256)), "not JSON, nor a table"),
     ],
 )
@@ -168,13 +170,13 @@ def test_a_file_that_cannot_be_read_on_is_refused_even_when_skipping(read, log, 
 
 def test_a_record_past_the_size_limit_is_refused(read):
     long = json.dumps({"prompt": "a" * RECORD_CHARS_MAX, "response": "b"})
-    for log in (f"{PAIR}\n{long}\n{PAIR}", f"[{PAIR},\n{long},\n{PAIR}]"):
-        causes = []
-        assert len(read(log, on_bad=causes.append)) == 2
-        assert len(causes) == 1
-        assert f"longer than {RECORD_CHARS_MAX} characters" in causes[0]
-    with pytest.raises(ReplayError, match=f"log:2: the row is longer than {RECORD_CHARS_MAX}"):
-        read('prompt,response\na,"' + ("b" * 1023 + "\n") * (RECORD_CHARS_MAX // 1024))
+    causes = []
+    assert len(read(f"{PAIR}\n{long}\n{PAIR}", on_bad=causes.append)) == 2
+    assert causes == [f"{read.log.name}:2: the record is longer than {RECORD_CHARS_MAX} characters"]
+    cell = ("b" * 1023 + "\n") * (RECORD_CHARS_MAX // 1023)
+    for log in (f"[{PAIR},\n{long.replace('a' * 99, 'a' * 100)}]", f'prompt,response\na,"{cell}'):
+        with pytest.raises(ReplayError, match=f"2: .*{RECORD_CHARS_MAX}"):
+            read(log)
     with pytest.raises(ReplayError, match=f"log:1: a text is longer than {TEXT_CHARS_MAX}"):
         read(json.dumps({"prompt": "a" * TEXT_CHARS_MAX, "response": "b"}))
 

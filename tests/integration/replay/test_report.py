@@ -2,11 +2,23 @@
 
 import html.parser
 import json
+import re
+import sys
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
+from ngramd.cli.output import progress_bar
+from ngramd.integration.replay.recorded import RecordedRequest
+from ngramd.integration.replay.report.plots import draw_charts
+from ngramd.integration.replay.spool import spooled
+from ngramd.integration.replay.tune.costs import Costs
+from ngramd.integration.replay.tune.trials import Trials
+from ngramd.integration.vllm.generations import Generation
+from ngramd.shm import PrivateDaemon
 from tests.support.logs import as_jsonl, write_byte_tokenizer
-from tests.support.processes import ROOT, ngramd
+from tests.support.processes import ROOT, ngramd, run
 
 DEMO_TRACE = ROOT / "cli" / "demo_trace.jsonl"
 SECTIONS = [
@@ -48,13 +60,12 @@ def test_the_page_shows_the_replays_figures_and_needs_nothing_else(tmp_path, dae
     page = Page(tmp_path / "r.html")
     assert page.texts("tag", "h2") == [*SECTIONS, "What a tree would gain", "Responses"]
     assert page.texts("tag", "strong")[0] == f"{figures['tokens_per_step']:.2f}"
-    assert page.texts("class", "bar") == [
-        f"{position}: {100 * share:.1f}%"
-        for position, share in enumerate(figures["acceptance_by_position"], start=1)
-    ]
-    assert len(page.texts("class", "series corpus")) == 2
+    acceptance, gains, warming = page.texts("tag", "svg")
+    assert "% of drafts" in acceptance
+    assert all("ngramd suffix with a corpus" in chart for chart in (gains, warming))
     assert "give --tokenizer" in page.texts("tag", "main")[0]
-    assert not any({"src", "href"} & element.keys() for element in page.elements)
+    links = re.findall(r'(?:src=|href=|url\()"?(.)', (tmp_path / "r.html").read_text())
+    assert set(links) <= {"#"}
     assert "url(" not in page.texts("tag", "style")[0]
 
 
@@ -73,7 +84,7 @@ def test_text_stays_text_and_the_drafted_spans_are_marked(tmp_path):
     assert not {"script", "img"} & {element["tag"] for element in page.elements}
 
 
-def test_tunes_page_has_its_advice_and_shows_the_corpus_warming(tmp_path):
+def test_tunes_page_has_its_advice(tmp_path):
     (tmp_path / "log").write_text(as_jsonl([{"prompt": [1], "response": list(range(100))}] * 5))
     printed = ngramd(
         "tune", tmp_path / "log", "--vllm=0.35", "--report", tmp_path / "r.html"
@@ -87,11 +98,39 @@ def test_tunes_page_has_its_advice_and_shows_the_corpus_warming(tmp_path):
     ]
     assert page.texts("tag", "code") == printed.splitlines()[-1:]
     assert "Drafter: vLLM suffix with a corpus, k = " in page.texts("tag", "main")[0]
-    assert len(page.texts("class", "series vllm-suffix")) == 1
-    cold, *warm = page.texts("class", "series corpus")[1].split("up to request ")[1:]
-    assert cold == "1: 1.00"
-    assert len(warm) == 4
-    assert all(float(period.split()[1]) > 5 for period in warm)
+    assert "vLLM suffix" in page.texts("tag", "svg")[1]
+
+
+def test_the_charts_plot_the_figures(monkeypatch):
+    figures = []
+    monkeypatch.setattr(
+        Figure, "savefig", lambda one, file, **_: (figures.append(one), file.write("<svg"))
+    )
+    with spooled([RecordedRequest([np.array([1], np.int32)], list(range(100)))] * 5) as requests:
+        with PrivateDaemon(1) as own:
+            trials = Trials(own.name, requests, progress_bar)
+            surveys = trials.survey([Generation.V1], 8, 1, with_corpus=True)
+            outcome = trials.replay(trials.advise(surveys, Generation.V1, Costs(1, 0.01)).best())
+        list(draw_charts(outcome, surveys))
+    bars, _, warming = (figure.axes[0] for figure in figures)
+    shares = outcome.figures()["acceptance_by_position"]
+    assert [bar.get_height() for bar in bars.patches] == [100 * share for share in shares]
+    cold, *warm = warming.lines[1].get_ydata()
+    assert (cold, len(warm), min(warm) > 5) == (1, 4, True)
+
+
+def test_a_missing_extra_names_its_install_line(tmp_path):
+    (tmp_path / "array").write_text('[\n{"prompt": [1], "response": [1]}]')
+    for module, extra, arguments in [
+        ("matplotlib", "report", [DEMO_TRACE, "--report", tmp_path / "r.html"]),
+        ("jq", "logs", [DEMO_TRACE, "--select=."]),
+        ("json_stream", "logs", [tmp_path / "array"]),
+    ]:
+        program = (
+            f"import sys; sys.modules[{module!r}] = None; import ngramd.cli.main as m; m.main()"
+        )
+        refusal = run(sys.executable, "-c", program, "replay", *arguments, check=False).stderr
+        assert f"needs {module}: pip install 'ngramd[{extra}]'" in refusal
 
 
 def test_a_log_with_nothing_to_draft_still_gets_a_page(tmp_path):

@@ -15,6 +15,7 @@ from ngramd.integration.replay.settings import ReplaySettings
 from ngramd.integration.replay.spool import spooled
 from ngramd.integration.replay.traces import read_trace
 from ngramd.integration.replay.tune.advice import Advice
+from ngramd.integration.replay.tune.costs import Costs
 from ngramd.integration.replay.tune.drafters import drafters_for
 from ngramd.integration.replay.tune.survey import Point, run_survey
 from ngramd.integration.replay.tune.wording import verdict
@@ -77,6 +78,7 @@ def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():
             expected = row["tokens_per_step"] / (1 + 0.1 * row["verified_per_step"])
             assert row["estimated_speedup"] == pytest.approx(expected)
             assert row["estimated_speedup"] <= advice["best"]["estimated_speedup"] * margin
+            assert row["estimated_tokens_per_second"] == pytest.approx(expected * 1000 / 20)
     assert all(row["verified_per_step"] < row["k"] for row in older["drafters"])
     assert all(row["verified_per_step"] == row["k"] for row in newer["drafters"])
     (dearer,) = tune(DEMO_TRACE, "--verify-cost", 0.4, "--vllm", "0.35.1")["advice"]
@@ -97,7 +99,7 @@ def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, versi
     assert flags[0] == "--speculative-config"
     config, last = json.loads(flags[1]), json.loads(flags[-1])
     options = last["ngramd" if generation is Generation.V1 else "speculator_options"]
-    assert (options["drafter"], options["namespace"]) == ("suffix", "default")
+    assert options == {"drafter": "suffix", "namespace": "single-tenant"}  # And so governed.
     parse_options(options, config["num_speculative_tokens"], generation)
 
 
@@ -118,7 +120,7 @@ def test_it_shows_what_a_tree_would_gain_and_tunes_trees_for_sglang(tmp_path):
     assert best["verified_per_step"] == best["k"]
     page = tmp_path / "report.html"
     export, flags = ngramd("tune", log, "--tree", "--report", page).stdout.splitlines()[-2:]
-    assert export == """export NGRAMD_SGLANG_OPTIONS='{"namespace": "default"}'"""
+    assert export == """export NGRAMD_SGLANG_OPTIONS='{"namespace": "single-tenant"}'"""
     assert flags == f"--speculative-algorithm NGRAMD --speculative-num-draft-tokens {best['k'] + 1}"
     assert "What a tree would gain" in page.read_text()
 
@@ -146,9 +148,56 @@ def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winn
         SimpleNamespace(drafter=drafter, points=partial(list, [Point(drafter, 4, 0, rate, 4)]))
         for drafter, rate in ((theirs, 2), (ours, 2 * our_gain))
     ]
-    said = verdict(Advice(surveys, Generation.V2, verify_cost=0))
+    said = verdict(Advice(surveys, Generation.V2, Costs(1, 0)))
     assert said.startswith(f"On vLLM 0.34 and later, {winner} suffix gives")
     assert reason in said
+
+
+def test_prefills_and_the_steps_time_give_tokens_a_second_and_the_break_even_holds():
+    flags = "--vllm=0.35", "--concurrency=4", "--step-ms=40", "--k-max=4", "--no-corpus"
+    result = tune(DEMO_TRACE, *flags, "--prefill-ms=5000")
+    best, plain = result["advice"][0]["best"], result["plain_tokens_per_second"]
+    prefill_ms = 1000 / plain - 40 / 4
+    assert 0.5 < prefill_ms < 20
+    decode_ms = 40 / 4 * (1 + 0.05 * best["k"]) / best["tokens_per_step"]
+    assert best["estimated_tokens_per_second"] == pytest.approx(1000 / (decode_ms + prefill_ms))
+    assert 1 + best["break_even_cost"] * best["k"] == pytest.approx(best["tokens_per_step"])
+
+
+def test_the_governor_keeps_a_costly_load_from_losing(tmp_path):
+    rng = random.Random(0)
+    log = write_log(tmp_path / "log", [forked_text(rng, 400) for _ in range(32)])
+    flags = "--vllm=0.32", "--concurrency=8", "--k-max=8", "--no-corpus"
+    cheap, dear = (tune(log, *flags, "--verify-cost", cost)["advice"][0] for cost in (0.02, 1))
+    ours = [advice["drafters"][-1] for advice in (cheap, dear)]
+    assert ours[0]["verified_per_step"] > 4 > 1 > ours[1]["verified_per_step"]
+    assert (cheap["pays"], dear["pays"]) == (True, False)
+    assert ours[1]["estimated_speedup"] > 0.97
+
+
+def test_tenants_are_replayed_apart_and_get_no_common_namespace(tmp_path):
+    """Each of `many` writes the same once. `loyal` repeats its own."""
+    rows = [(f"many {n}", noise(0)) for n in range(12)]
+    rows[1::2] = [("loyal\x1b", noise(1))] * 6
+    records = [{"prompt": [0], "response": text, "meta": {"user": user}} for user, text in rows]
+    (log := tmp_path / "log").write_text(
+        as_jsonl([*records, {"prompt": [0], "response": noise(0)}])
+    )
+    flags = log, "--vllm=0.35", "--k-max=4", "--namespace-field=meta.user"
+    result = tune(*flags)
+    loyal, *others = result["tenants"]
+    assert (loyal["tenant"], loyal["requests"], others[-1]["tenant"]) == ("loyal\x1b", 6, None)
+    assert loyal["speedup"] > 2
+    assert {one["tokens_per_step"] for one in others} == {1}
+    assert others[-2]["base_gain"] > 3 > 1.05 > loyal["base_gain"]
+    assert "namespace" not in json.dumps(result["advice"])
+    assert "vLLM suffix with a corpus" not in json.dumps(result["advice"])
+    printed = ngramd("tune", *flags).stdout
+    assert (r"'loyal\x1b'" in printed, "`ngramd_namespace`" in printed) == (True, True)
+    replay = "replay", log, "--drafter=suffix", "--workers=1", "--json"
+    pooled, apart = (json.loads(ngramd(*replay, *more).stdout) for more in ([], flags[-1:]))
+    assert pooled["tokens_per_step"] > 2 * apart["tokens_per_step"]
+    assert "no record has a 'usr'" in ngramd(*replay, "--namespace-field=usr", check=False).stderr
 
 
 def test_no_corpus_is_advised_where_it_does_not_help(tmp_path):

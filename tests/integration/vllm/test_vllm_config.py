@@ -71,7 +71,7 @@ def test_every_option_of_the_shims_has_a_flag_that_takes_all_its_values():
         flags = printed_flags({}, "--vllm=0.35", *arguments)
         return flags["--speculative-config"]["speculator_options"]
 
-    nulls = set(OPTION_NAMES) - {"name", "namespace", "base_namespace"}
+    nulls = set(OPTION_NAMES) - {"name", "namespace", "base_namespace", "engine_name"}
     nulls -= {"require_daemon", "stream_ordered", "tree"}
     assert options(*(f"--{one.replace('_', '-')}=null" for one in nulls)) == dict.fromkeys(nulls)
     rest = "--min-confidence=auto", "--require-daemon", "--no-stream-ordered", "--namespace=null"

@@ -1,0 +1,16 @@
+# The daemon alone: docker build -t ngramd .
+FROM python:3.12-slim
+COPY pyproject.toml README.md LICENSE /source/
+COPY cli /source/cli
+COPY daemon /source/daemon
+COPY integration /source/integration
+COPY shm /source/shm
+RUN pip install --no-cache-dir '/source[redis]' && rm -r /source \
+    && install -d -o 9400 -g 9400 -m 700 /var/lib/ngramd
+USER 9400:9400
+# Code is compiled for the CPU that it runs on, so at the first start and not here.
+ENV NGRAMD_STATE_DIR=/var/lib/ngramd NUMBA_CACHE_DIR=/var/lib/ngramd/cache
+VOLUME /var/lib/ngramd
+HEALTHCHECK --start-period=15m CMD ["ngramd", "status"]
+ENTRYPOINT ["ngramd"]
+CMD ["start"]

@@ -1,0 +1,70 @@
+# Prometheus rules. They take the scrape job to be called ngramd.
+groups:
+  - name: ngramd
+    rules:
+      - alert: NgramdDown
+        expr: up{job="ngramd"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} does not answer. Its engines serve without drafts."
+          action: Start it, and read its log for why it ended. Engines attach again by themselves.
+      - alert: NgramdUnhealthy
+        expr: ngramd_healthy == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} has a stalled supervisor or worker, or is still starting."
+          action: "`ngramd status` names which. Restart it; with a --state-dir it keeps its corpus."
+      - alert: NgramdWorkersRestarting
+        expr: sum without (worker) (increase(ngramd_worker_restarts_total[15m])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "The workers of {{ $labels.instance }} keep ending."
+          action: >-
+            Its log has each one's signal. Look for the kernel's OOM killer, and leave room for
+            --memory-limit and --corpus-size together.
+      - alert: NgramdDraftsLate
+        expr: rate(ngramd_engine_late_total[5m]) > 0.05 * rate(ngramd_engine_rows_total[5m])
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the drafts for {{ $labels.engine }} miss their deadline."
+          action: The workers lack CPU time. Give them cores of their own with --cpus, or lift the CPU limit.
+      - alert: NgramdOverloaded
+        expr: rate(ngramd_engine_shed_total[5m]) > 0.05 * rate(ngramd_engine_rows_total[5m])
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests of {{ $labels.engine }} go without a draft, for lack of time."
+          action: Raise --workers, each with a core, or deadline_ms. The engine's log says how many it wants.
+      - alert: NgramdOutOfMemory
+        expr: sum without (worker) (increase(ngramd_worker_memory_refusals_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} refuses histories or indexes."
+          action: Raise --memory-limit. It takes up to 39 bytes for each token in flight.
+      - alert: NgramdSavesFailing
+        expr: increase(ngramd_save_failures_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} cannot save. What it has forgotten may still be on its disk."
+          action: Its log names the cause. Make room in the --state-dir, or mend its permissions. It tries again.
+      - alert: NgramdFleetBehind
+        expr: ngramd_fleet_lag_seconds > 5
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} is out of step with its fleet, and forgets do not reach it."
+          action: >-
+            `ngramd status` names the cause. Mend the server or the credentials. If it names none,
+            the log carries too much: split the fleet.
+      - alert: NgramdUnused
+        expr: ngramd_clients == 0
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "No engine is attached to ngramd at {{ $labels.instance }}."
+          action: >-
+            An engine's log says why: another name, user, /dev/shm or release. On a host with no
+            engine, silence this.

@@ -1,0 +1,62 @@
+"""Take a record's values as text, as lists and as token ids."""
+
+import ast
+import contextlib
+import json
+import re
+import reprlib
+import warnings
+from typing import Any, Final
+
+from ngramd.shm.arguments import as_token_list, check_history_len
+from ngramd.shm.limits import TOKEN_MAX, TOKEN_MIN
+
+_LITERAL_CHARS_MAX: Final = 4 << 20  # Python's parser takes far more memory than JSON's.
+_NESTED: Final = re.compile(r'\s*"?[\[{]')
+_BARE_IDS: Final = re.compile(r"\[?[-0-9\s]*\]?")  # With no commas, as numpy prints them.
+
+
+def embedded(value: Any) -> Any:
+    """The list or object that a text spells, in JSON or as pandas writes it, or else `value`."""
+    if isinstance(value, str) and _NESTED.match(value):
+        with contextlib.suppress(ValueError, RecursionError):
+            return embedded(json.loads(value))
+        faults = MemoryError, RecursionError, SyntaxError, TypeError, ValueError
+        with contextlib.suppress(*faults), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.literal_eval(value.strip()) if len(value) <= _LITERAL_CHARS_MAX else value
+    return value
+
+
+def as_text(value: Any, what: str) -> str:
+    """A number is text too: a spreadsheet or a data frame makes one of the answer "42"."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float | None):
+        raise ValueError(f"{what} must be text, not {reprlib.repr(value)}")
+    return "" if value is None or value != value else str(value)  # An empty cell may be NaN.
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    items = [] if value is None or value == "" else embedded(value)
+    if not isinstance(items, list):
+        raise ValueError(f"{what} must be a list, not {reprlib.repr(value)}")
+    return items
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) in (int, float) for item in value[:1])
+
+
+def as_ids(value: Any, what: str) -> list[int]:
+    if isinstance(value, str) and _BARE_IDS.fullmatch(value):
+        value = f"[{','.join(value.strip('[]').split())}]"
+    ids = as_list(value, f"the {what}'s token ids")
+    check_history_len(len(ids), f"the {what}")
+    if set(map(type, ids)) != {int} or min(ids) < TOKEN_MIN or max(ids) > TOKEN_MAX:
+        ids = as_token_list(ids, what)  # Slower, but it names the id that is wrong.
+    if what == "response" and min(ids, default=0) < 0:
+        raise ValueError(f"the response holds a negative id, {min(ids)}")
+    return ids

@@ -1,0 +1,1 @@
+"""What ships for operators: alerts, a dashboard, manifests, and the order of an upgrade."""
