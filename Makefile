@@ -11,7 +11,7 @@ SGLANG_VENV := build/sglang/venv
 GPU_VENV := build/gpu/venv
 GPU_SGLANG_VENV := build/gpu/sglang
 ARCTIC_VENV := build/arctic/venv
-PROMETHEUS := build/prometheus/bin/prometheus
+PROMETHEUS := build/prometheus/usr/bin/promtool
 VALKEY := build/valkey/bin/valkey-server
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
@@ -71,7 +71,7 @@ test-gpu: install
 gpu-kit: $(VENV)/pyvenv.cfg
 	rm -rf build/gpu-kit
 	$(BIN)/pip install --quiet --no-compile --target build/gpu-kit --python-version $(GPU_PYTHON) \
-		--only-binary=:all: click posix_ipc prometheus_client psutil pytest pytest-timeout \
+		--only-binary=:all: click posix_ipc prometheus_client tabulate xopen psutil pytest pytest-timeout \
 		exceptiongroup tomli
 
 lint: install
@@ -95,11 +95,13 @@ bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	$(BIN)/python -m benchmarks.operations && exit $$missed
 
 bench-vllm: $(VLLM_VENV)/ngramd
-	VLLM_TARGET_DEVICE=cpu VLLM_CPU_KVCACHE_SPACE=1 \
-		$(VLLM_VENV)/bin/python -m benchmarks.engine_speed $(TRACES)
+	export VLLM_TARGET_DEVICE=cpu VLLM_CPU_KVCACHE_SPACE=1; missed=0; \
+	for name in engine_speed tune_accuracy; do \
+		$(VLLM_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
+	done; \
+	exit $$missed
 
 plot: install
-	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.plot_steps $(TRACES) docs/steps.svg
 
 clean:
@@ -122,8 +124,11 @@ $(VENV)/extras: pyproject.toml | $(LINKED)
 $(VALKEY):
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/valkey --channel conda-forge valkey-server
 
+# Unpacked and not installed, which would start it as a service. Debian 13 has promtool apart.
 $(PROMETHEUS):
-	micromamba create --yes --quiet --prefix $(CURDIR)/build/prometheus --channel conda-forge prometheus
+	mkdir -p build/prometheus && apt-get update -qq
+	cd build/prometheus && apt-get download -qq $$(apt-cache pkgnames | grep -xE 'prometheus|promtool') \
+		&& for package in *.deb; do dpkg --extract $$package .; done
 
 # vLLM's own wheels are CUDA builds. The vision and audio packages won't import beside CPU torch.
 $(VLLM_VENV)/vllm:

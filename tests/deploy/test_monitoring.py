@@ -34,7 +34,7 @@ from tests.support.processes import (
 )
 from tests.support.suffix_traffic import novel_text, suffix
 
-PROGRAMS = ROOT / "build" / "prometheus" / "bin"
+PROGRAMS = ROOT / "build" / "prometheus" / "usr" / "bin"
 RULES = ROOT / "deploy" / "alerts.yaml"
 ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
 

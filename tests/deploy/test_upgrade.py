@@ -19,15 +19,18 @@ from types import SimpleNamespace
 import numpy as np
 from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
 logging.basicConfig(level="INFO")
-runner = StandInRunner(new_vllm_config({"name": sys.argv[1], "namespace": "a", "deadline_ms": 2000, "min_confidence": 0}, 4, 2, 200))
+options = {"name": sys.argv[1], "namespace": "a", "deadline_ms": 2000, "min_confidence": 0}
+runner = StandInRunner(new_vllm_config(options, 4, 2, 200))
+sampling = SimpleNamespace(extra_args=None)
 for number, line in enumerate(sys.stdin):
     tokens, drafted = np.array([[0, *json.loads(line)] + [0] * 100], np.int32), 0
-    state = RequestState(prompt_token_ids=[0], num_prompt_tokens=1, sampling_params=SimpleNamespace(extra_args=None))
+    state = RequestState(prompt_token_ids=[0], num_prompt_tokens=1, sampling_params=sampling)
     runner.requests.clear()
     runner.requests[str(number)], runner.input_batch.req_ids = state, [str(number)]
     for length, token in enumerate(json.loads(line), 2):
         state.output_token_ids.append(token)
-        drafted += len(runner.drafter.propose([[token]], np.array([length], np.int32), tokens, slot_mappings=None)[0])
+        lengths = np.array([length], np.int32)
+        drafted += len(runner.drafter.propose([[token]], lengths, tokens, slot_mappings=None)[0])
     print(drafted, flush=True)
 """
 
@@ -84,7 +87,9 @@ def test_engines_serve_throughout_and_the_corpus_comes_through(released, name, t
         warning = ngramd(*start).stderr
         assert f"with pid {old.pid} use wire version 1 and this daemon uses 2" in warning
         assert old(text) == 0
-        assert "uses wire version 2 and this program uses 1" in old_log.read_text()
+        assert "is gone: no drafts until it is back" in old_log.read_text()
+        refusal = ngramd("status", "--name", name, check=False, **released).stderr
+        assert "uses wire version 2 and this program uses 1" in refusal
         assert [tokens for _, tokens in held(name)] == [text, text]
         assert "imported 0 " in ngramd("corpus", "import", before, "--name", name).stdout
         wait_until(lambda: new(text) > 100)  # From what the old engine wrote.

@@ -36,8 +36,6 @@ def serving(version, flags, log_path):
         with opener.open(request, timeout=600) as response:
             return response.read().decode()
 
-    ask.url = f"http://127.0.0.1:{address[-1]}"
-
     def is_up():
         assert server.poll() is None, log_path.read_text()
         with contextlib.suppress(OSError):

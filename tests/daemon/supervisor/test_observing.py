@@ -71,7 +71,9 @@ def test_status_keeps_hits_misses_and_timeouts_apart_after_the_client_has_left(
     with Client.connect(name):
         status = json.loads(ngramd("status", "--name", name, "--json").stdout)
     assert {key: status[key] for key in COUNTS} == COUNTS
-    assert status["clients"] == [{"pid": os.getpid(), **dict.fromkeys(COUNTS, 0)}]
+    assert status["clients"] == [
+        {"pid": os.getpid(), "engine": "unnamed", **dict.fromkeys(COUNTS, 0)}
+    ]
     assert status["latency_us"]["p50"] < 490_000 < status["latency_us"]["p99"]
     assert status["healthy"]
     total = ngramd("status", "--name", name).stdout.splitlines()[-1]

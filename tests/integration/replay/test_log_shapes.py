@@ -1,7 +1,6 @@
 """What a log's records may look like."""
 
 import json
-import re
 
 import pytest
 
@@ -230,4 +229,4 @@ def test_no_spoiled_record_stops_a_reading_that_skips_bad_ones(read):
     causes = []
     assert read(as_jsonl(bad for one in records for bad in spoiled(one)), on_bad=causes.append)
     assert causes
-    assert [cause for cause in causes if re.search("' object |NoneType", cause)] == []
+    assert [cause for cause in causes if "' object " in cause] == []

@@ -1,4 +1,4 @@
-"""`tune --server`, against a server whose costs are known. tests/real_vllm measures a real one."""
+"""`tune --server`, on a server whose costs are known. `tune_accuracy` measures a real one."""
 
 import http.server
 import json

@@ -208,11 +208,11 @@ def test_the_demo_needs_neither_torch_nor_a_tokenizer():
 def test_a_missing_extra_is_named(tmp_path, knotty_trace):
     text = tmp_path / "text.jsonl"
     text.write_text('{"prompt": "a", "response": "b"}')
-    assert "pip install tokenizers" in run_without_extras("replay", text, check=False).stderr
+    assert "ngramd[tokenizer]" in run_without_extras("replay", text, check=False).stderr
     result = run_without_extras("replay", knotty_trace, "--tp", 2, check=False)
-    assert "pip install torch" in result.stderr
+    assert "ngramd[torch]" in result.stderr
     text.write_bytes(FORMATS["parquet"]([{"prompt": [1], "response": [2]}]))
-    assert "pip install pyarrow" in run_without_extras("replay", text, check=False).stderr
+    assert "ngramd[parquet]" in run_without_extras("replay", text, check=False).stderr
 
 
 def test_other_commands_do_not_wait_for_what_reads_logs():
