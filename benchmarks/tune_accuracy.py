@@ -63,7 +63,8 @@ def race(traces: Path, folder: Path) -> dict[Case, dict[str, Progress]]:
 def serving() -> Iterator[str]:
     port, opener = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL, *flags]
+    # `vllm serve` looks up a distribution called "vllm", which the CPU build is not.
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, *flags]
     command += ["--enforce-eager", "--host=127.0.0.1", f"--port={port}"]
     variables = os.environ | STAY_ON_THIS_HOST | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     with subprocess.Popen(command, env=variables, stdout=sys.stderr) as server:
