@@ -53,10 +53,11 @@ def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat
     """With nothing in `generated`, all the assistant's messages count."""
     config = Fields(request["config"])  # Gemini's SDK.
     system = request.first(*_SYSTEM) or config["system_instruction"]
-    if "model" in request or not request.response_names():  # A data set's may be for its readers.
+    if "input" in request and ("model" in request or not request.response_names()):
         system = system or request["instructions"]
     system = embedded(system) if "gen_ai.system_instructions" in request else system
-    if system and isinstance(system, str | list | dict) and not (sent and sent[0].role == "system"):
+    is_text = isinstance(system, str | list) or Fields(system).has_any(("parts", "text", "content"))
+    if system and is_text and not (sent and sent[0].role == "system"):
         sent = [Message("system", parse_content(system).content), *sent]
     tools = embedded(request.first(*_TOOLS) or config["tools"])
     return Chat(

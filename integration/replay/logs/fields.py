@@ -36,7 +36,8 @@ RESPONSE_IDS: Final = names_in(
     "response_token_ids response_ids output_token_ids output_ids completion_token_ids "
     "completion_ids generated_token_ids token_ids"
 )
-# A name like these is taken if it is the only one, and is a rival to a reference answer.
+_SAMPLES: Final = names_in("responses completions generations")
+# A field with a name like these is a rival to a reference answer.
 _LIKE_RESPONSE: Final = re.compile(
     r"(?!num|max|expected|gold|ref).*(response|resp|completion|output|generation|prediction|pred)s?"
     r"\d*|(model|llm|generated|predicted).*(answer|solution|text)s?|replies|rollouts"
@@ -81,9 +82,9 @@ class Fields:
         if "response" in found:
             rivals = (name for name in found if name not in REFERENCE and self._has_words(name))
             return list({"response": None} | dict.fromkeys(rivals))
-        if set(found) <= set(REFERENCE):
+        if found and set(found) <= set(REFERENCE):
             found += filter(self._has_words, filter(_LIKE_RESPONSE.fullmatch, self._keys))
-        return found
+        return found or [name for name in _SAMPLES if name in self._keys]
 
     def at(self, path: str) -> Any:
         """A field that the user named. Dots lead into objects and lists."""
@@ -103,7 +104,7 @@ class Fields:
         return ", ".join(repr(key)[:40] for key in list(self.record)[:16]) or "no fields"
 
     def _has_words(self, name: str) -> bool:
-        return bool(self[name]) and not re.fullmatch(r"[-.\d]+|True", str(self[name]))
+        return bool(self[name]) and not re.fullmatch(r"(?i)[-.\d]+|true|false", str(self[name]))
 
 
 @dataclass(frozen=True)

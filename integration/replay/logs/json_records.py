@@ -1,6 +1,5 @@
 """Read JSON one record at a time: JSON Lines, an array, or objects that span lines."""
 
-import contextlib
 import json
 from collections.abc import Iterator
 
@@ -17,10 +16,12 @@ from ngramd.integration.replay.logs.records import (
 
 def read_json(pieces: Iterator[str], start: str, name: str) -> Records:
     first_line = start.lstrip().replace("\r", "\n").partition("\n")[0].rstrip()
-    spans_lines = first_line.startswith("[") or first_line.endswith(("{", "[", ","))
-    with contextlib.suppress(ValueError, RecursionError):
-        spans_lines = json.loads(first_line) is None
-    return _read_values(pieces, name) if spans_lines else _read_lines(pieces, name)
+    try:
+        json.loads(first_line)
+    except (ValueError, RecursionError):
+        if first_line.startswith("[") or first_line.endswith(("{", "[", ",", ":")):
+            return _read_values(pieces, name)
+    return _read_lines(pieces, name)
 
 
 def _read_lines(pieces: Iterator[str], name: str) -> Records:

@@ -14,9 +14,8 @@ _CONTENT: Final = names_in("content value text parts refusal")
 _REASONING: Final = names_in("reasoning_content reasoning thinking")
 _CALLS: Final = names_in("tool_calls function_call")
 _TYPED_ROLES: Final = ("human", "ai", "system", "tool")
-_ITEM: Final = re.compile(
-    r"reasoning|item_reference|\w+_(call|call_output)"
-)  # Of the Responses API.
+# The Responses API has these beside messages.
+_ITEM: Final = re.compile(r"reasoning|item_reference|\w+_(call|call_output)")
 _NOT_TEXT: Final = re.compile("image|audio|video|file|document|inline|redacted|blob|uri|signature")
 _ROLE_ALIASES: Final = {
     "human": "user",
@@ -33,6 +32,14 @@ def is_message(value: Any) -> bool:
 
 def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def is_addressed_to_a_model(value: Any) -> bool:
+    """And not, say, people's messages that a model is to sum up."""
+    if not is_conversation(value):
+        return False
+    role = str(_fields_of(value[0]).first(*_ROLE) or "user").lower()
+    return _ROLE_ALIASES.get(role, role) in ("system", "developer", "user", "assistant")
 
 
 def parse_messages(value: Any) -> list[Message]:

@@ -11,6 +11,7 @@ from ngramd.integration.replay.logs.api_calls import body_of, chat, is_response_
 from ngramd.integration.replay.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.integration.replay.logs.fields import FIELDS_HINT, FieldNames, Fields
 from ngramd.integration.replay.logs.messages import (
+    is_addressed_to_a_model,
     is_conversation,
     is_message,
     parse_message,
@@ -108,9 +109,12 @@ def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> l
     if inner == {} == answer:
         raise ValueError("its prompt and its response are empty objects, so it holds no text")
     is_call = is_response_body(response)
-    marks = api_calls.SENT if is_call or "request" in fields else ("messages", "contents")
-    is_body = isinstance(prompt, dict) or request.has_any(marks)
-    is_chat = is_conversation(inner) or (isinstance(prompt, list) and not is_call)
+    is_body = isinstance(prompt, dict) or is_addressed_to_a_model(
+        request.first("messages", "contents")
+    )
+    is_body |= (is_call or "request" in fields) and request.has_any(api_calls.SENT)
+    is_chat = is_addressed_to_a_model(inner) or (isinstance(prompt, list) and not is_call)
+    is_chat |= (is_call or record.is_row_of_text) and is_conversation(inner)
     if not is_body:
         own = {k: v for k, v in fields.record.items() if usual.plain_name(k) not in api_calls.SENT}
         is_completion = not is_chat and "choices" in body_of(answer)

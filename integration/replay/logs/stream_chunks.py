@@ -7,6 +7,9 @@ from typing import Any, Final
 from ngramd.integration.replay.logs.fields import Fields
 from ngramd.integration.replay.logs.values import embedded
 
+_EVENTS: Final = re.compile(
+    r'\s*(event: ?\S+\s+)?data: ?\{.*"(choices|candidates|message_start|response\.created)"'
+)
 _EVENT: Final = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 _GROWING: Final = re.compile("text|content|reasoning(_content)?|thinking|arguments|partial_json")
 _INDEXED: Final = ("choices", "candidates", "tool_calls", "content", "parts")
@@ -14,7 +17,7 @@ _INDEXED: Final = ("choices", "candidates", "tool_calls", "content", "parts")
 
 def unstreamed(value: Any) -> Any:
     """The body that a list of chunks or the text of their events stands for, or else `value`."""
-    is_events = isinstance(value, str) and re.match(r"\s*(event: ?\S+\s+)?data: ?\{", value)
+    is_events = isinstance(value, str) and _EVENTS.match(value)
     chunks = list(map(json.loads, _EVENT.findall(value))) if is_events else embedded(value)
     first = Fields(chunks[0] if isinstance(chunks, list) and chunks else None)
     if first["type"] == "response.created":  # The Responses API ends with the whole.

@@ -251,6 +251,21 @@ def test_other_files_of_each_kind(read, kind):
         assert read(spelled) == [expected]
 
 
+@pytest.mark.parametrize(
+    "text",
+    ['[{"from": "ada", "text": "hi"}]', '{"contents": "a"}', '{"input": 1}', "data: {oops", "{}"],
+)
+def test_json_that_a_user_or_a_model_wrote_stays_text(read, text):
+    records = [{"prompt": text, "response": "r"}, {"prompt": "p", "response": text}]
+    assert read(as_jsonl(records)) == [(chatml(("user", text)), "r"), (chatml(("user", "p")), text)]
+
+
+def test_an_agents_other_fields_are_no_response_and_no_system_prompt(read):
+    turns = [message("user", "q"), message("assistant", "a"), message("tool", "t")]
+    record = {"messages": turns, "test_output": "ok", "system": {"os": "x"}, "instructions": "i"}
+    assert read(as_jsonl([record])) == [(chatml(("user", "q")), "a")]
+
+
 def test_a_bad_select_is_named(read):
     for source, cause in [
         (".a |", "not a program of jq's"),
