@@ -34,7 +34,7 @@ install: $(LINKED) $(VENV)/extras
 test: install
 	$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/ngramd demo > /dev/null
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not alone'
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not alone'
 	$(BIN)/pytest -m alone
 	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
 		| grep 'successfully passed!'

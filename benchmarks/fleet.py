@@ -47,7 +47,7 @@ class Engines:
 
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> _Drafts:
         time.sleep(self._pause_s if k else 0)
-        drafts, rows = {}, dict(zip(requests, new_tokens, strict=True))
+        drafts, rows = dict[int, list[int]](), dict(zip(requests, new_tokens, strict=True))
         for client in self._clients:
             own = [request for request in requests if self._owners[request] is client]
             answer = client.propose(own, [rows[request] for request in own], k)

@@ -87,6 +87,12 @@ def _logs_start_unlimited():
             limit._windows.clear()
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, or one core would be left alone with them at the end."""
+    slowest = {"test_stream_order", "test_isolation", "test_another_release", "test_fuzz"}
+    items.sort(key=lambda item: item.path.stem not in slowest)
+
+
 def pytest_sessionstart(session):
     session.stash[_SEGMENTS_BEFORE] = segments()
 

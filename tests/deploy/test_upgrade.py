@@ -78,18 +78,18 @@ def test_engines_serve_throughout_and_the_corpus_comes_through(released, name, t
 
         new = running.enter_context(engine(name, new_log))  # Out of order: before its daemon.
         assert new(text[:5]) == 0
-        said = "uses wire version 1 and this program uses 2"
+        said = "uses wire version 1 and this program uses 3"
         assert said in new_log.read_text()
         assert said in ngramd("status", "--name", name, check=False).stderr
 
         ngramd("stop", "--name", name)
         assert old(text) == new(text[:5]) == 0
         warning = ngramd(*start).stderr
-        assert f"with pid {old.pid} use wire version 1 and this daemon uses 2" in warning
+        assert f"with pid {old.pid} use wire version 1 and this daemon uses 3" in warning
         assert old(text) == 0
         assert "is gone: no drafts until it is back" in old_log.read_text()
         refusal = ngramd("status", "--name", name, check=False, **released).stderr
-        assert "uses wire version 2 and this program uses 1" in refusal
+        assert "uses wire version 3 and this program uses 1" in refusal
         assert [tokens for _, tokens in held(name)] == [text, text]
         assert "imported 0 " in ngramd("corpus", "import", before, "--name", name).stdout
         wait_until(lambda: new(text) > 100)  # From what the old engine wrote.

@@ -7,11 +7,20 @@ from tests.real_vllm.conftest import WORKLOADS
 pytestmark = pytest.mark.timeout(3600)
 
 V1, V2 = "0.32.0", "0.35.0"
-GREEDY = [workload for workload in WORKLOADS if workload != "samples"]
 SHORT = ("plain", "crowded")
 
 generations = pytest.mark.parametrize("version", [V1, V2])
 ranks = pytest.mark.parametrize("tp", [1, 2])
+
+
+def workloads_at(version, tp):
+    """On Triton's interpreter two ranks are slow, and only rank 0 tells the workloads apart."""
+    return (*SHORT, "chunked") if (version, tp) == (V2, 2) else WORKLOADS
+
+
+@pytest.fixture
+def ours(run_engine, version, tp):
+    return run_engine(version, "ngramd", tp, workloads_at(version, tp))
 
 
 def assert_same_drafts(ours, theirs, workloads):
@@ -23,40 +32,39 @@ def assert_same_drafts(ours, theirs, workloads):
 
 @ranks
 @generations
-def test_greedy_output_equals_that_without_speculation(run_engine, version, tp):
-    ours, plain = run_engine(version, "ngramd", tp), run_engine(version, None)
-    for workload in GREEDY:
+def test_greedy_output_equals_that_without_speculation(run_engine, ours, version, tp):
+    plain = run_engine(version, None)
+    for workload in set(workloads_at(version, tp)) - {"samples"}:
         assert ours[workload]["outputs"] == plain[workload]["outputs"] != [], workload
         assert ours[workload]["counts"]["accepted"] > 0, workload
 
 
 @ranks
 @generations
-def test_counts_equal_those_of_vllms_own_ngram(run_engine, version, tp):
+def test_counts_equal_those_of_vllms_own_ngram(run_engine, ours, version, tp):
     # On V1, `ngram` matches whatever the row held before a prompt of embeddings.
-    comparable = [w for w in WORKLOADS if version == V2 or w != "embedded"]
-    assert_same_drafts(run_engine(version, "ngramd", tp), run_engine(version, "ngram"), comparable)
+    comparable = [w for w in workloads_at(version, tp) if version == V2 or w != "embedded"]
+    assert_same_drafts(ours, run_engine(version, "ngram"), comparable)
 
 
 def test_samples_of_one_prompt_are_drafted_for(run_engine):
     """V2 counts its filling as drafts, so there the comparison with its `ngram` shows this."""
-    samples = run_engine(V1, "ngramd", 1)["samples"]
+    samples = run_engine(V1, "ngramd", 1, WORKLOADS)["samples"]
     assert [len(output) for output in samples["outputs"]] == [14] * 3
     assert samples["counts"]["drafts"] >= 3
 
 
 @ranks
 @generations
-def test_the_crowded_workload_really_is_preempted(run_engine, version, tp):
-    assert run_engine(version, "ngramd", tp)["crowded"]["counts"]["preemptions"] > 0
+def test_the_crowded_workload_really_is_preempted(ours):
+    assert ours["crowded"]["counts"]["preemptions"] > 0
 
 
 @ranks
 @generations
-def test_one_rank_attaches_and_no_request_leaks(run_engine, version, tp):
-    results = run_engine(version, "ngramd", tp)
-    for workload in WORKLOADS:
-        status = results[workload]["status"]
+def test_one_rank_attaches_and_no_request_leaks(ours, version, tp):
+    for workload in workloads_at(version, tp):
+        status = ours[workload]["status"]
         assert len(status["clients"]) == 1
         assert sum(worker["requests"] for worker in status["workers"]) == 0, workload
 

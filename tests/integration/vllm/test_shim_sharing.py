@@ -11,6 +11,8 @@ from ngramd.integration.core.request_options import PREDICTION_CHARACTERS_MAX
 from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.shm import Client, DraftOptions
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import list_namespaces
 from tests.support.processes import unique_name
 from tests.support.stand_in_engines import MAX_MODEL_LEN, K, V1Engine, V2Engine, new_config
 
@@ -279,3 +281,23 @@ def test_on_v2_neither_the_warm_up_nor_streamed_input_is_stored(new_engine, team
     engine.add("a", PROMPT + RESPONSE[:1] + OTHER_PROMPT)
     engine.step(a=RESPONSE[2:4])
     assert stored == {team: RESPONSE[:4]}
+
+
+@pytest.mark.parametrize("kind", [V1Engine, V2Engine])
+def test_every_request_drafts_from_the_base_and_counts_under_the_engines_name(daemon, kind):
+    base, text = unique_name(), list(range(10, 40))
+    loader = kind(new_config(name=daemon.name, namespace=base))
+    loader.add("a", [1])
+    loader.step(a=text[:1])
+    for start in range(1, len(text), 3):
+        loader.step(a=text[start : start + 3])
+    loader.close()
+    options = {"base_namespace": base, "engine_name": base, "min_confidence": 0}
+    engine = kind(new_config(name=daemon.name, **options))
+    engine.add("plain", text[:5])
+    engine.add("tenant", text[:5], extra_args={"ngramd_namespace": base})
+    assert engine.step(plain=text[5:6], tenant=text[5:6]) == [text[6:11]] * 2
+    engine.close()
+    sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_namespaces(daemon.name)}
+    assert (sizes[base], sizes[f"/{base}"]) == ((1, 30), (1, 1))
+    assert read_status(daemon.name).by_engine[base].drafted_tokens == 10

@@ -16,6 +16,7 @@ from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import Geometry
+from tests.support.corpus import add, held
 from tests.support.processes import (
     NGRAMD,
     freeze,
@@ -199,3 +200,14 @@ def test_code_is_compiled_with_nowhere_to_keep_a_cache():
 
 def test_version():
     assert ngramd("--version").stdout == f"ngramd {importlib.metadata.version('ngramd')}\n"
+
+
+def test_a_private_daemon_keeps_its_corpus_in_a_state_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for expected in ([], [("a", [1, 2])]):
+        with PrivateDaemon(1, state_dir="state", corpus_bytes=1 << 20, retention_s=999) as daemon:
+            assert held(daemon.name) == expected
+            add(daemon.name, ("a", [1, 2]))
+    for name, value in {"corpus_bytes": 1, "retention_s": 0, "state_dir": "", "fleet": 1}.items():
+        with pytest.raises((TypeError, ValueError), match=name):
+            PrivateDaemon(**{name: value})
