@@ -62,11 +62,13 @@ def prometheus(folder, ports):
             return json.load(response)["data"]["result"]
 
     def is_up():
+        assert server.poll() is None, "Prometheus has exited"
         with contextlib.suppress(OSError):
             return len(query("ngramd_healthy == 1")) == len(ports)
 
     command = [PROGRAMS / "prometheus", f"--web.listen-address={address}"]
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server:
+    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]  # Not Debian's own.
+    with subprocess.Popen(command, cwd=folder) as server:
         try:
             wait_until(is_up, 120)
             yield query

@@ -47,7 +47,7 @@ class Scheduler:
     def __init__(self, overlap=False, group=None, **options):
         tokenizer = SimpleNamespace(get_vocab=lambda: VOCABULARY)
         model = Model(1 << 30, 4096, None, "stand-in", lambda: tokenizer)
-        engine = Engine(logger, model, False, None, batch_max=8, cpus=1, server=None)
+        engine = Engine(logger, model, False, None, batch_max=8, cpus=1, server=None, name="sglang")
         options = parse_shim_options({"deadline_ms": None} | options, {"tree": True})
         self.proposer = SglangProposer(engine, options, group, NODES)
         self.overlap, self.running = overlap, []

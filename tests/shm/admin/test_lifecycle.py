@@ -62,7 +62,11 @@ def test_a_foreground_daemon_stops_cleanly_on_a_signal_to_its_group(name, stop_s
         assert "is ready" in process.stdout.readline()
         pids = all_pids(name)
         kill_group(process.pid, stop_signal)
-        assert process.communicate(timeout=30) == ("", "")
+        output, log = process.communicate(timeout=30)
+    started, stopped = log.splitlines()
+    assert started.endswith(f"started: pid {process.pid}, 2 worker(s)")
+    assert stopped.endswith("stopped")
+    assert output == ""
     assert process.returncode == 0
     assert all(map(has_ended, pids))
     assert segments(name) == set()
@@ -189,7 +193,9 @@ def test_twenty_hard_kills_leave_shared_memory_no_larger(name, start_daemon, cap
     start_daemon(2)
     ngramd("stop", "--name", name)
     assert segments(name) == set()
-    assert capfd.readouterr().err == ""  # Such as a resource tracker's warning.
+    # And nothing else, such as a resource tracker's warning.
+    events = [line.split(": ")[1] for line in capfd.readouterr().err.splitlines()]
+    assert events == ["started"] * 21 + ["stopped"]
 
 
 def test_code_is_compiled_with_nowhere_to_keep_a_cache():
