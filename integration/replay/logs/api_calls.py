@@ -1,5 +1,6 @@
 """Parse a logged call: OpenAI's Chat, Completions and Responses, Anthropic's, or Gemini's."""
 
+import re
 from typing import Any, Final
 
 from ngramd.integration.replay.logs.exchanges import Chat, Completion, Exchange, Message
@@ -19,6 +20,7 @@ _SYSTEM: Final = names_in(
     "system system_prompt system_message system_instruction gen_ai.system_instructions"
 )
 _TOOLS: Final = names_in("tools functions gen_ai.tool.definitions")
+_REDACTED: Final = re.compile(r"[\[<_]*redacted[-\w]*[]>]*", re.IGNORECASE)
 _CHOICE: Final = names_in("message finish_reason index token_ids")
 
 
@@ -51,6 +53,9 @@ def has_failed(response: Any) -> bool:
 
 def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat:
     """With nothing in `generated`, all the assistant's messages count."""
+    texts = [one.content for one in (sent + generated)[-2:]]
+    if len(texts) == 2 and all(map(_REDACTED.fullmatch, texts)):
+        raise ValueError(f"it has {texts[1]!r} for its prompt and response, so it holds no text")
     config = Fields(request["config"])  # Gemini's SDK.
     system = request.first(*_SYSTEM) or config["system_instruction"]
     if "input" in request and ("model" in request or not request.response_names()):

@@ -21,10 +21,10 @@ class Message(NamedTuple):
     def is_response(self) -> bool:
         return self.role == "assistant" and bool(self.content or self.reasoning or self.tool_calls)
 
-    def joined(self, *others: "Message") -> "Message":
-        """Texts are joined as vLLM joins a message's parts."""
+    def joined(self, *others: "Message", joint: str = "\n") -> "Message":
+        """By default, as vLLM joins a message's parts."""
         _, texts, thoughts, calls, call_ids = zip(self, *others, strict=True)
-        content, reasoning = ("\n".join(filter(None, parts)) for parts in (texts, thoughts))
+        content, reasoning = (joint.join(filter(None, parts)) for parts in (texts, thoughts))
         return Message(self.role, content, reasoning, sum(calls, ()), max(call_ids))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from ngramd.integration.replay.logs.values import embedded
+from ngramd.integration.replay.logs.values import as_json, embedded
 
 FIELDS_HINT: Final = "Name them with --prompt-field and --response-field, or use --select"
 
@@ -40,8 +40,15 @@ _SAMPLES: Final = names_in("responses completions generations")
 # A field with a name like these is a rival to a reference answer.
 _LIKE_RESPONSE: Final = re.compile(
     r"(?!num|max|expected|gold|ref).*(response|resp|completion|output|generation|prediction|pred)s?"
-    r"\d*|(model|llm|generated|predicted).*(answer|solution|text)s?|replies|rollouts"
+    r"\d*|(model|llm|generated|predicted).*(answer|solution|text|cot)s?|replies|rollouts"
+    r"|gen|generated"
 )
+# And these are to any, since a data set's "output" may be its reference.
+_MODELS_OWN: Final = re.compile(
+    r"(prediction|pred|result)s?|gen|generated|resps|responses|completions|generations"
+    r"|(model|llm|generated|predicted).*(answer|solution|response|output|text|cot)s?"
+)
+_GRADE_CHARS_MAX: Final = 16
 
 
 class Fields:
@@ -81,10 +88,14 @@ class Fields:
         found = [name for name in RESPONSE if name in self._keys]
         if "response" in found:
             rivals = (name for name in found if name not in REFERENCE and self._has_words(name))
-            return list({"response": None} | dict.fromkeys(rivals))
-        if found and set(found) <= set(REFERENCE):
+            found = ["response", *rivals]
+        if not found:
+            return [name for name in _SAMPLES if name in self._keys]
+        if set(found) <= set(REFERENCE):
             found += filter(self._has_words, filter(_LIKE_RESPONSE.fullmatch, self._keys))
-        return found or [name for name in _SAMPLES if name in self._keys]
+        own = filter(_MODELS_OWN.fullmatch, self._keys)
+        found += [name for name in own if self[found[0]] and self._rivals(name, found[0])]
+        return list(dict.fromkeys(found))
 
     def at(self, path: str) -> Any:
         """A field that the user named. Dots lead into objects and lists."""
@@ -102,6 +113,12 @@ class Fields:
 
     def describe(self) -> str:
         return ", ".join(repr(key)[:40] for key in list(self.record)[:16]) or "no fields"
+
+    def _rivals(self, name: str, other: str) -> bool:
+        """A short text is a grade or an extract, and an object is a call's option or its body."""
+        text, others = as_json(self[name]), as_json(self[other])
+        has_object = any(one.lstrip('["').startswith("{") for one in (text, others))
+        return not has_object and len(text) > max(_GRADE_CHARS_MAX, len(others) // 2)
 
     def _has_words(self, name: str) -> bool:
         return bool(self[name]) and not re.fullmatch(r"(?i)[-.\d]+|true|false", str(self[name]))

@@ -1,5 +1,6 @@
 """Parse messages, as OpenAI, Anthropic, Gemini, OpenTelemetry and ShareGPT spell them."""
 
+import contextlib
 import re
 import reprlib
 import unicodedata
@@ -15,7 +16,12 @@ _REASONING: Final = names_in("reasoning_content reasoning thinking")
 _CALLS: Final = names_in("tool_calls function_call")
 _TYPED_ROLES: Final = ("human", "ai", "system", "tool")
 # The Responses API has these beside messages.
-_ITEM: Final = re.compile(r"reasoning|item_reference|\w+_(call|call_output)")
+_ITEM: Final = re.compile(r"reasoning|item_reference|mcp_\w+|\w+_(call|call_output)")
+# What the model writes to a provider's own tool, whose call has no name.
+_ORDERS: Final = names_in("action operation code queries")
+_SPELLED_PARTS: Final = re.compile(
+    r"""\[\s*\{[^{}]*?["']type["']: ?["'](text|thinking|tool_use|tool_result|image|image_url)["']"""
+)
 _NOT_TEXT: Final = re.compile("image|audio|video|file|document|inline|redacted|blob|uri|signature")
 _ROLE_ALIASES: Final = {
     "human": "user",
@@ -73,7 +79,7 @@ def parse_message(value: Any, default_role: str | None = None) -> Message:
         raise ValueError("the role is empty")
     if role in ("function_call", "tool_call"):
         return Message("assistant", "", tool_calls=_parse_calls(content))
-    parts = parse_content(content, is_result=role in ("tool", "function"))
+    parts = parse_content(content, "tool" if role == "function" else role)
     reasoning = as_text(fields.first(*_REASONING), "the reasoning") or parts.reasoning
     calls = _parse_calls(fields.first(*_CALLS))
     calls += tuple(
@@ -85,28 +91,42 @@ def parse_message(value: Any, default_role: str | None = None) -> Message:
     return Message(role, parts.content, reasoning, calls, call_id)
 
 
-def parse_content(content: Any, is_result: bool = False) -> Message:
+def parse_content(content: Any, role: str = "user") -> Message:
     """Images and sound are left out. An object that is more than a wrapped text becomes JSON."""
+    if role != "tool" and isinstance(content, str) and _SPELLED_PARTS.match(content):
+        with contextlib.suppress(ValueError):  # Then it only looks like them.
+            return _join_parts(as_list(content, "the content"), role)
     if isinstance(content, dict):
         fields = Fields(content)
-        inner = None if is_result else fields.first("parts", "text", "answer", "content")
+        inner = None if role == "tool" else fields.first("parts", "text", "answer", "content")
         texts = [
             key for key, one in content.items() if isinstance(one, str | list) and one != inner
         ]
         if inner is None or set(texts) - {"type", "role", "content_type", "thought", "reasoning"}:
             return Message("assistant", as_json(content))
         thought = as_text(fields.first("thought", "reasoning"), "the reasoning")
-        return Message("assistant", "", thought).joined(parse_content(inner))
+        return Message("assistant", "", thought).joined(parse_content(inner, role))
     if not isinstance(content, list):
         return Message("assistant", as_text(content, "the content"))
-    return Message("assistant", "").joined(*map(_parse_part, content))
+    return _join_parts(content, role)
+
+
+def _join_parts(parts: list[Any], role: str) -> Message:
+    found, is_cited = list(map(_parse_part, parts)), False
+    if role == "assistant":
+        found = [one for one in found if one.role != "tool"]  # Its provider ran that tool.
+        # Anthropic cuts a sentence at each citation.
+        is_cited = any(isinstance(Fields(part)["citations"], list) for part in parts)
+    return Message("assistant", "").joined(*found, joint="" if is_cited else "\n")
 
 
 def _fields_of(value: Any) -> Fields:
     """LangChain nests a message's fields."""
     fields = Fields(value)
     if fields["type"] in (*_TYPED_ROLES, "constructor"):
-        fields = Fields(fields.record | Fields(fields.first("data", "kwargs")).record)  # type: ignore[operator]
+        named = re.search(r"'(\w+)Message'\]", str(fields["id"]))  # Its class.
+        kind = {"type": named[1].lower()} if named else {}
+        fields = Fields({**fields.record, **kind, **Fields(fields.first("data", "kwargs")).record})
     hidden = Fields(fields["additional_kwargs"]).record
     return (
         Fields({**fields.record, **{key: one for key, one in hidden.items() if not fields[key]}})
@@ -125,19 +145,25 @@ def _parse_part(part: Any) -> Message:
     if kind in ("thinking", "reasoning") or fields["thought"] is True:
         thought = fields.first(*_REASONING) or value or fields["summary"]
         return Message("assistant", "", parse_content(thought).content)
-    if re.search("result|output$|response", kind) or fields["function_response"]:
-        result = Fields(fields["function_response"] or part)
+    outcome = fields.first("function_response", "code_execution_result")
+    if re.search("result|output$|response", kind) or outcome:
+        result = Fields(outcome or part)
         found = result.first("content", "text", "value", "output", "result", "response")
         text = (
-            parse_content(found, True).content
+            parse_content(found, "tool").content
             if kind == "tool_result" or _is_parts(found)
             else as_json(found)
         )
         return Message("tool", text, tool_call_id=as_text(result.first("call_id", "id"), "an id"))
-    if re.search("tool_use|(tool|function)_call", kind) or fields["function_call"]:
+    if re.search("tool_use|(tool|function|mcp)_call", kind) or fields["function_call"]:
         return Message(
             "assistant", "", tool_calls=_parse_calls(fields["function_call"] or value or part)
         )
+    if order := fields.first(*_ORDERS) if _is_item(fields) else fields["executable_code"]:
+        call = {**part, "name": kind.removesuffix("_call") or "code_execution", "arguments": order}
+        return Message("assistant", "", tool_calls=_parse_calls(call))
+    if kind == "document" and (source := Fields(fields["source"]))["type"] in ("text", "content"):
+        return parse_content(source.first("data", "content"))
     is_other = bool(_NOT_TEXT.search(kind)) or _is_item(fields)
     if value is None and not (
         is_other or "text" in fields or _NOT_TEXT.search(fields.describe().lower())

@@ -126,19 +126,29 @@ def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> l
     is_failure = isinstance(answer, dict) or ("request" in fields and isinstance(answer, list))
     if is_body and is_failure and api_calls.has_failed(answer):
         return []
+    # What wrote the prompt as JSON wrote the response so too, as a tracer does for any span.
+    is_spelled = inner is not prompt and (is_body or is_chat)
+    if "input" in fields and "output" in fields and _unquoted(answer, record) is not answer:
+        is_spelled |= inner is not prompt or _unquoted(prompt, record) is not prompt
     if is_body or is_chat:
         sent = api_calls.sent_messages(request)
     else:
-        sent = [*_history(fields), Message("user", as_text(prompt, "the prompt"))]
+        text = _unquoted(prompt, record) if is_spelled else prompt
+        sent = [*_history(fields), Message("user", as_text(text, "the prompt"))]
     turn = answer[0] if is_conversation(answer) else answer
     if is_message(turn) and (is_body or is_chat or Fields(turn)["role"] == "assistant"):
         response = answer
-    elif inner is not prompt and (is_body or is_chat) and str(answer).startswith('"'):
-        with contextlib.suppress(ValueError):  # What wrote the prompt as JSON wrote this so too.
-            response = (
-                answer if record.is_row_of_text and "\\" not in answer else json.loads(answer)
-            )
+    elif is_spelled and str(answer).startswith('"'):
+        response = _unquoted(answer, record)
     return [chat(sent, turns, request) for turns in _samples(response, sent)]
+
+
+def _unquoted(value: Any, record: Record) -> Any:
+    """The text that `value` spells in JSON. In a table, only an escape shows that it does."""
+    if isinstance(value, str) and value[:1] == '"' and ("\\" in value or not record.is_row_of_text):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return value
 
 
 def _history(fields: Fields) -> list[Message]:
@@ -163,4 +173,10 @@ def _samples(response: Any, sent: list[Message]) -> list[list[Message]]:
         return [[parse_message(response, "assistant")]]
     if isinstance(response, list) and not (response and is_ids(response)):
         return [turns for one in response for turns in _samples(one, sent)]
+    if isinstance(response, dict):
+        found = Fields(response).describe()
+        raise ValueError(
+            f"the response must be text, and is an object with {found}: lead into it, as in "
+            "--response-field response.message, or use --select"
+        )
     return [[Message("assistant", as_text(response, "the response"))]]

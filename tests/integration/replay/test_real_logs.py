@@ -24,6 +24,8 @@ SELECTED = {
     "litellm-spend-a": "LiteLLM",
     "lm-eval-a": "lm-evaluation-harness",
 }
+HIDDEN = message("user", "redacted-by-litellm")
+HIDDEN_REPLY = {"choices": [{"message": HIDDEN | {"role": "assistant"}}]}
 
 
 @pytest.fixture
@@ -85,10 +87,46 @@ def test_response_wins_over_a_reference_and_not_over_another_output(read):
         read(as_jsonl([record | {"completion": "other"}]))
 
 
+@pytest.mark.parametrize("field", ["output", "response", "answer"])
+@pytest.mark.parametrize("rival", ["prediction", "generated", "result", "model_cot", "responses"])
+def test_a_data_sets_output_does_not_win_over_the_models(read, field, rival):
+    records = [{"input": "p", field: "what the data set has", rival: "what the model wrote"}]
+    for spelled in (as_jsonl(records), as_csv(records)):
+        with pytest.raises(ReplayError, match=f"'{field}' or '{rival}': choose"):
+            read(spelled)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"pred": "B"},
+        {"result": "incorrect"},
+        {"prediction": {"type": "content", "content": "what the caller expected to see"}},
+        {"judge_response": "another model's words about it"},
+    ],
+)
+def test_a_grade_an_extract_or_an_option_is_no_rival(read, other):
+    records = [{"input": "p", "output": "So it is B."} | other]
+    assert read(as_jsonl(records)) == [(chatml(("user", "p")), "So it is B.")]
+
+
+def test_a_response_that_is_an_object_is_refused_with_a_flag_that_works(read):
+    log = as_jsonl([{"prompt": "p", "response": {"message": message("assistant", "r"), "done": 1}}])
+    with pytest.raises(ReplayError, match=r"with 'message', 'done'.*--response-field response\."):
+        read(log)
+    named = FieldNames(response="response.message")
+    assert read(log, fields=named) == [(chatml(("user", "p")), "r")]
+
+
 def test_logs_with_no_text_or_no_prompts_say_so(read):
     for content, cause in [
         (log("litellm-spend-c"), "may hold no text"),
         ('{"input": "{}", "output": "{}"}', "holds no text"),
+        ('{"input": "__REDACTED__", "output": "__REDACTED__"}', "holds no text"),
+        (
+            as_jsonl([{"request": {"messages": [HIDDEN]}, "response": HIDDEN_REPLY}]),
+            "holds no text",
+        ),
         (log("vllm-bench-a"), "holds no prompts"),
     ]:
         with pytest.raises(ReplayError, match=cause):
@@ -151,6 +189,7 @@ OUTPUT = [
     {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]},
     {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "ab"}]},
     {"type": "web_search_call", "status": "completed"},
+    {"type": "mcp_list_tools", "tools": []},
     {"type": "function_call", "call_id": "1", "name": "f", "arguments": '{"x": 1}'},
 ]
 BLOCKS = [
@@ -229,6 +268,21 @@ ONE_CALL = {
     "OpenTelemetry": [OTEL],
     "a span": [{"name": "chat", "attributes": OTEL}],
     "LangChain": [{"messages": LANGCHAIN}],
+    "LangChain's classes": [
+        {
+            "messages": [
+                {"type": "constructor", "id": ["langchain", f"{name}Message"], "kwargs": kwargs}
+                for name, kwargs in [
+                    ("System", {"content": "s"}),
+                    ("Human", {"content": "q"}),
+                    ("AI", {"content": BLOCKS}),
+                ]
+            ]
+        }
+    ],
+    "parts in texts": [
+        {"system": "s", "messages": [*USER, message("assistant", json.dumps(BLOCKS))]}
+    ],
     "encoded twice": [
         {
             "input": json.dumps(json.dumps([message("system", "s"), *USER])),
@@ -249,6 +303,54 @@ def test_other_files_of_each_kind(read, kind):
     expected = chatml(("system", "s"), ("user", "q")), f"<think>\nhm\n</think>\n\nab\n{call}"
     for spelled in (as_jsonl(ONE_CALL[kind]), json.dumps(ONE_CALL[kind], indent=1)):
         assert read(spelled) == [expected]
+
+
+def test_a_span_whose_texts_are_spelled_in_json_gives_the_texts(read):
+    records = [{"input": json.dumps("a\nb"), "output": json.dumps('c\n"d"')}]
+    for spelled in (as_jsonl(records), as_csv(records)):
+        assert read(spelled) == [(chatml(("user", "a\nb")), 'c\n"d"')]
+    assert read(as_jsonl([{"input": "p", "output": '"r"'}])) == [(chatml(("user", "p")), '"r"')]
+
+
+def test_anthropics_documents_are_prompt_and_its_cited_sentences_are_whole(read):
+    sent = [
+        {"type": "document", "source": {"type": "text", "data": "Grass is green."}},
+        {"type": "document", "source": {"type": "content", "content": [BLOCKS[1]]}},
+        {"type": "document", "source": {"type": "base64", "data": "JVBERi0"}},
+        {"type": "text", "text": "q"},
+    ]
+    blocks = [{"type": "text", "text": text} for text in ("It says ", "green", ".")]
+    blocks[1]["citations"] = [{"cited_text": "Grass is green."}]
+    record = {"messages": [message("user", sent), message("assistant", blocks)]}
+    assert read(as_jsonl([record])) == [
+        (chatml(("user", "Grass is green.\nab\nq")), "It says green.")
+    ]
+
+
+ORDER = {"code": "f()"}
+PROVIDERS_TOOLS = {
+    "Anthropic": message(
+        "assistant",
+        [
+            {"type": "server_tool_use", "name": "code_execution", "input": ORDER},
+            {"type": "code_execution_tool_result", "content": {"stdout": "its result"}},
+        ],
+    ),
+    "Gemini": gemini({"executableCode": ORDER}, {"codeExecutionResult": {"output": "its result"}}),
+    "Responses": {"output": [{"type": "code_execution_call", "action": ORDER}]},
+    "MCP": {
+        "output": [
+            {"type": "mcp_call", "name": "code_execution", "arguments": ORDER, "output": "result"}
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("kind", PROVIDERS_TOOLS)
+def test_the_model_wrote_the_call_of_a_providers_tool_and_not_its_result(read, kind):
+    record = {"request": {"messages": USER}, "response": PROVIDERS_TOOLS[kind]}
+    call = '<tool_call>\n{"name": "code_execution", "arguments": {"code": "f()"}}\n</tool_call>'
+    assert read(as_jsonl([record])) == [(chatml(("user", "q")), call)]
 
 
 @pytest.mark.parametrize(
