@@ -30,6 +30,7 @@ from ngramd.shm.admin.corpus import (
     list_holdings,
     list_namespaces,
 )
+from ngramd.shm.errors import NotRunningError
 from ngramd.shm.namespaces import Forgotten, stem_of
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ def forget(namespace: str, name: str, recursive: bool, state_dir: Path | None) -
     """Erase a namespace, under every tokenizer, from memory, the state folder and the fleet."""
     # A service's environment names its folder whether or not its daemon is running.
     if state_dir is None or (not is_given("state_dir", as_flag=True) and is_usable(name)):
-        outcome = forget_namespace(name, namespace, recursive)
+        outcome = _forget_in_daemon(name, namespace, recursive)
     else:
         warn_unused(["name"], "it forgets in a folder")
         outcome = _forget_in_folder(state_dir, namespace, recursive)
@@ -143,6 +144,13 @@ def forget(namespace: str, name: str, recursive: bool, state_dir: Path | None) -
         note(f"These have a like name, and are kept: {_some(outcome.related)}.{hint}")
     if not outcome.namespaces:
         raise _no_such_namespace(namespace, outcome.nearest)
+
+
+def _forget_in_daemon(name: str, namespace: str, recursive: bool) -> Forgotten:
+    try:
+        return forget_namespace(name, namespace, recursive)
+    except NotRunningError as error:
+        raise NotRunningError(f"{error} Or give a stopped daemon's --state-dir.") from None
 
 
 def _forget_in_folder(folder: Path, namespace: str, recursive: bool) -> Forgotten:

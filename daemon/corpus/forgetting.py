@@ -80,9 +80,11 @@ def forget_in_folder(folder: Path, name: str, is_recursive: bool) -> Forgotten:
 
 def nearest_names(name: str, namespaces: Iterable[str]) -> list[str]:
     by_spelling: dict[str, str] = {}
-    for stem in sorted(set(map(stem_of, namespaces)), reverse=True):
+    stems = sorted(set(map(stem_of, namespaces)), reverse=True)
+    for stem in stems:
         parts = stem.strip(NESTING).casefold().split(NESTING)
-        by_spelling |= dict.fromkeys((stem.casefold(), parts[0], parts[-1]), stem)
+        by_spelling |= dict.fromkeys((parts[0], parts[-1]), stem)
+    by_spelling |= {stem.casefold(): stem for stem in stems}  # A whole name goes before a part.
     spellings = heapq.nsmallest(_COMPARED_MAX, by_spelling, lambda one: abs(len(one) - len(name)))
     matches = difflib.get_close_matches(stem_of(name).casefold(), spellings, _NEAREST_MAX)
     return list(dict.fromkeys(by_spelling[match] for match in matches))

@@ -9,6 +9,7 @@ import unicodedata
 import pytest
 
 from ngramd.cli.parameters import parse_duration
+from ngramd.daemon.corpus.forgetting import nearest_names
 from ngramd.shm import Client
 from ngramd.shm.admin.control import stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
@@ -64,6 +65,14 @@ def test_a_name_covers_its_spellings_and_with_recursive_its_children(start, name
     assert names(name) == set(OTHERS)
     add(name, (unicodedata.normalize("NFD", "café"), [1]), ("é" * 127, [1]))
     assert [len(forget_namespace(name, one).namespaces) for one in ("café", "é" * 127)] == [1, 1]
+
+
+def test_a_whole_name_is_nearer_than_a_part_of_another():
+    assert nearest_names("Acme", ["/acme", "a/acme", "acme", "acme/ada"])[0] == "acme"
+
+
+def test_forget_with_no_daemon_points_to_the_state_folder(name):
+    assert "--state-dir" in ngramd("corpus", "forget", "acme", "--name", name, check=False).stderr
 
 
 def test_a_name_that_matches_nothing_gets_the_nearest(start, name, tmp_path):
