@@ -113,11 +113,13 @@ def _aim(table: Table, tally: Tally, offset: int, context: int) -> None:
 def _count(table: Table, tally: Tally, chosen: int) -> tuple[int, int]:
     """Return those whose context had been seen, and those where it had had another successor."""
     seen, forked, limit, lifetime = 0, 0, table.position_limit, table.lifetime
-    increment = int(not table.is_recounting)
+    increment, is_shared = int(not table.is_recounting), table.is_shared
     while chosen:
         offset, chosen = _pop(chosen)
         address, key, position = tally.buckets[offset], tally.keys[offset], tally.positions[offset]
-        was_seen, is_forked = count_successor(address, key, position, limit, lifetime, increment)
+        was_seen, is_forked = count_successor(
+            address, key, position, limit, lifetime, increment, is_shared
+        )
         seen |= int(was_seen) << offset
         forked |= int(is_forked) << offset
     return seen, forked

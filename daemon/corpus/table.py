@@ -27,6 +27,7 @@ from ngramd.shm.native.vectors import (
     is_within,
     load_vector,
     lowest_of,
+    ranks_of,
     select,
     splat,
     store_vector,
@@ -43,7 +44,9 @@ _COUNT_MAX: Final = _KEPT - 1
 _TOKEN_TAG_MASK: Final = (1 << (_CONTEXT_SHIFT - _TOKEN_SHIFT)) - 1
 _CONTEXT_TAGS: Final = (1 << (32 - _CONTEXT_SHIFT)) - 1
 _KEPT_DOUBLINGS: Final = 2 << 23  # In a float's bits: a kept entry counts as a quarter of its age.
+_HALF_DOUBLING_SHIFT: Final = 22  # Likewise.
 
+_ALL_ENTRIES: Final = (1 << ENTRIES) - 1
 _INT32_MAX: Final = (1 << 31) - 1
 _POSITIONS_OFFSET: Final = ENTRIES * WORD_BYTES
 
@@ -65,6 +68,7 @@ class Table(Struct):
     tag_salt: int
     position_limit: int  # Every position lies before this one,
     lifetime: int  # and is dead if it lies further back than this.
+    is_shared: bool  # So other namespaces' tokens lie between a namespace's own.
     # Of what is being counted.
     is_kept: bool  # Its namespace is within its share, so others' entries go before its own.
     is_recounting: bool  # It has only moved, so its counts stay as they are.
@@ -118,7 +122,13 @@ def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, 
 
 @kernel
 def count_successor(
-    address: int, key: int, position: int, limit: int, lifetime: int, increment: int
+    address: int,
+    key: int,
+    position: int,
+    limit: int,
+    lifetime: int,
+    increment: int,
+    is_shared: bool,
 ) -> tuple[bool, bool]:
     """Count a token after a context. Return whether that was there, and with another token.
 
@@ -128,7 +138,11 @@ def count_successor(
     counts, differences = keys & _COUNT_MAX, (keys ^ key) & ~_KEPT
     is_sibling = is_within(differences, 1 << _CONTEXT_SHIFT)
     is_known = is_within(differences, 1 << _TOKEN_SHIFT)
-    ranks = select(is_known, _INT32_MAX, _staleness(keys, ages, lifetime))
+    age_bits = float_bits(ages)
+    if is_shared and as_bits(is_sibling) == _ALL_ENTRIES:
+        # Only their order counts, so that what other tenants store changes no draft.
+        age_bits = ranks_of(ages) << _HALF_DOUBLING_SHIFT
+    ranks = select(is_known, _INT32_MAX, _staleness(keys, ages > lifetime, age_bits))
     ranks = ranks & -ENTRIES | count_up(ENTRIES)  # Breaks ties, so that one entry is chosen.
     is_chosen = ranks == highest_of(ranks)
     if (
@@ -206,10 +220,10 @@ def _ages(address: int, limit: int) -> Vector:
 
 
 @kernel
-def _staleness(keys: Vector, ages: Vector, lifetime: int) -> Vector:
+def _staleness(keys: Vector, is_dead: Vector, age_bits: Vector) -> Vector:
     """Ranks entries by their age over their count, with empty and dead ones above the rest."""
     counts = keys & _COUNT_MAX
-    is_free = (ages > lifetime) | (counts == 0)
+    is_free = is_dead | (counts == 0)
     worth = float_bits(counts) + select(keys & _KEPT == 0, 0, _KEPT_DOUBLINGS)
     # The bits of a positive float are nearly its logarithm, so subtracting them divides.
-    return select(is_free, _INT32_MAX - ENTRIES, float_bits(ages) - worth)
+    return select(is_free, _INT32_MAX - ENTRIES, age_bits - worth)

@@ -51,7 +51,7 @@ class Writer(Struct):
 def aim_at_corpus(table: Table, corpus: CorpusView, namespace: Namespace) -> None:
     refresh(corpus)
     table.buckets = corpus.buckets
-    table.bucket_count = corpus.bucket_count
+    table.bucket_count, table.is_shared = corpus.bucket_count, True
     table.position_limit = corpus.block_limit << BLOCK_SHIFT
     table.lifetime = (corpus.block_limit - corpus.block_floor) << BLOCK_SHIFT
     salt_table(table, short_key(namespace))

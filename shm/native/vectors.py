@@ -1,7 +1,7 @@
 """Vectors of int32s as values in compiled code.
 
-They take `+ - & | ^ >> == >`, with a vector or an integer on the right. A comparison gives a vector
-of truths, for `select` and `as_bits`.
+They take `+ - & | ^ << >> == >`, with a vector or an integer on the right. A comparison gives a
+vector of truths, for `select` and `as_bits`.
 """
 
 import operator
@@ -82,6 +82,7 @@ _define(operator.sub, ir.IRBuilder.sub)
 _define(operator.and_, ir.IRBuilder.and_)
 _define(operator.or_, ir.IRBuilder.or_)
 _define(operator.xor, ir.IRBuilder.xor)
+_define(operator.lshift, ir.IRBuilder.shl)
 _define(operator.rshift, ir.IRBuilder.ashr)
 _define(operator.eq, lambda builder, *pair: builder.icmp_signed("==", *pair), bits=1)
 _define(operator.gt, lambda builder, *pair: builder.icmp_signed(">", *pair), bits=1)
@@ -168,6 +169,22 @@ def float_bits(_typer: Any, vector: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         floats = builder.sitofp(arguments[0], ir.VectorType(ir.FloatType(), vector.length))
         return builder.bitcast(floats, vector.llvm)
+
+    return vector(vector), emit
+
+
+@primitive
+def ranks_of(_typer: Any, vector: Any) -> Any:
+    """How many of the others each number is above."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        (numbers,), ranks, places = arguments, vector.llvm(None), list(range(vector.length))
+        for turn in places[1:]:
+            turned = ir.VectorType(_INT32, vector.length)(places[turn:] + places[:turn])
+            others = builder.shuffle_vector(numbers, numbers, turned)
+            is_above = builder.icmp_signed(">", numbers, others)
+            ranks = builder.add(ranks, builder.zext(is_above, vector.llvm))
+        return ranks
 
     return vector(vector), emit
 

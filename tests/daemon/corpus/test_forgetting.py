@@ -95,8 +95,10 @@ def drafts_and_confidences(client, namespace, text):
 
 
 def test_drafts_afterwards_are_those_of_a_daemon_that_never_saw_it(start_daemon, name):
-    # With six tokens no bucket overflows. What a full one gives up depends on all tenants' traffic.
-    text, results = [token % 6 for token in forked_text(random.Random(0), 30_000)], []
+    text, results = (
+        forked_text(random.Random(0), 30_000),
+        [],
+    )  # Its contexts overflow their buckets.
     parts = [text[start : start + 300] for start in range(0, len(text), 300)]
     namespaces = ["acme", "other", "acme/ada"]
     for has_seen_it in (True, False):

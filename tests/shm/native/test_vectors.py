@@ -14,6 +14,8 @@ def operate(first, second, number, out):
         left + right - number,
         (left & right | vectors.count_up(LENGTH)) ^ number,
         left >> 3,
+        left << 2,
+        vectors.ranks_of(left),
         vectors.select(left > right, left, number),
         vectors.select(vectors.is_within(left, 50) | (left == right), 1, 0),
         vectors.float_bits(left),
@@ -31,13 +33,15 @@ def test_each_operation_is_numpys():
     for bound in [3, 100, 2**31] * 30:
         both = rng.integers(-bound, bound, 2 * LENGTH).astype(np.int32)
         (left, right), number = both.reshape(2, -1), both[3]
-        out = np.zeros((9, LENGTH), np.int32)
+        out = np.zeros((11, LENGTH), np.int32)
         addresses = left.ctypes.data, right.ctypes.data
         bits = compile_entry(operate)(*addresses, int(number), out.ctypes.data)
         expected = [
             left + right - number,
             (left & right | np.arange(LENGTH)) ^ number,
             left >> 3,
+            left << 2,
+            (left[:, None] > left).sum(axis=1),
             np.where(left > right, left, number),
             (left >= 0) & (left < 50) | (left == right),
             left.astype(np.float32).view(np.int32),
