@@ -17,6 +17,7 @@ from ngramd.daemon.corpus.snapshot import sync_folder
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.namespaces import NAMESPACE_BYTES_MAX, NESTING, check_namespace, stem_of
+from ngramd.shm.native.linux import open_memory_file
 from ngramd.shm.wire.records import TIME_MS_MAX
 
 _FORMS: Final = ("NFC", "NFD")  # The ways in which systems spell an accent.
@@ -137,7 +138,7 @@ def append_durably(path: Path, lines: bytes) -> None:
 
 
 def _memory_file(name: str) -> Path:
-    return Path(f"/proc/self/fd/{os.memfd_create(name)}")
+    return Path(f"/proc/self/fd/{open_memory_file(name)}")
 
 
 def _normal(name: str) -> str:

@@ -1,5 +1,7 @@
-"""Linux's numbers that Python has no name for."""
+"""Linux's numbers and calls that Python has no name for."""
 
+import ctypes
+import os
 import platform
 from typing import Final
 
@@ -13,3 +15,13 @@ MADV_COLLAPSE: Final = 25  # Since Linux 6.1.
 MAP_FIXED: Final = 0x10
 
 PR_SET_PDEATHSIG: Final = 1
+
+_MFD_CLOEXEC: Final = 1
+
+
+def open_memory_file(name: str) -> int:
+    """conda-forge's Python is built without `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

@@ -10,7 +10,7 @@ from typing import Final
 
 from ngramd.shm.errors import DaemonError, MismatchError, NotReadyError
 from ngramd.shm.limits import WORKERS_MAX
-from ngramd.shm.native.linux import FUTEX_WAKE, MADV_POPULATE_WRITE, SYS_FUTEX
+from ngramd.shm.native.linux import FUTEX_WAKE, MADV_POPULATE_WRITE, SYS_FUTEX, open_memory_file
 from ngramd.shm.segment import file as segment_file
 from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.wire.layout import (
@@ -113,7 +113,7 @@ class Segment:
     @classmethod
     def vacant(cls, name: str) -> "Segment":
         """One of this process alone, where a client can wait for `name` as for a dead daemon."""
-        locks = ByteLocks(os.memfd_create("ngramd-vacant"))
+        locks = ByteLocks(open_memory_file("ngramd-vacant"))
         os.ftruncate(locks.fileno(), Geometry.for_workers(1).segment_bytes)
         segment = cls(name, locks, mmap.mmap(locks.fileno(), 0), 1)
         segment.is_vacant = True

@@ -39,6 +39,9 @@ def check_the_demo(programs, folder, *requirements):
     flags = ("--drafter=suffix", "--workers=1", "--json")
     printed = run(programs / "ngramd", "replay", ROOT / "cli/demo_trace.jsonl", *flags, **outside)
     assert json.loads(printed.stdout)["accepted_tokens"] > 0
+    # An engine that starts before its daemon waits on one of these.
+    vacant = "from ngramd.shm.segment.mapping import Segment; print(Segment.vacant('a').is_vacant)"
+    assert run(programs / "python", "-c", vacant, **outside).stdout == "True\n"
 
 
 def test_the_demo_runs_from_a_git_url(tmp_path):
