@@ -15,7 +15,7 @@ from ngramd.shm.native.arithmetic import (
     lowest_bit,
     scale_hash,
 )
-from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import address_of, struct_at
 from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
 from ngramd.shm.native.vectors import (
@@ -120,7 +120,7 @@ def summarize(table: Table, address: int, context: int) -> tuple[int, int, int, 
     return as_bits(is_chosen), sum_of(counts), highest_of(counts), latest
 
 
-@kernel
+@inlined_kernel
 def count_successor(
     address: int,
     key: int,
@@ -139,7 +139,7 @@ def count_successor(
     is_sibling = is_within(differences, 1 << _CONTEXT_SHIFT)
     is_known = is_within(differences, 1 << _TOKEN_SHIFT)
     age_bits = float_bits(ages)
-    if is_shared and as_bits(is_sibling) == _ALL_ENTRIES:
+    if is_shared and as_bits(is_sibling ^ is_known) == _ALL_ENTRIES:
         # Only their order counts, so that what other tenants store changes no draft.
         age_bits = ranks_of(ages) << _HALF_DOUBLING_SHIFT
     ranks = select(is_known, _INT32_MAX, _staleness(keys, ages > lifetime, age_bits))
