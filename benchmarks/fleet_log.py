@@ -16,7 +16,7 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks.common import load_text, print_heading, print_row, traces_argument
-from benchmarks.fleet_servers import Valkey, leave_the_network, running_ray
+from benchmarks.fleet_servers import Valkey, leave_the_network, log_actors, running_ray
 from ngramd.daemon.corpus.batch import RECORD, Batch
 from ngramd.daemon.corpus.forgetting import now_ms
 from ngramd.daemon.corpus.heads import FINISHED
@@ -63,8 +63,7 @@ def measure(title: str, url: str, server: psutil.Process | None, texts: NDArray[
         (member,) = (child for child in children if child.nice() > 0)
         while read_status(daemon.name).fleet.lag_s > 0.2:  # type: ignore[union-attr]
             time.sleep(0.1)
-        family = psutil.Process().children(recursive=True)
-        server = server or next(one for one in family if one.name().startswith("ray::Topics"))
+        server = server or psutil.Process(log_actors().pop())
         for topic in (RESPONSES, PIECES):
             member.suspend()
             entries = list(entries_of(topic, texts))

@@ -92,6 +92,13 @@ def running_ray(
         yield address
 
 
+def log_actors() -> set[int]:
+    """The pids of the fleets' logs on a Ray that this process started."""
+    family = {one.pid for one in psutil.Process().children(recursive=True)}
+    everyone = psutil.process_iter(["name"])  # It passes over those that end meanwhile.
+    return family & {one.pid for one in everyone if one.info["name"].startswith("ray::Topics")}
+
+
 def _stop_family(parent: "subprocess.Popen[bytes]") -> None:
     """Not `ray stop`, which ends every Ray on the machine."""
     family = psutil.Process(parent.pid).children(recursive=True)

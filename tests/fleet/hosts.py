@@ -21,8 +21,7 @@ def await_holding(names, responses, timeout_s=60):
 
 
 def await_problem(name):
-    wait_until(lambda: read_status(name).fleet.problem)
-    return read_status(name).fleet.problem
+    return wait_until(lambda: read_status(name).fleet.problem)
 
 
 def check_sharing(host, url):

@@ -1,9 +1,8 @@
 """A fleet on a real Ray of two nodes."""
 
-import psutil
 import pytest
 
-from benchmarks.fleet_servers import running_ray
+from benchmarks.fleet_servers import log_actors, running_ray
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from tests.fleet.hosts import (
@@ -23,30 +22,25 @@ def ray_url():
         yield f"ray://{address}"
 
 
-def actors():
-    family = psutil.Process().children(recursive=True)
-    return {one.pid for one in family if one.name().startswith("ray::Topics")}
-
-
 def test_hosts_share_and_forget(host, ray_url, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", ray_url.removeprefix("ray://"))
     check_sharing(host, "ray://auto")
 
 
 def test_a_frozen_or_killed_actor_costs_no_step_and_loses_no_forget(host, ray_url, tmp_path):
-    before, url = actors(), f"{ray_url}#faults"
+    before, url = log_actors(), f"{ray_url}#faults"
     names = [host(url), host(url)]
     add(names[0], ("acme", [1]))
     await_holding([names[1], away := host(url, state_dir=str(tmp_path))], [("acme", [1])])
     stop_daemon(away)
     forget_namespace(names[0], "acme")
-    (actor,) = actors() - before
+    (actor,) = log_actors() - before
     with steady_traffic(names) as responses:
         freeze(actor)
         await_problem(names[0])
         thaw(actor)
         wait_until(lambda: not read_status(names[0]).fleet.problem)
         kill(actor)
-        wait_until(lambda: actors() - before - {actor}, 60)
+        wait_until(lambda: log_actors() - before - {actor}, 60)
         await_more(responses)
     await_holding([*names, host(url, state_dir=str(tmp_path))], responses)

@@ -7,7 +7,6 @@ import time
 from urllib.parse import quote
 
 import numpy as np
-import psutil
 import pytest
 
 from benchmarks.fleet_servers import VALKEY, Valkey, free_port
@@ -25,13 +24,14 @@ from tests.fleet.hosts import (
 from tests.support.corpus import add, count_traces, files_of, held, holding, load
 from tests.support.processes import (
     NGRAMD,
+    command_lines,
     freeze,
     kill,
     ngramd,
+    other_child,
     run,
     thaw,
     wait_until,
-    worker_pids,
 )
 from tests.support.suffix_traffic import novel_text, suffix
 
@@ -61,9 +61,7 @@ def test_a_fault_in_mid_run_costs_no_step_and_the_hosts_agree_again(host, valkey
         if fault == "flushed":
             valkey.client.flushall()
         elif fault == "its process is killed":
-            children = psutil.Process(read_status(names[0]).pid).children()
-            (member,) = {child.pid for child in children} - set(worker_pids(names[0]))
-            kill(member)
+            kill(other_child(names[0]))
         else:
             begin, end = {
                 "killed": (valkey.close, valkey.start),
@@ -208,8 +206,7 @@ def test_tls_and_credentials_work_and_never_show(host, name, tmp_path):
                 shown += [
                     ngramd("status", "--name", name, *more).stdout for more in ([], ["--json"])
                 ]
-                supervisor = psutil.Process(daemon.pid)
-                shown += [str(one.cmdline()) for one in (supervisor, *supervisor.children())]
+                shown += map(str, command_lines(daemon.pid))
             finally:
                 daemon.terminate()
     everything = "".join([*shown, *problems, (tmp_path / "log").read_text()])

@@ -70,7 +70,11 @@ def has_overlap(engine):
 
 def mapped_libraries(_engine):
     """For each rank: whether it has loaded SGLang's trie, and whether it has attached."""
-    ranks = [one for one in psutil.Process().children(True) if "scheduler" in one.cmdline()[0]]
+    family = psutil.Process().children(recursive=True)
+    everyone = psutil.process_iter(["cmdline"], ad_value=[])  # Compilers end meanwhile.
+    ranks = [
+        one for one in everyone if one in family and "scheduler" in "".join(one.info["cmdline"][:1])
+    ]
     maps = [" ".join(mapping.path for mapping in rank.memory_maps()) for rank in ranks]
     return sorted(["ngram_corpus" in paths, "/dev/shm/ngramd-" in paths] for paths in maps)
 

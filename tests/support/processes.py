@@ -49,10 +49,12 @@ def torchrun(ranks, module, *arguments, env=None):
 
 
 def wait_until(condition, timeout_s=30):
+    """Return what was true, which a second look might no longer find."""
     deadline = time.monotonic() + timeout_s
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, f"not true after {timeout_s} s"
         time.sleep(0.01)
+    return found
 
 
 def has_ended(pid):
@@ -92,14 +94,29 @@ def thaw(pid):
 
 def worker_pids(name):
     """Once every worker runs."""
-    pids = []
 
-    def all_run():
-        pids[:] = [worker.pid for worker in read_status(name).workers]
-        return all(pids)
+    def all_running():
+        pids = [worker.pid for worker in read_status(name).workers]
+        return all(pids) and pids
 
-    wait_until(all_run)
-    return pids
+    return wait_until(all_running)
+
+
+def other_child(name):
+    """The supervisor's one child that is no worker, once earlier jobs have ended."""
+    supervisor = psutil.Process(read_status(name).pid)
+
+    def only_one():
+        others = {child.pid for child in supervisor.children()} - set(worker_pids(name))
+        return len(others) == 1 and others.pop()
+
+    return wait_until(only_one)
+
+
+def command_lines(pid):
+    """Of a process and its descendants, but for those that end meanwhile."""
+    family = {pid, *(one.pid for one in psutil.Process(pid).children(recursive=True))}
+    return [one.info["cmdline"] for one in psutil.process_iter(["cmdline"]) if one.pid in family]
 
 
 def free_port():

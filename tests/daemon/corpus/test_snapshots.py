@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from ngramd.daemon.corpus.batch import SnapshotError
@@ -26,6 +25,7 @@ from tests.support.processes import (
     freeze,
     kill,
     ngramd,
+    other_child,
     run,
     thaw,
     unique_name,
@@ -321,14 +321,13 @@ def test_a_log_is_imported_without_its_prompts_or_not_at_all(start_daemon, name,
 
 
 def test_a_caller_that_leaves_or_a_job_that_dies_holds_up_no_later_command(start_daemon, name):
-    supervisor = psutil.Process(start_daemon(1).pid)
+    start_daemon(1)
     add(name, ("a", novel_text(100_000)))
     for is_killed in (False, True):
         parts = export_corpus(name)
         next(parts)
         if is_killed:
-            (job,) = {c.pid for c in supervisor.children()} - {worker_pids(name)[0]}
-            kill(job)
+            kill(other_child(name))
             with pytest.raises(DaemonError, match="ended with signal 9"):
                 list(parts)
         parts.close()

@@ -24,6 +24,7 @@ from tests.support.processes import (
     freeze,
     kill,
     ngramd,
+    other_child,
     scrape,
     thaw,
     wait_until,
@@ -113,11 +114,9 @@ def test_metrics_are_off_by_default(start_daemon):
 
 def test_metrics_match_the_status_and_outlive_their_exporter(name, start_daemon):
     port = free_port()
-    supervisor = psutil.Process(start_daemon(1, metrics_port=port).pid)
-    assert listening(supervisor.pid) == {("127.0.0.1", port)}
+    assert listening(start_daemon(1, metrics_port=port).pid) == {("127.0.0.1", port)}
     make_traffic(name)
-    (exporter,) = (p for p in supervisor.children() if p.pid != worker_pids(name)[0])
-    exporter.kill()
+    kill(other_child(name))
     with socket.create_connection(("127.0.0.1", port)):  # A silent scraper holds up no other.
         families = scrape(port)
     metrics = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}

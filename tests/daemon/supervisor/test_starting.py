@@ -14,7 +14,7 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.launch import await_ready, spawn, terminate
 from ngramd.shm.segment import mapping
-from tests.support.processes import kill, segments, wait_until, worker_pids
+from tests.support.processes import kill, other_child, segments, wait_until, worker_pids
 
 SILENCE_S = 2
 SLOW_START = f"""
@@ -95,9 +95,7 @@ def test_while_a_snapshot_loads_a_worker_is_replaced_and_a_stop_is_answered(
 
 
 def test_a_load_that_is_killed_ends_the_start_and_harms_no_snapshot(name, loading, tmp_path):
-    children = {child.pid for child in psutil.Process(loading.pid).children()}
-    (job,) = children - set(worker_pids(name))
-    kill(job, signal.SIGKILL)
+    kill(other_child(name), signal.SIGKILL)
     with pytest.raises(DaemonError, match=r"signal 9.*not loaded, and is unharmed"):
         await_ready(loading, name)
     assert loading.wait() == 1
