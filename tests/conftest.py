@@ -45,6 +45,16 @@ def client(daemon):
         yield connected
 
 
+@pytest.fixture
+def checkout_at_the_root(tmp_path_factory, monkeypatch):
+    """A daemon works in /, where a container may well have another ngramd."""
+    root = tmp_path_factory.mktemp("root")
+    for path in (root / "ngramd/daemon/__init__.py", root / "runpy.py"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("raise ImportError('not the installed one')")
+    monkeypatch.setattr("ngramd.shm.admin.launch._WORKING_DIR", str(root))
+
+
 @pytest.fixture(params=["ngram", "suffix"])
 def drafter(request):
     return request.param

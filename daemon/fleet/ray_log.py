@@ -3,7 +3,10 @@
 import bisect
 import collections
 import logging
+import os
+import sys
 import time
+from pathlib import Path
 from typing import Any, Final
 
 from ngramd.daemon.fleet.address import FleetAddress
@@ -64,12 +67,18 @@ class RayLog:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         if not ray.is_initialized():
-            ray.init(
-                self._address.server,
-                namespace=NAMESPACE,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
+            # Ray's workers import from the folder that we are in, where another ngramd may lie.
+            folder = Path.cwd()
+            os.chdir(sys.prefix)
+            try:
+                ray.init(
+                    self._address.server,
+                    namespace=NAMESPACE,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            finally:
+                os.chdir(folder)
         # This node has ngramd installed, and a head node may not.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor_class = ray.remote(num_cpus=0, scheduling_strategy=here)(Topics)

@@ -22,6 +22,12 @@ Process: TypeAlias = "subprocess.Popen[bytes]"
 READY: Final = "ready"
 _EXIT_TIMEOUT_S: Final = 5.0
 _PROGRESS_POLL_MS: Final = 500
+_WORKING_DIR: Final = "/"
+# `python -P -m`, which Python 3.10 lacks. With plain -m, a checkout at /ngramd would be run.
+_RUN_MODULE: Final = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module(sys.argv[1], run_name='__main__')"
+)
 
 
 def launch(
@@ -45,11 +51,11 @@ def spawn(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
     as_int_in_range(config.workers, "workers", 1, WORKERS_MAX)
     settings = json.dumps(dataclasses.asdict(config), default=int)
     process = subprocess.Popen(
-        [sys.executable, "-m", "ngramd.daemon", config.name],  # The name is for `ps`.
+        [sys.executable, "-c", _RUN_MODULE, "ngramd.daemon", config.name],  # The name is for `ps`.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
-        cwd="/",
+        cwd=_WORKING_DIR,
         env=os.environ
         | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

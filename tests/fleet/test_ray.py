@@ -22,7 +22,7 @@ def ray_url():
         yield f"ray://{address}"
 
 
-def test_hosts_share_and_forget(host, ray_url, monkeypatch):
+def test_hosts_share_and_forget(host, ray_url, monkeypatch, checkout_at_the_root):
     monkeypatch.setenv("RAY_ADDRESS", ray_url.removeprefix("ray://"))
     check_sharing(host, "ray://auto")
 

@@ -137,6 +137,11 @@ def test_no_segment_exceeds_16_mebibytes():
     assert max(sizes) <= 16 << 20
 
 
+def test_a_daemon_imports_nothing_from_its_working_folder(checkout_at_the_root):
+    with PrivateDaemon(1) as daemon:
+        check_it_drafts(daemon.name)
+
+
 KILL_TREE = "[p.kill() for p in (*psutil.Process().children(recursive=True), psutil.Process())]"
 
 
