@@ -36,8 +36,12 @@ def plain(engine):
 
 def stopped(engine):
     """At a token in mid-draft, at a string, and at the prefill."""
-    ends = {"stop_token_ids": [11]}, {"stop": "four, one"}, {"max_new_tokens": 1}
-    return [generate(engine, PROMPTS[:1], {"ngramd_namespace": "ends"}, **end)[0] for end in ends]
+    ends = [
+        ("ends", {"stop_token_ids": [11]}),
+        ("ends", {"stop": "four, one"}),
+        ("prefill", {"max_new_tokens": 1}),
+    ]
+    return [generate(engine, PROMPTS[:1], {"ngramd_namespace": n}, **end)[0] for n, end in ends]
 
 
 def constrained(engine):

@@ -84,8 +84,9 @@ def test_each_request_has_its_own_options_and_the_corpus_outlives_a_weight_updat
 
 def test_the_corpus_gains_each_response_up_to_its_end(drafted, daemon):
     sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_namespaces(daemon.name)}
-    # The third ended at its prefill, of which SGLang tells no drafter.
     assert sizes["team/ends"] == (2, sum(map(len, tokens_of(drafted["stopped"][:2]))))
+    # SGLang tells no drafter of an end at a prefill, and may free the request before the next step.
+    assert sizes.get("team/prefill") in (None, (1, 1))
     assert sizes["team/ada"] == (3, 3 * TOKENS)
 
 
