@@ -25,7 +25,7 @@ from tests.support.processes import (
     ROOT,
     free_port,
     freeze,
-    kill,
+    replace_worker,
     run,
     thaw,
     unique_name,
@@ -148,7 +148,7 @@ def test_each_alert_fires_at_its_fault(tmp_path):
         keep_stepping(running, name["SavesFailing"])
         valkey.close()
         for _ in range(4):
-            kill(worker_pids(name["WorkersRestarting"])[0])
+            replace_worker(name["WorkersRestarting"], worker_pids(name["WorkersRestarting"])[0])
             time.sleep(1)
 
         def not_fired():

@@ -102,6 +102,12 @@ def worker_pids(name):
     return wait_until(all_running)
 
 
+def replace_worker(name, pid):
+    """Return once the status no longer offers it as the next to get a signal."""
+    kill(pid)
+    wait_until(lambda: pid not in worker_pids(name))
+
+
 def other_child(name):
     """The supervisor's one child that is no worker, once earlier jobs have ended."""
     supervisor = psutil.Process(read_status(name).pid)

@@ -13,7 +13,7 @@ from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import list_namespaces
 from tests.support.corpus import held, load
-from tests.support.processes import kill, unique_name, wait_until, worker_pids
+from tests.support.processes import kill, replace_worker, thaw, unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import decode, draft_after, knows, novel_text, respond, suffix
 
 SMALLEST = 1 << 20
@@ -173,7 +173,7 @@ def test_no_token_crosses_while_the_corpus_wraps_and_workers_freeze_and_die(star
             if pid := rng.choice(read_status(name).workers).pid:
                 kill(pid, signal.SIGSTOP)  # Perhaps in mid-insert, while the ring moves on.
                 time.sleep(0.15)
-                kill(pid, signal.SIGKILL if rng.random() < 0.2 else signal.SIGCONT)
+                replace_worker(name, pid) if rng.random() < 0.2 else thaw(pid)
                 time.sleep(0.15)
     results = [future.result() for future in traffic]
     assert [foreign for _, foreign in results] == [0, 0, 0]

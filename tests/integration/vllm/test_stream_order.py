@@ -11,7 +11,7 @@ from ngramd.integration import streams
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.client.state import CALLS_MAX
 from tests.support.async_engines import AheadEngine, BlockingEngine, decode
-from tests.support.processes import freeze, kill, thaw, wait_until, worker_pids
+from tests.support.processes import freeze, has_ended, kill, thaw, wait_until, worker_pids
 from tests.support.stand_in_engines import LOOKUP, K, new_config
 from tests.support.stand_in_stream import StandInStream
 
@@ -77,7 +77,7 @@ def test_a_daemon_that_is_killed_under_steps_in_flight_is_replaced(
     engine.queue(a=[1])
     freeze(worker := worker_pids(name)[0])
     kill(supervisor.pid)
-    kill(worker)
+    wait_until(lambda: has_ended(worker))  # The kernel ends it with its parent.
     for token in (2, 3, 1):
         engine.queue(a=[token])
     assert engine.drafts == [[[token] * K] for token in (1, 2, 3)]
