@@ -58,10 +58,13 @@ class Child(abc.ABC):
     def has_booted(self) -> bool:
         """Whether the latest process got as far as serving."""
 
-    def keep_running(self) -> None:
+    def keep_running(self, should_stop: Callable[[], bool]) -> None:
         """Reap and start as needed. Raises if the child cannot boot."""
         if self.pid:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid and should_stop():  # A signal to our whole group may have just ended it.
+                self.pid = 0
+                return
             if pid:
                 self.note_end(os.waitstatus_to_exitcode(status))
         if self.pid == 0 and time.monotonic() >= self._next_start_s:

@@ -157,7 +157,7 @@ class Supervisor:
     def _keep_children_running(self) -> None:
         self._segment.control.header.last_tick_unix_ms = time.time_ns() // 1_000_000
         for child in self._children:
-            child.keep_running()
+            child.keep_running(self._should_stop)
 
     def _shut_down(self) -> None:
         for child in self._children:

@@ -63,6 +63,7 @@ def test_a_foreground_daemon_stops_cleanly_on_a_signal_to_its_group(name, stop_s
         pids = all_pids(name)
         kill_group(process.pid, stop_signal)
         output, log = process.communicate(timeout=30)
+    assert len(log.splitlines()) == 2, log
     started, stopped = log.splitlines()
     assert started.endswith(f"started: pid {process.pid}, 2 worker(s)")
     assert stopped.endswith("stopped")
@@ -70,6 +71,23 @@ def test_a_foreground_daemon_stops_cleanly_on_a_signal_to_its_group(name, stop_s
     assert process.returncode == 0
     assert all(map(has_ended, pids))
     assert segments(name) == set()
+
+
+def test_workers_that_end_of_the_stop_signal_are_not_taken_for_crashed(name):
+    program = f"""
+import os, signal
+from ngramd.daemon.__main__ import DaemonConfig, Supervisor, main
+tend = Supervisor._tend
+def signal_and_tend(self):
+    if self._segment.control.header.ready:  # It has just found no reason to stop.
+        os.killpg(0, signal.SIGTERM)
+        os.waitid(os.P_PID, self._workers[0].pid, os.WEXITED | os.WNOWAIT)
+    tend(self)
+Supervisor._tend = signal_and_tend
+main(DaemonConfig({name!r}, 1))
+"""
+    log = run(sys.executable, "-c", program, start_new_session=True).stderr
+    assert [line.split(": ")[1] for line in log.splitlines()] == ["started", "stopped"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--detach"]])
