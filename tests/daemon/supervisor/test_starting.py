@@ -14,7 +14,14 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.launch import await_ready, spawn, terminate
 from ngramd.shm.segment import mapping
-from tests.support.processes import kill, other_child, segments, wait_until, worker_pids
+from tests.support.processes import (
+    kill,
+    other_child,
+    replace_worker,
+    segments,
+    wait_until,
+    worker_pids,
+)
 
 SILENCE_S = 2
 SLOW_START = f"""
@@ -86,8 +93,7 @@ def test_while_a_snapshot_loads_a_worker_is_replaced_and_a_stop_is_answered(
     name, loading, tmp_path
 ):
     (first,) = worker_pids(name)
-    kill(first)
-    wait_until(lambda: worker_pids(name) != [first])
+    replace_worker(name, first)
     assert find_problems(name) == ["it is still starting"]
     stop_daemon(name)
     assert loading.wait() == 0
