@@ -102,6 +102,11 @@ def _take_off_command_line(url: str) -> None:
     help="Erase responses once they are this old, as in 7d or 12h. Pinned ones stay.",
 )
 @click.option(
+    "--discard-excess",
+    is_flag=True,
+    help="Start even if a shorter --retention or a smaller --corpus-size drops stored responses.",
+)
+@click.option(
     "--fleet",
     metavar="URL",
     callback=parsed_by(_parse_fleet),
@@ -136,7 +141,10 @@ def _take_off_command_line(url: str) -> None:
 def start(workers: int | None, detach: bool, log_file: IO[str] | None, **settings: Any) -> None:
     """Run a daemon, until Ctrl-C, SIGTERM or `ngramd stop`."""
     config = DaemonConfig(workers=workers or default_workers(settings["cpus"]), **settings)
-    warn_unused(["snapshot_interval_s"] * (not config.state_dir), "there is no --state-dir")
+    warn_unused(
+        ["snapshot_interval_s", "discard_excess"] * (not config.state_dir),
+        "there is no --state-dir",
+    )
     warn_unused(
         ["metrics_host", "namespace_metrics"] * (not config.metrics_port),
         "there is no --metrics-port",

@@ -23,6 +23,7 @@ class DaemonConfig:
     state_dir: str | None = None  # An absolute path.
     snapshot_interval_s: int = DEFAULT_SNAPSHOT_INTERVAL_S
     retention_s: int | None = None
+    discard_excess: bool = False  # Start even if changed settings drop stored responses.
     fleet: str | None = field(default=None, repr=False)  # A URL, which may hold a password.
     idle_timeout_s: int = DEFAULT_IDLE_TIMEOUT_S
     metrics_host: str = DEFAULT_METRICS_HOST

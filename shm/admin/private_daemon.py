@@ -33,6 +33,7 @@ class PrivateDaemon:
         corpus_bytes: int = DEFAULT_CORPUS_BYTES,
         state_dir: str | os.PathLike[str] | None = None,
         retention_s: int | None = None,
+        discard_excess: bool = False,
         fleet: str | None = None,
     ) -> None:
         self.name = f"private-{key or f'{os.getpid()}-{secrets.token_hex(4)}'}"
@@ -50,6 +51,7 @@ class PrivateDaemon:
             ),
             state_dir=None if state_dir is None else os.path.abspath(state_dir),
             retention_s=retention_s,
+            discard_excess=discard_excess,
             fleet=fleet,
             owner_pid=os.getpid(),
             is_private=True,
