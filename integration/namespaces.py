@@ -1,4 +1,4 @@
-"""Tie a namespace to a tokenizer, since the same ids mean other text under another one."""
+"""A namespace's scope, which keeps apart requests with different tokenizers or cache salts."""
 
 import hashlib
 import json
@@ -16,4 +16,18 @@ def scope_of(vocabulary: Mapping[str, int]) -> str:
     """What `scope_namespace` appends. It reads the whole vocabulary, so keep it for many names."""
     # Sorted, as a tokenizer lists its vocabulary in no fixed order. Keys may be bytes.
     entries = json.dumps(sorted(vocabulary.items()), default=bytes.hex)
-    return SCOPE_MARK + hashlib.sha256(entries.encode()).hexdigest()[:SCOPE_DIGITS]
+    return _digest(entries.encode())
+
+
+def salted_scope(scope: str, cache_salt: str | None) -> str:
+    """Return the scope of a request with this salt, given its tokenizer's. None is no salt."""
+    if cache_salt is None:
+        return scope
+    if not isinstance(cache_salt, str):
+        raise TypeError(f"cache_salt must be a string, not {type(cache_salt).__name__}")
+    # JSON can carry half of a surrogate pair, and the error for that would quote the salt.
+    return _digest((scope + cache_salt).encode(errors="surrogatepass"))
+
+
+def _digest(data: bytes) -> str:
+    return SCOPE_MARK + hashlib.sha256(data).hexdigest()[:SCOPE_DIGITS]

@@ -29,3 +29,4 @@ class Sampling(NamedTuple):
     extras: Mapping[Any, Any]  # The caller's own keys.
     end_tokens: Iterable[int | None]
     max_tokens: int | None
+    cache_salt: str | None = None  # A secret: never log it, or put it in a name or an error.

@@ -17,7 +17,7 @@ import numpy as np
 
 from ngramd.integration.core.engine import Engine, Sampling
 from ngramd.integration.core.options import ShimOptions, check_namespace_part
-from ngramd.integration.namespaces import scope_of
+from ngramd.integration.namespaces import salted_scope, scope_of
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MAX
@@ -46,23 +46,23 @@ class RequestOptions:
             vocab_size=model.vocab_size,
             banned_tokens=_find_placeholders(model.hf_config),
         )
-        self._namespace: str | None = None
+        self._namespace = options.namespace  # Without its scope.
         traits = DRAFTERS[options.draft.drafter]
         self._takes_extras = traits.takes_namespace or traits.takes_prediction
         if self._takes_extras:
-            self._engine_namespace = options.namespace or ""
             self._prediction_len_max = model.context_len
             # Now, since to load it for a request would stall all the others.
             self._tokenizer, vocabulary = _load_tokenizer(engine)
             self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
             self._scope = scope_of(vocabulary or {model.tokenizer_name: model.vocab_size})
-            self._namespace = options.namespace and options.namespace + self._scope
         if options.base_namespace:
             base = options.base_namespace + self._scope
             self._plain = dataclasses.replace(self._plain, base_namespace=base)
             logger.info("ngramd drafts for every request from the base %r", base)
         if self._namespace:
-            logger.info("ngramd shares responses in the namespace %r", self._namespace)
+            logger.info(
+                "ngramd shares responses in the namespace %r", self._namespace + self._scope
+            )
         elif self._takes_extras:
             logger.info(
                 "ngramd shares nothing between requests, unless they give %s. With the option "
@@ -79,14 +79,14 @@ class RequestOptions:
         chosen: dict[str, Any] = {}
         try:
             chosen["max_draft_tokens"] = _read_limit(sampling.extras, self._logger)
-            chosen |= self._read_sharing(sampling.extras)
+            chosen |= self._read_sharing(sampling.extras, sampling.cache_salt)
         except Exception as error:
             self._logger.warning("ngramd gives a request no namespace and no prediction: %s", error)
         if self._takes_extras:  # `ngram` stores nothing, and drafts just as vLLM's own does.
             chosen |= _read_end(sampling, prompt_len)
         return EngineOptions(**vars(self._plain) | chosen)
 
-    def _read_sharing(self, extras: Mapping[Any, Any]) -> dict[str, Any]:
+    def _read_sharing(self, extras: Mapping[Any, Any], cache_salt: str | None) -> dict[str, Any]:
         given = [k for k in extras if str(k).lower().startswith(_PREFIX) and k != _LIMIT_KEY]
         for key in given:
             if key not in _KEYS:
@@ -97,6 +97,9 @@ class RequestOptions:
         namespace = self._namespace
         if _NAMESPACE_KEY in extras:
             namespace = self._nest(extras[_NAMESPACE_KEY])
+        if namespace:
+            # In the scope and not the stem, so that whatever acts on a stem covers every salt.
+            namespace += salted_scope(self._scope, cache_salt)
         prediction = self._read_prediction(extras.get(PREDICTION_KEY))
         return {"namespace": namespace, "prediction": prediction}
 
@@ -105,7 +108,7 @@ class RequestOptions:
         if given is None or given == "":
             return None
         check_namespace_part(given, _NAMESPACE_KEY)
-        return f"{self._engine_namespace}{NESTING}{given}{self._scope}"
+        return f"{self._namespace or ''}{NESTING}{given}"
 
     def _read_prediction(self, given: Any) -> Any:
         if isinstance(given, str):
@@ -140,7 +143,7 @@ def _read_limit(extras: Mapping[Any, Any], logger: logging.Logger) -> int | None
 
 
 def _read_end(sampling: Sampling, prompt_len: int) -> dict[str, Any]:
-    _, ids, max_tokens = sampling
+    ids, max_tokens = sampling.end_tokens, sampling.max_tokens
     return {
         "end_tokens": [i for i in ids if i is not None and 0 <= i <= TOKEN_MAX][:STOP_TOKENS_MAX],
         "end_len": max_tokens and min(prompt_len + max_tokens, TOKEN_MAX),
