@@ -2,6 +2,8 @@ import contextlib
 import logging
 import os
 import secrets
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -72,6 +74,14 @@ def name():
     unused = unique_name()
     yield unused
     wait_until(lambda: remove_if_dead(unused))
+
+
+@pytest.fixture
+def shm_dir(monkeypatch):
+    """A folder of segments for this test alone, which may have its own `default` daemon there."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        monkeypatch.setenv("NGRAMD_SHM_DIR", folder)
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ import ctypes
 import os
 from pathlib import Path
 
-from ngramd.shm.segment.file import file_name
+from ngramd.shm.segment.file import path_of
 from ngramd.shm.wire.layout import MAGIC, WIRE_VERSION, Header
 
 
 def describe_strays(name: str) -> list[str]:
     """They hold an earlier daemon's segment. We see only our own user's, in our own container."""
-    former, pids = f"/dev/shm{file_name(name)} (deleted)", dict[int, set[int]]()
+    former, pids = f"{path_of(name).resolve()} (deleted)", dict[int, set[int]]()
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, ValueError):
             for path in (process / "fd").iterdir():

@@ -1,21 +1,26 @@
-"""The segment's file in /dev/shm: its name, who may have it, and its removal."""
+"""The segment's file: its folder and name, who may have it, and its removal."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import platform
 import re
 import sys
+from pathlib import Path
 from typing import Final
-
-import posix_ipc
 
 from ngramd.shm.errors import DaemonError, NotRunningError
 from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE
 
+FOLDER_VARIABLE: Final = "NGRAMD_SHM_DIR"
+_DEFAULT_FOLDER: Final = Path("/dev/shm")
+_PREFIX: Final = "ngramd-"
 _NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _CREATE_ATTEMPTS: Final = 5
+_TMPFS_MAGIC: Final = 0x01021994
+_STATFS_WORDS: Final = 15  # The size of `struct statfs` on both supported machines.
 
 
 def check_name(name: str) -> None:
@@ -55,8 +60,8 @@ def remove_when_dead(name: str) -> None:
 def claim_name(name: str) -> ByteLocks:
     for _ in range(_CREATE_ATTEMPTS):
         try:
-            locks = ByteLocks(open_file(name, posix_ipc.O_CREX))
-        except posix_ipc.ExistentialError:
+            locks = ByteLocks(open_file(name, create=True))
+        except FileExistsError:
             if remove_if_dead(name):
                 continue
             break
@@ -72,33 +77,76 @@ def claim_name(name: str) -> ByteLocks:
 
 def unlink(name: str, locks: ByteLocks) -> None:
     if locks.stat().st_nlink:  # Otherwise the name may be a newer daemon's by now.
-        posix_ipc.unlink_shared_memory(file_name(name))
+        path_of(name).unlink()
 
 
-def file_name(name: str) -> str:
-    return f"/ngramd-{name}"
-
-
-def open_file(name: str, flags: int = 0) -> int:
-    check_name(name)
+def find_folder() -> Path:
+    """Return the folder of all segments, or raise `DaemonError` if the variable names a bad one."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise DaemonError(
             f"ngramd needs Linux on x86-64 or aarch64, not {sys.platform} on {platform.machine()}"
         )
+    if not (given := os.environ.get(FOLDER_VARIABLE)):
+        return _DEFAULT_FOLDER
+    if not os.path.isabs(given):  # The daemon does not work in its starter's folder.
+        fault = "is not an absolute path"
+    elif not os.path.isdir(given):
+        fault = "is not a folder. Create or mount it first"
+    elif not _is_tmpfs(given):
+        fault = (
+            "is not on a tmpfs, so requests' tokens would be written to a disk. Use a folder "
+            "under /dev/shm, or in Kubernetes an emptyDir with `medium: Memory`"
+        )
+    else:
+        return Path(given)
+    raise DaemonError(f"{FOLDER_VARIABLE} is {given!a}, which {fault}")
+
+
+def _is_tmpfs(folder: str) -> bool:
+    found = (ctypes.c_long * _STATFS_WORDS)()  # `os.statvfs` leaves out the type, the first word.
+    return bool(
+        ctypes.CDLL(None).statfs(os.fsencode(folder), found) == 0 and found[0] == _TMPFS_MAGIC
+    )
+
+
+def path_of(name: str) -> Path:
+    return find_folder() / f"{_PREFIX}{name}"
+
+
+def list_names() -> list[str]:
+    """Return the sorted names of the segment files that this user can open, dead ones included."""
+    with os.scandir(find_folder()) as entries:
+        names = [
+            entry.name.removeprefix(_PREFIX)
+            for entry in entries
+            if entry.name.startswith(_PREFIX)
+            and entry.is_file(follow_symlinks=False)
+            and os.access(entry, os.R_OK | os.W_OK, effective_ids=True)
+        ]
+    return sorted(filter(_NAME.fullmatch, names))
+
+
+def open_file(name: str, *, create: bool = False) -> int:
+    """Return a descriptor of the segment. With `create`, raise `FileExistsError` if it exists."""
+    check_name(name)
+    path = path_of(name)
+    # Anyone may write to the folder, so a link under the name is never followed.
+    flags = os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL if create else 0)
     try:
-        # No size: posix_ipc would truncate the file to it.
-        return int(posix_ipc.SharedMemory(file_name(name), flags, mode=0o600).fd)
-    except posix_ipc.ExistentialError:
-        if flags:
-            raise
-        raise not_running(name) from None
-    except posix_ipc.PermissionsError:
-        raise DaemonError(
-            f"no permission to open /dev/shm{file_name(name)}, which is another user's. Run as "
-            "that user, join the daemon's --group, or choose another name."
-        ) from None
-    except (OSError, ValueError) as error:  # Such as a link or a folder under the name.
-        raise DaemonError(f"cannot open /dev/shm{file_name(name)}: {error}") from None
+        return os.open(path, flags, 0o600)
+    except FileExistsError:
+        raise
+    except OSError as error:
+        if create:
+            raise DaemonError(f"cannot create {path}: {error.strerror}") from None
+        if isinstance(error, FileNotFoundError):
+            raise not_running(name) from None
+        if isinstance(error, PermissionError):
+            raise DaemonError(
+                f"no permission to open {path}, which is another user's. Run as that user, "
+                "join the daemon's --group, or choose another name."
+            ) from None
+        raise DaemonError(f"cannot open {path}: {error.strerror}") from None
 
 
 def set_access(fd: int, group_id: int | None) -> None:
@@ -109,13 +157,18 @@ def set_access(fd: int, group_id: int | None) -> None:
     os.fchmod(fd, 0o600 if group_id is None else 0o660)  # Whatever the umask is.
 
 
-def check_trust(name: str, locks: ByteLocks) -> None:
-    """For a client: whoever made the segment will see its tokens."""
+def is_trusted(locks: ByteLocks) -> bool:
+    """Return whether the segment is this user's, root's, or shared with this user's group."""
     found = locks.stat()
     own_groups = (os.getegid(), *os.getgroups())
     is_shared_with_us = found.st_mode & 0o077 == 0o060 and found.st_gid in own_groups
-    if found.st_uid not in (0, os.geteuid()) and not is_shared_with_us:
-        raise _foreign(name, found.st_uid)
+    return found.st_uid in (0, os.geteuid()) or is_shared_with_us
+
+
+def check_trust(name: str, locks: ByteLocks) -> None:
+    """Raise `DaemonError` unless a client may show its tokens to whoever made the segment."""
+    if not is_trusted(locks):
+        raise _foreign(name, locks.stat().st_uid)
 
 
 def map_file(name: str, locks: ByteLocks, reserve_bytes: int = 0) -> mmap.mmap:
@@ -131,20 +184,20 @@ def map_file(name: str, locks: ByteLocks, reserve_bytes: int = 0) -> mmap.mmap:
 
 
 def _reserve(fd: int, size_bytes: int) -> None:
-    """Unlike ftruncate, this fails now on a full /dev/shm, and not later with SIGBUS."""
+    """Unlike ftruncate, this fails now on a full tmpfs, and not later with SIGBUS."""
     try:
         os.posix_fallocate(fd, 0, size_bytes)
     except OSError as error:
         space = os.fstatvfs(fd)
         raise DaemonError(
-            f"cannot reserve the segment in /dev/shm ({error.strerror}): it needs "
+            f"cannot reserve the segment in {find_folder()} ({error.strerror}): it needs "
             f"{size_bytes} bytes, and {space.f_bavail * space.f_frsize} are free"
         ) from None
 
 
 def _foreign(name: str, owner: int) -> DaemonError:
     return DaemonError(
-        f"/dev/shm{file_name(name)} belongs to another user (uid {owner}), and is not shared with "
+        f"{path_of(name)} belongs to another user (uid {owner}), and is not shared with "
         "this one through --group. Remove it, or choose another name."
     )
 

@@ -158,4 +158,4 @@ def _check_header(name: str, header: Header) -> None:
             f"{WIRE_VERSION}"
         )
     if header.magic != MAGIC or not 1 <= header.workers <= WORKERS_MAX:
-        raise DaemonError(f"/dev/shm{segment_file.file_name(name)} is damaged, or is not ngramd's")
+        raise DaemonError(f"{segment_file.path_of(name)} is damaged, or is not ngramd's")
