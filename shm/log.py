@@ -1,41 +1,88 @@
-"""Loggers that a repeating fault cannot flood."""
+"""Loggers that a repeating fault cannot flood, and in which it hides no other fault."""
 
 import logging
+import re
 import time
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Final
 
 WINDOW_S: Final = 60.0
 MESSAGES_PER_WINDOW: Final = 5
+KINDS_PER_CALL_SITE: Final = 10  # Any more share one limit.
+_COMPARED_CHARS: Final = 1000
+# What changes between repeats of one fault: quoted text, and words that hold a digit.
+_DETAILS: Final = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|\w*\d\w*)""")
 
 
 @dataclass
 class _Window:
+    """What one kind of message has logged in the current minute."""
+
+    call_site: Hashable
     ends_s: float = 0.0
-    messages: int = 0
+    passed: list[int] = field(default_factory=list)  # A hash of each message's text.
+    dropped: int = 0
+
+    def admits(self, text_hash: int) -> bool:
+        """Repeats of one text leave room for others, so that signal 9 does not hide signal 11."""
+        texts = set(self.passed)
+        is_new = text_hash not in texts and len(texts) < MESSAGES_PER_WINDOW
+        return is_new or len(self.passed) < MESSAGES_PER_WINDOW
 
 
 class _RateLimit(logging.Filter):
-    """Passes a few messages of each kind a minute, and then says how many it dropped."""
+    """Passes a few messages of each kind a minute, and then says how many it dropped.
+
+    Messages are of one kind if their texts and exceptions differ only in details. There is no lock,
+    since a fork could inherit it held. A race between threads only miscounts a message.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._windows: dict[object, _Window] = {}
+        self._windows: dict[Hashable, _Window] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        window = self._windows.setdefault(record.msg, _Window())
-        now_s = time.monotonic()
+        text, now_s = _describe(record), time.monotonic()
+        kind = hash((record.levelno, _DETAILS.sub("", text)))
+        window = self._windows.get(kind) or self._add(kind, (record.pathname, record.lineno), now_s)
         if now_s >= window.ends_s:
-            if (dropped := window.messages - MESSAGES_PER_WINDOW) > 0:
-                record.msg = f"{record.msg} ({dropped} more like this were not logged)"
-            window.ends_s, window.messages = now_s + WINDOW_S, 0
-        window.messages += 1
-        return window.messages <= MESSAGES_PER_WINDOW
+            if window.dropped:
+                record.msg = f"{record.msg} ({window.dropped} more like this were not logged)"
+            window.ends_s, window.passed, window.dropped = now_s + WINDOW_S, [], 0
+        if not window.admits(hash(text)):
+            window.dropped += 1
+            return False
+        window.passed.append(hash(text))
+        return True
+
+    def _add(self, kind: Hashable, call_site: Hashable, now_s: float) -> _Window:
+        """Return a window for a new kind. Callers may invent kinds, but not call sites."""
+        shared = self._windows.setdefault(call_site, _Window(None))
+        own = {key: one for key, one in self._windows.copy().items() if one.call_site == call_site}
+        if len(own) >= KINDS_PER_CALL_SITE:
+            oldest = min(own, key=lambda key: own[key].ends_s)
+            if now_s < own[oldest].ends_s:
+                return shared
+            shared.dropped += own[oldest].dropped
+            self._windows.pop(oldest, None)
+        return self._windows.setdefault(kind, _Window(call_site))
+
+
+def _describe(record: logging.LogRecord) -> str:
+    try:
+        text = record.getMessage()[:_COMPARED_CHARS]
+        if record.exc_info and (error := record.exc_info[1]):
+            text += f" {type(error).__name__}: {str(error)[:_COMPARED_CHARS]}"
+    except Exception:  # The handler reports a bad format. A filter would raise into the caller.
+        return str(record.msg)[:_COMPARED_CHARS]
+    return text
 
 
 def rate_limited_logger(name: str) -> logging.Logger:
     limited = logging.getLogger(name)
-    limited.addFilter(_RateLimit())
+    if not any(isinstance(one, _RateLimit) for one in limited.filters):
+        limited.addFilter(_RateLimit())
     return limited
 
 

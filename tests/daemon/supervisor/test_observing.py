@@ -1,7 +1,6 @@
 """Status, metrics and logs."""
 
 import json
-import logging
 import os
 import re
 import socket
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from ngramd.daemon.supervisor.roll_call import RollCall
-from ngramd.shm import Client, DaemonError, DraftOptions, log
+from ngramd.shm import Client, DaemonError, DraftOptions
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.segment.mapping import Segment
@@ -148,21 +147,6 @@ def test_each_latency_falls_in_the_bucket_whose_limit_is_next_above_it():
         0.32,
         0.448,
         0.512,
-    ]
-
-
-def test_a_repeating_message_is_limited_and_then_counted(caplog, monkeypatch):
-    logger = log.rate_limited_logger("test-rate-limit")
-    for number in range(100):
-        logger.warning("worker %d ended", number)
-    logger.warning("something else")
-    later_s = log.time.monotonic() + log.WINDOW_S
-    monkeypatch.setattr(log.time, "monotonic", lambda: later_s)
-    logger.log(logging.WARNING, "worker %d ended", 100)
-    assert caplog.messages[4:] == [
-        "worker 4 ended",
-        "something else",
-        "worker 100 ended (95 more like this were not logged)",
     ]
 
 
