@@ -14,13 +14,15 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.log import logger
 from ngramd.shm.segment.file import check_name, remove_if_dead
 from ngramd.shm.segment.mapping import Segment, Watch
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
 READY: Final = "ready"
-_EXIT_TIMEOUT_S: Final = 5.0
+_EXIT_TIMEOUT_S: Final = 5.0  # For a daemon that has nothing to save.
+_SAVE_SILENCE_S_MAX: Final = 60.0
 _PROGRESS_POLL_MS: Final = 500
 _WORKING_DIR: Final = "/"
 # `python -P -m`, which Python 3.10 lacks. With plain -m, a checkout at /ngramd would be run.
@@ -86,13 +88,36 @@ def await_ready(process: Process, name: str) -> list[str]:
 
 
 def terminate(process: Process, name: str) -> None:
+    """Stop the daemon, and wait for its last save for as long as that makes progress."""
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_TIMEOUT_S)
+    if process.returncode is None:
+        _await_last_save(process, name)
     process.kill()
     process.wait()
     with contextlib.suppress(DaemonError):  # Another user's segment is not ours to remove.
         remove_if_dead(name)
+
+
+def _await_last_save(process: Process, name: str) -> None:
+    try:
+        segment = Segment.attach(name, timeout_s=0)
+    except DaemonError:  # It is still starting, or has saved already.
+        return
+    with contextlib.closing(segment):
+        header, watch = segment.control.header, Watch(name, "saving", _SAVE_SILENCE_S_MAX)
+        if header.pid != process.pid or not segment.control.corpus.has_state_dir:
+            return
+        while process.returncode is None:
+            try:
+                watch.check(header.progress)
+            except DaemonError:
+                message = "daemon %r is killed: its last save has made no progress for %g s"
+                logger.error(message, name, _SAVE_SILENCE_S_MAX)
+                return
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_PROGRESS_POLL_MS / 1000)
 
 
 def _read_progress(name: str) -> int:
