@@ -1,9 +1,11 @@
 """`ngramd start` and `stop`."""
 
+import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
-from typing import IO, Any
+from typing import Any
 
 import click
 
@@ -11,6 +13,7 @@ from ngramd.cli.output import note
 from ngramd.cli.parameters import (
     WORKERS,
     GivenPath,
+    is_given,
     name_option,
     parse_corpus_size,
     parse_cpus,
@@ -21,6 +24,8 @@ from ngramd.cli.parameters import (
     warn_unused,
 )
 from ngramd.daemon.fleet.address import FleetAddress
+from ngramd.daemon.supervisor.log_output import log_to, logging_fatal_error
+from ngramd.daemon.supervisor.metrics_host import parse_metrics_host
 from ngramd.daemon.supervisor.systemd import notify_ready
 from ngramd.shm.admin.config import (
     DEFAULT_CORPUS_BYTES,
@@ -31,6 +36,13 @@ from ngramd.shm.admin.config import (
 )
 from ngramd.shm.admin.control import stop_daemon
 from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
+from ngramd.shm.admin.log_file import DEFAULT_LOG_BYTES_MAX, open_default_log_file, open_log_file
+
+
+class _LogPath(GivenPath):
+    def __init__(self) -> None:
+        super().__init__(dir_okay=False, readable=False, allow_dash=True)
+        self.name = "filename"
 
 
 def _parse_fleet(url: str) -> str:
@@ -49,6 +61,27 @@ def _take_off_command_line(url: str) -> None:
         os.execve(
             sys.executable, [sys.executable, *arguments[1:]], os.environ | {"NGRAMD_FLEET": url}
         )
+
+
+def _open_log(
+    config: DaemonConfig, given: str | None, detach: bool
+) -> tuple[DaemonConfig, int | None]:
+    """Return the settings with the log file in them, and its descriptor if there is one."""
+    if given == "-":
+        return config, sys.stdout.fileno()
+    if given:
+        descriptor = open_log_file(given)
+        path = os.path.realpath(given) if os.path.isfile(given) else None  # Not a pipe or a device.
+        return dataclasses.replace(config, log_file=path), descriptor
+    if not detach:
+        return config, None
+    if default := open_default_log_file(config.name):
+        config = dataclasses.replace(
+            config, log_file=str(default[0]), log_bytes_max=DEFAULT_LOG_BYTES_MAX
+        )
+        return config, default[1]
+    note("Warning: there is no log: neither a home nor /tmp can take one. Give --log-file.")
+    return config, subprocess.DEVNULL
 
 
 @click.command()
@@ -70,7 +103,7 @@ def _take_off_command_line(url: str) -> None:
     "memory_limit_bytes",
     metavar="SIZE",
     callback=parsed_by(parse_size),
-    show_default="half of the memory it may use, up to 8GiB",
+    show_default="half of the memory that the corpus leaves, up to 8GiB",
     help="For histories and indexes.",
 )
 @click.option(
@@ -128,17 +161,26 @@ def _take_off_command_line(url: str) -> None:
     help="Let this group's members attach. They can read each other's tokens.",
 )
 @click.option("--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics.")
-@click.option("--metrics-host", default=DEFAULT_METRICS_HOST, help="The address for the metrics.")
 @click.option(
-    "--namespace-metrics/--no-namespace-metrics", default=True, help="They show tenants' names."
+    "--metrics-host",
+    default=DEFAULT_METRICS_HOST,
+    callback=parsed_by(parse_metrics_host),
+    help="The address for the metrics. 0.0.0.0 or :: is every interface.",
+)
+@click.option(
+    "--namespace-metrics/--no-namespace-metrics",
+    default=None,
+    show_default="only on a loopback address",
+    help="Serve metrics for each namespace. They show tenants' names.",
 )
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
 @click.option(
     "--log-file",
-    type=click.File("a", lazy=False),
-    help="Append the log here. Otherwise it goes to standard error, or with --detach nowhere.",
+    type=_LogPath(),
+    show_default="standard error, or with --detach a file in ~/.local/state/ngramd",
+    help="Append the log here.",
 )
-def start(workers: int | None, detach: bool, log_file: IO[str] | None, **settings: Any) -> None:
+def start(workers: int | None, detach: bool, log_file: str | None, **settings: Any) -> None:
     """Run a daemon, until Ctrl-C, SIGTERM or `ngramd stop`."""
     config = DaemonConfig(workers=workers or default_workers(settings["cpus"]), **settings)
     warn_unused(
@@ -149,22 +191,29 @@ def start(workers: int | None, detach: bool, log_file: IO[str] | None, **setting
         ["metrics_host", "namespace_metrics"] * (not config.metrics_port),
         "there is no --metrics-port",
     )
+    # click takes an empty variable for an unset one.
+    is_host_empty = os.environ.get("NGRAMD_METRICS_HOST") == "" and not is_given("metrics_host")
+    if config.metrics_port and is_host_empty:
+        raise click.UsageError("NGRAMD_METRICS_HOST is empty. Give it an address, or unset it.")
+    config, log = _open_log(config, log_file, detach)
 
     def announce(pid: int) -> None:
-        click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}")
+        place = f", log {config.log_file}" if config.log_file else ""
+        click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}{place}")
         notify_ready()
 
     # Imported late: the other commands need neither numpy nor numba.
     if detach:
         from ngramd.shm.admin.launch import launch
 
-        log = log_file or subprocess.DEVNULL
         announce(launch(config, log, on_warning=lambda text: note(f"Warning: {text}")).pid)
         return
-    from ngramd.daemon.supervisor.supervisor import Supervisor, log_to
+    from ngramd.daemon.supervisor.supervisor import Supervisor
 
-    log_to(log_file, config)
-    Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))
+    log_to(log, config)
+    # With no log file, the command's own error message is the log's last line.
+    with contextlib.nullcontext() if log is None else logging_fatal_error():
+        Supervisor(config).run(on_ready=lambda _warnings: announce(os.getpid()))
 
 
 @click.command()

@@ -9,11 +9,11 @@ import json
 import os
 import sys
 
-from ngramd.daemon.supervisor.supervisor import Supervisor, log_to
+from ngramd.daemon.supervisor.log_output import log_to, logging_fatal_error
+from ngramd.daemon.supervisor.supervisor import Supervisor
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import READY
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.log import logger
 
 
 def _report(message: str) -> None:
@@ -22,16 +22,16 @@ def _report(message: str) -> None:
 
 
 def main(config: DaemonConfig) -> int:
-    log_to(None, config)
+    log_to(sys.stderr.fileno() if config.log_file else None, config)
     try:
-        Supervisor(config).run(on_ready=lambda warnings: _report(READY + json.dumps(warnings)))
+        with logging_fatal_error():
+            Supervisor(config).run(on_ready=lambda warnings: _report(READY + json.dumps(warnings)))
     except DaemonError as error:
-        logger.error("%s", error)
         _report(str(error))
         return 1
     except Exception as error:
         _report(f"daemon {config.name!r} failed: {error!r:.300}")
-        raise
+        return 1
     return 0
 
 

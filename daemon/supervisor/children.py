@@ -10,7 +10,7 @@ from typing import Final
 
 from ngramd.daemon.worker.state import WorkerState, assign
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.log import events, logger
+from ngramd.shm.log import logger, rate_limited_logger
 from ngramd.shm.native.linux import PR_SET_PDEATHSIG
 from ngramd.shm.segment.mapping import Segment
 
@@ -46,6 +46,8 @@ class Child(abc.ABC):
     def __init__(self, title: str) -> None:
         self.title = title
         self.pid = 0  # While no process runs.
+        # A child that keeps ending must neither flood the log nor hide another's end.
+        self._logger = rate_limited_logger(f"ngramd.children.{title}")
         self._next_start_s = 0.0
         self._failed_boots = 0
         self._is_recovering = False
@@ -84,13 +86,13 @@ class Child(abc.ABC):
             self._failed_boots = 0
         else:
             self._note_failed_boot(f"it ends with {ending}")
-        events.warning("%s ended with %s; starting another", self.title, ending)
+        self._logger.warning("%s ended with %s; starting another", self.title, ending)
         self._is_recovering = True
 
     def log_recovery(self) -> None:
         if self._is_recovering and self.pid and self.has_booted():
             self._is_recovering = False
-            events.info("%s is back: pid %d", self.title, self.pid)
+            self._logger.info("%s is back: pid %d", self.title, self.pid)
 
     def kill(self) -> None:
         """A child holds nothing that needs saving, and SIGKILL ends a frozen one too."""
@@ -99,7 +101,7 @@ class Child(abc.ABC):
 
     def kill_if_silent(self, silence: Silence, heartbeat: int, elapsed_s: float) -> None:
         if silence.is_too_long(heartbeat, elapsed_s):
-            logger.warning("%s has shown no heartbeat for %g s", self.title, silence.limit_s)
+            self._logger.warning("%s has shown no heartbeat for %g s", self.title, silence.limit_s)
             silence.begin()
             self.kill()
 

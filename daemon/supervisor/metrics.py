@@ -3,8 +3,10 @@
 import itertools
 import socket
 import socketserver
+import sys
 import time
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Final
 
 from prometheus_client import CollectorRegistry, Metric, MetricsHandler
@@ -12,10 +14,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ngramd.daemon.supervisor.children import Child
+from ngramd.daemon.supervisor.metrics_host import resolve_metrics_host
+from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import problems_of
 from ngramd.shm.admin.status import DaemonStatus, latency_buckets, take_status
 from ngramd.shm.admin.tallies import Usage
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import BUCKETS_PER_DOUBLING, bucket_limit_ns
 
@@ -47,6 +52,8 @@ _USAGE_COUNTERS: Final = {  # By field: a name, and its meaning.
     "shed": ("shed", "Drafts that were not asked for, for lack of time."),
     "waited_s": ("wait_seconds", "Time that its engine spent in those steps."),
 }
+LIVENESS_PATH: Final = "/livez"
+_HUNG_AFTER_S: Final = 5.0
 _SOCKET_TIMEOUT_S: Final = 10
 _BOOT_S: Final = 0.05
 
@@ -54,21 +61,41 @@ _BOOT_S: Final = 0.05
 class Exporter(Child):
     """A process of its own: the supervisor forks, so it may have no threads, and must not block."""
 
-    def __init__(self, segment: Segment, host: str, port: int, shows_namespaces: bool) -> None:
+    def __init__(self, segment: Segment, config: DaemonConfig) -> None:
         super().__init__("the metrics exporter")
-        registry = CollectorRegistry()
-        registry.register(_SegmentCollector(segment, shows_namespaces))
-        handler = MetricsHandler.factory(registry)
-        handler.timeout = _SOCKET_TIMEOUT_S  # type: ignore[attr-defined]
+        host, port, registry = config.metrics_host, config.metrics_port or 0, CollectorRegistry()
+
+        class Handler(MetricsHandler.factory(registry)):  # type: ignore[misc]
+            timeout = _SOCKET_TIMEOUT_S
+
+            def do_GET(self) -> None:  # noqa: N802
+                if self.path != LIVENESS_PATH:
+                    super().do_GET()
+                    return
+                self.send_response(
+                    HTTPStatus.OK if _is_live(segment) else HTTPStatus.SERVICE_UNAVAILABLE
+                )
+                self.end_headers()
 
         class Server(socketserver.ThreadingTCPServer):
             address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
             allow_reuse_address = daemon_threads = True
 
+            def handle_error(self, *_request: object) -> None:
+                """By default, each dropped connection would put a traceback in the log."""
+                if not isinstance(sys.exc_info()[1], ConnectionError):
+                    logger.exception("a request for the metrics failed")
+
         try:
-            self._server = Server((host, port), handler)
-        except OSError as error:
-            raise DaemonError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
+            address = resolve_metrics_host(host)
+            self._server = Server((str(address), port), Handler)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise DaemonError(f"cannot serve metrics on {host}:{port}: {cause}") from None
+        asked = config.namespace_metrics
+        registry.register(
+            _SegmentCollector(segment, address.is_loopback if asked is None else asked)
+        )
         self._started_s = 0.0
 
     def start(self) -> None:
@@ -82,6 +109,16 @@ class Exporter(Child):
         return time.monotonic() - self._started_s > _BOOT_S
 
 
+def _is_live(segment: Segment) -> bool:
+    """Return whether the daemon has started and its supervisor's loop runs.
+
+    A restart mends nothing else. The supervisor replaces a stalled worker by itself, and a daemon
+    whose disk is full would lose its corpus.
+    """
+    header = segment.control.header
+    return bool(header.ready and time.time() - header.last_tick_unix_ms / 1000 < _HUNG_AFTER_S)
+
+
 class _SegmentCollector(Collector):
     def __init__(self, segment: Segment, shows_namespaces: bool) -> None:
         self._segment, self._shows_namespaces = segment, shows_namespaces
@@ -90,6 +127,8 @@ class _SegmentCollector(Collector):
         status = take_status(self._segment)
         for name, meaning in _TRAFFIC_COUNTERS.items():
             yield CounterMetricFamily(f"ngramd_{name}", meaning, getattr(status, name))
+        started_s = self._segment.control.header.started_unix_s
+        yield GaugeMetricFamily("ngramd_start_time_seconds", "As a Unix time.", started_s)
         yield GaugeMetricFamily("ngramd_clients", "Attached clients.", len(status.clients))
         yield GaugeMetricFamily(
             "ngramd_memory_limit_bytes", "For all workers together.", status.memory_limit_bytes
@@ -135,6 +174,8 @@ def _corpus_metrics(status: DaemonStatus) -> Iterator[Metric]:
     yield counter("ngramd_save_failures", "Saves and purges that failed.", corpus.save_failures)
     if fleet := status.fleet:
         yield gauge("ngramd_fleet_lag_seconds", "Since all of the log was last read.", fleet.lag_s)
+        has_problem = fleet.problem is not None
+        yield gauge("ngramd_fleet_problem", "1 if the log cannot be read or written.", has_problem)
 
 
 def _usage_metrics(kind: str, usages: dict[str, Usage]) -> Iterator[Metric]:

@@ -1,13 +1,12 @@
 """Start, watch and replace the workers."""
 
 import contextlib
-import logging
 import os
 import select
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Final
+from typing import Final
 
 from ngramd.daemon.corpus.editing import compile_editor
 from ngramd.daemon.corpus.layout import CorpusMemory
@@ -23,7 +22,7 @@ from ngramd.daemon.supervisor.roll_call import RollCall
 from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig
-from ngramd.shm.admin.host import default_memory_limit_bytes
+from ngramd.shm.admin.host import check_memory, default_memory_limit_bytes
 from ngramd.shm.admin.strays import describe_strays
 from ngramd.shm.client.calls import compile_entries
 from ngramd.shm.client.drafts import compile_unpack
@@ -38,13 +37,6 @@ BOOT_TIMEOUT_S: Final = 30.0
 _JOINING_S: Final = 5.0
 _GATHERING_S: Final = 0.005  # Of each tick.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-
-def log_to(stream: IO[str] | None, config: DaemonConfig) -> None:
-    """Send this process's log, and its workers', to `stream` or else to standard error."""
-    logging.basicConfig(stream=stream, format=f"%(asctime)s ngramd[{config.name}]: %(message)s")
-    is_passing = config.is_private and not (config.state_dir or config.fleet)  # As `replay`'s is.
-    logger.setLevel(logging.WARNING if is_passing else logging.INFO)
 
 
 class Supervisor:
@@ -64,6 +56,7 @@ class Supervisor:
         `on_ready` is given the warnings of the start, which are in the log too.
         """
         config = self._config
+        check_memory(config.corpus_bytes)
         with self._signals_handled():
             self._segment = Segment.create(config.name, config.workers, config.group_id)
             self._roll_call = RollCall(self._segment)
@@ -78,8 +71,13 @@ class Supervisor:
                     on_ready(warnings)
                 while not self._should_stop():
                     self._tend()
-            finally:
-                self._shut_down()
+            except BaseException:
+                try:
+                    self._shut_down()
+                except Exception as error:  # It must not replace the reason for the exit.
+                    events.error("%s", error)
+                raise
+            self._shut_down()
             events.info("stopped")
 
     def _boot(self) -> list[str]:
@@ -90,12 +88,8 @@ class Supervisor:
         if config.metrics_port is not None:
             from ngramd.daemon.supervisor.metrics import Exporter  # It is slow to import.
 
-            self._children.append(
-                Exporter(
-                    segment, config.metrics_host, config.metrics_port, config.namespace_metrics
-                )
-            )
-        memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes()
+            self._children.append(Exporter(segment, config))
+        memory_bytes = config.memory_limit_bytes or default_memory_limit_bytes(config.corpus_bytes)
         segment.control.header.memory_limit_bytes = memory_bytes
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
         segment.control.header.drafters_digest = digest_drafters()

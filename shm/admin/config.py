@@ -28,6 +28,8 @@ class DaemonConfig:
     idle_timeout_s: int = DEFAULT_IDLE_TIMEOUT_S
     metrics_host: str = DEFAULT_METRICS_HOST
     metrics_port: int | None = None
-    namespace_metrics: bool = True
+    namespace_metrics: bool | None = None  # None: only on a loopback address.
+    log_file: str | None = None  # An absolute path, which is opened again once it is rotated.
+    log_bytes_max: int | None = None  # At this size the daemon rotates `log_file` itself.
     owner_pid: int | None = None  # The daemon ends once this process is no longer its parent.
     is_private: bool = False  # Its name will not be used again.

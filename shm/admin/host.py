@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
+from ngramd.shm.errors import DaemonError
+
 DEFAULT_WORKERS_MAX: Final = 8
 DEFAULT_MEMORY_LIMIT_BYTES_MAX: Final = 8 << 30
+PROCESSES_BYTES: Final = 256 << 20  # Python, numba and the compiled code, with no request open.
 
 
 def default_workers(cpus: list[int] | None, root: Path = Path("/")) -> int:
@@ -24,12 +27,29 @@ def usable_cpus(cpus: list[int] | None = None, root: Path = Path("/")) -> int:
     return min(counts)
 
 
-def default_memory_limit_bytes(root: Path = Path("/")) -> int:
-    """At most half of what there is, so that the limit comes before the kernel's killer."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+def default_memory_limit_bytes(corpus_bytes: int, root: Path = Path("/")) -> int:
+    """Return at most half of what the corpus leaves, so that the OOM killer does not come first."""
+    return min(DEFAULT_MEMORY_LIMIT_BYTES_MAX, (_usable_memory(root)[0] - corpus_bytes) // 2)
+
+
+def check_memory(corpus_bytes: int, root: Path = Path("/")) -> None:
+    """Refuse a corpus that cannot fit. It fills slowly, so the OOM kill would come much later."""
+    usable_bytes, source = _usable_memory(root)
+    if corpus_bytes + PROCESSES_BYTES > usable_bytes:
+        raise DaemonError(
+            f"a corpus of {corpus_bytes >> 20} MiB and {PROCESSES_BYTES >> 20} MiB for the "
+            f"daemon's processes do not fit in {source} of {usable_bytes >> 20} MiB. "
+            "Lower --corpus-size, or give the daemon more memory."
+        )
+
+
+def _usable_memory(root: Path) -> tuple[int, str]:
+    """Return the lowest bound on this process's memory, in bytes, and what sets it."""
+    bounds = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the host's memory")]
     for folder in _cgroups("memory", root):
-        sizes += _read_numbers(folder, "memory.max", "memory.limit_in_bytes")
-    return min(DEFAULT_MEMORY_LIMIT_BYTES_MAX, min(sizes) // 2)
+        limits = _read_numbers(folder, "memory.max", "memory.limit_in_bytes")
+        bounds += [(limit, "the cgroup's memory limit") for limit in limits]
+    return min(bounds)
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -11,10 +11,11 @@ import pytest
 
 from ngramd.cli.main import main
 from ngramd.cli.parameters import parse_cpus, parse_size
-from ngramd.shm import Client
-from ngramd.shm.admin.host import default_memory_limit_bytes, default_workers
+from ngramd.shm import Client, DaemonError
+from ngramd.shm.admin.control import read_status, stop_daemon
+from ngramd.shm.admin.host import check_memory, default_memory_limit_bytes, default_workers
 from ngramd.shm.segment.mapping import Segment
-from tests.support.processes import NGRAMD, ROOT, ngramd, segments, wait_until
+from tests.support.processes import NGRAMD, ROOT, free_port, ngramd, run, segments, wait_until
 
 
 def test_every_option_has_a_variable():
@@ -68,6 +69,10 @@ def test_variables_stand_for_flags_and_cpus_pins_every_worker(name):
         ("--memory-limit=512", "not from 1MiB"),
         ("--group=no-such-group", "no group"),
         ("--workers=65", "--workers"),
+        ("--metrics-host=", "the address is empty"),
+        ("--metrics-host= \t", "the address is empty"),
+        ("--log-file=", "the path is empty"),
+        ("--log-file=/no/such/folder/log", "No such file"),
     ],
 )
 def test_a_bad_setting_is_named_and_leaves_nothing(name, flag, cause):
@@ -77,10 +82,24 @@ def test_a_bad_setting_is_named_and_leaves_nothing(name, flag, cause):
     assert segments(name) == set()
 
 
+def test_an_empty_variable_is_no_address_for_the_metrics(name):
+    variables = {"NGRAMD_METRICS_HOST": "", "NGRAMD_METRICS_PORT": str(free_port())}
+    result = ngramd("start", "--name", name, env=variables, check=False, timeout_s=30)
+    assert "NGRAMD_METRICS_HOST is empty" in result.stderr
+    assert (result.returncode, segments(name)) == (2, set())
+
+
 def test_sizes_and_cpu_lists_are_read_as_people_write_them():
     assert [parse_size(text) for text in ("256MiB", "256Mi", "268435456")] == [1 << 28] * 3
     assert [parse_size(text) for text in ("4GB", "4 gb", "4G")] == [4 * 10**9] * 3
     assert parse_cpus("8, 0-2,2") == [0, 1, 2, 8]
+
+
+def write_cgroups(root, membership, files):
+    contents = {f"sys/fs/cgroup/{path}": text for path, text in files.items()}
+    for path, text in (contents | {"proc/self/cgroup": membership}).items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text + "\n")
 
 
 @pytest.mark.parametrize(
@@ -104,13 +123,48 @@ def test_sizes_and_cpu_lists_are_read_as_people_write_them():
     ],
 )
 def test_defaults_follow_the_cgroup(tmp_path, membership, files, workers, memory_mib):
-    unlimited = default_memory_limit_bytes(tmp_path)
-    contents = {f"sys/fs/cgroup/{path}": text for path, text in files.items()}
-    for path, text in (contents | {"proc/self/cgroup": membership}).items():
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(text + "\n")
+    unlimited = default_memory_limit_bytes(0, tmp_path)
+    write_cgroups(tmp_path, membership, files)
     assert default_workers(list(range(6)), tmp_path) == workers
-    assert default_memory_limit_bytes(tmp_path) == (memory_mib << 20 if memory_mib else unlimited)
+    assert default_memory_limit_bytes(0, tmp_path) == (
+        memory_mib << 20 if memory_mib else unlimited
+    )
+
+
+def test_the_default_memory_limit_leaves_room_for_the_corpus(tmp_path):
+    write_cgroups(tmp_path, "0::/", {"memory.max": str(2 << 30)})
+    assert default_memory_limit_bytes(1536 << 20, tmp_path) == 256 << 20
+    check_memory(1792 << 20, tmp_path)
+    with pytest.raises(DaemonError, match=r"1793 MiB .* the cgroup's memory limit of 2048 MiB"):
+        check_memory(1793 << 20, tmp_path)
+
+
+def test_a_start_allows_for_its_corpus_or_refuses_it(name, tmp_path):
+    write_cgroups(
+        tmp_path, "", {"memory.max": str(1 << 30), "memory/memory.limit_in_bytes": str(1 << 30)}
+    )
+    mount = f'mount --bind {tmp_path}/sys/fs/cgroup /sys/fs/cgroup && exec "$@"'
+    start = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        mount,
+        "-",
+        *NGRAMD,
+        "start",
+        "--name",
+        name,
+        "--detach",
+    )
+    refused = run(*start, "--corpus-size=1GiB", "--log-file", tmp_path / "log", check=False)
+    assert "a corpus of 1024 MiB" in refused.stderr
+    assert (refused.returncode, segments(name)) == (1, set())
+    run(*start, "--corpus-size=512MiB", "--workers=1", "--log-file", tmp_path / "log")
+    try:
+        assert read_status(name).memory_limit_bytes == 256 << 20
+    finally:
+        stop_daemon(name)
 
 
 def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(name, tmp_path):
