@@ -8,13 +8,16 @@ and the daemons keep what they have learnt. There is no trainer here: the weight
 """
 
 import argparse
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ngramd.daemon.fleet.ray_log import start_log_actor
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import installed_generation
 from ngramd.shm import PrivateDaemon
@@ -34,13 +37,19 @@ class NodeDaemon:
     def name(self) -> str:
         return self._daemon.name
 
+    def close(self) -> None:
+        """Call this before the actor ends, or Ray kills the daemon before its last save."""
+        self._daemon.close()
+
 
 class Engine:
-    def __init__(self, daemon_name: str, seed: int, arguments: argparse.Namespace) -> None:
+    def __init__(
+        self, daemon_name: str, namespace: str, seed: int, arguments: argparse.Namespace
+    ) -> None:
         from vllm import LLM
         from vllm.platforms import current_platform
 
-        options = {"name": daemon_name, "namespace": "rollouts"} | arguments.ngramd_options
+        options = {"name": daemon_name, "namespace": namespace} | arguments.ngramd_options
         self._llm = LLM(
             arguments.model,
             seed=seed,
@@ -87,35 +96,60 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def start_engines(arguments: argparse.Namespace) -> tuple[list[Any], list[Any]]:
-    """One on each node that has a GPU, or else on every node. Keep the daemons' handles."""
+def choose_nodes(engine_options: dict[str, Any]) -> tuple[list[str], int]:
+    """Return the ids of the nodes that can run an engine, and the GPUs that one engine needs."""
+    gpus = {
+        node["NodeID"]: node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]
+    }
+    if not (most := max(gpus.values())):
+        return list(gpus), 0
+    needed = engine_options.get("tensor_parallel_size", 1)
+    needed *= engine_options.get("pipeline_parallel_size", 1)
+    if needed > most:
+        raise SystemExit(f"an engine needs {needed} GPUs, and no node has more than {most:g}")
+    return [node for node, count in gpus.items() if count >= needed], needed
+
+
+@contextlib.contextmanager
+def running_engines(arguments: argparse.Namespace) -> Iterator[list[Any]]:
+    """Yield an engine for each node, beside a daemon of its own."""
+    nodes, gpus = choose_nodes(arguments.engine_options)
     context = ray.get_runtime_context()
-    fleet = f"ray://{context.gcs_address}#job-{context.get_job_id()}"
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    with_gpus = [node for node in nodes if node["Resources"].get("GPU")]
+    job = f"job-{context.get_job_id()}"  # It names the fleet and the namespace: no other job's.
+    fleet = f"ray://{context.gcs_address}#{job}"
+    _log = start_log_actor(job)  # Started here, it ends with this job, however that ends.
     daemons, engines = [], []
-    for seed, node in enumerate(with_gpus or nodes):
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        daemon = ray.remote(num_cpus=0, scheduling_strategy=there)(NodeDaemon).remote(fleet)
-        engine_class = ray.remote(num_gpus=int(bool(with_gpus)), scheduling_strategy=there)(Engine)
-        engines.append(engine_class.remote(daemon.name.remote(), seed, arguments))
-        daemons.append(daemon)
-    return daemons, engines
+    try:
+        for seed, node in enumerate(nodes):
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            daemon = ray.remote(num_cpus=0, scheduling_strategy=there)(NodeDaemon).remote(fleet)
+            daemons.append(daemon)
+            engine_class = ray.remote(num_gpus=gpus, scheduling_strategy=there)(Engine)
+            engines.append(engine_class.remote(daemon.name.remote(), job, seed, arguments))
+        yield engines
+    finally:  # Unlike ray.get, ray.wait waits for the others if one has died.
+        ray.wait([daemon.close.remote() for daemon in daemons], num_returns=len(daemons))
 
 
 def main() -> None:
     arguments = parse_arguments()
     prompts = json.loads(arguments.prompts.read_bytes()) if arguments.prompts else PROMPTS
-    sampling = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    sampling = {
+        "n": arguments.samples,
+        "temperature": arguments.temperature,
+        "max_tokens": arguments.max_tokens,
+    }
     ray.init("auto")
-    _daemons, engines = start_engines(arguments)
-    for epoch in range(arguments.epochs):
-        if epoch:
-            ray.get([engine.sleep.remote() for engine in engines])
-            ray.get([engine.wake_with_new_weights.remote() for engine in engines])
-        calls = [one.generate.remote(prompts, n=arguments.samples, **sampling) for one in engines]
-        tokens, accepted = map(sum, zip(*ray.get(calls), strict=True))
-        print(f"epoch {epoch + 1}: {tokens} tokens, {accepted / tokens:.0%} of them from drafts")
+    with running_engines(arguments) as engines:
+        for epoch in range(arguments.epochs):
+            if epoch:
+                ray.get([engine.sleep.remote() for engine in engines])
+                ray.get([engine.wake_with_new_weights.remote() for engine in engines])
+            calls = [one.generate.remote(prompts, **sampling) for one in engines]
+            tokens, accepted = map(sum, zip(*ray.get(calls), strict=True))
+            print(
+                f"epoch {epoch + 1}: {tokens} tokens, {accepted / tokens:.0%} of them from drafts"
+            )
 
 
 if __name__ == "__main__":
