@@ -1,4 +1,5 @@
-# The daemon alone: docker build -t ngramd .
+# The daemon alone: docker build -t ngramd:local .
+# Run it with --stop-timeout 300. Docker's default of 10 s is too short to save a large corpus.
 FROM python:3.12-slim
 COPY pyproject.toml README.md LICENSE /source/
 COPY cli /source/cli
@@ -11,6 +12,9 @@ USER 9400:9400
 # Code is compiled for the CPU that it runs on, so at the first start and not here.
 ENV NGRAMD_STATE_DIR=/var/lib/ngramd NUMBA_CACHE_DIR=/var/lib/ngramd/cache
 VOLUME /var/lib/ngramd
-HEALTHCHECK --start-period=15m CMD ["ngramd", "status"]
+# Swarm replaces an unhealthy container, so only a hang counts: on a full disk it would lose its corpus.
+HEALTHCHECK --start-period=15m CMD ngramd status --json | python -c "import json, sys; \
+    status = json.load(sys.stdin); \
+    sys.exit(not status['ready'] or 'the supervisor has stalled' in status['problems'])"
 ENTRYPOINT ["ngramd"]
 CMD ["start"]

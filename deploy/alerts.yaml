@@ -9,13 +9,37 @@ groups:
         annotations:
           summary: "ngramd at {{ $labels.instance }} does not answer. Its engines serve without drafts."
           action: Start it, and read its log for why it ended. Engines attach again by themselves.
+      - alert: NgramdNotScraped
+        expr: absent(up{job="ngramd"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Prometheus knows of no ngramd, so no other alert of these can fire.
+          action: Call the scrape job ngramd. In Kubernetes, look for the pods and their PodMonitor.
+      - alert: NgramdGone
+        expr: count by (instance) (count_over_time(up{job="ngramd"}[30m])) unless on (instance) up{job="ngramd"}
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "Service discovery no longer lists ngramd at {{ $labels.instance }}."
+          action: Look for an evicted or unscheduled pod. If it was removed on purpose, this ends by itself.
+      - alert: NgramdRestarted
+        expr: changes(ngramd_start_time_seconds[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} has restarted."
+          action: >-
+            Its log gives the reason. If it gives none, the daemon was killed, and lost the responses
+            since its last snapshot. Look for the OOM killer or a failed liveness probe.
       - alert: NgramdUnhealthy
         expr: ngramd_healthy == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "ngramd at {{ $labels.instance }} has a stalled supervisor or worker, or is still starting."
-          action: "`ngramd status` names which. Restart it; with a --state-dir it keeps its corpus."
+          summary: "ngramd at {{ $labels.instance }} is stalled, is still starting, or cannot carry out a forget."
+          action: >-
+            `ngramd status` names which. Restart it only if its supervisor has stalled. If its disk
+            is full, make room: a restart would lose what it has not saved.
       - alert: NgramdWorkersRestarting
         expr: sum without (worker) (increase(ngramd_worker_restarts_total[15m])) > 2
         labels: {severity: warning}
@@ -59,6 +83,14 @@ groups:
           action: >-
             `ngramd status` names the cause. Mend the server or the credentials. If it names none,
             the log carries too much: split the fleet.
+      - alert: NgramdFleetFailing
+        expr: avg_over_time(ngramd_fleet_problem[3m]) > 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "ngramd at {{ $labels.instance }} cannot write or read its fleet's log, so its forgets stay on this host."
+          action: >-
+            `ngramd status` quotes the server's error. If the server is full, raise its maxmemory.
       - alert: NgramdUnused
         expr: ngramd_clients == 0
         for: 10m
@@ -66,5 +98,5 @@ groups:
         annotations:
           summary: "No engine is attached to ngramd at {{ $labels.instance }}."
           action: >-
-            An engine's log says why: another name, user, /dev/shm or release. On a host with no
-            engine, silence this.
+            An engine's log says why: another name, user, NGRAMD_SHM_DIR or release. On a host with
+            no engine, silence this.

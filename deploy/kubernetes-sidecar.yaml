@@ -1,51 +1,66 @@
 # ngramd as a sidecar (Kubernetes 1.29 or later). Both containers use one image of your own, which
 # holds vLLM and ngramd, so that they share a wire version, and both run as the same user.
+# Load the image on the nodes, or replace its name with that in your registry.
 apiVersion: v1
 kind: Pod
 metadata:
   name: vllm-with-ngramd
+  labels: {ngramd: sidecar}
 spec:
+  terminationGracePeriodSeconds: 300  # For the engine's exit, and then the last save.
   volumes:
-    - name: shm
+    - name: segments
       emptyDir: {medium: Memory}
+    - name: shm  # The engine's own, for NCCL and torch.
+      emptyDir: {medium: Memory, sizeLimit: 8Gi}
     - name: state
       emptyDir: {}  # It outlasts the container. A volume claim would outlast the pod too.
   initContainers:
     - name: ngramd
-      image: vllm-with-ngramd
-      restartPolicy: Always  # This makes it a sidecar: the engine starts once it is healthy.
+      image: vllm-with-ngramd:local
+      imagePullPolicy: IfNotPresent
+      restartPolicy: Always  # This makes it a sidecar: the engine starts once it is ready.
       command: [ngramd, start]
       env:
         - {name: NVIDIA_VISIBLE_DEVICES, value: void}  # The image's own setting is all GPUs.
+        - {name: NGRAMD_SHM_DIR, value: /run/ngramd}
         - {name: NGRAMD_STATE_DIR, value: /var/lib/ngramd}
         - {name: NUMBA_CACHE_DIR, value: /var/lib/ngramd/cache}
         - {name: NGRAMD_METRICS_PORT, value: "9400"}
-        - {name: NGRAMD_METRICS_HOST, value: "0.0.0.0"}
+        - name: NGRAMD_METRICS_HOST  # Tenants' names are not served on it.
+          valueFrom:
+            fieldRef: {fieldPath: status.podIP}
       ports:
         - {name: ngramd-metrics, containerPort: 9400}
       resources:  # The worker count and the memory limit follow these.
         limits: {cpu: "2", memory: 4Gi}
       volumeMounts:
-        - {name: shm, mountPath: /dev/shm}
+        - {name: segments, mountPath: /run/ngramd}
         - {name: state, mountPath: /var/lib/ngramd}
+      # Not `ngramd status`, which also fails on a full disk. A restart would then lose the corpus.
+      # It has no readiness probe, which would take the engine out of service with it.
       startupProbe:
-        exec: {command: [ngramd, status]}
+        httpGet: {path: /livez, port: 9400}
         periodSeconds: 2
         timeoutSeconds: 5
         failureThreshold: 450  # The first start compiles, which is slow on a busy node.
-      livenessProbe:  # Slower than the supervisor, which replaces a stalled worker by itself.
-        exec: {command: [ngramd, status]}
+      livenessProbe:
+        httpGet: {path: /livez, port: 9400}
         periodSeconds: 10
         timeoutSeconds: 5
-        failureThreshold: 3
+        failureThreshold: 6
   containers:
     - name: vllm
-      image: vllm-with-ngramd
+      image: vllm-with-ngramd:local
+      imagePullPolicy: IfNotPresent
       command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct]
       args:
         - --speculative-config
         - '{"method": "ngramd", "num_speculative_tokens": 8, "speculator_options": {"name": "default"}}'
+      env:
+        - {name: NGRAMD_SHM_DIR, value: /run/ngramd}
       resources:
         limits: {nvidia.com/gpu: "1"}
       volumeMounts:
+        - {name: segments, mountPath: /run/ngramd}
         - {name: shm, mountPath: /dev/shm}

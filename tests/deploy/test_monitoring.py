@@ -4,6 +4,7 @@ The rules are the shipped ones, with two seconds for each of their minutes.
 """
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -14,12 +15,16 @@ import time
 import urllib.parse
 import urllib.request
 
+import pytest
+import redis
 import yaml
 
 from benchmarks.fleet_servers import Valkey
-from ngramd.shm import Client
+from ngramd.daemon.supervisor.metrics import LIVENESS_PATH
+from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import read_status, stop_daemon
+from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.admin.launch import launch, terminate
 from tests.support.processes import (
     ROOT,
@@ -39,16 +44,24 @@ RULES = ROOT / "deploy" / "alerts.yaml"
 ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
 
 
+def list_targets(folder, ports):
+    targets = [{"targets": [f"127.0.0.1:{p}"], "labels": {"instance": n}} for n, p in ports.items()]
+    (folder / "targets.new").write_text(json.dumps(targets))
+    (folder / "targets.new").replace(folder / "targets.json")
+
+
 @contextlib.contextmanager
 def prometheus(folder, ports):
     """Yield a function that gives a query's series. Each daemon's instance is its key."""
     quick = re.sub(r"(?<=[\[ ])(\d+)m\b", lambda found: f"{2 * int(found[1])}s", RULES.read_text())
+    folder.mkdir(exist_ok=True)
     (folder / "rules.yaml").write_text(quick)
-    targets = [{"targets": [f"127.0.0.1:{p}"], "labels": {"instance": n}} for n, p in ports.items()]
+    list_targets(folder, ports)
+    discovery = {"files": ["targets.json"], "refresh_interval": "1s"}
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": ["rules.yaml"],
-        "scrape_configs": [{"job_name": "ngramd", "static_configs": targets}],
+        "scrape_configs": [{"job_name": "ngramd", "file_sd_configs": [discovery]}],
     }
     (folder / "prometheus.yml").write_text(yaml.dump(config))
     address, opener = (
@@ -97,6 +110,13 @@ def keep_stepping(running, name, deadline_ms=5000, batch=2, prompt_len=50):
     running.callback(stop.set)
 
 
+def is_live(port):
+    """As the manifests' probes ask."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as probe:
+        probe.request("GET", LIVENESS_PATH)
+        return probe.getresponse().status == 200
+
+
 def test_promtool_accepts_the_rules_and_each_says_what_to_do():
     assert (
         f"{len(ALERTS)} rules found" in run(PROGRAMS / "promtool", "check", "rules", RULES).stdout
@@ -125,15 +145,18 @@ def test_no_alert_fires_on_a_healthy_run_and_each_panel_has_data(tmp_path):
         run(PROGRAMS / "promtool", "check", "metrics", input=text)
 
 
-def test_each_alert_fires_at_its_fault(tmp_path):
+def test_each_alert_fires_at_its_fault_and_only_a_hang_fails_the_probe(tmp_path):
     with contextlib.ExitStack() as running:
-        valkey = running.enter_context(contextlib.closing(Valkey()))
+        valkey, full = (running.enter_context(contextlib.closing(Valkey())) for _ in range(2))
+        query_with_no_target = running.enter_context(prometheus(tmp_path / "empty", {}))
         settings = {
             "NgramdOutOfMemory": {"memory_limit_bytes": 1 << 20},
             "NgramdSavesFailing": {"state_dir": str(tmp_path / "state"), "snapshot_interval_s": 1},
             "NgramdFleetBehind": {"fleet": valkey.url},
+            "NgramdFleetFailing": {"fleet": full.url},
         }
-        daemons = {alert: start(running, **settings.get(alert, {})) for alert in ALERTS}
+        alerts = set(ALERTS) - {"NgramdNotScraped"}
+        daemons = {alert: start(running, **settings.get(alert, {})) for alert in alerts}
         ports = {alert: daemon.metrics_port for alert, daemon in daemons.items()}
         query = running.enter_context(prometheus(tmp_path, ports))
         name = {alert.removeprefix("Ngramd"): daemon.name for alert, daemon in daemons.items()}
@@ -146,7 +169,16 @@ def test_each_alert_fires_at_its_fault(tmp_path):
         keep_stepping(running, name["OutOfMemory"], prompt_len=500_000)
         resource.prlimit(read_status(name["SavesFailing"]).pid, resource.RLIMIT_FSIZE, (1, 1))
         keep_stepping(running, name["SavesFailing"])
+        with pytest.raises(DaemonError):
+            forget_namespace(name["SavesFailing"], "shop")
         valkey.close()
+        with redis.Redis("127.0.0.1", full.port) as client:
+            client.set("filler", bytes(4 << 20))
+            client.config_set("maxmemory", 4 << 20)
+        keep_stepping(running, name["FleetFailing"])
+        list_targets(tmp_path, {key: port for key, port in ports.items() if key != "NgramdGone"})
+        stop_daemon(name["Restarted"])
+        start(running, metrics_port=ports["NgramdRestarted"])
         for _ in range(4):
             replace_worker(name["WorkersRestarting"], worker_pids(name["WorkersRestarting"])[0])
             time.sleep(1)
@@ -155,10 +187,18 @@ def test_each_alert_fires_at_its_fault(tmp_path):
             fired = [
                 one["metric"] for one in query('count_over_time(ALERTS{alertstate="firing"}[1h])')
             ]
-            return set(ALERTS) - {
+            return alerts - {
                 one["instance"] for one in fired if one["alertname"] == one["instance"]
             }
 
         with contextlib.suppress(AssertionError):
             wait_until(lambda: time.sleep(0.5) or not not_fired(), 120)
         assert not_fired() == set()
+        assert "maxmemory" in wait_until(lambda: read_status(name["FleetFailing"]).fleet.problem)
+        wait_until(
+            lambda: query_with_no_target(
+                'ALERTS{alertname="NgramdNotScraped", alertstate="firing"}'
+            )
+        )
+        del ports["NgramdDown"]
+        assert [alert for alert, port in ports.items() if not is_live(port)] == ["NgramdUnhealthy"]
