@@ -7,6 +7,7 @@ import os
 from typing import Final
 
 from ngramd.integration.core.engine import Engine
+from ngramd.integration.core.moving import moving_to
 from ngramd.integration.core.options import ShimOptions
 from ngramd.shm.admin.control import find_obstacle
 from ngramd.shm.admin.host import usable_cpus
@@ -24,8 +25,9 @@ def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack
     logger = engine.logger
     name = options.name or DEFAULT_NAME
     obstacle = None if options.name or options.require_daemon else find_obstacle(name)
-    if obstacle:
-        name = _start_private_daemon(engine, options, obstacle, resources)
+    fall_back = _start_private_daemon(engine, options, obstacle, resources) if obstacle else None
+    if fall_back:
+        name = fall_back.name
     governing = (TRIMS if engine.can_trim else CALIBRATES) if options.is_governed else UNGOVERNED
     engine_name = options.engine_name or engine.name.encode()[-_NAME_BYTES_MAX:].decode(
         errors="ignore"
@@ -39,12 +41,14 @@ def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack
         logger.warning(message, name)
     elif not obstacle:
         logger.info("ngramd attached to the running daemon %r", name)
+    if fall_back:
+        resources.enter_context(moving_to(DEFAULT_NAME, client, fall_back, logger))
     return client
 
 
 def _start_private_daemon(
     engine: Engine, options: ShimOptions, obstacle: DaemonError, resources: contextlib.ExitStack
-) -> str:
+) -> PrivateDaemon:
     logger, is_usual = engine.logger, isinstance(obstacle, NotRunningError)
     logger.log(
         logging.INFO if is_usual else logging.WARNING,
@@ -59,7 +63,7 @@ def _start_private_daemon(
         )
     else:
         logger.info("ngramd shares the private daemon %r with another replica", daemon.name)
-    return daemon.name
+    return daemon
 
 
 def _find_key(engine: Engine) -> str | None:

@@ -1,5 +1,6 @@
 """A daemon for one process alone, or for the few that agree on its name."""
 
+import contextlib
 import os
 import secrets
 import threading
@@ -13,7 +14,9 @@ from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import CORPUS_BYTES_MAX, CORPUS_BYTES_MIN, RETENTION_S_MAX
 from ngramd.shm.log import logger
+from ngramd.shm.segment.file import list_names, remove_if_dead
 
+PRIVATE_PREFIX: Final = "private-"
 PRIVATE_WORKERS: Final = 2
 _RESTART_DELAY_S: Final = 1.0
 
@@ -36,7 +39,7 @@ class PrivateDaemon:
         discard_excess: bool = False,
         fleet: str | None = None,
     ) -> None:
-        self.name = f"private-{key or f'{os.getpid()}-{secrets.token_hex(4)}'}"
+        self.name = PRIVATE_PREFIX + (key or f"{os.getpid()}-{secrets.token_hex(4)}")
         if retention_s is not None:
             retention_s = as_int_in_range(retention_s, "retention_s", 1, RETENTION_S_MAX)
         if state_dir == "":
@@ -56,9 +59,14 @@ class PrivateDaemon:
             owner_pid=os.getpid(),
             is_private=True,
         )
-        restarter = _Restarter(config)
-        self.is_ours = restarter.process is not None
-        self._close = weakref.finalize(self, restarter.close)
+        _remove_dead_segments()
+        self._restarter = _Restarter(config)
+        self._close = weakref.finalize(self, self._restarter.close)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this process started the daemon, and not another with the same key."""
+        return self._restarter.process is not None
 
     def close(self) -> None:
         self._close()
@@ -68,6 +76,14 @@ class PrivateDaemon:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+
+def _remove_dead_segments() -> None:
+    """A killed container takes its janitor with it, and a shared folder outlives them both."""
+    for name in list_names():
+        if name.startswith(PRIVATE_PREFIX):
+            with contextlib.suppress(DaemonError):  # Another user's is not ours to remove.
+                remove_if_dead(name)
 
 
 class _Restarter:

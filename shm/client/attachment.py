@@ -40,7 +40,7 @@ class _Place(NamedTuple):
     segment: Segment
     seat: int
     seating: Seating
-    position: int  # Of its ATTACH_CALL in the queue.
+    position: int  # In the queue, of its ATTACH_CALL or of a later call.
 
     def leave(self) -> None:
         vacate_seat(self.segment, self.seat)
@@ -64,9 +64,15 @@ class Attachment:
         self._places: list[_Place] = []
         self._is_watched = False
         self._closing = threading.Event()
+        # Held to change segments. A client that another thread may move also holds it to step.
+        self.lock = threading.RLock()
         self._move_to(segment)
-        segment.prefault()  # Not on moving to a new daemon, which happens inside a step.
+        segment.prefault()  # Not in `try_reattach`, which is called inside a step.
         _attachments.add(self)
+
+    @property
+    def is_moving(self) -> bool:
+        return len(self._places) > 1
 
     def call(self, entry: Callable[..., int], *arguments: Any) -> int:
         """Queue a call and drain the queue. If that is interrupted, the next call drains it."""
@@ -80,9 +86,10 @@ class Attachment:
 
     def catch_up(self) -> None:
         """Drain the queue, and leave the segments that the owner has left."""
-        self.drain()
-        while len(self._places) > 1 and self.state.queue.done > self._places[1].position:
-            self._places.pop(0).leave()
+        with self.lock:
+            self.drain()
+            while self.is_moving and self.state.queue.done > self._places[1].position:
+                self._places.pop(0).leave()
 
     def order(self, kind: int, argument: int = 0) -> int:
         return self.call(self.entries.queue_other, kind, argument)
@@ -109,7 +116,8 @@ class Attachment:
     def try_reattach(self) -> bool:
         """Move to a new daemon of the same name, if one is ready."""
         try:
-            self._move_to(Segment.attach(self.name, timeout_s=0))
+            with self.lock:
+                self._move_to(Segment.attach(self.name, timeout_s=0))
         except (NotRunningError, NotReadyError):
             return False
         except (DaemonError, OSError) as error:
@@ -120,6 +128,16 @@ class Attachment:
         self._is_daemon_alive = self._has_had_daemon = True
         return True
 
+    def switch_daemon(self, segment: Segment) -> None:
+        """Move to a daemon of another name for good. Any thread may call."""
+        segment.prefault()
+        with self.lock:
+            if self._closing.is_set():
+                raise DaemonError("the client is closed")
+            self._move_to(segment)
+            self.name = segment.name
+            self._is_daemon_alive = self._has_had_daemon = True
+
     def watch_partings(self) -> None:
         """From now on, responses that a worker has missed are sent even if no more steps come."""
         if not self._is_watched:
@@ -128,13 +146,14 @@ class Attachment:
 
     def close(self) -> None:
         self._closing.set()
-        if self._is_watched and self.order(PART_CALL) == QUEUED:
-            self._await_partings()
-        if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == QUEUED:
-            while not self.state.owner.is_closed:
-                self._drain_shortly()
-            while self._places:
-                self._places.pop().leave()
+        with self.lock:
+            if self._is_watched and self.order(PART_CALL) == QUEUED:
+                self._await_partings()
+            if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == QUEUED:
+                while not self.state.owner.is_closed:
+                    self._drain_shortly()
+                while self._places:
+                    self._places.pop().leave()
 
     def _watch(self) -> None:
         while not self._closing.wait(_TENDING_INTERVAL_S):
@@ -161,7 +180,7 @@ class Attachment:
     def _move_to(self, segment: Segment) -> None:
         segment.check_trust()
         if segment.control.header.drafters_digest != digest_drafters() and not segment.is_vacant:
-            raise mismatch(f"daemon {self.name!r} has other drafters than this program")
+            raise mismatch(f"daemon {segment.name!r} has other drafters than this program")
         seat, control, workers = take_seat(segment), segment.control, segment.workers
         seating = Seating(ctypes.addressof(control.clients[seat]), workers, seat % workers)
         seating.lock_fd, seating.engine_name = segment.locks.fileno(), self._engine_name
@@ -172,12 +191,15 @@ class Attachment:
             seating.ports[worker] = port
         self._places.append(_Place(segment, seat, seating, self.state.queue.pushed))
         self.order(ATTACH_CALL, ctypes.addressof(seating))
+        # Each call is queued whole, under the GIL, but another thread's may have come before ours.
+        self._places[-1] = self._places[-1]._replace(position=self.state.queue.pushed - 1)
         self.catch_up()
 
 
 def _disown_inherited() -> None:
     """A lane has one writer, so a forked child must leave its parent's alone."""
     for attachment in list(_attachments):
+        attachment.lock = threading.RLock()  # A thread that is gone here may have held it.
         attachment.state.caller.is_closed = True
         attachment.state.owner.is_taken = 1  # For good, so nothing that is queued is carried out.
 

@@ -3,9 +3,11 @@
 import ctypes
 import logging
 import time
+from collections.abc import Iterator, Sequence
 from typing import Final
 
-from ngramd.shm.client.client import UNNAMED, Client, Tokens
+from ngramd.shm.client.client import UNNAMED, Client, TokenRows, Tokens
+from ngramd.shm.client.drafts import Drafts
 from ngramd.shm.client.errands import Errand
 from ngramd.shm.client.state import CALLS_MAX, ERRAND_CALL, TEND_CALL
 from ngramd.shm.errors import MismatchError, NotRunningError
@@ -70,6 +72,38 @@ class EngineClient(Client):
         """For an engine that is only simulated: the governor takes its last step to be so long."""
         self._state.owner.governor.ended_ns = time.monotonic_ns() - int(seconds * 1e9)
 
+    def propose(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> Drafts:
+        with self._attachment.lock:  # A switch of daemons would cut the step short.
+            return super().propose(requests, new_tokens, k)
+
+    def switch_daemon(self, segment: Segment) -> None:
+        """Move to another daemon between two steps, with all open requests. Any thread may call.
+
+        The former daemon is left once the errands that are queued have run.
+        """
+        self._attachment.switch_daemon(segment)
+
+    def has_left_former_daemon(self) -> bool:
+        """Leave it now if no queued call needs it any more. Any thread may call."""
+        self._attachment.catch_up()
+        return not self._attachment.is_moving
+
+    def watch_open_responses(self) -> Iterator[None]:
+        """Yield for as long as a response that has begun by now could be sent to a new daemon."""
+        owner, queue = self._state.owner, self._state.queue
+
+        def sharing_handles() -> set[int]:
+            return {one.handle for one in owner.requests[: owner.slots_used] if one.shares} - {0}
+
+        queued = queue.pushed
+        while queue.done < queued:
+            yield
+        handles = sharing_handles()
+        while handles & sharing_handles():
+            yield
+        while owner.parted_words:
+            yield
+
     def resume(self, request: int, history: Tokens, options: DraftOptions) -> None:
         """Give an open request its whole history anew. It starts over unless that only adds."""
         verdict = self._open(history, options, 0, request)
@@ -89,8 +123,9 @@ class EngineClient(Client):
         if self._is_patient:  # Its drafts must not depend on how late a report is read.
             self._find_daemon()
         errand.state, errand.is_done = self._address, 0
-        errand.position = self._state.queue.last_errand = self._state.queue.pushed
-        self._attachment.order(ERRAND_CALL, ctypes.addressof(errand))
+        with self._attachment.lock:  # Or a switch of daemons could take this position.
+            errand.position = self._state.queue.last_errand = self._state.queue.pushed
+            self._attachment.order(ERRAND_CALL, ctypes.addressof(errand))
         if self._caller.has_loans:
             self._loans.read_on()
 

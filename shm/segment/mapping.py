@@ -1,6 +1,5 @@
 """A daemon's POSIX shared-memory segment, as one process has it mapped."""
 
-import contextlib
 import ctypes
 import math
 import mmap
@@ -136,8 +135,9 @@ class Segment:
 
     def prefault(self) -> None:
         """Take the page faults now, and not one by one in the first steps."""
-        with contextlib.suppress(OSError):
-            self.memory.madvise(MADV_POPULATE_WRITE)
+        # Unlike `mmap.madvise`, this releases the GIL. An older kernel refuses, which is harmless.
+        start, size = ctypes.c_void_p(self.address), ctypes.c_size_t(len(self.memory))
+        ctypes.CDLL(None).madvise(start, size, MADV_POPULATE_WRITE)
 
     def unlink(self) -> None:
         """Only the supervisor may call."""

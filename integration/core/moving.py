@@ -1,0 +1,124 @@
+"""Move an engine from its fall-back daemon to the host's, once that has started.
+
+A thread does all of it, so no step waits, and an idle engine moves too. Replicas that share a
+fall-back daemon each move by themselves. The one that started it hands its responses over when the
+last has left.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from ngramd.shm.admin.control import is_usable, problems_of
+from ngramd.shm.admin.handover import count_erasures, try_hand_over
+from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.client.engine_client import EngineClient
+from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
+from ngramd.shm.segment.mapping import Segment
+
+_POLL_S: Final = 0.5
+_RETRY_S_MAX: Final = 10.0  # After failures in a row.
+_JOIN_TIMEOUT_S: Final = 2.0  # The thread may be waiting for a daemon that hangs.
+
+
+@contextlib.contextmanager
+def moving_to(
+    name: str, client: EngineClient, fall_back: PrivateDaemon, logger: logging.Logger
+) -> Iterator[None]:
+    """Watch for the daemon `name` until the context ends, or is garbage-collected."""
+    move = _Move(name, client, fall_back, logger)
+    thread = threading.Thread(target=move.run, name="ngramd-move", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        move.cancelled.set()
+        if thread is not threading.current_thread():  # The collector may run on any thread.
+            thread.join(_JOIN_TIMEOUT_S)
+
+
+class _Move:
+    def __init__(
+        self, name: str, client: EngineClient, fall_back: PrivateDaemon, logger: logging.Logger
+    ) -> None:
+        self._name, self._client, self._fall_back, self._logger = name, client, fall_back, logger
+        self._erasures = 0
+        self.cancelled = threading.Event()
+
+    def run(self) -> None:
+        self._repeat(self._try_switch, f"move to the daemon {self._name!r}")
+        self._repeat(self._try_end_fall_back, f"hand its responses to the daemon {self._name!r}")
+
+    def _repeat(self, attempt: Callable[[], bool], task: str) -> None:
+        """Call `attempt` until it succeeds, and log each new kind of failure."""
+        wait_s, last_fault = _POLL_S, ""
+        while not self.cancelled.wait(wait_s):
+            try:
+                if attempt():
+                    return
+                wait_s = _POLL_S
+            except (DaemonError, OSError, MemoryError) as error:
+                if str(error) != last_fault and not self.cancelled.is_set():
+                    self._logger.warning("ngramd cannot yet %s: %s", task, error)
+                wait_s, last_fault = min(2 * wait_s, _RETRY_S_MAX), str(error)
+
+    def _try_switch(self) -> bool:
+        if self._outwait_forgets() or not (segment := _attach_if_ready(self._name)):
+            return False
+        try:
+            segment.check_trust()
+            if problems := problems_of(segment):
+                raise DaemonError("; ".join(problems))
+            self._client.switch_daemon(segment)
+        except BaseException:
+            segment.close()
+            raise
+        self._logger.info("ngramd moved to the daemon %r, which has started", self._name)
+        return True
+
+    def _outwait_forgets(self) -> bool:
+        """Return whether the fall-back daemon has had a new forget, after waiting it out.
+
+        The new daemon knows nothing of that forget, and would store the responses that it covers
+        if they were still open at the switch.
+        """
+        if not (segment := _attach_if_ready(self._fall_back.name)):
+            return False
+        with contextlib.closing(segment):
+            before, self._erasures = self._erasures, count_erasures(segment)
+        if self._erasures == before:
+            return False
+        for waits, _ in enumerate(self._client.watch_open_responses()):
+            if waits == 0:
+                self._logger.info("ngramd will not move until responses that a forget covers end")
+            if self.cancelled.wait(_POLL_S):
+                break
+        return True
+
+    def _try_end_fall_back(self) -> bool:
+        if not self._client.has_left_former_daemon():
+            return False
+        if self._fall_back.is_ours:
+            try:
+                imported = try_hand_over(self._fall_back, self._name)
+            except NotRunningError:
+                if is_usable(self._fall_back.name):  # So it is the new daemon that has gone.
+                    raise
+            else:
+                if imported is None:
+                    return False
+                self._logger.info(
+                    "ngramd handed %d response(s) to the daemon %r, and stopped the private daemon",
+                    *(imported.responses, self._name),
+                )
+        self._fall_back.close()
+        return True
+
+
+def _attach_if_ready(name: str) -> Segment | None:
+    try:
+        return Segment.attach(name, timeout_s=0)
+    except (NotRunningError, NotReadyError):
+        return None
