@@ -19,6 +19,7 @@ _COMMANDS: Final = {
     "start": "daemon_commands:start",
     "stop": "daemon_commands:stop",
     "status": "status_command:status",
+    "list": "list_command:list_daemons",
     "corpus": "corpus_commands:corpus",
     "replay": "replay_commands:replay",
     "tune": "tune_command:tune",
@@ -63,9 +64,9 @@ def _signals_unwind() -> Iterator[None]:
 
 
 def _with_variables(command: click.Command) -> click.Command:
-    """Let NGRAMD_SOME_OPTION stand for --some-option, in every command that has it."""
+    """Let NGRAMD_SOME_OPTION stand for --some-option, unless the option opts out."""
     for option in command.params:
-        if isinstance(option, click.Option):
+        if isinstance(option, click.Option) and option.allow_from_autoenv:
             option.envvar = "NGRAMD_" + option.opts[0].lstrip("-").replace("-", "_").upper()
             option.show_envvar = True
     if isinstance(command, click.Group):

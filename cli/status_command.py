@@ -13,9 +13,10 @@ from ngramd.cli.output import format_corpus, format_namespaces, format_table, me
 from ngramd.cli.parameters import json_option, name_option, warn_unused
 from ngramd.shm.admin.control import find_problems, read_status
 from ngramd.shm.admin.corpus import list_holdings
+from ngramd.shm.admin.discovery import find_daemons
 from ngramd.shm.admin.status import DaemonStatus, Traffic
 from ngramd.shm.admin.tallies import Usage
-from ngramd.shm.errors import DaemonError
+from ngramd.shm.errors import DaemonError, NotRunningError
 from ngramd.shm.namespaces import Holding
 
 _LISTING_TIMEOUT_S: Final = 2.0
@@ -31,10 +32,18 @@ _TRAFFIC: Final = [field.name for field in dataclasses.fields(Traffic)]
 @json_option
 def status(name: str, watch: bool, as_json: bool) -> None:
     """Show a daemon's workers, clients, traffic and corpus. Exits with 1 unless it is healthy."""
-    if watch:
-        warn_unused(["as_json"], "--watch draws a table")
-        _watch(name)
-    problems, found = find_problems(name), read_status(name)
+    try:
+        if watch:
+            warn_unused(["as_json"], "--watch draws a table")
+            _watch(name)
+        problems, found = find_problems(name), read_status(name)
+    except NotRunningError as error:
+        if others := find_daemons():
+            raise NotRunningError(
+                f"{error}\nOther daemons are running: {', '.join(others)}. `ngramd list` shows "
+                "them, and --name picks one."
+            ) from None
+        raise
     holdings: list[Holding] | None = None if found.corpus.held_bytes else []
     if holdings is None and not problems:
         with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
