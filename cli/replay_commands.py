@@ -21,7 +21,7 @@ from ngramd.cli.parameters import (
     parsed_by,
     warn_unused,
 )
-from ngramd.cli.replaying import check_report_path, private_daemon, replay_options
+from ngramd.cli.replaying import check_report_path, describe_users, private_daemon, replay_options
 from ngramd.integration.replay import engine
 from ngramd.integration.replay.corpus_use import fresh_namespace
 from ngramd.integration.replay.errors import import_extra
@@ -31,23 +31,34 @@ from ngramd.integration.replay.spool import Spool, spooled
 from ngramd.integration.replay.traces import Log, read_trace
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
-from ngramd.shm.admin.control import is_usable
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
 from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, drafters_with
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 _DEMO_TRACE: Final = Path(__file__).with_name("demo_trace.jsonl")
+_POOLED: Final = (
+    " They draft from each other's responses here, which overstates the gain if they must be kept "
+    "apart: see --namespace-field."
+)
 
 
 @click.command()
 @log_options
 @click.option("--drafter", type=click.Choice(list(DRAFTERS)), default=DraftOptions.drafter)
 @drafter_flags(with_defaults=True)
-@click.option("--namespace", help="Read and feed this part of a running daemon's corpus.")
+@click.option(
+    "--namespace",
+    allow_from_autoenv=False,
+    help="Read and feed this part of a running daemon's corpus.",
+)
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
 @click.option("--tp", type=click.IntRange(1, 64), default=1, help="Ranks; more than 1 needs torch.")
-@click.option("--name", callback=parsed_by(parse_name), help="Use the running daemon of this name.")
-@click.option("--workers", type=WORKERS, help="Use a private daemon with this many workers.")
+@click.option(
+    "--name",
+    callback=parsed_by(parse_name),
+    help="Use the running daemon of this name. Its variable counts only with --namespace.",
+)
+@click.option("--workers", type=WORKERS, help="The private daemon's workers.")
 @replay_options
 @json_option
 def replay(
@@ -67,22 +78,17 @@ def replay(
     LOG holds API calls, a batch's input and output, conversations, prompts with responses, or
     token ids: as JSON Lines, JSON, CSV, TSV or Parquet, compressed or not. - is standard input.
 
-    With neither --name nor --workers, it uses the default daemon if that runs, or a private one.
+    It starts a private daemon, unless --name or --namespace asks for one that is running.
     """
-    # A flag beats a variable, and NGRAMD_NAME beats NGRAMD_WORKERS, which `start` also reads.
-    if is_given("workers", as_flag=True):
-        if is_given("name", as_flag=True):
-            raise click.UsageError(
-                "--name picks a running daemon and --workers starts one: give one"
-            )
-        name = None
-    elif not name and not workers and is_usable(DEFAULT_NAME):
-        name = DEFAULT_NAME
+    name = _choose_daemon(name, draft_options["namespace"])
     options = _check_options(draft_options, no_corpus, name, log)
     check_report_path(report, log)
     if tp > 1:
         import_extra("torch", "torch", f"--tp {tp}")
     with read_log(log, needs_text=bool(report or options.namespace)) as requests:
+        if users := describe_users(log, requests):
+            is_pooled = DRAFTERS[options.drafter].takes_namespace and not no_corpus
+            note(users + _POOLED * is_pooled)
         settings = ReplaySettings(options, k, concurrency)
         if report:  # These imports compile, so they wait until here.
             from ngramd.integration.replay.report.page import choose_requests, write_report
@@ -121,6 +127,18 @@ def demo() -> None:
         f"{figures['tokens']} tokens in {figures['steps']} forward passes.\n"
         "For your own traffic, see `ngramd replay --help`."
     )
+
+
+def _choose_daemon(name: str | None, namespace: str | None) -> str | None:
+    """Return a running daemon's name, or None for a private one.
+
+    A replay pushes other responses out of a corpus, so only a flag sends it to a running daemon.
+    NGRAMD_NAME and NGRAMD_WORKERS may have been set for the service.
+    """
+    has_name, has_workers = (is_given(flag, as_flag=True) for flag in ("name", "workers"))
+    if has_name and has_workers:
+        raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
+    return (name or DEFAULT_NAME) if has_name or (namespace and not has_workers) else None
 
 
 def _check_options(

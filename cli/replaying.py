@@ -10,6 +10,7 @@ import click
 from ngramd.cli.output import note
 from ngramd.cli.parameters import GivenPath, stacked
 from ngramd.integration.replay.errors import import_extra
+from ngramd.integration.replay.spool import Spool
 from ngramd.integration.replay.traces import Log
 from ngramd.shm import PrivateDaemon
 from ngramd.shm.limits import REQUESTS_MAX
@@ -37,6 +38,14 @@ def private_daemon(workers: int = 1) -> Iterator[str]:
     note("starting a private daemon (the first start compiles it)")
     with PrivateDaemon(workers) as daemon:
         yield daemon.name
+
+
+def describe_users(log: Log, requests: Spool) -> str | None:
+    """Return a sentence if the log has several users and no --namespace-field was given."""
+    if requests.user_count < 2:
+        return None
+    fields = ", ".join(map(ascii, sorted(log.users.fields)))
+    return f"The log has {requests.user_count:,} users, going by {fields}."
 
 
 def check_report_path(report: Path | None, log: Log) -> None:

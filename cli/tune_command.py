@@ -4,21 +4,34 @@ import dataclasses
 import json
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import click
 
 from ngramd.cli.log_options import log_options, read_log
 from ngramd.cli.output import format_table, note, printable, progress_bar
 from ngramd.cli.parameters import K, is_given, json_option, number_from, parsed_by, warn_unused
-from ngramd.cli.replaying import check_report_path, private_daemon, replay_options
+from ngramd.cli.replaying import check_report_path, describe_users, private_daemon, replay_options
+from ngramd.integration.core.options import check_namespace_part
 from ngramd.integration.replay.errors import ReplayError
 from ngramd.integration.replay.spool import Spool
 from ngramd.integration.replay.traces import Log
 from ngramd.integration.replay.tune.costs import ASSUMED_STEP_MS, Costs
 from ngramd.integration.replay.tune.measuring import extra_rows, measure_costs
+from ngramd.integration.replay.tune.sharing import Sharing
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.options import CHAINS_ONLY
+
+_APART: Final = (
+    "They are kept apart here: none drafts from another's responses. --namespace-field groups "
+    "them by another field."
+)
+_POOLED: Final = "With --namespace, each of them can learn what the others were answered."
+
+
+def _parse_namespace(text: str) -> str:
+    check_namespace_part(text, "an engine's namespace")
+    return text
 
 
 @click.command()
@@ -42,6 +55,12 @@ from ngramd.integration.vllm.options import CHAINS_ONLY
 )
 @click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
 @click.option("--k-max", type=K, default=16, help="The longest draft to try.")
+@click.option(
+    "--namespace",
+    callback=parsed_by(_parse_namespace),
+    allow_from_autoenv=False,
+    help="Advise that all of the log's users share this one. By default a new name.",
+)
 @replay_options
 @json_option
 def tune(
@@ -50,6 +69,7 @@ def tune(
     generation: generations.Generation | None,
     tree: bool,
     k_max: int,
+    namespace: str | None,
     concurrency: int,
     no_corpus: bool,
     report: Path | None,
@@ -67,6 +87,9 @@ def tune(
 
     if tree and generation:
         raise click.UsageError(f"{CHAINS_ONLY}: give --tree or --vllm")
+    if namespace and (no_corpus or log.namespace_field):
+        other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
+        raise click.UsageError(f"--namespace names one corpus and {other}: give one")
     check_report_path(report, log)
     warn_unused(given if server else (), "--server measures it")
     warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
@@ -75,6 +98,13 @@ def tune(
     with read_log(log, needs_text=bool(report)) as requests:
         if requests.response_tokens == requests.requests:
             raise ReplayError(f"every response in {log.name} is one token: there is none to draft")
+        user_count, remarks = requests.user_count, []
+        if users := describe_users(log, requests):
+            remarks.append(f"{users} {_POOLED if namespace else _APART}")
+            if as_json:
+                note(remarks[0])
+            requests = requests if namespace else requests.with_users_apart()
+        sharing = Sharing.choose(namespace, requests.has_tenants)
         costs = _measure(server, concurrency, requests) if server else Costs(concurrency, **given)
         costs = dataclasses.replace(
             costs, prompt_ratio=requests.new_prompt_tokens / requests.response_tokens
@@ -85,13 +115,14 @@ def tune(
             advice = [trials.advise(surveys, target, costs) for target in targets]
             shares = requests.has_tenants and not no_corpus
             tenants = trials.compare_tenants(advice[0].best_with_corpus()) if shares else []
-            parts = list(wording.explain(advice, tenants, assumed))
+            parts = [*remarks, *wording.explain(advice, tenants, sharing, assumed)]
             if as_json:
                 skipped = {"skipped_records": log.bad_records} if log.on_bad else {}
                 result = {
                     "requests": requests.requests,
+                    "users": user_count,
                     **skipped,
-                    **wording.as_json(advice, tenants),
+                    **wording.as_json(advice, tenants, sharing),
                 }
                 click.echo(json.dumps(result, indent=2))
             else:

@@ -10,6 +10,7 @@ class RecordedRequest(NamedTuple):
     prompt_parts: list[NDArray[np.int32]]  # The requests of one conversation share these.
     response: list[int]
     tenant: str | None = ""  # Empty unless a log's tenants are told apart. None shares nothing.
+    user: str | None = None  # Who sent it, if the log says so and its tenants were not named.
 
     @property
     def prompt(self) -> NDArray[np.int32]:

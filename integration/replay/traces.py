@@ -19,6 +19,7 @@ from ngramd.integration.replay.logs.files import display_name, read_records
 from ngramd.integration.replay.logs.gathering import gather
 from ngramd.integration.replay.logs.records import TOO_DEEP, BadRecord, Record
 from ngramd.integration.replay.logs.shapes import parse_record
+from ngramd.integration.replay.logs.users import Users
 from ngramd.integration.replay.logs.values import as_text
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.integration.replay.tokenizer import Tokenizer
@@ -51,6 +52,10 @@ class Log:
     @property
     def name(self) -> str:
         return ", ".join(map(display_name, self.paths))
+
+    @functools.cached_property
+    def users(self) -> Users:
+        return Users(self.fields)
 
     def __iter__(self) -> Iterator[RecordedRequest]:
         self.bad_records = self.unanswered_records = 0
@@ -89,6 +94,7 @@ class Log:
             return
         is_answered = False
         try:
+            user = self.users.find(record) if self.namespace_field is None else None
             for exchange in parse_record(record, self.fields):
                 for request in self._tokenize(exchange):
                     length = sum(map(len, request.prompt_parts)) + len(request.response)
@@ -96,7 +102,7 @@ class Log:
                     if request.response:
                         is_answered = True
                         self.first_exchange = self.first_exchange or _as_texts(exchange)
-                        yield request._replace(tenant=self._tenant_of(record))
+                        yield request._replace(tenant=self._tenant_of(record), user=user)
         except (TypeError, ValueError) as error:
             self._reject(BadRecord(record.place, str(error)))
         except RecursionError:
@@ -111,7 +117,8 @@ class Log:
             tenant = Fields(record.value).at(self.namespace_field)
         except ValueError:  # It is optional in OpenAI's API.
             return None
-        return as_text(tenant, "the --namespace-field") or None
+        text = as_text(tenant, "the --namespace-field")
+        return self.users.name_of(self.namespace_field, text) if text else None
 
     def _tokenize(self, exchange: Exchange) -> Iterator[RecordedRequest]:
         if isinstance(exchange, Completion):

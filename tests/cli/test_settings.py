@@ -26,7 +26,8 @@ def test_every_option_has_a_variable():
         for option in command.params
         if isinstance(option, click.Option)
     ]
-    assert all(option.envvar.startswith("NGRAMD_") for option in options)
+    # Those of `replay` and `tune`, where a variable could pool deployments by accident.
+    assert [option.name for option in options if not option.envvar] == ["namespace"] * 2
     assert {"NGRAMD_MEMORY_LIMIT", "NGRAMD_K", "NGRAMD_JSON"} < {o.envvar for o in options}
 
 
@@ -51,7 +52,8 @@ def test_variables_stand_for_flags_and_cpus_pins_every_worker(name):
     }
     ngramd("start", env=variables)
     try:
-        replayed = ngramd("replay", ROOT / "cli" / "demo_trace.jsonl", env=variables)
+        trace = ROOT / "cli" / "demo_trace.jsonl"
+        replayed = ngramd("replay", trace, "--drafter=suffix", "--namespace=a", env=variables)
         status = json.loads(ngramd("status", env=variables).stdout)
         assert status["hits"] == json.loads(replayed.stdout)["drafts"]
         assert status["memory_limit_bytes"] == 3 << 29

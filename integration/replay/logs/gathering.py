@@ -25,7 +25,8 @@ def gather(found: Iterable[Record | BadRecord], names: FieldNames) -> Records:
     for are_turns, run in itertools.groupby(found, is_turn):
         if are_turns:
             first, *others = run
-            yield Record(first.place, [one[1] for one in (first, *others)])
+            assert isinstance(first, Record)
+            yield Record(first.place, [one[1] for one in (first, *others)], source=first.source)
         else:
             for one in run:
                 yield from _unbundle(one, names) if isinstance(one, Record) else [one]
@@ -48,7 +49,8 @@ def _select(found: Iterable[Record | BadRecord], source: str) -> Records:
             # An array that is on one line is taken as one that is not.
             for item in one.value if isinstance(one.value, list) else [one.value]:
                 values = program.input_text(as_json(item))
-                yield from (one._replace(value=value) for value in values if value is not None)
+                kept = (value for value in values if value is not None)
+                yield from (one._replace(value=value, source=item) for value in kept)
         except (ValueError, RecursionError) as error:
             yield BadRecord(one.place, f"--select fails: {str(error)[:300]}")
 

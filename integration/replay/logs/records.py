@@ -13,6 +13,7 @@ class Record(NamedTuple):
     place: str  # Such as "file:line".
     value: Any
     is_row_of_text: bool = False  # As in CSV, where a list can only be written as text.
+    source: Any = None  # What --select made `value` from.
 
 
 class BadRecord(NamedTuple):

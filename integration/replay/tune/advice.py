@@ -62,8 +62,8 @@ class Estimate:
         """Elsewhere a shorter draft saves nothing."""
         return self.target is Generation.V1 and not self.point.drafter.is_vllms
 
-    def configuration(self, has_tenants: bool) -> Configuration:
-        return self.point.drafter.configuration(self.target, self.point.k, has_tenants)
+    def configuration(self, namespace: str | None) -> Configuration:
+        return self.point.drafter.configuration(self.target, self.point.k, namespace)
 
 
 @dataclass(frozen=True)

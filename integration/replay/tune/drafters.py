@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ngramd.integration.replay.tune.vllm_suffix.proposer import VllmSuffixProposer
 
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)
-NAMESPACE: Final = "single-tenant"  # It is printed, so it says what it assumes.
+_SURVEY_NAMESPACE: Final = "survey"  # On the private daemon. It is never printed.
 _LOOKUPS: Final = (VLLM_DEFAULT_LOOKUP, (5, 15), (4, 8), (3, 8), (2, 8), (1, 8))
 
 SGLANG: Final = "SGLang"
@@ -55,11 +55,9 @@ class Drafter(NamedTuple):
             return target is Generation.V2
         return self.options.tie == TIES[target] if self.is_vllms else not self.options.tree
 
-    def configuration(self, target: Target, k: int, has_tenants: bool) -> Configuration:
-        """With tenants, each request names its namespace, and the engine has none."""
-        options: dict[str, Any] = (
-            {"namespace": NAMESPACE} if self.has_corpus and not has_tenants else {}
-        )
+    def configuration(self, target: Target, k: int, namespace: str | None) -> Configuration:
+        """Return the settings of an engine that has `namespace`, if this drafter shares."""
+        options: dict[str, Any] = {"namespace": namespace} if self.has_corpus and namespace else {}
         if target == SGLANG:
             options |= {} if self.options.tree else {"tree": False}
             return sglang_flags.environment(options), sglang_flags.engine_arguments(k)
@@ -101,7 +99,7 @@ def drafters_for(
         for low, high in _LOOKUPS
     ]
     alone = DraftOptions(drafter="suffix", min_confidence=0)
-    sharing = DraftOptions(drafter="suffix", min_confidence=0, namespace=NAMESPACE)
+    sharing = DraftOptions(drafter="suffix", min_confidence=0, namespace=_SURVEY_NAMESPACE)
     for label, is_vllms in (("vLLM suffix", True), ("ngramd suffix", False)):
         drafters.append(Drafter(label, alone, is_vllms))
         if with_corpus and not (is_vllms and has_tenants):

@@ -12,6 +12,7 @@ from ngramd.integration.replay.tune.advice import (
     Estimate,
 )
 from ngramd.integration.replay.tune.costs import Costs
+from ngramd.integration.replay.tune.sharing import Sharing
 from ngramd.integration.replay.tune.survey import Survey, compare_with_tree
 from ngramd.integration.replay.tune.trials import TenantGain
 from ngramd.integration.vllm.generations import Generation
@@ -32,7 +33,9 @@ class Flags(NamedTuple):
 Part: TypeAlias = str | Table | Flags
 
 
-def explain(advice: list[Advice], tenants: list[TenantGain], assumed: list[str]) -> Iterator[Part]:
+def explain(
+    advice: list[Advice], tenants: list[TenantGain], sharing: Sharing, assumed: list[str]
+) -> Iterator[Part]:
     """`assumed` are the flags of the costs that were neither given nor measured."""
     yield _cost_model(advice[0].costs, assumed)
     for each in advice:
@@ -45,9 +48,9 @@ def explain(advice: list[Advice], tenants: list[TenantGain], assumed: list[str])
     if tenants:
         yield from _explain_tenants(tenants)
     for each in advice:
-        yield verdict(each, bool(tenants))
+        yield verdict(each, sharing)
         if each.best().pays:
-            yield Flags(_flags(each.best(), bool(tenants)))
+            yield Flags(_flags(each.best(), sharing))
 
 
 def _cost_model(costs: Costs, assumed: list[str]) -> str:
@@ -118,7 +121,7 @@ def tree_table(surveys: list[Survey]) -> Table:
     )
 
 
-def verdict(advice: Advice, has_tenants: bool = False) -> str:
+def verdict(advice: Advice, sharing: Sharing) -> str:
     best, engine = advice.best(), f"{advice.engine} {advice.versions}"
     if not best.pays:
         return (
@@ -135,14 +138,13 @@ def verdict(advice: Advice, has_tenants: bool = False) -> str:
         else "These flags lose speed once the verify cost passes",
         f"{break_even:.2f}.",
     ]
-    if drafter.has_corpus and has_tenants:
-        sentences.append("Have your gateway set `ngramd_namespace` on every request to its tenant.")
-    elif drafter.has_corpus:
+    if drafter.has_corpus and drafter.is_vllms:
         sentences.append(
-            f"Its {'corpus' if drafter.is_vllms else 'namespace'} lets all of the engine's users "
-            "draft from each other's responses; if they must not, tune with --namespace-field or "
-            "--no-corpus."
+            "Its corpus lets all of the engine's users draft from each other's responses; if they "
+            "must not, tune with --namespace-field or --no-corpus."
         )
+    elif drafter.has_corpus:
+        sentences.append(sharing.describe())
     if drafter.is_vllms or advice.target is Generation.V2:
         sentences.append(_against_the_other_side(advice))
     return " ".join(sentences)
@@ -160,8 +162,8 @@ def _against_the_other_side(advice: Advice) -> str:
     return f"vLLM's own drafter is the better choice here: {gives}{wait * other.makes_gpu_wait}."
 
 
-def _flags(estimate: Estimate, has_tenants: bool) -> str:
-    environment, arguments = estimate.configuration(has_tenants)
+def _flags(estimate: Estimate, sharing: Sharing) -> str:
+    environment, arguments = estimate.configuration(sharing.engine_namespace)
     exports = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
     flags = [
         shlex.join([f"--{name.replace('_', '-')}", value if type(value) is str else dumps(value)])
@@ -170,9 +172,9 @@ def _flags(estimate: Estimate, has_tenants: bool) -> str:
     return "\n".join([*exports, " ".join(flags)])
 
 
-def as_json(advice: list[Advice], tenants: list[TenantGain]) -> dict[str, Any]:
+def as_json(advice: list[Advice], tenants: list[TenantGain], sharing: Sharing) -> dict[str, Any]:
     def describe(advice: Advice, estimate: Estimate) -> dict[str, Any]:
-        environment, arguments = estimate.configuration(bool(tenants))
+        environment, arguments = estimate.configuration(sharing.engine_namespace)
         return {
             "drafter": estimate.point.drafter.label,
             "k": estimate.point.k,
@@ -193,6 +195,8 @@ def as_json(advice: list[Advice], tenants: list[TenantGain]) -> dict[str, Any]:
             for name in ("concurrency", "verify_cost", "step_ms", "prefill_ms")
         },
         "plain_tokens_per_second": costs.tokens_per_second(),
+        "namespace": sharing.engine_namespace,
+        "tenant_prefix": f"{sharing.name}-" if sharing.has_tenants else None,
         "advice": [
             {
                 each.engine.lower(): each.versions,

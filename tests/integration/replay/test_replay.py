@@ -177,6 +177,23 @@ def test_each_run_has_a_fresh_corpus_unless_it_names_one(tmp_path, name, start_d
     assert replay(trace, "--drafter=suffix", "--name", name, "--namespace=ids")["steps"] < 50
 
 
+def test_only_a_flag_sends_a_replay_to_a_running_daemon(tmp_path, shm_dir):
+    trace = write_trace(tmp_path / "log", [([1], list(range(100)))] * 2)
+    service = {"NGRAMD_NAME": "default", "NGRAMD_NAMESPACE": "live", "NGRAMD_WORKERS": "1"}
+    ngramd("start", "--detach", env=service)
+    try:
+        for variables in ({}, service):
+            ngramd("replay", trace, "--drafter=suffix", env=variables)
+        status = read_status("default")
+        assert (status.stored_tokens, "replay" in status.by_engine) == (0, False)
+        ngramd(
+            "replay", trace, "--drafter=suffix", "--namespace=asked", env={"NGRAMD_WORKERS": "1"}
+        )
+        assert list_namespaces("default") == [("asked", 2, 200)]
+    finally:
+        ngramd("stop")
+
+
 def test_min_confidence_shortens_drafts(knotty_trace, daemon):
     flags = ["--drafter=suffix", "--name", daemon.name, "--min-confidence"]
     bold, careful = (replay(knotty_trace, *flags, floor) for floor in (0, 0.5))

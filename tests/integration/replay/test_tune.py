@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import re
 import shlex
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from ngramd.integration.replay.traces import read_trace
 from ngramd.integration.replay.tune.advice import Advice
 from ngramd.integration.replay.tune.costs import Costs
 from ngramd.integration.replay.tune.drafters import drafters_for
+from ngramd.integration.replay.tune.sharing import Sharing
 from ngramd.integration.replay.tune.survey import Point, run_survey
 from ngramd.integration.replay.tune.wording import verdict
 from ngramd.integration.vllm.generations import Generation
@@ -99,7 +101,9 @@ def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, versi
     assert flags[0] == "--speculative-config"
     config, last = json.loads(flags[1]), json.loads(flags[-1])
     options = last["ngramd" if generation is Generation.V1 else "speculator_options"]
-    assert options == {"drafter": "suffix", "namespace": "single-tenant"}  # And so governed.
+    assert options == {"drafter": "suffix", "namespace": options["namespace"]}  # And so governed.
+    said = " ".join(result.stdout.split())
+    assert f"'{options['namespace']}', which is new for this run of tune. All users of all" in said
     parse_options(options, config["num_speculative_tokens"], generation)
 
 
@@ -119,8 +123,12 @@ def test_it_shows_what_a_tree_would_gain_and_tunes_trees_for_sglang(tmp_path):
     assert (advice["sglang"], best["drafter"]) == ("1.0", "ngramd tree with a corpus")
     assert best["verified_per_step"] == best["k"]
     page = tmp_path / "report.html"
-    export, flags = ngramd("tune", log, "--tree", "--report", page).stdout.splitlines()[-2:]
-    assert export == """export NGRAMD_SGLANG_OPTIONS='{"namespace": "single-tenant"}'"""
+    again = ngramd("tune", log, "--tree", "--report", page, env={"NGRAMD_NAMESPACE": "live"})
+    export, flags = again.stdout.splitlines()[-2:]
+    (namespace,) = re.findall("""^export NGRAMD_SGLANG_OPTIONS='{"namespace": "(.+)"}'$""", export)
+    assert for_sglang["namespace"] in best["environment"]["NGRAMD_SGLANG_OPTIONS"]
+    assert namespace not in (for_sglang["namespace"], "live")
+    assert namespace in page.read_text()
     assert flags == f"--speculative-algorithm NGRAMD --speculative-num-draft-tokens {best['k'] + 1}"
     assert "What a tree would gain" in page.read_text()
 
@@ -148,7 +156,7 @@ def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winn
         SimpleNamespace(drafter=drafter, points=partial(list, [Point(drafter, 4, 0, rate, 4)]))
         for drafter, rate in ((theirs, 2), (ours, 2 * our_gain))
     ]
-    said = verdict(Advice(surveys, Generation.V2, Costs(1, 0)))
+    said = verdict(Advice(surveys, Generation.V2, Costs(1, 0)), Sharing.choose(None, False))
     assert said.startswith(f"On vLLM 0.34 and later, {winner} suffix gives")
     assert reason in said
 
@@ -192,10 +200,19 @@ def test_tenants_are_replayed_apart_and_get_no_common_namespace(tmp_path):
     assert others[-2]["base_gain"] > 3 > 1.05 > loyal["base_gain"]
     assert "namespace" not in json.dumps(result["advice"])
     assert "vLLM suffix with a corpus" not in json.dumps(result["advice"])
-    printed = ngramd("tune", *flags).stdout
-    assert (r"'loyal\x1b'" in printed, "`ngramd_namespace`" in printed) == (True, True)
+    printed = " ".join(ngramd("tune", *flags[:-1]).stdout.split())  # It finds the users itself.
+    assert "The log has 7 users, going by 'meta.user'. They are kept apart" in printed
+    assert (r"'loyal\x1b'" in printed, '"namespace"' in printed) == (True, False)
+    (prefix,) = re.findall(r"`ngramd_namespace` on each request. Set it to (\S+)TENANT", printed)
+    assert len(prefix) == len(result["tenant_prefix"])
+    assert prefix != result["tenant_prefix"]
+    asked = ngramd("tune", log, "--vllm=0.32", "--k-max=4", "--namespace=ours", "--json")
+    assert "The log has 7 users, going by 'meta.user'. With --namespace, each" in asked.stderr
+    assert '"namespace": "ours"' in json.dumps(json.loads(asked.stdout)["advice"][0]["best"])
     replay = "replay", log, "--drafter=suffix", "--workers=1", "--json"
-    pooled, apart = (json.loads(ngramd(*replay, *more).stdout) for more in ([], flags[-1:]))
+    runs = [ngramd(*replay, *more) for more in ([], flags[-1:])]
+    assert ["The log has 7 users" in run.stderr for run in runs] == [True, False]
+    pooled, apart = (json.loads(run.stdout) for run in runs)
     assert pooled["tokens_per_step"] > 2 * apart["tokens_per_step"]
     assert "no record has a 'usr'" in ngramd(*replay, "--namespace-field=usr", check=False).stderr
 
@@ -220,6 +237,8 @@ def test_it_says_so_when_speculation_will_not_pay(tmp_path):
         ("--verify-cost 5%", "not a number from 0 to 10"),
         ("--tree --vllm 0.35", "vLLM verifies chains only"),
         ("--vllm 0.11", "from 0.22 on"),
+        ("--namespace a --no-corpus", "give one"),
+        ("--namespace=", "an engine's namespace must be"),
         ("", "there is none to draft"),
     ],
 )
