@@ -15,13 +15,16 @@ from ngramd.integration.replay.traces import Log, read_trace
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
+from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import list_namespaces
+from ngramd.shm.admin.discovery import find_daemons
 from ngramd.shm.options import EngineOptions
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
 from tests.real_vllm.server import serving
 from tests.support.logs import as_jsonl, filled_forms, message
 from tests.support.oracle import oracle_draft
-from tests.support.processes import ngramd, run
+from tests.support.processes import ngramd, run, wait_until
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -113,7 +116,9 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
 
 
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
-def test_the_last_line_of_tune_starts_vllm(version, tmp_path):
+def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon(
+    version, tmp_path, shm_dir
+):
     records = ({"prompt": [0], "response": response} for response in filled_forms(20))
     (tmp_path / "log").write_text(as_jsonl(records))
     tune = [rig.PROGRAMS / "ngramd", "tune", tmp_path / "log"]
@@ -123,6 +128,15 @@ def test_the_last_line_of_tune_starts_vllm(version, tmp_path):
         answer = complete(ask, PROMPTS[0], 20)["response"]["choices"][0]["text"]
         assert answer.startswith(" three four, one two three four")
         assert vllms_counts(ask)[2] >= 10
+        ngramd("start", "--detach", "--workers=1")
+        try:
+            wait_until(lambda: find_daemons() == ["default"], timeout_s=120)
+            (held,) = list_namespaces("default")
+            assert held.namespace.partition("@")[0] in flags[-1]
+            assert complete(ask, PROMPTS[0], 20)["response"]["choices"][0]["text"] == answer
+            assert read_status("default").accepted_tokens >= 10
+        finally:
+            ngramd("stop")
 
 
 def test_the_chat_template_and_the_namespace_scope_are_those_of_vllms_tokenizer(tmp_path):
