@@ -16,7 +16,7 @@ from ngramd.daemon.corpus.layout import (
     TOKEN,
     CorpusView,
 )
-from ngramd.daemon.corpus.shares import ORDINAL_MASK, UNCHARGED, Account, find_account
+from ngramd.daemon.corpus.shares import ORDINAL_MASK, PINNED, Account, find_account
 from ngramd.daemon.corpus.table import Bucket, Table, bucket_address, merge_entries
 from ngramd.daemon.corpus.writer import aim_at_corpus
 from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
@@ -103,7 +103,7 @@ def age_of(sources: Sources, source: int, position: int) -> int:
     if sources.base and not has_key(sources.corpus, namespace, block):
         return _LONG_AGO + age
     if ordinal < 0:
-        return age if ordinal == UNCHARGED else _LONG_AGO + age
+        return _LONG_AGO + age if ordinal in (PINNED, NO_VALUE) else age
     later_blocks = sources.blocks_taken - ordinal & ORDINAL_MASK
     return max(later_blocks << BLOCK_SHIFT, BLOCK_CELLS) - (position & CELL_MASK)
 

@@ -146,3 +146,17 @@ def test_a_base_cannot_be_the_namespace():
         suffix("a", base_namespace="a")
     with pytest.raises(ValueError, match='base_namespace needs drafter="suffix"'):
         DraftOptions(base_namespace="a")
+
+
+@pytest.mark.parametrize("names_before", [0, 30_000])
+def test_every_tenant_that_can_have_a_share_keeps_it_through_a_flood(
+    start_daemon, name, names_before
+):
+    """At an eighth of the default size, so with an eighth of its 34,000 tenants."""
+    start_daemon(1, corpus_bytes=32 * MIB)
+    load(name, [(f"busy/{number}", [number]) for number in range(names_before)])
+    quiet = [(f"tenant {number}", [number, 1, 2]) for number in range(4250)]
+    load(name, quiet)
+    load(name, flood(2_000_000))
+    assert sorted(one for one in held(name) if one[0].startswith("tenant")) == sorted(quiet)
+    assert read_status(name).corpus.tenants == len(quiet) + 1
