@@ -17,12 +17,11 @@ from numpy.typing import NDArray
 
 from benchmarks.common import load_text, print_heading, print_row, traces_argument
 from benchmarks.fleet_servers import Valkey, leave_the_network, log_actors, running_ray
-from ngramd.daemon.corpus.batch import RECORD, Batch
-from ngramd.daemon.corpus.forgetting import now_ms
+from ngramd.daemon.corpus.batch import RECORD, Batch, now_ms
 from ngramd.daemon.corpus.heads import FINISHED
 from ngramd.daemon.fleet.address import FleetAddress
+from ngramd.daemon.fleet.entries import ENTRY_VERSION
 from ngramd.daemon.fleet.log import PIECES, RESPONSES, Orders
-from ngramd.daemon.fleet.replication import ENTRY_VERSION
 from ngramd.daemon.supervisor.fleet_member import open_log
 from ngramd.shm import PrivateDaemon
 from ngramd.shm.admin.control import read_status

@@ -1,43 +1,38 @@
-"""`ngramd corpus list`, `import`, `export` and `forget`."""
+"""`ngramd corpus list`, `import` and `export`."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 import click
 
+from ngramd.cli.forget_command import forget, no_such_namespace
 from ngramd.cli.log_options import log_options, read_log, scope_to_log
 from ngramd.cli.output import format_corpus, format_namespaces, note, progress_bar
 from ngramd.cli.parameters import (
     GivenPath,
-    is_given,
     json_option,
     name_option,
     parse_namespace,
     parsed_by,
     warn_unused,
 )
-from ngramd.shm.admin.control import is_usable, read_status
+from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import (
     Imported,
     check_pins,
     export_corpus,
-    forget_namespace,
     import_snapshot,
     list_holdings,
     list_namespaces,
 )
-from ngramd.shm.errors import NotRunningError
-from ngramd.shm.namespaces import Forgotten, stem_of
 
 if TYPE_CHECKING:
     from ngramd.integration.replay.recorded import RecordedRequest
     from ngramd.integration.replay.traces import Log
-
-_NAMES_SHOWN: Final = 10
 
 
 @click.group()
@@ -98,19 +93,26 @@ def import_command(
 @corpus.command()
 @click.argument("path", metavar="FILE", type=GivenPath(dir_okay=False, path_type=Path))
 @name_option
-@click.option("--namespace", callback=parsed_by(parse_namespace), help="Export only this one.")
-def export(path: Path, name: str, namespace: str | None) -> None:
+@click.option(
+    "--namespace",
+    callback=parsed_by(parse_namespace),
+    help="Export only what `forget` of this name would erase.",
+)
+@click.option("--recursive", is_flag=True, help="Also those below it, such as NAMESPACE/ada.")
+def export(path: Path, name: str, namespace: str | None, recursive: bool) -> None:
     """Write the corpus as a snapshot, for `import` or a --state-dir."""
-    from ngramd.daemon.corpus.forgetting import nearest_names
+    from ngramd.daemon.corpus.ledger import Forgetting
     from ngramd.daemon.corpus.snapshot import write_atomically
+    from ngramd.daemon.deletion.coverage import nearest_names
 
     if path.exists() and not path.is_file():
         raise click.BadParameter(f"{str(path)!a} is not a regular file", param_hint="FILE")
+    warn_unused(["recursive"] * (namespace is None), "there is no --namespace")
     only = None
     if namespace is not None:
         held = [size.namespace for size in list_namespaces(name)]
-        if not (only := [one for one in held if namespace in (one, stem_of(one))]):
-            raise _no_such_namespace(namespace, nearest_names(namespace, held))
+        if not (only := list(filter(Forgetting(namespace, recursive, 0).covers, held))):
+            raise no_such_namespace(namespace, nearest_names(namespace, held))
     try:
         write_atomically(Path(os.path.realpath(path)), export_corpus(name, only))
     except OSError as error:
@@ -118,61 +120,7 @@ def export(path: Path, name: str, namespace: str | None) -> None:
     note(f"wrote {path.stat().st_size} bytes to {path}")
 
 
-@corpus.command()
-@click.argument("namespace", callback=parsed_by(parse_namespace))
-@name_option
-@click.option("--recursive", is_flag=True, help="Also those below it, such as NAMESPACE/ada.")
-@click.option(
-    "--state-dir",
-    type=GivenPath(path_type=Path),
-    help="Erase it from this folder of a stopped daemon.",
-)
-def forget(namespace: str, name: str, recursive: bool, state_dir: Path | None) -> None:
-    """Erase a namespace, under every tokenizer, from memory, the state folder and the fleet."""
-    # A service's environment names its folder whether or not its daemon is running.
-    if state_dir is None or (not is_given("state_dir", as_flag=True) and is_usable(name)):
-        outcome = _forget_in_daemon(name, namespace, recursive)
-    else:
-        warn_unused(["name"], "it forgets in a folder")
-        outcome = _forget_in_folder(state_dir, namespace, recursive)
-    for warning in outcome.warnings:
-        note(f"Warning: {warning}")
-    for forgotten in outcome.namespaces:
-        note(f"forgot {forgotten!r}")
-    if outcome.related:
-        hint = "" if recursive else " --recursive takes those below a name."
-        note(f"These have a like name, and are kept: {_some(outcome.related)}.{hint}")
-    if not outcome.namespaces:
-        raise _no_such_namespace(namespace, outcome.nearest)
-
-
-def _forget_in_daemon(name: str, namespace: str, recursive: bool) -> Forgotten:
-    try:
-        return forget_namespace(name, namespace, recursive)
-    except NotRunningError as error:
-        raise NotRunningError(f"{error} Or give a stopped daemon's --state-dir.") from None
-
-
-def _forget_in_folder(folder: Path, namespace: str, recursive: bool) -> Forgotten:
-    from ngramd.daemon.corpus.forgetting import forget_in_folder
-    from ngramd.daemon.corpus.state_dir import FolderInUseError
-
-    try:
-        return forget_in_folder(folder, namespace, recursive)
-    except FolderInUseError:
-        raise click.UsageError(
-            f"a running daemon keeps its state in {str(folder)!a}: give its --name, and no folder"
-        ) from None
-
-
-def _no_such_namespace(namespace: str, nearest: Sequence[str]) -> click.ClickException:
-    advice = f"The nearest: {_some(nearest)}" if nearest else "See `ngramd corpus list`"
-    return click.ClickException(f"the corpus holds nothing of {namespace!r}. {advice}.")
-
-
-def _some(namespaces: Sequence[str]) -> str:
-    rest = len(namespaces) - _NAMES_SHOWN
-    return ", ".join(map(repr, namespaces[:_NAMES_SHOWN])) + f" and {rest} more" * (rest > 0)
+corpus.add_command(forget)
 
 
 def _import_snapshots(name: str, paths: Sequence[Path], pin: bool, restore: bool) -> None:
@@ -195,8 +143,7 @@ def _import_snapshots(name: str, paths: Sequence[Path], pin: bool, restore: bool
 
 
 def _import_log(name: str, log: "Log", namespace: str, unscoped: bool, pin: bool) -> None:
-    from ngramd.daemon.corpus.batch import identify
-    from ngramd.daemon.corpus.forgetting import now_ms
+    from ngramd.daemon.corpus.batch import identify, now_ms
     from ngramd.daemon.corpus.snapshot import encode
 
     def encoded(requests: Iterable["RecordedRequest"]) -> Iterator[bytes]:

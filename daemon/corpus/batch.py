@@ -4,6 +4,7 @@ import collections
 import hashlib
 import json
 import struct as packing
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED, SHARED
+from ngramd.daemon.corpus.layout import NEVER_MS
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
 from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.native.structs import Int32, Struct, struct
@@ -83,6 +85,10 @@ class Batch(NamedTuple):
     def has(self, mark: int) -> NDArray[np.bool_]:
         return np.asarray(self.records["marks"] & mark, np.bool_)
 
+    def oldest_unpinned_ms(self) -> int:
+        """Return when the oldest response that can expire began, or NEVER_MS."""
+        return int(self.records["began_ms"][~self.has(IS_PINNED)].min(initial=NEVER_MS))
+
     def responses(self) -> Iterator[tuple[str, list[int]]]:
         start = 0
         for number, length in self.records[["namespace", "length"]].tolist():
@@ -94,6 +100,10 @@ class Batch(NamedTuple):
         names = json.dumps(self.namespaces).encode()
         sizes = _SIZES.pack(len(names), len(self.records), len(self.tokens))
         return b"".join([sizes, names, self.records.tobytes(), self.tokens.tobytes()])
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
 
 
 def join(batches: Sequence[Batch]) -> Batch:

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ngramd.daemon.corpus.ages import flag_block
 from ngramd.daemon.corpus.bars import is_barred
 from ngramd.daemon.corpus.blocks import (
     CELL_MASK,
@@ -46,7 +47,7 @@ from ngramd.daemon.corpus.shares import (
 )
 from ngramd.daemon.corpus.writer import SPARES_MAX, Writer
 from ngramd.shm.namespaces import KEY_WORDS, NAME_SIZE_WORD, Namespace
-from ngramd.shm.native.atomics import load_acquire, replace
+from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.structs import Struct, struct
@@ -93,8 +94,7 @@ def begin_response(writer: Writer, namespace: Namespace, response: Response) -> 
     write_head(corpus, response.head, response.id, response.began_ms, response.marks & ~FINISHED)
     list_head(corpus, response.head, 0)
     _judge_share(corpus, namespace, response)
-    if not response.marks & IS_PINNED:
-        note_age(corpus, response.began_ms)
+    flag_block(corpus, response.head >> BLOCK_SHIFT)
 
 
 @kernel
@@ -137,18 +137,15 @@ def leave_spare(writer: Writer, namespace: Namespace, response: Response) -> Non
 
 
 @kernel
-def note_age(corpus: CorpusView, began_ms: int) -> None:
-    while True:
-        oldest_ms = load_acquire(header_of(corpus), "oldest_ms")
-        if oldest_ms <= began_ms or replace(header_of(corpus), "oldest_ms", oldest_ms, began_ms):
-            return
+def has_expired(corpus: CorpusView, began_ms: int) -> bool:
+    """Return whether a response that is not pinned has expired."""
+    return bool(began_ms <= load_acquire(header_of(corpus), "expired_until_ms"))
 
 
 @kernel
 def has_lapsed(corpus: CorpusView, namespace: Namespace, began_ms: int, bars_passed: int) -> bool:
     """Whether a response that is not pinned has expired or been forgotten."""
-    is_expired = began_ms <= load_acquire(header_of(corpus), "expired_until_ms")
-    return bool(is_expired or is_barred(corpus, namespace, began_ms, bars_passed))
+    return has_expired(corpus, began_ms) or is_barred(corpus, namespace, began_ms, bars_passed)
 
 
 @kernel
@@ -211,6 +208,7 @@ def _enter_next_block(writer: Writer, namespace: Namespace, response: Response) 
         give_up_block(corpus, block, writer.namespace)
         refresh(corpus)
         block = linked_block(corpus, previous, TO_NEXT) or block
+    flag_block(corpus, block)
     response.last_position = (block << BLOCK_SHIFT) + FIRST_VALUE
     response.blocks += 1
     _judge_share(corpus, namespace, response)

@@ -1,4 +1,4 @@
-"""Count a slice of new tokens into a table.
+"""Count a slice of new tokens into a table, or take one out again.
 
 A token is counted after the last token, and after the last two if that one had been seen before.
 Each longer context is counted only if the shorter has had another successor: until then the shorter
@@ -29,6 +29,7 @@ from ngramd.daemon.corpus.table import (
     Table,
     bucket_address,
     count_successor,
+    remove_successor,
     successor_key,
     token_tag,
 )
@@ -39,6 +40,9 @@ from ngramd.shm.native.structs import Struct, struct
 
 # Tokens indexed between two looks at the lanes. A set of them is a mask in one word.
 SLICE_LEN: Final = 64
+# For uncounting, the levels are followed by these kinds of context, and by any new token.
+_GAPPED_KIND, _START_KIND = LEVELS, LEVELS + 1
+_KINDS: Final = LEVELS + 3
 
 
 @struct
@@ -59,11 +63,7 @@ def count_slice(
 ) -> None:
     """Only the `earlier_len` tokens before `start` may serve as context."""
     window = tally.window
-    open_window(window, tokens, start, CONTEXT_LEN_MAX)
-    for offset in range(count):
-        token = tokens[start + offset]
-        push(window, token)
-        tally.tags[offset] = token_tag(token)
+    _read_slice(tally, tokens, start, count)
     chosen = ~_from_offset(count)
     new = unpaired = 0
     for level in range(LEVELS):
@@ -99,6 +99,48 @@ def count_response_start(table: Table, tally: Tally, count: int, earlier_len: in
         _aim(table, tally, offset, context)
         chosen |= 1 << offset
     _count(table, tally, chosen)
+
+
+@kernel
+def uncount_slice(
+    table: Table, tally: Tally, tokens: Int32Array, start: int, count: int, earlier_len: int
+) -> None:
+    """Remove every entry that counting this slice can have left pointing at its tokens."""
+    _read_slice(tally, tokens, start, count)
+    for kind in range(_KINDS):
+        chosen = 0
+        for offset in range(count):
+            has_context, context = _context_of(tally.window, kind, offset, earlier_len + offset)
+            if has_context:
+                _aim(table, tally, offset, context)
+                chosen |= 1 << offset
+        while chosen:
+            offset, chosen = _pop(chosen)
+            address, key = tally.buckets[offset], tally.keys[offset]
+            remove_successor(table, address, key, tally.positions[offset])
+
+
+@kernel
+def _context_of(window: Window, kind: int, offset: int, earlier_len: int) -> tuple[bool, int]:
+    """Return whether the slice's token has a context of this kind, and the context's hash."""
+    end = LEAD_LEN + offset
+    if kind < LEVELS:
+        return earlier_len >= level_len(kind), level_hash(window, end, kind)
+    if kind == _GAPPED_KIND:
+        return earlier_len >= GAPPED_LEN, gapped_hash(window, end)
+    if kind == _START_KIND:
+        is_near_start = 0 < earlier_len <= START_LEN_MAX
+        return is_near_start, start_hash(window, end, min(earlier_len, START_LEN_MAX))
+    return True, AFTER_NEW_TOKEN_HASH
+
+
+@inlined_kernel
+def _read_slice(tally: Tally, tokens: Int32Array, start: int, count: int) -> None:
+    open_window(tally.window, tokens, start, CONTEXT_LEN_MAX)
+    for offset in range(count):
+        token = tokens[start + offset]
+        push(tally.window, token)
+        tally.tags[offset] = token_tag(token)
 
 
 @kernel

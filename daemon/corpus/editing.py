@@ -1,4 +1,4 @@
-"""Change the corpus from Python: store batches, sweep, bar and erase."""
+"""Change the corpus from Python: store batches, sweep, bar, erase and expire."""
 
 import contextlib
 import ctypes
@@ -13,23 +13,24 @@ from numpy.typing import NDArray
 from ngramd.daemon.corpus.bars import count_bars, raise_bar
 from ngramd.daemon.corpus.batch import Batch, Record
 from ngramd.daemon.corpus.blocks import header_of, refresh
-from ngramd.daemon.corpus.chains import PACKED_BLOCKS, Response, note_age
-from ngramd.daemon.corpus.erasing import erase_response, scrub_table, wipe_leftovers
+from ngramd.daemon.corpus.chains import PACKED_BLOCKS, Response
+from ngramd.daemon.corpus.erasing import erase_response, expire_block, scrub_table, wipe_leftovers
 from ngramd.daemon.corpus.heads import (
     FINISHED,
     HEAD_CELLS,
     IS_PINNED,
     SHARED,
     add_mark,
+    began_ms_at,
     find_head,
     marks_at,
 )
 from ngramd.daemon.corpus.layout import BLOCK_CELLS, FIRST_VALUE, Bar, CorpusMemory
 from ngramd.daemon.corpus.shares import PINNED_PERCENT_MAX
 from ngramd.daemon.corpus.storing import finish_response, store_tokens
-from ngramd.daemon.corpus.sweeping import begin_turn, end_turn, margin_blocks, sweep
+from ngramd.daemon.corpus.sweeping import begin_turn, end_turn, free_blocks, margin_blocks, sweep
 from ngramd.daemon.corpus.table import Bucket
-from ngramd.daemon.corpus.writer import Writer
+from ngramd.daemon.corpus.writer import Writer, wipe_scratch
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import NAME_SIZE_WORD, Namespace, namespace_words
 from ngramd.shm.native.compiler import compile_entry, kernel
@@ -44,13 +45,14 @@ _TURN_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.001
 
 # What `_tend` does.
-_FIND, _MARK_SHARED, _ERASE, _WIPE, _SCRUB, _BAR, _NOTE_AGE, _END_TURN = range(8)
+_FIND, _MARK_SHARED, _EXPIRE, _ERASE, _WIPE, _SCRUB, _BAR, _HAS_MARGIN, _END_TURN = range(9)
 
 
 @struct
 class _Outcome(Struct):
     head: int  # Of the response as it was found,
     marks: int  # and these too.
+    began_ms: int
     stored: int  # New tokens.
 
 
@@ -61,9 +63,10 @@ class _Editing(Struct):
     namespaces: int  # Addresses of arrays.
     records: int
     outcomes: int
-    heads: int
+    heads: int  # Or places in the ring, for expiry.
     tokens: Span
     unpinned: int
+    is_being_read: bool
     bar: Bar
     bucket: Bucket
     responses: Annotated[list[Response], _OPEN_RESPONSES]
@@ -92,15 +95,12 @@ class Editor:
             functools.partial(entry, address) for entry in compile_editor()
         )
 
+    def find(self, batch: Batch) -> NDArray[Any]:
+        """Return the `head`, `marks` and `began_ms` of each record's stored copy, or zeros."""
+        return self._run(batch, lambda: self._tend(_FIND, 0))
+
     def store(self, batch: Batch) -> Stored:
-        """What the corpus has already is not stored again, except to pin it."""
-        is_pinned = batch.has(IS_PINNED)
-        if is_pinned.any():
-            found = self._run(batch, lambda: self._tend(_FIND, 0))
-            heads = found["head"][is_pinned & (found["marks"] & IS_PINNED == 0)]
-            if heads.any():
-                with self.turn():
-                    self.erase(heads)
+        """Store the tokens that the corpus does not have yet."""
         self._state.unpinned = 0
         stored = self._run(batch, self._store_all)["stored"]
         if self._state.writer.stuck_beat == self._corpus.header.sweeper_beat + 1:
@@ -109,7 +109,7 @@ class Editor:
 
     def blocks_to_pin(self, batch: Batch) -> int:
         """At most."""
-        is_new = self._run(batch, lambda: self._tend(_FIND, 0))["marks"] & IS_PINNED == 0
+        is_new = self.find(batch)["marks"] & IS_PINNED == 0
         if not is_new.any():
             return 0
         new = batch.only(is_new)
@@ -122,6 +122,12 @@ class Editor:
     def sweep(self) -> bool:
         """Go on for a few milliseconds. False if the margin is free, or another is sweeping."""
         return bool(self._sweep(_SWEPT_AT_ONCE))
+
+    def free_margin(self) -> None:
+        """Return once the sweep has evicted all that it will for what is stored."""
+        while not self._tend(_HAS_MARGIN, 0):
+            if not self.sweep():
+                time.sleep(_POLL_S)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -154,13 +160,19 @@ class Editor:
         self._state.bar = Bar(until_ms, is_recursive, Namespace.of(name))
         self._tend(_BAR, 0)
 
-    def note_age(self, began_ms: int) -> None:
-        self._tend(_NOTE_AGE, began_ms)
+    def expire(self, places: NDArray[np.int64], until_ms: int, is_being_read: bool) -> bool:
+        """Call `expire_block` for these places, or return False if another process has the turn."""
+        if not self._sweep(0):
+            return False
+        self._state.is_being_read = is_being_read
+        self._tend_heads(_EXPIRE, places, until_ms)
+        self._tend(_END_TURN, 0)
+        return True
 
-    def _tend_heads(self, task: int, heads: NDArray[np.int64]) -> None:
+    def _tend_heads(self, task: int, heads: NDArray[np.int64], argument: int = 0) -> None:
         heads = np.ascontiguousarray(heads, np.int64)
         self._state.heads, self._state.count = heads.ctypes.data, len(heads)
-        self._tend(task, 0)
+        self._tend(task, argument)
 
     def _run(self, batch: Batch, call: Callable[[], Any]) -> NDArray[Any]:
         names, state = batch.namespaces, self._state
@@ -219,6 +231,7 @@ def _sweep(address: int, count: int) -> int:
         return True
     is_done = sweep(writer, margin_blocks(writer.corpus), count)
     end_turn(writer.corpus)
+    wipe_scratch(writer)  # The supervisor sweeps, and every process that it forks has its memory.
     return not is_done
 
 
@@ -232,18 +245,23 @@ def _tend(address: int, task: int, argument: int) -> int:
             record, outcome = _record_at(state, number), _outcome_at(state, number)
             outcome.head = find_head(corpus, _namespace_at(state, record.namespace), record.id)
             outcome.marks = marks_at(corpus, outcome.head) if outcome.head else 0
+            outcome.began_ms = began_ms_at(corpus, outcome.head) if outcome.head else 0
         elif task == _MARK_SHARED:
             add_mark(corpus, read_at(np.int64, state.heads + 8 * number), SHARED, 0)
+        elif task == _EXPIRE:
+            place = read_at(np.int64, state.heads + 8 * number)
+            expire_block(writer, place, argument, state.is_being_read)
         else:
             erase_response(writer, read_at(np.int64, state.heads + 8 * number))
     if task == _WIPE:
         wipe_leftovers(writer)
     elif task == _BAR:
         raise_bar(corpus, state.bar)
-    elif task == _NOTE_AGE:
-        note_age(corpus, argument)
+    elif task == _HAS_MARGIN:
+        return int(free_blocks(corpus) >= margin_blocks(corpus))
     elif task == _END_TURN:
         end_turn(corpus)
+        wipe_scratch(writer)
     return scrub_table(corpus, state.bucket) if task == _SCRUB else 0
 
 

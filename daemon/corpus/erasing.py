@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from ngramd.daemon.corpus.ages import clear_age, flag_block, note_age
 from ngramd.daemon.corpus.blocks import (
     BLANK,
     CELL_MASK,
@@ -13,11 +14,21 @@ from ngramd.daemon.corpus.blocks import (
     linked_block,
     look_at,
     next_position,
+    read,
     refresh,
     whole_position,
     write,
 )
-from ngramd.daemon.corpus.heads import ERASED, FINISHED, HEAD_CELLS, is_live, write_head
+from ngramd.daemon.corpus.heads import (
+    ERASED,
+    FINISHED,
+    HEAD_CELLS,
+    IS_PINNED,
+    began_ms_at,
+    is_live,
+    marks_at,
+    write_head,
+)
 from ngramd.daemon.corpus.layout import (
     BLOCK_CELLS,
     BLOCK_SHIFT,
@@ -32,7 +43,7 @@ from ngramd.daemon.corpus.layout import (
 from ngramd.daemon.corpus.shares import Account, account_of, give_up_block
 from ngramd.daemon.corpus.sweeping import show_life
 from ngramd.daemon.corpus.table import ENTRIES, Bucket
-from ngramd.daemon.corpus.writer import Writer
+from ngramd.daemon.corpus.writer import Writer, uncount_response
 from ngramd.shm.native.arithmetic import LOW_32_BITS
 from ngramd.shm.native.atomics import load_acquire, replace, store_release
 from ngramd.shm.native.compiler import kernel
@@ -67,13 +78,40 @@ def wipe_leftovers(writer: Writer) -> None:
     refresh(corpus)
     for block in range(corpus.block_limit - corpus.block_count, corpus.block_limit):
         show_life(corpus)
-        # A value is written after its block's links, so a block that has one is not half made.
-        has_value = look_at(corpus, (block << BLOCK_SHIFT) + FIRST_VALUE)[0] != BLANK
-        previous = linked_block(corpus, block, TO_PREVIOUS)
-        is_linked = is_in_use(corpus, previous) and linked_block(corpus, previous, TO_NEXT) == block
-        if has_value and not (is_in_use(corpus, block) and (is_linked or is_first(corpus, block))):
+        if _is_leftover(corpus, block):
             _wipe_chain(writer, block)
         _wipe_stale_cells(corpus, block)
+
+
+@kernel
+def expire_block(writer: Writer, place: int, until_ms: int, is_being_read: bool) -> None:
+    """Erase what has expired or been left behind at this place in the ring, and record its age.
+
+    While the corpus `is_being_read`, a block that has been swept is left for later, since a scan
+    reads a block that has moved where it was.
+    """
+    corpus = writer.corpus
+    clear_age(corpus, place)
+    refresh(corpus)
+    block = corpus.block_limit - 1 - (corpus.block_limit - 1 - place) % corpus.block_count
+    if block < corpus.block_floor and is_being_read:
+        flag_block(corpus, block)
+        return
+    show_life(corpus)
+    if _is_leftover(corpus, block):
+        _wipe_chain(writer, block)
+    _wipe_stale_cells(corpus, block)
+    for cell in range(FIRST_VALUE, BLOCK_CELLS if is_in_use(corpus, block) else 0):
+        head = (block << BLOCK_SHIFT) + cell
+        if read(corpus, block, cell, HEAD) == NO_VALUE:
+            continue
+        if marks_at(corpus, head) & (ERASED | IS_PINNED):
+            continue
+        if began_ms_at(corpus, head) > until_ms:
+            note_age(corpus, block, began_ms_at(corpus, head))
+        else:
+            uncount_response(writer, head)
+            erase_response(writer, head)
 
 
 @kernel
@@ -99,6 +137,16 @@ def scrub_table(corpus: CorpusView, scratch: Bucket) -> int:
         if removed > before:
             copy_bytes(address, address_of(scratch), BUCKET_BYTES)
     return removed
+
+
+@kernel
+def _is_leftover(corpus: CorpusView, block: int) -> bool:
+    """Return whether the block holds values and belongs to no chain."""
+    # A value is written after its block's links, so a block that has one is not half made.
+    has_value = look_at(corpus, (block << BLOCK_SHIFT) + FIRST_VALUE)[0] != BLANK
+    previous = linked_block(corpus, block, TO_PREVIOUS)
+    is_linked = is_in_use(corpus, previous) and linked_block(corpus, previous, TO_NEXT) == block
+    return has_value and not (is_in_use(corpus, block) and (is_linked or is_first(corpus, block)))
 
 
 @kernel

@@ -15,6 +15,8 @@ import ctypes
 import mmap
 from typing import Annotated, Final
 
+import numpy as np
+
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.huge_pages import AlignedMapping
@@ -80,7 +82,7 @@ class CorpusHeader(Struct):
     lost_bar_ms: int  # and of any that was written over.
     expired_until_ms: int
     has_journal: int
-    purged_forgettings: int  # So many of the ledger's have been carried out.
+    ages: int  # The address of a time for each block, or 0. See `ages.py`.
     _pad1: Annotated[list[int], 10]
 
     sweeper: int  # The pid of who may move and erase blocks, or 0.
@@ -95,9 +97,8 @@ class CorpusHeader(Struct):
     tenants: int
     evicted: int  # Responses.
     finishes: int
-    oldest_ms: int  # No response that can expire began earlier.
     journal_len: int
-    _pad3: Annotated[list[int], 9]
+    _pad3: Annotated[list[int], 10]
 
     bars: Annotated[list[Bar], BARS_MAX]
     journal: Annotated[list[JournalEntry], JOURNAL_LEN]
@@ -137,7 +138,7 @@ class CorpusView(Struct):
 class CorpusMemory:
     """The mappings, which forked processes share. They take memory only once they are used."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, has_retention: bool = False) -> None:
         self.block_count = size_bytes * _RING_PERCENT // 100 // BLOCK_BYTES
         try:
             self.mapping = AlignedMapping(size_bytes)  # Look-ups are bound by misses in the TLB.
@@ -146,7 +147,10 @@ class CorpusMemory:
         self.memory = self.mapping.memory
         self.header = CorpusHeader.from_buffer(mmap.mmap(-1, ctypes.sizeof(CorpusHeader)))
         self.header.blocks_taken = self.header.blocks_swept = self.block_count
-        self.header.oldest_ms = NEVER_MS
+        if has_retention:
+            self.ages = np.frombuffer(mmap.mmap(-1, self.block_count * CELL_BYTES), np.int64)
+            self.ages[:] = NEVER_MS
+            self.header.ages = self.ages.ctypes.data
 
     @property
     def is_used(self) -> bool:

@@ -3,21 +3,17 @@
 import contextlib
 import fcntl
 import json
-import os
 import unicodedata
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.batch import Batch
-from ngramd.daemon.corpus.snapshot import sync_folder
-from ngramd.shm.errors import DaemonError
+from ngramd.daemon.corpus.line_files import append_lines, memory_file
 from ngramd.shm.log import logger
 from ngramd.shm.namespaces import NAMESPACE_BYTES_MAX, NESTING, check_namespace, stem_of
-from ngramd.shm.native.linux import open_memory_file
 from ngramd.shm.wire.records import TIME_MS_MAX
 
 _FORMS: Final = ("NFC", "NFD")  # The ways in which systems spell an accent.
@@ -63,41 +59,33 @@ class Forgetting(NamedTuple):
 
 
 class Ledger:
-    """A file that forked processes append to and read on in. With no path, it is in memory."""
+    """The forgets that a daemon knows, in memory that all of its processes append to and read.
 
-    def __init__(self, path: Path | None) -> None:
-        self._lock_path = _memory_file("ngramd-ledger-lock")
-        self._path = path or _memory_file("ngramd-ledger")
-        self._is_on_disk = path is not None
+    The state folder has a copy. Nothing that befalls that file hides a forget from the daemon.
+    """
+
+    def __init__(self, known: Iterable[Forgetting] = ()) -> None:
+        self._path = memory_file("ngramd-ledger")
         self._read_bytes = 0
         self._times: dict[tuple[str, bool], int] = {}
         self.forgettings: list[Forgetting] = []
+        self.latest_ms = -1  # No response that began later is forgotten.
+        self.add(known)
 
     def read_on(self) -> None:
-        try:
-            if not self._path.exists() or self._path.stat().st_size == self._read_bytes:
-                return
-            with self._path.open("rb") as file:
-                file.seek(self._read_bytes)
-                lines = [line for line in file if line.endswith(b"\n")]
-        except OSError as error:
-            raise DaemonError(f"cannot read {self._path}: {error.strerror}") from None
+        """Take in what other processes have added."""
+        if self._path.stat().st_size == self._read_bytes:
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._read_bytes)
+            lines = [line for line in file if line.endswith(b"\n")]
         self._read_bytes += sum(map(len, lines))
-        for line in filter(bytes.strip, lines):
-            try:
-                self._note(Forgetting.parse(line))
-            except ValueError as error:
-                logger.warning("a line of %s is damaged, and is passed over: %s", self._path, error)
+        for forgetting in parse_lines(lines, "the ledger"):
+            self._note(forgetting)
 
     def add(self, forgettings: Iterable[Forgetting]) -> None:
         with self._locked(fcntl.LOCK_EX):
-            try:
-                append_durably(self._path, b"".join(one.line() for one in forgettings))
-                if self._is_on_disk:
-                    sync_folder(self._path.parent)
-            except OSError as error:
-                message = f"cannot write {self._path} ({error.strerror}), so nothing is forgotten"
-                raise DaemonError(message) from None
+            append_lines(self._path, b"".join(one.line() for one in forgettings))
         self.read_on()
 
     @contextlib.contextmanager
@@ -118,27 +106,24 @@ class Ledger:
 
     def _note(self, forgetting: Forgetting) -> None:
         self.forgettings.append(forgetting)
+        self.latest_ms = max(self.latest_ms, forgetting.until_ms)
         way = _normal(forgetting.name), forgetting.is_recursive
         self._times[way] = max(self._times.get(way, -1), forgetting.until_ms)
 
     @contextlib.contextmanager
     def _locked(self, kind: int) -> Iterator[None]:
-        with self._lock_path.open("rb") as file:
+        with self._path.open("rb") as file:
             fcntl.flock(file, kind)
             yield
 
 
-def append_durably(path: Path, lines: bytes) -> None:
-    """A line that a crash has left unfinished is ended first. A new file has the mode 0600."""
-    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
-        is_ended = file.tell() == 0 or os.pread(file.fileno(), 1, file.tell() - 1) == b"\n"
-        file.write(lines if is_ended else b"\n" + lines)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _memory_file(name: str) -> Path:
-    return Path(f"/proc/self/fd/{open_memory_file(name)}")
+def parse_lines(lines: Iterable[bytes], source: object) -> Iterator[Forgetting]:
+    """Yield the forgets in these lines, and log each line that is damaged."""
+    for line in filter(bytes.strip, lines):
+        try:
+            yield Forgetting.parse(line)
+        except ValueError as error:
+            logger.warning("a line of %s is damaged, and is passed over: %s", source, error)
 
 
 def _normal(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ngramd.daemon.corpus.forgetting import now_ms
+from ngramd.daemon.corpus.batch import now_ms
 from ngramd.daemon.corpus.heads import IS_PINNED
 from ngramd.daemon.corpus.store import Store
 from ngramd.shm.namespaces import Holding

@@ -21,7 +21,16 @@ from ngramd.daemon.corpus.blocks import (
     next_position,
     refresh,
 )
-from ngramd.daemon.corpus.heads import FINISHED, HEAD_CELLS, began_ms_at, id_at, is_live, marks_at
+from ngramd.daemon.corpus.heads import (
+    FINISHED,
+    HEAD_CELLS,
+    IS_PINNED,
+    SHARED,
+    began_ms_at,
+    id_at,
+    is_live,
+    marks_at,
+)
 from ngramd.daemon.corpus.layout import (
     BLOCK_SHIFT,
     FIRST_VALUE,
@@ -63,6 +72,7 @@ class _Reading(Struct):
     next: int  # A block, or a journal entry's address.
     stop: int
     skipped_block: int
+    skips_shared: bool
     is_overtaken: bool
     count: int
     token_count: int
@@ -96,9 +106,13 @@ class Reader:
         self._tokens = np.empty(_TOKENS_MAX, np.int32)
         self._names = np.empty(_RECORDS_MAX * NAMESPACE_WORDS_MAX, np.int32)
 
-    def scan(self) -> Iterator[Found]:
-        """Each response once, oldest first. If writers lap us, a kept one may come twice."""
+    def scan(self, skips_shared: bool = False) -> Iterator[Found]:
+        """Yield each response once, oldest first. If writers lap us, a kept one may come twice.
+
+        With `skips_shared`, those that the fleet's log has had are left out, unless pinned.
+        """
         header, reading = self._corpus.header, self._new_reading()
+        reading.skips_shared = skips_shared
         reading.corpus.sees_swept = True  # So a block that moves meanwhile is read where it was.
         for _ in range(_LAPS_MAX):
             reading.next, reading.is_overtaken = 0, False
@@ -188,7 +202,7 @@ def _read_chain(reading: _Reading, block: int) -> None:
         kind, _ = look_at(corpus, position)
         if kind == BLANK:
             break
-        if kind == HEAD and is_live(corpus, position):
+        if kind == HEAD and is_live(corpus, position) and not _is_skipped(reading, position):
             position = _read_response(reading, position, 0, 0)
         else:
             position = next_position(corpus, position)
@@ -200,10 +214,16 @@ def _read_chain(reading: _Reading, block: int) -> None:
 
 
 @kernel
+def _is_skipped(reading: _Reading, head: int) -> bool:
+    return reading.skips_shared and marks_at(reading.corpus, head) & (SHARED | IS_PINNED) == SHARED
+
+
+@kernel
 def _read_name(reading: _Reading, block: int) -> int:
     """Return the position after it."""
     account = account_of(reading.corpus, block, reading.namespace)
-    reading.evicted = struct_at(Account, account).evicted if account else 0
+    is_own = account != 0 and struct_at(Account, account).tenant != 0
+    reading.evicted = struct_at(Account, account).evicted if is_own else 0
     position, reading.name_start = (block << BLOCK_SHIFT) + FIRST_VALUE, reading.name_count
     for _ in range(NAMESPACE_WORDS_MAX):
         kind, value = look_at(reading.corpus, position)

@@ -3,17 +3,26 @@
 from typing import Final
 
 from ngramd.daemon.corpus.bars import count_bars
-from ngramd.daemon.corpus.blocks import has_key, header_of, is_in_use, refresh
+from ngramd.daemon.corpus.blocks import (
+    CELL_MASK,
+    NO_VALUE,
+    has_key,
+    header_of,
+    is_in_use,
+    refresh,
+    write,
+)
 from ngramd.daemon.corpus.chains import (
     Response,
     begin_response,
     go_to_end,
+    has_expired,
     has_lapsed,
     leave_spare,
     write_value,
 )
 from ngramd.daemon.corpus.contexts import CONTEXT_LEN_MAX
-from ngramd.daemon.corpus.counting import SLICE_LEN
+from ngramd.daemon.corpus.counting import SLICE_LEN, uncount_slice
 from ngramd.daemon.corpus.heads import (
     FINISHED,
     IS_PINNED,
@@ -138,6 +147,12 @@ def _append(
     count_written(writer, namespace, tokens, start, count, earlier)
     _add_to_journal(writer, response, after, response.length)
     response.length += count
+    # Expiry waits for no writer, so one that was held up since its check cleans up after itself.
+    if has_expired(writer.corpus, response.began_ms) and not response.marks & IS_PINNED:
+        uncount_slice(writer.table, writer.tally, tokens, start, count, earlier)
+        for place in range(count):
+            position = writer.tally.positions[place]
+            write(writer.corpus, position >> BLOCK_SHIFT, position & CELL_MASK, TOKEN, NO_VALUE)
 
 
 @kernel

@@ -10,6 +10,7 @@ next does its last move again.
 
 from typing import Final
 
+from ngramd.daemon.corpus.ages import flag_block
 from ngramd.daemon.corpus.blocks import (
     BLANK,
     NO_VALUE,
@@ -46,7 +47,13 @@ from ngramd.daemon.corpus.shares import (
     is_within_share,
     note_move,
 )
-from ngramd.daemon.corpus.writer import Writer, count_written, read_context, text_of
+from ngramd.daemon.corpus.writer import (
+    Writer,
+    count_written,
+    read_context,
+    text_of,
+    uncount_response,
+)
 from ngramd.shm.native.atomics import add, load_acquire, replace, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import futex_wait, getpid, monotonic_ns
@@ -134,6 +141,7 @@ def sweep(writer: Writer, wanted_blocks: int, count_max: int) -> bool:
             header.moves_in_a_row = 0
         audit_account(corpus, block)
         store_release(header, "blocks_swept", block + 1)
+        flag_block(corpus, block)
         show_life(corpus)
     return False
 
@@ -160,13 +168,17 @@ def _drop_chain(writer: Writer, block: int) -> None:
     while is_in_use(corpus, block):
         account, evicted = account_of(corpus, block, writer.namespace), 0
         for cell in range(FIRST_VALUE, BLOCK_CELLS):
-            if read(corpus, block, cell, HEAD) != NO_VALUE:
-                evicted += is_live(corpus, (block << BLOCK_SHIFT) + cell)
+            head = (block << BLOCK_SHIFT) + cell
+            if read(corpus, block, cell, HEAD) != NO_VALUE and is_live(corpus, head):
+                evicted += 1
+                if header_of(corpus).ages:  # By the time it expires, nothing leads to its entries.
+                    uncount_response(writer, head)
         if evicted:
             add(header_of(corpus), "evicted", evicted)
         if account:
             struct_at(Account, account).evicted += evicted
         give_up_block(corpus, block, writer.namespace)
+        flag_block(corpus, block)
         following = linked_block(corpus, block, TO_NEXT)
         block = following if linked_block(corpus, following, TO_PREVIOUS) == block else 0
 
@@ -189,6 +201,7 @@ def _move(writer: Writer, source: int) -> None:
     if account:
         note_move(account, target)
     _point_hints_at(writer, target, source)
+    flag_block(corpus, target)
 
 
 @kernel

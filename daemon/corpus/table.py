@@ -157,6 +157,18 @@ def count_successor(
 
 
 @kernel
+def remove_successor(table: Table, address: int, key: int, position: int) -> None:
+    """Remove the key's entry if it points at this position, or at one that has left the ring."""
+    keys, ages = load_vector(address, ENTRIES), _ages(address, table.position_limit)
+    is_known = as_bits(is_within((keys ^ key) & ~_KEPT, 1 << _TOKEN_SHIFT))
+    entries = is_known & (entries_at(address, position) | as_bits(ages > table.lifetime))
+    bucket = struct_at(Bucket, address)
+    while entries:
+        entry, entries = lowest_bit(entries) & (ENTRIES - 1), entries & (entries - 1)
+        bucket.keys[entry] = bucket.positions[entry] = 0
+
+
+@kernel
 def successor_key(table: Table, context: int, tag: int) -> int:
     """For `count_successor`."""
     kept = _KEPT * table.is_kept

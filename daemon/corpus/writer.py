@@ -1,19 +1,35 @@
 """What a process needs to write to the corpus, and the counting of what it has written."""
 
+import ctypes
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus.blocks import NO_VALUE, look_at, previous_position, refresh
+from ngramd.daemon.corpus.blocks import (
+    NO_VALUE,
+    look_at,
+    next_position,
+    previous_position,
+    read_key,
+    refresh,
+)
 from ngramd.daemon.corpus.contexts import CONTEXT_LEN_MAX
-from ngramd.daemon.corpus.counting import SLICE_LEN, Tally, count_response_start, count_slice
+from ngramd.daemon.corpus.counting import (
+    SLICE_LEN,
+    Tally,
+    count_response_start,
+    count_slice,
+    uncount_slice,
+)
+from ngramd.daemon.corpus.heads import HEAD_CELLS
 from ngramd.daemon.corpus.layout import BLOCK_SHIFT, TOKEN, CorpusView
 from ngramd.daemon.corpus.shares import short_key
 from ngramd.daemon.corpus.table import Table, salt_table
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array, Span, address_of
-from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.memory import Int32Array, Span, address_of, clear, words
+from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
 
 SPARES_MAX: Final = 4096
+_TALLY_BYTES: Final = ctypes.sizeof(Tally)
 
 
 @struct
@@ -84,3 +100,29 @@ def count_written(
     aim_at_corpus(writer.table, writer.corpus, namespace)
     count_slice(writer.table, writer.tally, tokens, start, count, earlier)
     count_response_start(writer.table, writer.tally, count, earlier)
+
+
+@kernel
+def uncount_response(writer: Writer, head: int) -> None:
+    """Take a response out of the table, whose entries would give most of its text away."""
+    corpus, text = writer.corpus, words(text_of(writer))
+    read_key(corpus, head >> BLOCK_SHIFT, writer.namespace)
+    aim_at_corpus(writer.table, corpus, writer.namespace)
+    last_position, count = head + HEAD_CELLS - 1, SLICE_LEN
+    while count == SLICE_LEN:
+        earlier, count = read_context(writer, last_position), 0
+        while count < SLICE_LEN:
+            position = next_position(corpus, last_position)
+            kind, token = look_at(corpus, position)
+            if kind != TOKEN or token == NO_VALUE:
+                break
+            text[CONTEXT_LEN_MAX + count], writer.tally.positions[count] = token, position
+            last_position, count = position, count + 1
+        uncount_slice(writer.table, writer.tally, text, CONTEXT_LEN_MAX, count, earlier)
+
+
+@kernel
+def wipe_scratch(writer: Writer) -> None:
+    """Zero the tokens that the writer last had in hand."""
+    clear(address_of(writer.tally), _TALLY_BYTES)
+    clear(address_of(writer.text), len(writer.text) * WORD_BYTES)

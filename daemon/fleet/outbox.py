@@ -6,7 +6,8 @@ is the queue behind it: after any gap, a scan finds the responses that are not m
 
 import collections
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 import numpy as np
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.batch import Batch
 from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED, SHARED
+from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED
 from ngramd.daemon.corpus.layout import JOURNAL_LEN, JournalEntry
 from ngramd.daemon.corpus.reading import Found, Reader
 from ngramd.daemon.corpus.store import Store
 from ngramd.daemon.fleet.log import PIECES, PINS, RESPONSES
+from ngramd.daemon.fleet.residue import Residue
 
 _ENTRIES_AT_ONCE: Final = 8192
 # A response is marked only so long after it was sent. A log that is lost sooner is sent it again.
@@ -28,71 +30,90 @@ _SCAN_INTERVAL_S: Final = 60.0
 
 
 def pin_keys(batch: Batch) -> list[int]:
-    """One that was forgotten and restored has the same id, and another time."""
-    return list((batch.records["id"] + batch.records["began_ms"]).tolist())
+    """Return a key for each response. One that was forgotten and restored has another time."""
+    return [id << 64 | began_ms for id, began_ms in batch.records[["id", "began_ms"]].tolist()]
+
+
+@dataclass
+class Sent:
+    """How far the log has been given this host's responses. It has no tokens."""
+
+    confirmed_len: int  # Of the journal.
+    owes_scan: bool = True
+    pins: set[int] = field(default_factory=set)
+    # Keys are a head's position, and whether it had finished.
+    unsettled: set[int] = field(default_factory=set)
+    settling: collections.deque[tuple[float, NDArray[np.int64]]] = field(
+        default_factory=collections.deque
+    )
 
 
 class Outbox:
-    def __init__(self, store: Store, editor: Editor) -> None:
+    def __init__(self, store: Store, editor: Editor, residue: Residue, sent: Sent | None) -> None:
         self._store, self._editor, self._header = store, editor, store.corpus.header
         self._journal = np.frombuffer(self._header.journal, np.dtype(JournalEntry))  # type: ignore[call-overload]
         self._follower, self._scanner = Reader(store.corpus), Reader(store.corpus)
         self._header.has_journal = True
-        self._confirmed_len = self._taken_len = self._scanned_len = self._header.journal_len
+        self._residue, self._sent = residue, sent or Sent(self._header.journal_len)
+        self._taken_len, self._scanned_len = self._sent.confirmed_len, -1
         self._unwritten = -1  # The entry that was not whole at the last look.
         self._scan: Iterator[Found] | None = None
-        self._next_scan_s = 0.0
-        self._owes_scan = True
-        self.logged_pins: set[int] = set()
-        # Keys are a head's position, and whether it had finished.
-        self._unsettled: set[int] = set()
-        self._settling: collections.deque[tuple[float, NDArray[np.int64]]] = collections.deque()
+        self._next_scan_s = time.monotonic() + _SCAN_INTERVAL_S
 
     @property
     def has_more(self) -> bool:
         is_far_behind = self._header.journal_len - self._taken_len > _ENTRIES_AT_ONCE
-        return is_far_behind or self._owes_scan or self._scan is not None
+        return is_far_behind or self._sent.owes_scan or self._scan is not None
 
     def take(self) -> Iterator[tuple[str, Batch]]:
         """Each batch comes with its topic. Then call `confirm` or `start_over`."""
         for found in self._follower.follow(self._take_journal()):
-            batch = found.batch
+            self._residue.note(batch := found.batch)
             is_piece = ~batch.has(FINISHED | IS_PINNED) & (batch.records["length"] > 0)
             yield PIECES, batch.only(is_piece & ~self._store.has_lapsed(batch))
             yield from self._take_whole(found, batch.has(FINISHED))
         if scanned := self._scan_on():
-            batch = scanned.batch
-            is_shared = batch.has(SHARED) & ~batch.has(IS_PINNED)
-            is_half_pinned = batch.has(IS_PINNED) & ~batch.has(FINISHED)
-            yield from self._take_whole(scanned, ~is_shared & ~is_half_pinned)
+            self._residue.note(batch := scanned.batch)
+            yield from self._take_whole(scanned, ~batch.has(IS_PINNED) | batch.has(FINISHED))
 
     def confirm(self) -> None:
         """The log has all that was taken."""
-        self._confirmed_len = self._taken_len
-        while self._settling and self._settling[0][0] < time.monotonic():
-            keys = self._settling.popleft()[1]
+        sent = self._sent
+        sent.confirmed_len = self._taken_len
+        while sent.settling and sent.settling[0][0] < time.monotonic():
+            keys = sent.settling.popleft()[1]
             self._editor.mark_shared(keys >> 1)
-            self._unsettled.difference_update(keys.tolist())
+            sent.unsettled.difference_update(keys.tolist())
 
     def start_over(self) -> None:
-        """The log may have lost what it was sent lately. Its pins are to be read again."""
-        self._taken_len, self._scan, self._owes_scan = self._confirmed_len, None, True
-        self._settling.clear()
-        self._unsettled.clear()
-        self.logged_pins.clear()
+        """Send again what was sent lately, which the log may have lost."""
+        self._taken_len, self._scan, self._sent.owes_scan = self._sent.confirmed_len, None, True
+        self._sent.settling.clear()
+        self._sent.unsettled.clear()
+
+    def check_pins(self, logged: Iterable[int]) -> None:
+        """Send every pin but these, and those that `note_pins` is told of first."""
+        self._sent.pins, self._sent.owes_scan = set(logged), True
+
+    def note_pins(self, logged: Iterable[int]) -> None:
+        self._sent.pins.update(logged)
+
+    def hand_over(self) -> Sent:
+        self._sent.owes_scan |= self._scan is not None
+        return self._sent
 
     def _take_journal(self) -> NDArray[Any]:
         """The first of the new entries for each response."""
         length = self._header.journal_len
         if length - self._taken_len > JOURNAL_LEN:
-            self._taken_len, self._owes_scan = length, True
+            self._taken_len, self._sent.owes_scan = length, True
         numbers = np.arange(self._taken_len, min(length, self._taken_len + _ENTRIES_AT_ONCE))
         entries = self._journal[numbers % JOURNAL_LEN]
         sums = entries["head"] + entries["after"] + entries["offset"] + numbers + 1
         is_whole = entries["checksum"] == sums
         count = len(entries) if is_whole.all() else int(is_whole.argmin())
         if count < len(entries) and numbers[count] == self._unwritten:  # Its writer was killed.
-            count, self._owes_scan = len(entries), True
+            count, self._sent.owes_scan = len(entries), True
         self._taken_len = self._unwritten = self._taken_len + count
         if count == len(entries):
             self._unwritten = -1
@@ -101,9 +122,9 @@ class Outbox:
 
     def _scan_on(self) -> Found | None:
         now_s, length = time.monotonic(), self._header.journal_len
-        is_due = self._owes_scan or (now_s > self._next_scan_s and length != self._scanned_len)
+        is_due = self._sent.owes_scan or (now_s > self._next_scan_s and length != self._scanned_len)
         if self._scan is None and is_due:
-            self._scan, self._owes_scan = self._scanner.scan(), False
+            self._scan, self._sent.owes_scan = self._scanner.scan(skips_shared=True), False
             self._next_scan_s, self._scanned_len = now_s + _SCAN_INTERVAL_S, length
         found = next(self._scan, None) if self._scan else None
         if found is None:
@@ -119,10 +140,10 @@ class Outbox:
         batch, places = found.only(is_wanted & ~self._store.has_lapsed(found.batch))
         is_pinned = batch.has(IS_PINNED)
         pins = batch.only(is_pinned)
-        yield PINS, pins.only(_add_new(self.logged_pins, pin_keys(pins)))
+        yield PINS, pins.only(_add_new(self._sent.pins, pin_keys(pins)))
         keys = (places["head"] << 1 | batch.has(FINISHED))[~is_pinned]
-        is_new = _add_new(self._unsettled, keys.tolist())
-        self._settling.append((time.monotonic() + _SETTLING_S, keys[is_new]))
+        is_new = _add_new(self._sent.unsettled, keys.tolist())
+        self._sent.settling.append((time.monotonic() + _SETTLING_S, keys[is_new]))
         yield RESPONSES, batch.only(~is_pinned).only(is_new)
 
 

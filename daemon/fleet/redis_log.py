@@ -1,24 +1,29 @@
 """A fleet's log in Valkey or Redis: a stream for each topic."""
 
-from typing import Final
+from collections.abc import Iterator
+from typing import Any, Final
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ngramd.daemon.fleet.address import FleetAddress
-from ngramd.daemon.fleet.log import PIECES, TIMEOUT_S, Entry, LogError, Orders
+from ngramd.daemon.fleet.log import PIECES, RESPONSES, TIMEOUT_S, Entry, LogError, Orders
 
 _FIELD: Final = b"data"
-_PIECES_LIFE_S: Final = 60  # For when no host is left to trim them.
+_PIECES_LIFE_S: Final = 60
 
 
 class RedisLog:
-    def __init__(self, address: FleetAddress) -> None:
+    def __init__(self, address: FleetAddress, retention_s: int | None = None) -> None:
         """Raises `ValueError` for an option that the client does not know."""
         self._prefix = f"ngramd:{{{address.name}}}:"
+        # For when no host is left to trim a stream, it expires so long after its last entry came.
+        self._lives_s = {PIECES: min(retention_s or _PIECES_LIFE_S, _PIECES_LIFE_S)}
+        if retention_s:
+            self._lives_s[RESPONSES] = retention_s
         try:
-            self._client = redis.Redis.from_url(
+            pool = redis.ConnectionPool.from_url(
                 address.server_url,
                 protocol=2,
                 socket_timeout=TIMEOUT_S,
@@ -26,32 +31,40 @@ class RedisLog:
                 retry=Retry(NoBackoff(), 0),  # An append that is sent again is stored again.
                 **({"ssl_check_hostname": True} if address.scheme == "rediss" else {}),
             )
-            pool = self._client.connection_pool
-            pool.connection_class(**pool.connection_kwargs)  # This does not connect yet.
+            # A pool would replace a broken one in silence, and a restart would then go unnoticed.
+            self._connection: Any = pool.make_connection()  # This does not connect yet.
         except (TypeError, redis.RedisError) as error:
             raise ValueError(f"an option of the URL is wrong: {error}") from None
 
     def carry_out(self, orders: Orders) -> list[list[Entry]]:
-        pipeline, prefix = self._client.pipeline(transaction=False), self._prefix
-        for topic, cursor in orders.deletions:
-            pipeline.xdel(prefix + topic, cursor)
-        for topic, cursor in orders.trims:
-            time_ms, serial = map(int, cursor.split(b"-"))
-            pipeline.xtrim(prefix + topic, minid=f"{time_ms}-{serial + 1}", approximate=False)
-        for topic, data in orders.appends:
-            pipeline.xadd(prefix + topic, {_FIELD: data})
-        if any(topic == PIECES for topic, _ in orders.appends):
-            pipeline.expire(prefix + PIECES, _PIECES_LIFE_S)
-        for topic, cursor, count in orders.reads:
-            pipeline.xrange(prefix + topic, b"(" + cursor if cursor else "-", count=count)
+        commands, connection = list(self._commands(orders)), self._connection
         try:
-            replies = pipeline.execute(raise_on_error=False)  # Its own error would quote tokens.
+            connection.send_packed_command(connection.pack_commands(commands))
+            replies = [connection.read_response() for _ in commands]
         except (redis.RedisError, OSError) as error:
-            raise LogError(str(error)) from None
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise LogError(str(reply).partition(", with args")[0])
+            # After a failover the server may be a replica, and the address that of another.
+            connection.disconnect()
+            raise LogError(str(error).partition(", with args")[0]) from None  # Those are tokens.
         return [
-            [Entry(cursor, fields.get(_FIELD, b"")) for cursor, fields in page]
+            [Entry(cursor, _data_of(fields)) for cursor, fields in page]
             for page in replies[len(replies) - len(orders.reads) :]
         ]
+
+    def _commands(self, orders: Orders) -> Iterator[tuple[Any, ...]]:
+        prefix = self._prefix
+        for topic in dict(orders.deletions):
+            yield "XDEL", prefix + topic, *(one for its, one in orders.deletions if its == topic)
+        for topic, cursor in orders.trims:
+            time_ms, serial = map(int, cursor.split(b"-"))
+            yield "XTRIM", prefix + topic, "MINID", f"{time_ms}-{serial + 1}"
+        for topic, data in orders.appends:
+            yield "XADD", prefix + topic, "*", _FIELD, data
+        for topic in dict(orders.appends).keys() & self._lives_s.keys():
+            yield "EXPIRE", prefix + topic, self._lives_s[topic]
+        for topic, cursor, count in orders.reads:
+            yield "XRANGE", prefix + topic, b"(" + cursor if cursor else "-", "+", "COUNT", count
+
+
+def _data_of(fields: list[bytes]) -> bytes:
+    """Return our field of an entry, whose names and values alternate."""
+    return dict(zip(fields[::2], fields[1::2], strict=True)).get(_FIELD, b"")

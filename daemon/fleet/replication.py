@@ -2,218 +2,279 @@
 
 Storing a response twice does nothing, so after any doubt a host simply sends and reads again. It
 reads the forgets before it stores or sends anything else, and gives the log any that it lacks.
+Every host deletes the entries that are forgotten or have expired, so no one host has to live to.
 """
 
-import io
 import secrets
+import sys
 import time
 from collections.abc import Iterator
-from typing import Final
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
 
 import numpy as np
 
-from ngramd.daemon.corpus.audit import audit
-from ngramd.daemon.corpus.batch import Batch, SnapshotError, join, read_frame
+from ngramd.daemon.corpus.batch import Batch, join, now_ms
 from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.corpus.forgetting import now_ms
-from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED, SHARED
-from ngramd.daemon.corpus.ledger import Forgetting
+from ngramd.daemon.corpus.heads import SHARED
+from ngramd.daemon.corpus.layout import NEVER_MS
+from ngramd.daemon.corpus.ledger import Forgetting, parse_lines
 from ngramd.daemon.corpus.store import Store
-from ngramd.daemon.fleet.backlog import Backlog
+from ngramd.daemon.fleet.catalog import Catalog, Listing
+from ngramd.daemon.fleet.entries import ENTRY_VERSION, PREFIX_BYTES, decode, encode
 from ngramd.daemon.fleet.log import FORGETS, PIECES, PINS, RESPONSES, Cursor, Entry, Log, Orders
-from ngramd.daemon.fleet.outbox import Outbox, pin_keys
+from ngramd.daemon.fleet.outbox import Outbox, Sent, pin_keys
+from ngramd.daemon.fleet.residue import Residue
 from ngramd.shm.log import logger
 from ngramd.shm.wire.layout import FleetFigures
 
-ENTRY_VERSION: Final = b"\x01"  # Then come the sender's 8 bytes, and a frame.
-_HEAD_BYTES: Final = 9
-_ENTRY_TOKENS: Final = 1 << 14
+_TOPICS: Final = (FORGETS, PINS, RESPONSES, PIECES)
 _PAGE_LEN: Final = 256
+_DELETIONS_AT_ONCE: Final = 4096
 _PIECES_LIFE_MS: Final = 10_000
-_BACKLOG_PARTS: Final = 6  # One of so many parts of a corpus's size holds about all its tokens.
-_BACKLOG_BYTES_MIN: Final = 16 << 20
+_LOG_PARTS: Final = 6  # One of so many parts of a corpus's size holds about all its tokens.
+_LOG_BYTES_MIN: Final = 16 << 20
 _CLOCK_SLACK_MS: Final = 60_000  # No response is taken to lie further in the future.
+_PINS_CHECK_S: Final = 1.0
+
+
+@dataclass
+class _Reading:
+    """What this host has learned from reading the log once, from its start. It has no tokens."""
+
+    first: list[Entry]  # Of the forgets, which tells this log from an earlier one.
+    catalogs: dict[str, Catalog]
+    stored: set[tuple[str, Cursor]]  # An earlier reading has put these entries into the corpus.
+    cursors: dict[str, Cursor] = field(default_factory=lambda: dict.fromkeys(_TOPICS))
+    caught_up: set[str] = field(default_factory=set)
+    forgettings: set[Forgetting] = field(default_factory=set)
+    pins: set[int] = field(default_factory=set)
+    logged_len: int = 0  # So many of the ledger's forgets are in the log,
+    applied_len: int = 0  # and so many are applied to the catalogs.
+    # These stand until the log has confirmed them.
+    deletions: list[tuple[str, Cursor]] = field(default_factory=list)
+    trims: dict[str, Cursor] = field(default_factory=dict)
+    is_doubtful: bool = False  # The log may differ from this, so it is to be read once more.
+
+
+class Handover(NamedTuple):
+    """All that a new process needs to go on where the last one ended."""
+
+    prefix: bytes
+    reading: _Reading
+    sent: Sent
 
 
 class Replicator:
-    def __init__(self, log: Log, store: Store, figures: FleetFigures) -> None:
+    def __init__(
+        self, log: Log, store: Store, figures: FleetFigures, handover: Handover | None = None
+    ) -> None:
         self._log, self._store, self._ledger, self._figures = log, store, store.ledger, figures
-        self._editor = Editor(store.corpus)
-        self._outbox = Outbox(store, self._editor)
-        self._head = ENTRY_VERSION + secrets.token_bytes(_HEAD_BYTES - 1)
-        self._known: set[Forgetting] = set()  # The ledger's first `_known_len`.
-        self._known_len = 0
+        self._editor, self.residue = Editor(store.corpus), Residue(store)
+        self._outbox = Outbox(store, self._editor, self.residue, handover and handover.sent)
+        self._span_ms = int(1000 * store.expiry_interval_s) if store.retention_s else None
+        self._rewritten: list[tuple[str, Batch]] = []  # What is left of partly forgotten entries.
+        self._next_pins_check_s = 0.0
         self.moved_s = 0.0  # When an entry last went either way.
-        self._begin([])
+        if handover:
+            self._prefix, self._reading = handover.prefix, handover.reading
+        else:
+            self._prefix = ENTRY_VERSION + secrets.token_bytes(PREFIX_BYTES - 1)
+            self._read_from_start([], set())
 
-    def _begin(self, first: list[Entry]) -> None:
-        """With a log that is new to us."""
-        self._first = first
-        self._cursors: dict[str, Cursor] = dict.fromkeys((FORGETS, PINS, RESPONSES, PIECES))
-        bytes_max = max(len(self._store.corpus.memory) // _BACKLOG_PARTS, _BACKLOG_BYTES_MIN)
-        self._backlogs = {
-            RESPONSES: Backlog(bytes_max, 1000 * (self._store.retention_s or 0)),
-            PIECES: Backlog(bytes_max, _PIECES_LIFE_MS),
-        }
-        self._deletions: list[tuple[str, Cursor]] = []
-        self._searches: dict[str, Cursor] = {}  # Second cursors, for what has been forgotten.
-        self._owes_search = False
-        self.start_over()
+    def hand_over(self) -> Handover:
+        """Call between two rounds, and then use this no more."""
+        return Handover(self._prefix, self._reading, self._outbox.hand_over())
+
+    @property
+    def has_unsent_rewrites(self) -> bool:
+        return bool(self._rewritten)
 
     def start_over(self) -> None:
         """After a failure. The server may have come back with an older copy."""
-        self._cursors[FORGETS] = self._cursors[PINS] = None
-        self._caught_up: set[str] = set()
-        self._logged: set[Forgetting] = set()
-        self._logged_len = 0  # So many of the ledger's are in the log.
-        self._read_pins: set[int] = set()
+        self._reading.caught_up.clear()
+        self._reading.is_doubtful = True
         self._outbox.start_over()
+        self._outbox.check_pins(self._reading.pins)
 
     def do_round(self) -> bool:
         """Return whether the next is needed at once. After `LogError`, call `start_over`."""
         self._ledger.read_on()
-        has_forgets, ledger_len = FORGETS in self._caught_up, len(self._ledger.forgettings)
-        topics = [*self._cursors] if has_forgets else [FORGETS]
-        if self._owes_search and not self._searches:
-            self._searches, self._owes_search = dict.fromkeys((PINS, RESPONSES)), False
-        outgoing = list(self._outbox.take()) if PINS in self._caught_up else []
-        orders = Orders(self._deletions, list(self._trims()), list(self._missing_forgets()))
-        orders.appends += [one for topic, batch in outgoing for one in self._encode(topic, batch)]
-        cursors = [(topic, self._cursors[topic]) for topic in topics] + [*self._searches.items()]
-        orders.reads = [(FORGETS, None, 1), *((*cursor, _PAGE_LEN) for cursor in cursors)]
+        reading, ledger_len = self._reading, len(self._ledger.forgettings)
+        topics = _TOPICS if FORGETS in reading.caught_up else _TOPICS[:1]
+        may_send = reading.caught_up >= {FORGETS, PINS}
+        self._find_deletions()
+        orders = Orders(reading.deletions[:_DELETIONS_AT_ONCE], list(reading.trims.items()))
+        outgoing = [*self._rewritten, *self._outbox.take()] if may_send else []
+        orders.appends = [*self._missing_forgets(), *self._encode(outgoing)] if may_send else []
+        orders.reads = [(topic, reading.cursors[topic], _PAGE_LEN) for topic in topics]
+        first_pin = self._find_pin_to_check() if may_send else None
+        orders.reads += [(FORGETS, None, 1), (PINS, None, 1)][: 1 if first_pin is None else 2]
 
-        first, *pages = self._log.carry_out(orders)
-        self._deletions = []
-        if first != self._first or not first:
+        pages = self._log.carry_out(orders)
+        first, *first_pins = pages[len(topics) :]
+        if first != reading.first or not first:
             if not first:
                 self._log.carry_out(Orders(appends=[(FORGETS, b"")]))
-            self._begin(first)
+            self._outbox.start_over()
+            self._read_from_start(first, set())
             return True
-        self._outbox.confirm()
-        self._figures.sent_tokens += sum(len(batch.tokens) for _, batch in outgoing)
-        if has_forgets:
-            self._logged_len = self._figures.shared_forgettings = ledger_len
+        del reading.deletions[: len(orders.deletions)]
+        reading.trims.clear()
+        if may_send:
+            self._outbox.confirm()
+            self._rewritten, reading.logged_len = [], ledger_len
+            self._figures.sent_tokens += sum(len(batch.tokens) for _, batch in outgoing)
         for topic, page in zip(topics, pages, strict=False):
             self._receive(topic, page)
-        for topic, page in zip(list(self._searches), pages[len(topics) :], strict=True):
-            self._search(topic, page)
-        if orders.appends or any(pages):
+        if first_pins:
+            self._check_first_pin(first_pin, first_pins[0])
+        if orders.appends or any(pages[: len(topics)]):
             self.moved_s = time.monotonic()
-        is_behind = len(self._caught_up) < len(self._cursors)
-        is_behind |= any(len(page) == _PAGE_LEN for page in pages[: len(topics)])
-        if not is_behind:
-            self._figures.synced_unix_ms = now_ms()
-        return is_behind or self._outbox.has_more or bool(self._searches or self._deletions)
+        is_behind = not may_send or len(reading.caught_up) < len(_TOPICS)
+        is_behind |= any(len(page) == _PAGE_LEN for page in pages)
+        return self._end_round(is_behind, ledger_len)
 
-    def _trims(self) -> Iterator[tuple[str, Cursor]]:
-        for topic, backlog in self._backlogs.items():
-            if (cursor := backlog.take_excess(now_ms())) is not None:
-                yield topic, cursor
+    def _end_round(self, is_behind: bool, ledger_len: int) -> bool:
+        """Report how far this host has got, and return whether it has more to do at once."""
+        reading = self._reading
+        is_deleting = bool(reading.deletions or self._rewritten)
+        if reading.is_doubtful:
+            # Not before the log takes writes, or a full one would be read over and over.
+            if not (is_behind or is_deleting or self._outbox.has_more):
+                catalogs = reading.catalogs.items()
+                stored = {(topic, cursor) for topic, one in catalogs for cursor in one.listings}
+                self._read_from_start(reading.first, stored)
+            return True
+        if not is_behind:
+            reading.stored.clear()
+            self._figures.synced_unix_ms = now_ms()
+            if not (is_deleting or self.residue.has_forgotten()):
+                self._figures.shared_forgettings = ledger_len
+        has_new_forget = ledger_len < len(self._ledger.forgettings)
+        return is_behind or is_deleting or has_new_forget or self._outbox.has_more
+
+    def _read_from_start(self, first: list[Entry], stored: set[tuple[str, Cursor]]) -> None:
+        bytes_max = max(len(self._store.corpus.memory) // _LOG_PARTS, _LOG_BYTES_MIN)
+        catalogs = {PINS: Catalog(), RESPONSES: Catalog(bytes_max), PIECES: Catalog(bytes_max)}
+        self._reading = _Reading(first, catalogs, stored)
+        self._outbox.check_pins(())
+
+    def _find_deletions(self) -> None:
+        reading, ledger, time_ms = self._reading, self._ledger, now_ms()
+        for topic, catalog in reading.catalogs.items():
+            if (last := catalog.take_excess(time_ms)) is not None:
+                reading.trims[topic] = last
+            going = catalog.take_expired(time_ms)
+            if reading.applied_len < len(ledger.forgettings):
+                forgotten, is_any_in_part = catalog.take_forgotten(ledger.forgotten_until_ms)
+                going += forgotten
+                reading.is_doubtful |= is_any_in_part  # To rewrite it, it must be read again.
+            reading.deletions += [(topic, cursor) for cursor in going]
+        reading.applied_len = len(ledger.forgettings)
 
     def _missing_forgets(self) -> Iterator[tuple[str, bytes]]:
-        """Whoever adds a forget also takes what it covers out of the log."""
-        unchecked = self._ledger.forgettings[self._logged_len :] * (FORGETS in self._caught_up)
-        for forgetting in unchecked:
-            if forgetting not in self._logged:
-                self._owes_search = True
+        for forgetting in self._ledger.forgettings[self._reading.logged_len :]:
+            if forgetting not in self._reading.forgettings:
                 yield FORGETS, forgetting.line()
 
-    def _encode(self, topic: str, batch: Batch) -> Iterator[tuple[str, bytes]]:
-        if len(batch.records):
-            batch.records["marks"] &= FINISHED | IS_PINNED
-            for part in [batch] if topic == PIECES else batch.split(_ENTRY_TOKENS):
-                yield topic, self._head + part.frame()
+    def _encode(self, outgoing: list[tuple[str, Batch]]) -> Iterator[tuple[str, bytes]]:
+        for topic, batch in outgoing:
+            for data in encode(topic, batch, self._prefix, self._span_ms):
+                yield topic, data
+
+    def _find_pin_to_check(self) -> Cursor:
+        """Now and then, return the first entry of pins. A server may evict that key alone."""
+        if time.monotonic() < self._next_pins_check_s:
+            return None
+        self._next_pins_check_s = time.monotonic() + _PINS_CHECK_S
+        return next(iter(self._reading.catalogs[PINS].listings), None)
+
+    def _check_first_pin(self, expected: Cursor, page: list[Entry]) -> None:
+        if page and (batch := decode(page[0].data)):
+            self.residue.note(batch)
+        is_explained = self._reading.applied_len < len(self._ledger.forgettings)
+        if not (is_explained or (page and page[0].cursor == expected)):
+            self._reading.is_doubtful = True
 
     def _receive(self, topic: str, page: list[Entry]) -> None:
-        if topic == FORGETS:
-            self._receive_forgets(page)
-        elif page:
-            self._receive_responses(topic, page)
         if page:
-            self._cursors[topic] = page[-1].cursor
+            if topic == FORGETS:
+                self._receive_forgets(page)
+            else:
+                self._receive_responses(topic, page)
+            self._reading.cursors[topic] = page[-1].cursor
         if len(page) < _PAGE_LEN:
-            self._caught_up.add(topic)
+            self._reading.caught_up.add(topic)
         elif topic == FORGETS:
-            self._caught_up.discard(topic)
+            self._reading.caught_up.discard(topic)
 
     def _receive_forgets(self, page: list[Entry]) -> None:
-        received = []
-        for entry in page:
-            try:
-                received += [Forgetting.parse(entry.data)] if entry.data else []
-            except ValueError as error:
-                logger.warning("a forget in the fleet's log is damaged, and is skipped: %s", error)
-        self._logged.update(received)
-        self._known.update(self._ledger.forgettings[self._known_len :])
-        self._known_len = len(self._ledger.forgettings)
-        if new := [one for one in dict.fromkeys(received) if one not in self._known]:
-            self._ledger.add(new)  # The supervisor sees that, and erases.
+        received = list(parse_lines((entry.data for entry in page), "the fleet's forgets"))
+        self._reading.forgettings.update(received)
+        known = set(self._ledger.forgettings)
+        new = [one for one in dict.fromkeys(received) if one not in known]
         for name, is_recursive, _ in new:
-            audit(self._store.audit_log, "forget", "the fleet", name=name, recursive=is_recursive)
+            self._store.audit_log.add("forget", "the fleet", name=name, recursive=is_recursive)
+        if new:
+            self._ledger.add(new)  # The supervisor sees that, and erases.
 
     def _receive_responses(self, topic: str, page: list[Entry]) -> None:
-        read_ms = now_ms()
-        is_ours = [entry.data.startswith(self._head) for entry in page]
-        wanted = [
-            entry for entry, own in zip(page, is_ours, strict=True) if not own or topic != PIECES
-        ]
-        batches = dict(_decode(wanted))
-        if topic != PIECES:
-            self._delete_forgotten(topic, batches)
-        if topic == PINS:
-            self._note_pins(batches)
-        theirs = [
-            batch for entry, batch in batches.items() if not entry.data.startswith(self._head)
-        ]
+        theirs, read_ms = [], now_ms()
+        for entry in page:
+            batch = decode(entry.data)
+            if batch:
+                self.residue.note(batch)
+            if batch and self._is_unwanted(topic, batch):
+                self._reading.deletions.append((topic, entry.cursor))
+            else:
+                self._reading.catalogs[topic].add(
+                    entry.cursor, self._list(topic, entry, batch, read_ms)
+                )
+            is_stored = (topic, entry.cursor) in self._reading.stored
+            if batch and not (is_stored or entry.data.startswith(self._prefix)):
+                theirs.append(batch)
         if theirs:
-            self._keep(join(theirs))
-        for entry in page if topic in self._backlogs else ():
-            batch = batches.get(entry) if topic == RESPONSES else None
-            began_ms = read_ms if batch is None else int(batch.records["began_ms"].max())
-            self._backlogs[topic].add(entry, min(began_ms, read_ms))
+            self._keep(topic, join(theirs))
 
-    def _keep(self, batch: Batch) -> None:
+    def _is_unwanted(self, topic: str, batch: Batch) -> bool:
+        """Return whether an entry is forgotten or repeats pins. Any rest of it is sent again."""
+        if batch.records["began_ms"].min() <= self._ledger.latest_ms:
+            is_forgotten = self._ledger.covers(batch)
+            if is_forgotten.any():
+                if topic != PIECES and not is_forgotten.all():
+                    self._rewritten.append((topic, batch.only(~is_forgotten)))
+                return True
+        if topic != PINS:
+            return False
+        keys = pin_keys(batch)  # Several hosts may each have given a new log the same pins.
+        is_repeat = self._reading.pins.issuperset(keys)
+        self._reading.pins.update(keys)
+        self._outbox.note_pins(keys)
+        return is_repeat
+
+    def _list(self, topic: str, entry: Entry, batch: Batch | None, read_ms: int) -> Listing:
+        times_ms = batch.records["began_ms"].tolist() if batch else [read_ms]
+        oldest_ms, due_ms, retention_s = min(times_ms), NEVER_MS, self._store.retention_s
+        if retention_s and topic != PINS:
+            due_ms = min(oldest_ms, read_ms) + 1000 * retention_s
+        if topic == PIECES:  # Nothing is left of one that is forgotten in part.
+            due_ms, times_ms = min(due_ms, read_ms + _PIECES_LIFE_MS), [oldest_ms]
+        namespaces = tuple(map(sys.intern, batch.namespaces if batch else ()))
+        return Listing(len(entry.data), due_ms, namespaces, oldest_ms, max(times_ms))
+
+    def _keep(self, topic: str, batch: Batch) -> None:
         records, latest_ms = batch.records, now_ms() + _CLOCK_SLACK_MS
         if records["began_ms"].max() > latest_ms:
             logger.warning("another host's clock is ahead, so a forget may miss its responses")
             records["began_ms"] = np.minimum(records["began_ms"], latest_ms)
         records["marks"] |= SHARED
         with self._ledger.unchanging():
-            stored = self._editor.store(batch.only(~self._store.has_lapsed(batch)))
+            batch = batch.only(~self._store.has_lapsed(batch))
+            if topic == PIECES:
+                stored = self._editor.store(batch)
+            else:
+                stored = self._store.add(self._editor, batch, takes_later=True)
         self._figures.received_tokens += stored.tokens
         if stored.unpinned:
             logger.warning("the fleet's pins do not fit, so some are unpinned: raise --corpus-size")
-
-    def _note_pins(self, batches: dict[Entry, Batch]) -> None:
-        """Several hosts may each have given a new log the same pins."""
-        for entry, batch in batches.items():
-            keys = pin_keys(batch)
-            if self._read_pins.issuperset(keys):
-                self._deletions.append((PINS, entry.cursor))
-            self._read_pins.update(keys)
-            self._outbox.logged_pins.update(keys)
-
-    def _search(self, topic: str, page: list[Entry]) -> None:
-        self._delete_forgotten(topic, dict(_decode(page)))
-        if len(page) < _PAGE_LEN:
-            del self._searches[topic]
-        else:
-            self._searches[topic] = page[-1].cursor
-
-    def _delete_forgotten(self, topic: str, batches: dict[Entry, Batch]) -> None:
-        for entry, batch in batches.items() if self._ledger.forgettings else ():
-            if self._ledger.covers(batch).any():
-                self._deletions.append((topic, entry.cursor))
-
-
-def _decode(entries: list[Entry]) -> Iterator[tuple[Entry, Batch]]:
-    for entry in entries:
-        try:
-            if not entry.data.startswith(ENTRY_VERSION):
-                raise SnapshotError("it is another program's, or a later release's")
-            batch = read_frame(io.BytesIO(entry.data[_HEAD_BYTES:]).read)
-        except SnapshotError as error:
-            logger.warning("an entry of the fleet's log is skipped: %s", error)
-            continue
-        if batch and len(batch.records):
-            yield entry, batch

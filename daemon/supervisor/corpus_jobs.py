@@ -1,9 +1,11 @@
-"""Look after the corpus for the supervisor: sweep it, and say when each of its jobs is to run.
+"""Look after the corpus for the supervisor: sweep it, expire it, and say when each job is to run.
 
 Each job runs in a process of its own, so that it stalls neither a step nor the supervisor. Jobs run
-one at a time, so a save cannot bring back what was forgotten meanwhile.
+one at a time, so a save cannot bring back what was forgotten meanwhile. Commands and upkeep take
+turns, so that neither starves the other.
 """
 
+import contextlib
 import functools
 import mmap
 import os
@@ -13,6 +15,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ngramd.daemon.corpus.editing import Editor
+from ngramd.daemon.deletion.memory import Expiry
 from ngramd.daemon.supervisor.children import describe_end, fork_child
 from ngramd.daemon.supervisor.corpus_work import CorpusWork
 from ngramd.daemon.supervisor.progress import showing_progress
@@ -26,9 +29,10 @@ from ngramd.shm.segment.mapping import Segment
 _JOB_NICENESS: Final = 10
 _NOTE_BYTES: Final = 8192
 _SWEEPING_S: Final = 0.05  # Of each tick, at most.
-_RETRY_S: Final = 5.0  # After a purge has failed.
-# What has expired is erased at most so often: a hundred times in the retention, within these.
-_EXPIRY_INTERVALS_S: Final = (0.5, 60.0)
+_RETRY_S: Final = 5.0  # After a job has failed.
+# A save for expiry alone writes the whole corpus, so it waits so many times as long as one takes.
+_EXPIRY_SAVE_SPACING: Final = 10
+_EXPIRY_SAVE_INTERVAL_S_MAX: Final = 60.0
 
 
 class CorpusJobs:
@@ -36,17 +40,21 @@ class CorpusJobs:
         self._segment = segment
         self._work = CorpusWork(config, segment)
         self.store, self._state_dir = self._work.store, self._work.state_dir
-        self.corpus = self.store.corpus
+        self.corpus, self.deleter = self.store.corpus, self._work.deleter
+        self._expiry = Expiry(self.store, segment) if config.retention_s else None
         self._interval_s = config.snapshot_interval_s
         self._next_save_s = time.monotonic() + self._interval_s
-        self._next_purge_s = self._next_expiry_s = 0.0
+        self._next_retry_s = self._next_expiry_save_s = 0.0
         # Until it is, a save would replace the snapshot with less.
         self.is_loaded = self._state_dir is None
         self.warnings: list[str] = []  # Of the load, for whoever started the daemon.
         self._saved_changes: int | None = 0  # The count at the last save; None if it failed.
         self._served_serial = 0
+        self._tried_forgets = 0  # The ledger's length when the last upkeep began.
         self._job_pid = 0
-        self._job_serial: int | None = None
+        self._job_serial: int | None = None  # Of the latest job's command, if it had one.
+        self._save_began_s: float | None = None  # While the job is a save and no more.
+        self._is_cancelled = False
         self._note = mmap.mmap(-1, _NOTE_BYTES)  # A job's warning, or why it failed.
 
     def tend(self) -> None:
@@ -55,44 +63,70 @@ class CorpusJobs:
             pid, status = os.waitpid(self._job_pid, os.WNOHANG)
             if pid:
                 self._note_end(os.waitstatus_to_exitcode(status))
+        if self._expiry and self.is_loaded:
+            self._expiry.advance(is_being_read=self._job_pid != 0)
         if not self._job_pid:
             self._start_next_job()
+        elif self._save_began_s is not None and self._is_forget_waiting():
+            self._cancel_job()  # The forget would only have to write the snapshot again.
         self._sweep()
         self._work.show_figures()
 
     def stop(self) -> None:
         """Call once the workers have ended."""
         if self._job_pid:
-            os.kill(self._job_pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
+            self._cancel_job()
             os.waitpid(self._job_pid, 0)
             self._forget_last_save()
-        self.store.ledger.read_on()
-        if self._needs_save() or (self.is_loaded and (self.owes_purge() or self._has_expired())):
+        self.store.audit_log.flush()
+        if self._needs_save() or (self.is_loaded and self.deleter.owes_anything()):
             with showing_progress(self._segment):
-                self._work.save()
-
-    def owes_purge(self) -> bool:
-        self.store.ledger.read_on()
-        return self.corpus.header.purged_forgettings < len(self.store.ledger.forgettings)
+                self.deleter.save()
 
     def _start_next_job(self) -> None:
-        now_s = time.monotonic()
         if not self.is_loaded:
             self._start_job(self._work.load, None)
-        elif self.owes_purge() and now_s >= self._next_purge_s:
-            self._start_job(self._work.purge, None)
-        elif self._has_expired() and now_s >= self._next_expiry_s:
-            lowest_s, highest_s = _EXPIRY_INTERVALS_S
-            interval_s = min(max((self.store.retention_s or 0) / 100, lowest_s), highest_s)
-            self._next_expiry_s = now_s + interval_s
-            self._start_job(self._work.purge, None)
-        elif serial := mailbox.find_command(self._segment, self._served_serial):
+            return
+        serial = mailbox.find_command(self._segment, self._served_serial)
+        upkeep = self._find_upkeep()
+        if serial and (not upkeep or self._job_serial is None or self._is_forget_command(serial)):
             self._served_serial = serial
             self._start_job(functools.partial(self._work.serve, serial), serial)
-        elif now_s >= self._next_save_s and self._needs_save():
-            self._next_save_s = now_s + self._interval_s
-            self._saved_changes = self._count_changes()
-            self._start_job(self._work.save, None)
+        elif upkeep:
+            now_s = time.monotonic()
+            self._next_save_s, self._saved_changes = now_s + self._interval_s, self._count_changes()
+            self._save_began_s = None if self.deleter.owes_erasing() else now_s
+            self._start_job(upkeep, None)
+
+    def _find_upkeep(self) -> Callable[[], None] | None:
+        """Return the purge or the save that is due, if one is."""
+        now_s, deleter = time.monotonic(), self.deleter
+        may_retry = now_s >= self._next_retry_s
+        if self._has_new_forget() or (may_retry and deleter.owes_purge()):
+            return deleter.purge
+        has_expired = (
+            may_retry and now_s >= self._next_expiry_save_s and deleter.has_expired_files()
+        )
+        if has_expired or (now_s >= self._next_save_s and self._needs_save()):
+            return deleter.save
+        return None
+
+    def _has_new_forget(self) -> bool:
+        """Return whether the fleet has brought a forget that no job has tried to carry out."""
+        return self.deleter.owes_erasing() and self._tried_forgets < len(
+            self.store.ledger.forgettings
+        )
+
+    def _is_forget_command(self, serial: int) -> bool:
+        return mailbox.peek_action(self._segment, serial) == "forget"
+
+    def _is_forget_waiting(self) -> bool:
+        serial = mailbox.find_command(self._segment, self._served_serial)
+        return self._has_new_forget() or bool(serial and self._is_forget_command(serial))
+
+    def _cancel_job(self) -> None:
+        self._is_cancelled = True
+        os.kill(self._job_pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
 
     def _sweep(self) -> None:
         header = self.corpus.header
@@ -105,9 +139,6 @@ class CorpusJobs:
     @functools.cached_property
     def _editor(self) -> Editor:
         return Editor(self.corpus)
-
-    def _has_expired(self) -> bool:
-        return self.corpus.header.oldest_ms <= self.store.expired_until_ms()
 
     def _count_changes(self) -> int:
         return count_stored_tokens(self._segment) + self.corpus.header.finishes
@@ -133,37 +164,50 @@ class CorpusJobs:
                 raise SystemExit from None
 
         self._job_serial = serial
+        if serial is None:
+            self._tried_forgets = len(self.store.ledger.forgettings)
         self._note[:] = bytes(_NOTE_BYTES)
         try:
             self._job_pid = fork_child("a corpus job", run)
         except OSError as error:
+            self._save_began_s = None
             self._note_failure(f"a corpus job cannot start: {error.strerror}")
 
     def _note_end(self, exit_code: int) -> None:
+        now_s, note = time.monotonic(), self._note[:].rstrip(b"\0").decode(errors="replace")
         self._job_pid = 0
-        note = self._note[:].rstrip(b"\0").decode(errors="replace")
-        if exit_code:
+        if self._is_cancelled:
+            self._forget_last_save()
+        elif exit_code:
             self._note_failure(note or f"a corpus job ended with {describe_end(exit_code)}")
         elif not self.is_loaded:
             self.is_loaded, self._saved_changes = True, self._count_changes()
             self.warnings = [note] if note else []
+        elif self._save_began_s is not None:
+            pause_s = max(
+                self.store.expiry_interval_s, (now_s - self._save_began_s) * _EXPIRY_SAVE_SPACING
+            )
+            self._next_expiry_save_s = now_s + min(pause_s, _EXPIRY_SAVE_INTERVAL_S_MAX)
+        self._save_began_s, self._is_cancelled = None, False
 
     def _note_failure(self, cause: str) -> None:
         if not self.is_loaded:
             raise DaemonError(f"{cause}. The snapshot was not loaded, and is unharmed.")
         self._forget_last_save()
-        self._next_purge_s = time.monotonic() + _RETRY_S
-        if self.store.retention_s:  # A purge may have lost track of the oldest response.
-            self.corpus.header.oldest_ms = 0
+        self._next_retry_s = time.monotonic() + _RETRY_S
         logger.error("%s", cause)
-        self._segment.control.corpus.save_failures += self._job_serial is None
-        if self._job_serial is not None:
-            mailbox.refuse(self._segment, self._job_serial, cause)
+        figures, serial = self._segment.control.corpus, self._job_serial
+        if serial is None:
+            figures.save_failures += 1
+            figures.is_deletion_stuck = self.deleter.owes_anything()
+        else:
+            mailbox.refuse(self._segment, serial, cause)
 
     def _forget_last_save(self) -> None:
         self._saved_changes = None
         if self._state_dir:
-            self._state_dir.remove_partial_files()
+            with contextlib.suppress(DaemonError):  # The next save tries again, and reports it.
+                self._state_dir.remove_partial_files()
 
 
 def _is_our_child(pid: int) -> bool:

@@ -2,14 +2,16 @@
 
 import importlib.util
 import os
+import pickle
 import time
 from typing import Final
 
+from ngramd.daemon.corpus.line_files import memory_file
 from ngramd.daemon.corpus.store import Store
 from ngramd.daemon.fleet.address import RAY, FleetAddress
 from ngramd.daemon.fleet.log import Log, LogError
 from ngramd.daemon.fleet.ray_log import RayLog
-from ngramd.daemon.fleet.replication import Replicator
+from ngramd.daemon.fleet.replication import Handover, Replicator
 from ngramd.daemon.supervisor.children import Child, Silence, describe_end
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
@@ -21,6 +23,8 @@ _PAUSE_S: Final = 0.02
 _IDLE_PAUSE_S: Final = 0.1  # Once nothing has moved for `_IDLE_S`.
 _IDLE_S: Final = 1.0
 _RETRY_S: Final = 0.5
+# A process that holds lapsed responses is replaced, but one that has work gets so long for it.
+_LIFE_S_MIN: Final = 2.0
 _SILENCE_S_MAX: Final = 45.0  # A call of Ray's may hang for good.
 
 
@@ -31,10 +35,11 @@ class FleetMember(Child):
         super().__init__("the fleet's process")
         try:
             self._address = FleetAddress.parse(url)
-            self._log = open_log(self._address)
+            self._log = open_log(self._address, store.retention_s)
         except ValueError as error:
             raise DaemonError(f"cannot join the fleet: {error}") from None
         self._store, self._figures = store, segment.control.fleet
+        self._handover = memory_file("ngramd-fleet")
         self._silence = Silence(_SILENCE_S_MAX)
         write_text(self._figures.address, self._address.shown)
 
@@ -54,6 +59,10 @@ class FleetMember(Child):
         super().start()
 
     def note_end(self, exit_code: int) -> None:
+        if exit_code == 0:  # It has handed over, and the next is to start at once.
+            self.pid, self._next_start_s = 0, 0.0
+            return
+        self._handover.write_bytes(b"")
         write_text(
             self._figures.problem, self.problem or f"it ended with {describe_end(exit_code)}"
         )
@@ -63,23 +72,36 @@ class FleetMember(Child):
         self.kill_if_silent(self._silence, self._figures.heartbeat, elapsed_s)
 
     def serve(self) -> None:
+        """Replicate until this process holds responses that have lapsed, and then hand over."""
         os.nice(_NICENESS)
-        replicator = Replicator(self._log, self._store, self._figures)
+        handed = self._handover.read_bytes()
+        handover: Handover | None = pickle.loads(handed) if handed else None
+        replicator = Replicator(self._log, self._store, self._figures, handover)
+        pause_s, earliest_end_s = self._do_round(replicator), time.monotonic() + _LIFE_S_MIN
         while True:
-            self._figures.heartbeat += 1
-            synced_ms = self._figures.synced_unix_ms
-            try:
-                is_urgent = replicator.do_round()
-            except (LogError, DaemonError) as error:
-                self._note_problem(self._address.without_secrets(str(error)))
-                replicator.start_over()
-                time.sleep(_RETRY_S)
-                continue
-            if not is_urgent:
-                if self._figures.synced_unix_ms != synced_ms:
-                    self._note_problem("")
-                is_idle = time.monotonic() - replicator.moved_s > _IDLE_S
-                time.sleep(_IDLE_PAUSE_S if is_idle else _PAUSE_S)
+            self._store.ledger.read_on()
+            is_old = time.monotonic() > earliest_end_s
+            if replicator.residue.has_forgotten():
+                if pause_s or (is_old and not replicator.has_unsent_rewrites):
+                    break
+            elif is_old and replicator.residue.is_stale():
+                break
+            time.sleep(pause_s)
+            pause_s = self._do_round(replicator)
+        self._handover.write_bytes(pickle.dumps(replicator.hand_over()))
+
+    def _do_round(self, replicator: Replicator) -> float:
+        """Return how long to wait before the next."""
+        self._figures.heartbeat += 1
+        try:
+            if replicator.do_round():
+                return 0
+        except (LogError, DaemonError) as error:
+            self._note_problem(self._address.without_secrets(str(error)))
+            replicator.start_over()
+            return _RETRY_S
+        self._note_problem("")
+        return _IDLE_PAUSE_S if time.monotonic() - replicator.moved_s > _IDLE_S else _PAUSE_S
 
     def _note_problem(self, problem: str) -> None:
         if problem and not self.problem:
@@ -89,7 +111,7 @@ class FleetMember(Child):
         write_text(self._figures.problem, problem)
 
 
-def open_log(address: FleetAddress) -> Log:
+def open_log(address: FleetAddress, retention_s: int | None = None) -> Log:
     package = RAY if address.scheme == RAY else "redis"
     if importlib.util.find_spec(package) is None:
         raise ValueError(f"it needs the {package} package: pip install 'ngramd[{package}]'")
@@ -98,6 +120,6 @@ def open_log(address: FleetAddress) -> Log:
     from ngramd.daemon.fleet.redis_log import RedisLog
 
     try:
-        return RedisLog(address)
+        return RedisLog(address, retention_s)
     except ValueError as error:
         raise ValueError(address.without_secrets(str(error))) from None

@@ -124,8 +124,13 @@ class Supervisor:
         deadline = time.monotonic() + _JOINING_S
         while time.monotonic() < deadline and not self._should_stop() and not fleet.problem:
             self._tend()
-            if fleet.has_caught_up and not self._jobs.owes_purge():
+            if fleet.has_caught_up:
                 break
+        figures = self._segment.control.corpus
+        while self._jobs.deleter.owes_purge() and not figures.is_deletion_stuck:
+            if self._should_stop():
+                break
+            self._tend()
         return [f"the fleet cannot be reached yet: {fleet.problem}"] if fleet.problem else []
 
     def _tend(self) -> None:

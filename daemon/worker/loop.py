@@ -19,6 +19,7 @@ from ngramd.daemon.worker.serving import (
     rehearse,
     serve_lane,
     wipe_lanes,
+    wipe_workspaces,
 )
 from ngramd.daemon.worker.state import WorkerState
 from ngramd.shm.limits import CLIENTS_MAX
@@ -63,6 +64,7 @@ def _serve_forever(address: int) -> None:
         wipes = load_acquire(station, "wipes_asked")
         if wipes != station.counters.wipes_done:
             wipe_lanes(state)
+            wipe_workspaces(state)
             store_release(station.counters, "wipes_done", wipes)
         has_requests = station.counters.requests > 0
         if station.has_requests != has_requests:

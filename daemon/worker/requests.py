@@ -8,18 +8,24 @@ from typing import Final
 
 from ngramd.daemon.corpus.storing import finish_response, store_tokens
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.drafters.interface import Request, Turn
+from ngramd.daemon.drafters.interface import OWN_BYTES_MAX, Request, Turn
 from ngramd.daemon.worker.siblings import find_sibling
 from ngramd.daemon.worker.state import ServedRequest, Sharing, WorkerState
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
 from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import free, madvise, malloc
+from ngramd.shm.native.libc import explicit_bzero, free, madvise, malloc
 from ngramd.shm.native.linux import MADV_POPULATE_WRITE
 from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at, words
 from ngramd.shm.native.structs import WORD_BYTES
-from ngramd.shm.native.token_buffer import grown_size, release, reserve
+from ngramd.shm.native.token_buffer import (
+    grow_and_wipe,
+    grown_size,
+    release,
+    reserve,
+    wipe_and_release,
+)
 from ngramd.shm.wire.lane import Port, take_all
 from ngramd.shm.wire.layout import Control, WorkerCounters
 from ngramd.shm.wire.records import LOST, RESEND, Opening, Reply
@@ -263,7 +269,7 @@ def _make_room(state: WorkerState, request: ServedRequest, length: int) -> bool:
         growth_bytes = (grown_size(length) - history.span.size) * WORD_BYTES
         if growth_bytes > _spare_bytes(state, state.limits.memory_bytes):
             return False
-        if not reserve(history, length):
+        if not (grow_and_wipe(history, length) if request.stores else reserve(history, length)):
             return False
     _count_memory(state, request)
     return True
@@ -300,6 +306,10 @@ def _free(state: WorkerState, request: ServedRequest) -> None:
     if not request.is_lost:
         store_response(state, request)
         dispatch.free(shown.drafter, shown)
+    if request.sharing:  # Its namespace may be forgotten, and must then be nowhere.
+        wipe_and_release(shown.history)
+        explicit_bzero(request.sharing, _SHARING_BYTES)
+        clear(address_of(shown.own), OWN_BYTES_MAX)
     release(shown.history)
     free(request.sharing)
     request.sharing = shown.namespace = shown.base = 0

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Final
 
+from ngramd.daemon.corpus.writer import wipe_scratch
 from ngramd.daemon.drafters import dispatch
 from ngramd.daemon.worker.chores import clear_recent, note_chores
 from ngramd.daemon.worker.requests import (
@@ -21,7 +22,15 @@ from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.arithmetic import lowest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
-from ngramd.shm.native.memory import address_of, prefetch, struct_at, word_address, words
+from ngramd.shm.native.memory import (
+    address_of,
+    clear,
+    copy_bytes,
+    prefetch,
+    struct_at,
+    word_address,
+    words,
+)
 from ngramd.shm.wire.lane import (
     announce_epoch,
     own_epoch,
@@ -47,6 +56,8 @@ from ngramd.shm.wire.records import (
     OPEN,
     PREPEND,
     RECORDS_PER_PUBLISH,
+    Opening,
+    Reply,
     glance,
     put_reply,
     reply_words,
@@ -57,6 +68,7 @@ from ngramd.shm.wire.records import (
 
 _LANE_TURN_NS: Final = 100_000  # After so long with one lane, the others have their turns.
 _REQUEST_BYTES: Final = ctypes.sizeof(ServedRequest)
+_REPLY_BYTES, _OPENING_BYTES = map(ctypes.sizeof, (Reply, Opening))
 _CACHE_LINE_BYTES: Final = 64
 _REHEARSALS_MAX: Final = 24
 _REHEARSED_SLOTS_MAX: Final = 64
@@ -124,6 +136,17 @@ def wipe_lanes(state: WorkerState) -> None:
         lane = state.lanes[seat]
         if peer_epoch(lane.port):
             _wipe_lane(lane, lane.is_open)
+
+
+@kernel
+def wipe_workspaces(state: WorkerState) -> None:
+    """Zero the tokens and the name that the last steps have left in the worker's own memory."""
+    for number in range(len(state.drafters)):
+        served = state.drafters[number]
+        copy_bytes(served.workspace, served.blank_workspace, served.workspace_bytes)
+    clear(address_of(state.reply), _REPLY_BYTES)
+    clear(address_of(state.opening), _OPENING_BYTES)
+    wipe_scratch(state.writer)
 
 
 @kernel

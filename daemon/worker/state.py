@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Sequence
 from typing import Annotated, Final
 
+import numpy as np
+
 from ngramd.daemon.corpus.chains import Response
 from ngramd.daemon.corpus.layout import CorpusMemory
 from ngramd.daemon.corpus.writer import Writer
@@ -21,6 +23,8 @@ CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 CHORE_KINDS: Final = 2
 SLOTS: Final = LEFTOVER_SLOT + 1  # Of one lane.
 BEGUN_MAX: Final = 256  # A power of two.
+
+_blank_workspaces: Final[list[bytes]] = []  # Compiled code has only their addresses.
 
 
 @struct
@@ -89,6 +93,8 @@ class ServedLane(Struct):
 @struct
 class ServedDrafter(Struct):
     workspace: int  # An address.
+    blank_workspace: int  # The address of a copy that has never been drafted in.
+    workspace_bytes: int
     reply_kind: int
 
 
@@ -137,12 +143,16 @@ def new_worker_state(
     state.limits = limits
     state.writer.corpus, state.writer.is_journaled = corpus.view(), True
     for served, traits, space in zip(state.drafters, DRAFTERS.values(), workspaces, strict=True):
-        served.workspace = ctypes.addressof(space)
+        served.workspace, served.workspace_bytes = ctypes.addressof(space), ctypes.sizeof(space)
         served.reply_kind = SCORED_DRAFT if traits.gives_confidences else DRAFT
     return state
 
 
 def assign(state: WorkerState, segment: Segment, number: int) -> None:
+    """Make the state this worker's own. Call this in its process, before it serves."""
     state.number = number
+    for served in state.drafters:
+        _blank_workspaces.append(ctypes.string_at(served.workspace, served.workspace_bytes))
+        served.blank_workspace = np.frombuffer(_blank_workspaces[-1], np.uint8).ctypes.data
     for seat, lane in enumerate(state.lanes):
         lane.port = locate_port(segment.control, segment.geometry, number, seat, as_worker=True)

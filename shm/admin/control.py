@@ -50,6 +50,8 @@ def problems_of(segment: Segment) -> list[str]:
     problems = [f"worker {number} does not answer" for number in _silent_workers(segment)]
     if time.time() - header.last_tick_unix_ms / 1000 > _SUPERVISOR_SILENCE_S_MAX:
         problems.append("the supervisor has stalled")
+    if segment.control.corpus.is_deletion_stuck:
+        problems.append("it cannot delete what is forgotten or has expired: its log says why")
     return problems
 
 

@@ -56,7 +56,7 @@ def import_snapshot(
 
 
 def forget_namespace(daemon_name: str, namespace: str, recursive: bool = False) -> Forgotten:
-    """Return once its responses have left shared memory and the state folder."""
+    """Return once its responses have left the daemon, its state folder and its fleet's log."""
     check_namespace(namespace)
     command = {"action": "forget", "namespace": namespace, "recursive": recursive}
     return Forgotten(*_call(daemon_name, command))

@@ -25,6 +25,8 @@ def external(name: str, arguments: int, result: types.Type = types.int64) -> Any
 malloc: Final = external("malloc", 1)
 realloc: Final = external("realloc", 2)
 free: Final = external("free", 1, types.void)
+# Unlike a memset, this is not optimised away before a `free`.
+explicit_bzero: Final = external("explicit_bzero", 2, types.void)
 madvise: Final = external("madvise", 3, types.int32)
 getpid: Final = external("getpid", 0, types.int32)
 sched_getcpu: Final = external("sched_getcpu", 0, types.int32)

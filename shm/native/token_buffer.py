@@ -3,8 +3,8 @@
 from typing import Final
 
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import free, realloc
-from ngramd.shm.native.memory import Span
+from ngramd.shm.native.libc import explicit_bzero, free, malloc, realloc
+from ngramd.shm.native.memory import Span, copy_bytes
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 # Readable words before the first token and after the last, for vector loads that overhang.
@@ -42,6 +42,26 @@ def _grow(buffer: TokenBuffer, length: int) -> bool:
     buffer.span.address = allocation + _GUARD_BYTES
     buffer.span.size = size
     return True
+
+
+@kernel
+def grow_and_wipe(buffer: TokenBuffer, length: int) -> bool:
+    """Grow as `reserve` does, and leave no copy of the tokens on the heap."""
+    size, used = grown_size(length), buffer.length
+    allocation = malloc(size * WORD_BYTES + 2 * _GUARD_BYTES)
+    if allocation == 0:
+        return False
+    copy_bytes(allocation + _GUARD_BYTES, buffer.span.address, used * WORD_BYTES)
+    wipe_and_release(buffer)
+    buffer.span.address, buffer.span.size, buffer.length = allocation + _GUARD_BYTES, size, used
+    return True
+
+
+@kernel
+def wipe_and_release(buffer: TokenBuffer) -> None:
+    """Zero the tokens, which a `free` would leave in this process's memory, and free them."""
+    explicit_bzero(buffer.span.address, buffer.length * WORD_BYTES)
+    release(buffer)
 
 
 @kernel

@@ -81,6 +81,14 @@ def find_command(segment: Segment, served_serial: int) -> int | None:
     return serial if letter and letter.startswith(START) else None
 
 
+def peek_action(segment: Segment, serial: int) -> object:
+    """For the daemon: return the action of a command that waits, if its first letter shows it."""
+    letter = _read(segment.control.mailbox.question, serial) or b""
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):
+        return json.loads(letter[1:].partition(b"\n")[0]).get("action")
+    return None
+
+
 class Conversation:
     """The daemon's side of one command. Its methods raise `CallerLeftError`."""
 
@@ -135,6 +143,7 @@ class Conversation:
         while not (letter := _read(question, self._serial)):
             is_anothers = question.serial not in (self._serial - 1, self._serial)
             if is_anothers or time.monotonic() > deadline:
+                _post(self._mailbox.answer, 0, END)  # Or a part of an export would stay there.
                 raise CallerLeftError
             time.sleep(_POLL_S)
         return letter

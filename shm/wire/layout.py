@@ -170,7 +170,8 @@ class CorpusFigures(Struct):
     has_state_dir: int
     saved_unix_ms: int
     save_failures: int
-    _pad: Annotated[list[int], 7]
+    is_deletion_stuck: int  # The last attempt to delete what is forgotten or expired has failed.
+    _pad: Annotated[list[int], 6]
 
 
 @struct
@@ -181,7 +182,7 @@ class FleetFigures(Struct):
     synced_unix_ms: int
     sent_tokens: int
     received_tokens: int
-    shared_forgettings: int  # The log has had so many of the ledger's.
+    shared_forgettings: int  # So many of the ledger's are carried out in the log and the process.
     _pad: Annotated[list[int], 11]
     address: Annotated[list[int], TEXT_BYTES // 8]  # UTF-8, and then zeros. Empty with no fleet.
     problem: Annotated[list[int], TEXT_BYTES // 8]

@@ -13,6 +13,14 @@ from tests.support.suffix_traffic import knows, novel_text, suffix
 SECRET = novel_text(300, lowest=SECRET_TOKENS.start)
 
 
+def entries(valkey, topic):
+    return [fields[b"data"] for _, fields in valkey.client.xrange(f"ngramd:{{default}}:{topic}")]
+
+
+def whole_log(valkey):
+    return [entry for topic in ("pins", "responses", "pieces") for entry in entries(valkey, topic)]
+
+
 def await_holding(names, responses, timeout_s=60):
     sizes = sum(len(tokens) for _, tokens in responses)
     for name in names:

@@ -1,5 +1,6 @@
 """A fleet on a real Valkey."""
 
+import base64
 import contextlib
 import json
 import subprocess
@@ -19,8 +20,10 @@ from tests.fleet.hosts import (
     await_more,
     await_problem,
     check_sharing,
+    entries,
     steady_traffic,
 )
+from tests.release.test_stored import IN_STATE, LOG, check_it_has_what_6f60da3_stored
 from tests.support.corpus import add, count_traces, files_of, held, holding, load
 from tests.support.processes import (
     NGRAMD,
@@ -35,11 +38,8 @@ from tests.support.processes import (
 )
 from tests.support.suffix_traffic import novel_text, suffix
 
-PERMISSIONS = ["+xadd", "+xrange", "+xtrim", "+xdel", "+expire"]  # As docs/fleet.md lists them.
-
-
-def entries(valkey, topic):
-    return [fields[b"data"] for _, fields in valkey.client.xrange(f"ngramd:{{default}}:{topic}")]
+# As docs/fleet.md lists them.
+PERMISSIONS = ["+xadd", "+xrange", "+xtrim", "+xdel", "+expire", "+client|setinfo"]
 
 
 def bulk(tokens, namespace="busy"):
@@ -109,9 +109,10 @@ def test_a_forget_that_is_given_in_an_outage_or_offline_follows_later(host, valk
     add(first, ("a", [1]), ("b", [2]), ("c", [3]))
     await_holding([second], [("a", [1]), ("b", [2]), ("c", [3])])
     valkey.close()
-    assert "has not taken this yet" in ngramd("corpus", "forget", "a", "--name", first).stderr
+    unfinished = ngramd("corpus", "forget", "a", "--name", first, check=False)
+    assert (unfinished.returncode, "has not taken this yet" in unfinished.stderr) == (1, True)
     stop_daemon(first)
-    ngramd("corpus", "forget", "b", "--state-dir", tmp_path)
+    assert "the fleet keeps" in ngramd("corpus", "forget", "b", "--state-dir", tmp_path).stderr
     valkey.start()
     await_holding([host(valkey.url, state_dir=str(tmp_path)), second], [("c", [3])])
 
@@ -164,6 +165,14 @@ def test_the_log_keeps_to_the_retention(host, valkey):
     load(first, [("a", SECRET)], age_s=295)
     wait_until(lambda: entries(valkey, "responses"))
     wait_until(lambda: not entries(valkey, "responses"))
+
+
+def test_a_log_that_the_release_wrote_opens_whole(host, valkey):
+    for topic, encoded in json.loads(LOG.read_text()).items():
+        for data in map(base64.b64decode, encoded):
+            valkey.client.xadd(f"ngramd:{{default}}:{topic}", {"data": data})
+    await_holding([name := host(valkey.url)], IN_STATE)
+    check_it_has_what_6f60da3_stored(name)
 
 
 def test_entries_that_are_not_ours_are_skipped(host, valkey):

@@ -1,4 +1,4 @@
-/* A forget and two responses in a fleet of two: daemon/fleet/replication.py and outbox.py.
+/* A forget and two responses in a fleet of two: daemon/fleet/replication.py, outbox.py and catalog.py.
  *
  * Host 0 has an old response of a tenant, and forgets the tenant at any moment. Host 1 has an old
  * one too, and another tenant's. The log may be flushed or trimmed, and a host may be away for any
@@ -33,11 +33,10 @@ end:
 #endif
        }
     :: atomic { has_forget && !ME.in_ledger && !ME.is_locked -> ME.in_ledger = true }
-    :: atomic { ME.in_ledger && !has_offered -> has_forget = true; has_offered = true;
-#ifndef NO_SEARCH
-                logged = logged & ~FORGOTTEN
+    :: atomic { ME.in_ledger && !has_offered -> has_forget = true; has_offered = true }
+#ifndef NO_CATALOG
+    :: atomic { ME.in_ledger && (logged & seen & FORGOTTEN) -> logged = logged & ~(seen & FORGOTTEN) }
 #endif
-       }
     :: atomic { ALLOWED(ME.held & ~ME.shared) -> sending = ALLOWED(ME.held & ~ME.shared) };
        atomic { logged = logged | sending; seen = seen & ~sending; ME.shared = ME.shared | sending }
     :: atomic { logged & ~seen -> page = logged & ~seen; seen = seen | page };

@@ -38,7 +38,7 @@ def test_the_model_holds_in_every_interleaving(tmp_path, model):
         ("corpus", "NO_COPY_FIRST"),
         ("fleet", "NO_LEDGER"),
         ("fleet", "NO_LOCK"),
-        ("fleet", "NO_SEARCH"),
+        ("fleet", "NO_CATALOG"),
         ("fleet", "NO_OFFERING_AGAIN"),
         ("fleet", "NO_KEEPING_OF_FORGETS"),
     ],

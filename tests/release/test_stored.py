@@ -1,12 +1,14 @@
 """What a release stored opens, whole."""
 
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.corpus import list_namespaces
+from tests.support.corpus import held, holding, load
 from tests.support.processes import ngramd
 from tests.support.suffix_traffic import knows
 
@@ -18,6 +20,26 @@ RESPONSES = [
     ("é" * 127, list(range(3000, 4000))),
     ("shop", list(range(900, 800, -1))),
 ]
+# A daemon of 6f60da3 left this folder, and wrote that log. It had forgotten "gone" recursively.
+STATE, LOG = SNAPSHOT.with_name("state-6f60da3"), SNAPSHOT.with_name("log-6f60da3.json")
+IN_STATE = [
+    ("base", list(range(900, 800, -1))),
+    ("déjà vu@0123456789abcdef", [0, 2**31 - 1, 5]),
+    ("shop", list(range(100, 230))),
+]
+
+
+def check_it_has_what_6f60da3_stored(name):
+    assert sorted(held(name)) == IN_STATE
+    assert holding(name, "base").pinned
+    assert load(name, [("gone/bob", [1])], age_s=time.time() - 1).forgotten == 1
+
+
+def test_a_state_folder_that_the_release_wrote_opens_whole(start_daemon, name, tmp_path):
+    folder = shutil.copytree(STATE, tmp_path / "state")
+    start_daemon(1, state_dir=str(folder))
+    check_it_has_what_6f60da3_stored(name)
+    assert (folder / "audit.jsonl").read_text().startswith((STATE / "audit.jsonl").read_text())
 
 
 @pytest.mark.parametrize("way", ["state folder", "import"])

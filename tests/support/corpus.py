@@ -1,5 +1,6 @@
 """Fill a corpus, and see what it holds."""
 
+import contextlib
 import io
 import time
 from pathlib import Path
@@ -61,7 +62,9 @@ def shared_memory_of(name):
 
 
 def files_of(folder):
-    return [path.read_bytes() for path in Path(folder).iterdir()]
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # A save has just renamed its file.
+            return [path.read_bytes() for path in Path(folder).iterdir()]
 
 
 def count_traces(blobs, tokens):

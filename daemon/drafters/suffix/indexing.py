@@ -11,7 +11,7 @@ from ngramd.daemon.corpus.layout import BUCKET_BYTES
 from ngramd.daemon.corpus.table import Table
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import free, malloc
+from ngramd.shm.native.libc import explicit_bzero, free, malloc
 from ngramd.shm.native.memory import clear, words
 from ngramd.shm.native.structs import Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
@@ -78,6 +78,8 @@ def extend_table(
 
 @kernel
 def drop_table(index: HistoryIndex) -> None:
+    """Free the table, zeroed: its entries give most of a response away, which may be forgotten."""
+    explicit_bzero(index.table.buckets, index.buckets_cleared * BUCKET_BYTES)
     free(index.allocation)
     index.allocation = index.table.bucket_count = index.buckets_cleared = index.length = 0
 

@@ -1,17 +1,17 @@
-"""Forgetting and expiry leave nothing behind, and nothing brings it back unasked."""
+"""A forget leaves nothing behind, and nothing brings it back unasked."""
 
 import json
 import os
 import random
+import tempfile
 import time
 import unicodedata
 
 import pytest
 
-from ngramd.cli.parameters import parse_duration
-from ngramd.daemon.corpus.forgetting import nearest_names
-from ngramd.shm import Client
-from ngramd.shm.admin.control import stop_daemon
+from ngramd.daemon.deletion.coverage import nearest_names
+from ngramd.shm import Client, PrivateDaemon
+from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
 from tests.support.corpus import (
     SECRET_TOKENS,
@@ -24,6 +24,7 @@ from tests.support.corpus import (
     shared_memory_of,
     snapshot_of,
 )
+from tests.support.memory import remembers
 from tests.support.processes import kill, ngramd, wait_until, worker_pids
 from tests.support.suffix_traffic import decode, forked_text, novel_text, suffix
 
@@ -32,18 +33,6 @@ ACMES = ["acme", f"acme{SCOPE}", "/acme", f"/acme{SCOPE}"]
 CHILDREN = ["acme/ada", f"acme/ada/pets{SCOPE}", "/acme/bob"]
 OTHERS = ["acme2", "Acme", "acme@home", "shop/acme", "ac"]
 SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "state"
-
-
-@pytest.fixture
-def start(start_daemon, folder):
-    return lambda **more: start_daemon(
-        2, state_dir=str(folder), **{"corpus_bytes": 16 << 20} | more
-    )
 
 
 def names(name):
@@ -188,44 +177,74 @@ def test_a_stopped_daemons_folder_forgets_too(start, name, folder, tmp_path):
     assert held(name) == []
 
 
-def test_responses_expire_in_memory_and_in_the_folder_and_pins_do_not(start, name, folder):
-    start(retention_s=300, snapshot_interval_s=1)
-    load(name, [("pinned", [1])], age_s=1000, pin=True)
-    assert load(name, [("old", [2])], age_s=1000).expired == 1
-    load(name, [("a", [3]), ("a", [4])])
-    assert load(name, [("a", SECRET), ("b", SECRET[:5])], age_s=297).responses == 2
-    wait_until(lambda: count_traces(shared_memory_of(name), SECRET) == 0)
-    kept = [("pinned", [1]), ("a", [3]), ("a", [4])]
-    assert held(name) == kept
-    assert saved(folder / "corpus.snapshot") == kept
-
-
-def test_a_response_keeps_its_age_over_a_restart(start, name, folder):
+def test_an_export_of_a_name_has_what_a_forget_of_it_would_erase(start, name, tmp_path):
     start()
-    load(name, [("old", SECRET)], age_s=8 * 86_400)
-    load(name, [("young", [1])], age_s=6 * 86_400)
+    add(name, *((namespace, [1, 2]) for namespace in ACMES + CHILDREN + OTHERS))
+    for flags, expected in ([], ACMES), (["--recursive"], ACMES + CHILDREN):
+        ngramd("corpus", "export", tmp_path / "out", "--name", name, "--namespace=acme", *flags)
+        assert [namespace for namespace, _ in saved(tmp_path / "out")] == expected
+
+
+@pytest.mark.parametrize("rotation", ["moved", "moved and created", "copied and truncated"])
+def test_a_rotated_ledger_hides_no_forget_and_is_written_again(start, name, folder, rotation):
+    start()
+    add(name, ("first", [1]), ("acme", SECRET), ("other", [2]))
+    forget_namespace(name, "first")
+    ledger = folder / "forgotten.jsonl"
+    if rotation.startswith("moved"):
+        ledger.rename(folder.parent / "rotated")
+    if rotation != "moved":
+        ledger.write_text("")
+    assert forget_namespace(name, "acme").namespaces == ["acme"]
+    assert held(name) == [("other", [2])]
+    assert count_traces([*shared_memory_of(name), *files_of(folder)], SECRET) == 0
+    whole = ledger.read_text()
+    assert [json.loads(line)["name"] for line in whole.splitlines()] == ["first", "acme"]
+    ledger.unlink()
+    wait_until(lambda: ledger.exists() and ledger.read_text() == whole)  # With no command.
+
+
+def test_an_interrupted_forget_is_finished_in_set_aside_snapshots(start, name, folder):
+    start()
+    add(name, ("earlier", [1]))
+    forget_namespace(name, "earlier")
     stop_daemon(name)
-    ngramd("start", "--name", name, "--detach", "--state-dir", folder, "--retention", "7d")
-    shown = ngramd("corpus", "list", "--name", name).stdout
+    whole = snapshot_of([("acme", SECRET), ("b", [1])], age_s=5)
+    (folder / "corpus.snapshot.damaged-1").write_bytes(whole)
+    (folder / "corpus.snapshot.damaged-2").write_bytes(whole[:-1])
+    spared = snapshot_of([("acme2", [1]), ("earlier", [2])])[:-1]  # From after that forget.
+    (folder / "corpus.snapshot.damaged-3").write_bytes(spared)
+    line = {"name": "acme", "is_recursive": False, "until_ms": int(time.time() * 1000)}
+    with (folder / "forgotten.jsonl").open("a") as ledger:
+        print(json.dumps(line), file=ledger)
+    start()
     assert count_traces(files_of(folder), SECRET) == 0
-    stop_daemon(name)
-    assert (" 6d " in shown, "retention 7d" in shown, "old" in shown) == (True, True, False)
+    assert saved(folder / "corpus.snapshot.damaged-1") == [("b", [1])]
+    assert (folder / "corpus.snapshot.damaged-3").read_bytes() == spared
 
 
-def test_a_response_that_expires_while_it_is_open_stays_gone(start, name):
-    start(retention_s=1)
+@pytest.mark.parametrize("tree", [False, True])
+def test_no_process_of_the_daemon_keeps_it_in_its_own_memory(start, name, tree):
+    start(corpus_bytes=1 << 20)
     with Client.connect(name, None) as client:
-        request = client.open([], suffix("a"))
-        client.propose([request], [SECRET[:300]], 0)
-        time.sleep(1)
-        wait_until(lambda: count_traces(shared_memory_of(name), SECRET) == 0)
-        client.propose([request], [SECRET[300:]], 0)
-    assert count_traces(shared_memory_of(name), SECRET) == 0
+        for _ in range(2):  # The history grows, and the second response is drafted from the first.
+            decode(client, suffix("acme/ada", tree=tree), SECRET[:20], SECRET)
+    add(name, *(("busy", novel_text(500, seed)) for seed in range(100)))  # So the sweep moves it.
+    wait_until(lambda: not any(worker.requests for worker in read_status(name).workers))
+    assert remembers(name, SECRET)
+    forget_namespace(name, "acme", recursive=True)
+    assert not remembers(name, SECRET)
 
 
-def test_durations():
-    given = ["90s", "30m", "1.5h", "7d", "7D", " 2 w", "1d12h"]
-    assert [*map(parse_duration, given)] == [90, 1800, 5400, 604_800, 604_800, 1_209_600, 129_600]
-    for text in ("7", "", "6M", "1y", "-1d", "0s", "99999d", "7days", "1,5h", "5ms"):
-        with pytest.raises(ValueError, match="is not"):
-            parse_duration(text)
+def test_with_no_name_it_reaches_every_daemon(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as only_ours:
+        monkeypatch.setenv("NGRAMD_SHM_DIR", only_ours)
+        assert "no daemon is running" in ngramd("corpus", "forget", "acme", check=False).stderr
+        with PrivateDaemon(1) as first, PrivateDaemon(1) as second:
+            for daemon in (first, second):
+                add(daemon.name, ("acme", [1]), ("b", [2]), ("c", [3]))
+            said = ngramd("corpus", "forget", "acme").stderr
+            assert all(f"'acme' in daemon {one.name!r}" in said for one in (first, second))
+            said = ngramd("corpus", "forget", "b", "--name", first.name).stderr
+            assert f"were not asked: {second.name!r}" in said
+            assert (names(first.name), names(second.name)) == ({"c"}, {"b", "c"})

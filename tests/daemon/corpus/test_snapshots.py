@@ -110,7 +110,7 @@ def test_the_corpus_outlives_a_stop_with_other_workers_and_another_size(start, n
     stop_daemon(name)
     assert saved(snapshot) == responses
     assert snapshot.stat().st_mode & 0o777 == 0o600
-    start(2, corpus_bytes=1 << 20)
+    start(2, corpus_bytes=1 << 20, discard_excess=True)
     with Client.connect(name, None) as client:
         known = [knows(client, *response) for response in responses]
     assert all(known[-20:])
@@ -154,7 +154,7 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
     assert run(sys.executable, "-c", dying_writer, snapshot, check=False).returncode == -9
     assert len(list(snapshot.parent.iterdir())) == 2
     start()
-    assert list(snapshot.parent.iterdir()) == [snapshot]
+    assert list(snapshot.parent.glob("*corpus.snapshot*")) == [snapshot]
     assert sorted(held(name)) == sorted(IN_FIXTURE)
 
 
@@ -200,7 +200,7 @@ def test_a_snapshot_with_a_stray_minus_one_opens_with_all_else(start, name, snap
     tokens = [1, 2, -1, 3, -1, -1, 4, -2, 5, -1]
     snapshot.write_bytes(as_documented(["a", "b"], [0, 1, 1, 0], [4, 1, 3, 2], tokens))
     start()
-    assert list(snapshot.parent.iterdir()) == [snapshot]
+    assert list(snapshot.parent.glob("*corpus.snapshot*")) == [snapshot]
     assert held(name) == [("a", [1, 2]), ("a", [3]), ("a", [5]), ("b", [4, -2])]
 
 
