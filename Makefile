@@ -86,7 +86,7 @@ bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
 		draft_quality corpus_scale suffix_step overload long_prompts governor tree_quality \
-		tree_step corpus_upkeep fleet fleet_log; do \
+		tree_step corpus_upkeep forget_under_load fleet fleet_log; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	for name in suffix_quality suffix_tokenizers suffix_speed; do \
