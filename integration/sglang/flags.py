@@ -10,6 +10,7 @@ from ngramd.shm.limits import DRAFT_LEN_MAX
 ALGORITHM: Final = "NGRAMD"
 SERIES: Final = "1.0"  # The worker overrides private methods, so each series must be tested.
 OPTIONS_VARIABLE: Final = "NGRAMD_SGLANG_OPTIONS"  # SGLang has no flag for a plug-in's options.
+RUNNING_REQUESTS_MAX: Final = 4096  # SGLang runs no more at once, unless it is told to.
 
 
 def engine_arguments(k: int) -> dict[str, Any]:
@@ -21,30 +22,23 @@ def environment(options: dict[str, Any]) -> dict[str, str]:
     return {OPTIONS_VARIABLE: json.dumps(options)} if options else {}
 
 
-def read_options(settings: Any) -> ShimOptions:
-    """`settings` has SGLang's resolved `speculative_` arguments. Raise `ValueError` if unfit."""
-    nodes = settings.speculative_num_draft_tokens
+def check_draft_tokens(nodes: int) -> None:
     if not 2 <= nodes <= DRAFT_LEN_MAX + 1:
         allowed = f"from 2 to {DRAFT_LEN_MAX + 1}"
         raise ValueError(f"ngramd needs --speculative-num-draft-tokens {allowed}, not {nodes}")
-    if settings.speculative_ngram_external_corpus_path is not None:
-        raise ValueError(
-            "ngramd cannot use --speculative-ngram-external-corpus-path. Leave it out: a daemon "
-            "learns from the responses in a namespace, and `ngramd corpus import` loads another's."
-        )
-    verifies_trees = settings.speculative_eagle_topk > 1  # Or attention may ignore the mask.
+
+
+def read_options(can_verify_trees: bool) -> ShimOptions:
+    """Return the options in the environment. Raise `ValueError` if they are unfit."""
     try:
         given = json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}")
-        options = parse_shim_options(given, {"tree": verifies_trees})
+        options = parse_shim_options(given, {"tree": True})
         if given.get("stream_ordered") is not None:
             raise ValueError("stream_ordered is for vLLM. SGLang waits on the host anyway")
     except json.JSONDecodeError as error:
         raise ValueError(f"ngramd's options in {OPTIONS_VARIABLE} are not JSON: {error}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"ngramd's options in {OPTIONS_VARIABLE}: {error}") from None
-    if options.draft.tree and not verifies_trees:
-        raise ValueError(
-            "ngramd cannot draft a tree under --speculative-ngram-max-bfs-breadth 1, with which "
-            "SGLang verifies chains only. Leave out that flag, or the option tree."
-        )
+    if options.draft.tree and not can_verify_trees:
+        return parse_shim_options(given | {"tree": False}, {})
     return options

@@ -9,7 +9,7 @@ SGLang only logs what `register` raises. Refusals therefore come later, from its
 from collections.abc import Callable
 from typing import Any, Final, NoReturn
 
-from ngramd.integration.sglang.flags import ALGORITHM, SERIES, read_options
+from ngramd.integration.sglang.flags import ALGORITHM, SERIES
 
 _STOCK_ALGORITHM: Final = "NGRAM"
 _FIRST_STEP: Final = "validate_removed_options"
@@ -37,7 +37,7 @@ def _register_hooks() -> None:
 
     target = "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker"
     HookRegistry.register(target, _choose_worker, HookType.AROUND)
-    register_resolution_hook(_SPECULATIVE_STEP)(_check_settings)
+    register_resolution_hook(_SPECULATIVE_STEP)(_resolve_speculation)
     register_resolution_hook(_FIRST_STEP)(_take_stock_name)  # Last: it lets the name through.
 
 
@@ -59,20 +59,27 @@ def _take_stock_name(server_args: Any, previous: Callable[[Any], None]) -> None:
     if _is_chosen(server_args):
         from sglang.srt.arg_groups.overrides import declare_resolution
 
-        declare_resolution(server_args, "ngramd", speculative_algorithm=_STOCK_ALGORITHM)
+        # Chains pass every check on the way. Trees are chosen once the attention backend is known.
+        declare_resolution(
+            server_args,
+            "ngramd",
+            speculative_algorithm=_STOCK_ALGORITHM,
+            speculative_ngram_max_bfs_breadth=1,
+        )
     previous(server_args)
 
 
-def _check_settings(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """Before the model is loaded."""
-    previous(server_args)
-    if _is_chosen(server_args):
-        from sglang.srt.arg_groups.model_override_base import resolving_view
-        from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+def _resolve_speculation(server_args: Any, previous: Callable[[Any], None]) -> None:
+    if not _is_chosen(server_args):
+        previous(server_args)
+        return
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-        if not hasattr(SpeculativeAlgorithm.create_worker, "__wrapped__"):
-            raise ValueError("SGLang could not apply ngramd's hook, and has logged why")
-        read_options(resolving_view(server_args))
+    from ngramd.integration.sglang.settings import resolve_speculation
+
+    if not hasattr(SpeculativeAlgorithm.create_worker, "__wrapped__"):
+        raise ValueError("SGLang could not apply ngramd's hook, and has logged why")
+    resolve_speculation(server_args, previous)
 
 
 def _choose_worker(create_worker: Callable[..., Any], algorithm: Any, server_args: Any) -> Any:

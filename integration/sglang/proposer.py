@@ -1,5 +1,6 @@
 """Trees for SGLang's batches: rank 0 follows the requests and drafts, and all ranks get a copy."""
 
+import json
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -178,4 +179,12 @@ def _describe(request: Any) -> Sampling:
         getattr(tokenizer, "eos_token_id", None),
     }
     extras = params.custom_params or {}
-    return Sampling(extras, () if params.ignore_eos else end_tokens, params.max_new_tokens)
+    ends = () if params.ignore_eos else end_tokens
+    return Sampling(extras, ends, params.max_new_tokens, _read_salt(request))
+
+
+def _read_salt(request: Any) -> str | None:
+    """Return what the caller gave to keep its prefix cache apart: `cache_salt` and `extra_key`."""
+    salt: str | None = request._user_cache_salt  # SGLang mixes media digests into `cache_salt`.
+    extra_key = (request.extra_key or "").removesuffix(request.lora_id or "")
+    return json.dumps({"cache_salt": salt, "extra_key": extra_key}) if extra_key else salt

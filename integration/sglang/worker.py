@@ -6,15 +6,26 @@ from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_serving, get_spec
+from sglang.srt.managers import scheduler
+from sglang.srt.runtime_context import get_parallel, get_schedule, get_serving
+from sglang.srt.sampling import sampling_params_pool
 from sglang.srt.speculative import ngram_worker
+from sglang.srt.speculative.eagle_worker_common import accept_draft_tree
 
 from ngramd.integration.core.engine import Engine, Model
-from ngramd.integration.sglang.flags import read_options
+from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
 from ngramd.integration.sglang.proposer import SglangProposer
+from ngramd.integration.sglang.sampling import accept_sampled, has_seeded_row
 from ngramd.shm.log import logger
 
 _FRONT_PROCESSES: Final = 2  # The tokenizer and the detokenizer.
+# Of the model's result. SGLang's worker leaves them out of its own.
+_DROPPED_OUTPUTS: Final = (
+    "routed_experts_output",
+    "kv_weight_version_record",
+    "expert_distribution_metrics",
+    "forward_auxiliary_output",
+)
 
 
 class _NoTrie:
@@ -35,16 +46,36 @@ class _NoTrie:
     remove_external_corpus = load_external_corpus_named
 
 
+class _NoAlgorithm:
+    """The scheduler rejects `min_p` if its algorithm is of SGLang's own class, and not a plug-in's.
+
+    That check is its only use of the class once it has built its worker.
+    """
+
+
 class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         with mock.patch.object(ngram_worker, "NgramCorpus", _NoTrie):
             super().__init__(*arguments, **options)
         self._proposer = SglangProposer(
             _describe_engine(self.target_worker),
-            read_options(get_spec()),
+            read_options(can_verify_trees=self.topk > 1),
             get_parallel().tp_group.cpu_group,  # The drafts are wanted on the host.
             self.draft_token_num,
         )
+        # SGLang has no hook for these. A process has only one worker.
+        ngram_worker.accept_draft_tree = self._accept
+        sampling_params_pool._any_row_with_seed = has_seeded_row
+        scheduler.SpeculativeAlgorithm = _NoAlgorithm
+        self._run_model = self.target_worker.forward_batch_generation
+        self.target_worker.forward_batch_generation = self._run_model_and_keep_outputs
+        self._outputs: dict[str, Any] = {}
+
+    def forward_batch_generation(self, *arguments: Any, **options: Any) -> Any:
+        result = super().forward_batch_generation(*arguments, **options)
+        while self._outputs:
+            setattr(result, *self._outputs.popitem())
+        return result
 
     def insert_prompt_tails(self, batch: Any) -> None:
         self._proposer.note_prefill(batch.reqs)
@@ -61,6 +92,30 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
 
     def _update_ngram_corpus(self, batch: Any) -> None:
         """The daemon has stored the tokens that the step brought it."""
+
+    def _prepare_for_speculative_decoding(self, batch: Any) -> None:
+        super()._prepare_for_speculative_decoding(batch)
+        if batch.forward_mode.is_target_verify():
+            # Every node is verified, even past the context's end, where a model may have no
+            # position embedding. The request ends before whatever such a node yields.
+            batch.spec_info.positions.clamp_(max=self.target_worker.model_config.context_len - 1)
+
+    def _run_model_and_keep_outputs(self, *arguments: Any, **options: Any) -> Any:
+        result = self._run_model(*arguments, **options)
+        self._outputs = {name: getattr(result, name) for name in _DROPPED_OUTPUTS}
+        return result
+
+    def _accept(self, batch: Any, logits: Any, sampling_info: Any, **step: Any) -> Any:
+        if sampling_info.facts.all_greedy:
+            accept = accept_draft_tree(batch, logits, sampling_info, **step)
+        else:
+            sampler = self.model_runner.sampling_pipeline.sampler
+            accept = accept_sampled(sampler, logits, sampling_info, step["verify_input"])
+        output = step["logits_output"]
+        if batch.return_hidden_states and output.hidden_states is not None:
+            # The scheduler reads each request's first rows, as if they were the accepted branch.
+            output.hidden_states = output.hidden_states[accept.accept_index.flatten()]
+        return accept
 
 
 def _read_unlisted(batch: Any, nodes: int) -> list[list[int]]:
@@ -85,13 +140,14 @@ def _describe_engine(target: Any) -> Engine:
         serving.tokenizer_path,
         lambda: target.tokenizer,
     )
-    replicas = parallel.dp_size
+    replicas, schedule = parallel.dp_size, get_schedule()
+    batch_max = schedule.max_running_requests or schedule.max_running_requests_cap
     return Engine(
         logger,
         model,
         can_trim=False,
-        max_model_len=None,
-        batch_max=get_schedule().max_running_requests * replicas,
+        max_model_len=config.context_len,
+        batch_max=(batch_max or RUNNING_REQUESTS_MAX) * replicas,
         cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONT_PROCESSES,
         server=f"sglang {os.getppid()} {serving.port}" if replicas > 1 else None,
         name=str(serving.served_model_name or "sglang"),

@@ -15,11 +15,23 @@ PROMPTS = [
 ]
 NOVEL_PROMPT = "In a surprising finding, scientists"
 SCHEMA = {"type": "array", "items": {"enum": ["red apple", "red rose"]}, "minItems": 6}
+SALTS = "alice's secret", "bob's secret"
+CONTEXT_LEN = 1024  # GPT-2 has learned no other positions.
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"temperature": 1.2, "top_k": 3},
+    {"temperature": 0.8, "top_p": 0.6, "min_p": 0.1},
+    {"temperature": 0.8, "top_k": 3, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"temperature": 0.8, "top_k": 3, "logit_bias": {"50256": 20}, "min_new_tokens": 8},
+]
 
 
-def generate(engine, prompts, custom_params=None, **sampling):
+def generate(engine, prompts, custom_params=None, cache_salt=None, **sampling):
     sampling = {"temperature": 0, "max_new_tokens": TOKENS, **sampling}
-    answers = engine.generate(prompts, sampling | {"custom_params": custom_params})
+    answers = engine.generate(
+        prompts, sampling | {"custom_params": custom_params}, cache_salt=cache_salt
+    )
     return [
         {
             "tokens": answer["output_ids"],
@@ -62,6 +74,47 @@ def shared(engine):
         "undrafted": answer(ngramd_namespace="ada", ngramd_max_draft_tokens=0),
         "misspelt": answer(ngramd_namspace="ada"),
     }
+
+
+def sampled(engine):
+    """Twice, so that the second time's trees have a branch for each of the first's responses."""
+    own = {"max_new_tokens": 12, "custom_params": {"ngramd_namespace": "sampled"}}
+    requests = [own | one | {"sampling_seed": seed} for seed, one in enumerate(SAMPLINGS)]
+    outputs = {"return_logprob": True, "top_logprobs_num": 2, "return_hidden_states": True}
+    prompts = [NOVEL_PROMPT] * len(requests)
+    answers = [answer for _ in range(2) for answer in engine.generate(prompts, requests, **outputs)]
+    return [
+        {
+            "tokens": answer["output_ids"],
+            "steps": (info := answer["meta_info"]).get("spec_verify_ct"),
+            "logprobs": [chosen[0] for chosen in info["output_token_logprobs"]],
+            "top logprobs": [top[0][0] for top in info["output_top_logprobs"]],
+            "hidden states": [state[0] for state in info["hidden_states"][1:]],
+        }
+        for answer in answers
+    ]
+
+
+def at_the_contexts_end(engine):
+    """With drafts, and with padding alone."""
+    prompt = ([530, 734, 1115, 1440, 11] * CONTEXT_LEN)[: CONTEXT_LEN - 16]
+    sampling = {"temperature": 0, "max_new_tokens": 16}
+    answers = [
+        engine.generate(input_ids=prompt, sampling_params=sampling | {"custom_params": extras})
+        for extras in ({}, {"ngramd_max_draft_tokens": 0})
+    ]
+    return [
+        {"tokens": answer["output_ids"], "steps": answer["meta_info"].get("spec_verify_ct")}
+        for answer in answers
+    ]
+
+
+def salted(engine):
+    return [generate(engine, [NOVEL_PROMPT], cache_salt=salt)[0] for salt in SALTS]
+
+
+def request_limit(engine):
+    return engine.get_server_info()["internal_states"][0]["effective_max_running_requests_per_dp"]
 
 
 def novel(engine):

@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -15,8 +16,9 @@ from tests.support.processes import LOOPBACK, ROOT, run
 PYTHON = ROOT / "build" / "sglang" / "venv" / "bin" / "python"
 MODEL = "openai-community/gpt2"  # Its heads divide by two, for TP 2.
 STAND_INS = Path(__file__).with_name("stand_ins")
-ON_A_CPU = {"device": "cpu", "attention_backend": "torch_native"}
+ON_A_CPU = {"device": "cpu", "attention_backend": "intel_amx"}
 CPU_VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "PYTHONPATH": str(STAND_INS), "OMP_NUM_THREADS": "1"}
+CPU_VARIABLES |= {"TORCHDYNAMO_DISABLE": "1"}  # To compile the sampler would take a minute.
 
 # SGLang looks for its address, and some of its ports listen on all. So it gets only loopback.
 _ALONE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -35,9 +37,16 @@ def run_python(*arguments, variables, python=PYTHON, check=True):
         return run(*command, env=_ON_THIS_HOST | variables, check=check, timeout_s=1200)
 
 
+def run_module(name, *arguments, variables=None):
+    """Run one of this folder's programs on a CPU, and return what it found."""
+    variables = CPU_VARIABLES | (variables or {})
+    printed = run_python("-m", f"tests.real_sglang.{name}", *arguments, variables=variables).stdout
+    return json.loads(re.search("^found: (.*)", printed, re.M)[1])
+
+
 def run_engine(out, workloads, options=None, variables=CPU_VARIABLES, python=PYTHON, **arguments):
     """With `options`, even empty ones, it drafts with ngramd. Return its results, and its log."""
-    engine = {"model_path": MODEL, "dtype": "float32", "context_length": 256, "log_level": "info"}
+    engine = {"model_path": MODEL, "dtype": "float32", "log_level": "info"}
     engine |= {"max_total_tokens": 2048, "chunked_prefill_size": 32} | arguments
     if options is not None:
         engine["speculative_algorithm"] = "NGRAMD"

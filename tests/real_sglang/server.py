@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from tests.real_sglang.engine import NOVEL_PROMPT, TOKENS
+from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, TOKENS
 from tests.real_sglang.rig import MODEL, ON_A_CPU
 from tests.support.processes import wait_until
 
@@ -26,10 +26,10 @@ def ask(path, body=None):
         return json.load(error)
 
 
-def steps_of(tenant):
+def steps_of(tenant, **keys):
     sampling = {"temperature": 0, "max_new_tokens": TOKENS}
     sampling["custom_params"] = {"ngramd_namespace": tenant}
-    answer = ask("/generate", {"text": NOVEL_PROMPT, "sampling_params": sampling})
+    answer = ask("/generate", {"text": NOVEL_PROMPT, "sampling_params": sampling} | keys)
     return answer["meta_info"]["spec_verify_ct"]
 
 
@@ -42,8 +42,14 @@ def question(server):
     wait_until(is_up, timeout_s=900)
     body = {"model": MODEL, "prompt": NOVEL_PROMPT, "temperature": 0, "max_tokens": TOKENS}
     ask("/v1/completions", body | {"custom_params": {"ngramd_namespace": "ada"}})
+    body["custom_params"] = {"ngramd_namespace": "keyed"}
+    keys = ("cache_salt", "extra_key")
+    for key in keys:
+        ask("/v1/completions", body | {key: SALTS[0]})
     return {
         "steps": {tenant: steps_of(tenant) for tenant in ("ada", "bob")},
+        "steps by key": [[steps_of("keyed", **{key: salt}) for salt in SALTS] for key in keys],
+        "steps with no key": steps_of("keyed"),
         "algorithm": ask("/server_info")["speculative_algorithm"],
         "external corpus": str(ask("/add_external_corpus", {"documents": ["one two"]})),
     }

@@ -8,20 +8,23 @@ import pytest
 from ngramd.integration.sglang.flags import OPTIONS_VARIABLE
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
+from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import list_namespaces
 from tests.real_sglang import rig
-from tests.real_sglang.engine import NOVEL_PROMPT, TOKENS
+from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, SAMPLINGS, TOKENS
 from tests.real_vllm import rig as vllm_rig
 from tests.support.processes import run, segments, wait_until
 
 pytestmark = pytest.mark.timeout(1800)
 
 GREEDY = ["plain", "stopped", "constrained"]
+EXACT = ["sampled", "at_the_contexts_end"]
 MANY, FEW = TOKENS * 2 // 3, TOKENS // 3  # Steps.
 ANSWER_IN_VLLM = """
 import json, sys, vllm
 engine = vllm.LLM(**json.loads(sys.argv[1]), dtype="float32", enforce_eager=True, max_model_len=128)
 sampling = vllm.SamplingParams(temperature=0, max_tokens=int(sys.argv[3]))
+engine.generate({"prompt": sys.argv[2], "cache_salt": sys.argv[4]}, sampling)
 print("tokens:", list(engine.generate([sys.argv[2]], sampling)[0].outputs[0].token_ids))
 """
 
@@ -34,6 +37,7 @@ def tokens_of(answers):
 def run_engine(tmp_path_factory):
     def run_on_a_cpu(*arguments, **options):
         out = tmp_path_factory.mktemp("engine") / "results"
+        options |= {"enable_return_hidden_states": True}
         return rig.run_engine(out, *arguments, **rig.ON_A_CPU, **options)
 
     return run_on_a_cpu
@@ -41,7 +45,7 @@ def run_engine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undrafted(run_engine):
-    return run_engine([*GREEDY, "novel"])
+    return run_engine([*GREEDY, *EXACT, "novel", "request_limit"])
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +53,7 @@ def vllms_answer(daemon):
     options = {"name": daemon.name, "namespace": "team", "deadline_ms": None}
     engine = json.dumps({"model": rig.MODEL, **engine_arguments(Generation.V1, 4, options)})
     command = [vllm_rig.PROGRAMS / "python", "-c", ANSWER_IN_VLLM, engine, NOVEL_PROMPT, TOKENS]
-    printed = run(*command, env=vllm_rig.environment("0.32.0"), timeout_s=900).stdout
+    printed = run(*command, SALTS[0], env=vllm_rig.environment("0.32.0"), timeout_s=900).stdout
     return json.loads(re.search("^tokens: (.*)", printed, re.M)[1])
 
 
@@ -57,13 +61,51 @@ def vllms_answer(daemon):
 def drafted(run_engine, daemon, vllms_answer):
     # No deadline: here the model keeps the cores busy.
     options = {"name": daemon.name, "namespace": "team", "deadline_ms": None}
-    return run_engine([*GREEDY, "novel", "shared", "mapped_libraries"], options)
+    return run_engine([*GREEDY, *EXACT, "novel", "shared", "salted", "request_limit"], options)
+
+
+@pytest.fixture(scope="module")
+def overlapped(run_engine):
+    variables = rig.CPU_VARIABLES | {"RIG_OVERLAP": "1"}
+    return run_engine([*GREEDY, *EXACT, "shared", "has_overlap"], {"deadline_ms": None}, variables)
 
 
 @pytest.mark.parametrize("workload", GREEDY)
 def test_greedy_output_equals_plain_decoding(undrafted, drafted, workload):
     assert tokens_of(drafted[workload]) == tokens_of(undrafted[workload])
     assert drafted[workload][0]["steps"] < len(drafted[workload][0]["tokens"]) - 1
+
+
+@pytest.mark.parametrize("engine", ["drafted", "overlapped"])
+def test_a_seed_gives_plain_decodings_tokens_logprobs_and_hidden_states(request, undrafted, engine):
+    answers = request.getfixturevalue(engine)["sampled"]
+    assert tokens_of(answers) == tokens_of(undrafted["sampled"])
+    assert len(set(map(tuple, tokens_of(answers)))) == len(SAMPLINGS)
+    for answer, expected in zip(answers, undrafted["sampled"], strict=True):
+        for output in ("logprobs", "top logprobs", "hidden states"):
+            assert answer[output] == pytest.approx(expected[output], abs=2e-3)
+    for first, second in zip(answers, answers[len(SAMPLINGS) :], strict=False):
+        assert second["steps"] < first["steps"]
+
+
+@pytest.mark.parametrize("engine", ["drafted", "overlapped"])
+def test_a_request_runs_to_the_last_learned_position(request, undrafted, engine):
+    with_drafts, padded = answers = request.getfixturevalue(engine)["at_the_contexts_end"]
+    assert tokens_of(answers) == tokens_of(undrafted["at_the_contexts_end"])
+    assert with_drafts["steps"] < padded["steps"] == 15
+
+
+def test_as_many_requests_may_run_as_without_speculation(undrafted, drafted):
+    assert drafted["request_limit"] == undrafted["request_limit"] > 48
+
+
+def test_a_salt_shares_with_the_same_salt_in_vllm_and_with_no_other(drafted, daemon):
+    same_salt, other_salt = drafted["salted"]
+    assert same_salt["steps"] < FEW < MANY < other_salt["steps"]
+    names = [size.namespace for size in list_namespaces(daemon.name)]
+    assert sum(name.startswith("team@") for name in names) == 3
+    assert "secret" not in f"{names} {read_status(daemon.name)}"
+    assert not any(salt in drafted["log"] for salt in SALTS)
 
 
 def test_a_response_of_vllms_is_drafted_in_sglang(undrafted, drafted, vllms_answer):
@@ -95,8 +137,9 @@ def test_with_the_flag_alone_two_ranks_agree_through_retractions(run_engine, und
         "SGLANG_TEST_RETRACT": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
     }
-    ran = run_engine(["plain", "mapped_libraries"], {}, variables, tp_size=2)
+    ran = run_engine(["plain", "sampled", "mapped_libraries"], {}, variables, tp_size=2)
     assert tokens_of(ran["plain"]) == tokens_of(undrafted["plain"])
+    assert tokens_of(ran["sampled"]) == tokens_of(undrafted["sampled"])
     assert any(answer["retractions"] for answer in ran["plain"])
     assert ran["plain"][0]["steps"] < MANY
     assert ran["mapped_libraries"] == [[False, False], [False, True]]
@@ -104,14 +147,11 @@ def test_with_the_flag_alone_two_ranks_agree_through_retractions(run_engine, und
     wait_until(lambda: not segments(name))
 
 
-def test_under_overlap_it_reads_the_tokens_that_no_request_has_yet(run_engine, undrafted, drafted):
-    variables = rig.CPU_VARIABLES | {"RIG_OVERLAP": "1"}
-    options = {"deadline_ms": None}
-    ran = run_engine([*GREEDY, "shared", "has_overlap"], options, variables)
-    assert ran["has_overlap"]
+def test_under_overlap_it_reads_the_tokens_that_no_request_has_yet(overlapped, undrafted, drafted):
+    assert overlapped["has_overlap"]
     for workload in GREEDY:
-        assert tokens_of(ran[workload]) == tokens_of(undrafted[workload])
-    assert ran["shared"] == drafted["shared"]
+        assert tokens_of(overlapped[workload]) == tokens_of(undrafted[workload])
+    assert overlapped["shared"] == drafted["shared"]
 
 
 def refusal(variables, *before):
@@ -139,9 +179,9 @@ def test_an_unsupported_version_stops_the_start():
 
 
 def test_sglang_serve_takes_a_requests_options_over_http():
-    variables = rig.CPU_VARIABLES | {OPTIONS_VARIABLE: '{"deadline_ms": null}'}
-    printed = rig.run_python("-m", "tests.real_sglang.server", variables=variables).stdout
-    found = json.loads(re.search("^found: (.*)", printed, re.M)[1])
+    found = rig.run_module("server", variables={OPTIONS_VARIABLE: '{"deadline_ms": null}'})
+    for same_key, other_key in found["steps by key"]:
+        assert same_key < FEW < MANY < other_key == found["steps with no key"]
     assert found["steps"]["ada"] < FEW < MANY < found["steps"]["bob"]
     assert found["algorithm"] == "NGRAM"
     assert "see `ngramd corpus --help`" in found["external corpus"]

@@ -21,6 +21,7 @@ class Req:
         self.origin_input_ids_unpadded, self.output_ids = array.array("q", prompt), array.array("q")
         self.retraction_count, self.eos_token_ids, self.tokenizer = 0, {EOS}, None
         self.unlisted, self.is_aborted, self.steps = [], False, 0
+        self._user_cache_salt = self.extra_key = self.lora_id = None
         defaults = {"stop_token_ids": None, "ignore_eos": False, "max_new_tokens": len(response)}
         self.sampling_params = SimpleNamespace(custom_params=custom_params, **defaults | sampling)
 

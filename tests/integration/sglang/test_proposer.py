@@ -4,7 +4,6 @@ import contextlib
 import gc
 import random
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -54,6 +53,25 @@ def test_a_response_is_stored_whole_and_drafted_in_its_namespace_alone(scheduler
     assert apart == [first, first]
     ada = TEAM.replace("team", "team/ada")
     await_corpus(name, [(ada, 1, len(response)), (TEAM, 2, 2 * len(response))])
+
+
+def test_only_requests_with_the_same_salt_and_extra_key_share(scheduler):
+    def is_helped(**keys):
+        request = Req("a", [5, 6], novel_text(60))
+        vars(request).update(keys)
+        scheduler.run(request)
+        return request.steps < 30
+
+    keys = [
+        {"_user_cache_salt": salt, "extra_key": extra_key}
+        for salt in (None, "a", "b", "ab")
+        for extra_key in (None, "a", "b")
+    ]
+    assert not any(is_helped(**key) for key in keys)
+    assert all(is_helped(**key) for key in keys)
+    # SGLang appends an adapter's id to the key. In vLLM too, adapters share their responses.
+    assert is_helped(_user_cache_salt="a", extra_key="adapter", lora_id="adapter")
+    assert not is_helped(_user_cache_salt="a", extra_key="cadapter", lora_id="adapter")
 
 
 def test_a_requests_own_limit_and_prediction_hold_beside_a_bad_one(scheduler, caplog):
@@ -128,44 +146,37 @@ def test_a_request_that_is_refused_leaves_the_others_their_trees(scheduler, capl
     assert "will not draft for a request" in caplog.text
 
 
-def settings(**changes):
-    defaults = {"num_draft_tokens": 12, "eagle_topk": 10, "ngram_external_corpus_path": None}
-    return SimpleNamespace(**{f"speculative_{k}": v for k, v in (defaults | changes).items()})
-
-
 @pytest.mark.parametrize(
-    ("given", "changes", "tree"),
+    ("given", "can_verify_trees", "tree"),
     [
-        ("", {}, True),
-        ('{"tree": null}', {}, True),
-        ('{"tree": false}', {}, False),
-        ('{"drafter": "ngram"}', {}, False),
-        ("{}", {"eagle_topk": 1}, False),
+        ("", True, True),
+        ('{"tree": null}', True, True),
+        ('{"tree": false}', True, False),
+        ('{"drafter": "ngram"}', True, False),
+        ('{"drafter": "ngram"}', False, False),
+        ("{}", False, False),
+        ('{"tree": true}', False, False),
     ],
 )
-def test_it_drafts_trees_where_they_can_be_verified(monkeypatch, given, changes, tree):
+def test_it_drafts_trees_where_they_can_be_verified(monkeypatch, given, can_verify_trees, tree):
     monkeypatch.setenv(OPTIONS_VARIABLE, given)
-    assert read_options(settings(**changes)).draft.tree is tree
+    assert read_options(can_verify_trees).draft.tree is tree
 
 
 @pytest.mark.parametrize(
-    ("given", "changes", "cause"),
+    ("given", "cause"),
     [
-        ("namespace=team", {}, "NGRAMD_SGLANG_OPTIONS are not JSON"),
-        ("[]", {}, "expected a JSON object"),
-        ('{"namspace": "a"}', {}, "Did you mean 'namespace'"),
-        ('{"tree": "yes"}', {}, "tree must be true or false"),
-        ('{"stream_ordered": true}', {}, "stream_ordered is for vLLM"),
-        ('{"tree": true}', {"eagle_topk": 1}, "verifies chains only"),
-        ("", {"num_draft_tokens": 1}, "from 2 to 257, not 1"),
-        ("", {"num_draft_tokens": 258}, "from 2 to 257, not 258"),
-        ("", {"ngram_external_corpus_path": "a.jsonl"}, "cannot use --speculative-ngram-external"),
+        ("namespace=team", "NGRAMD_SGLANG_OPTIONS are not JSON"),
+        ("[]", "expected a JSON object"),
+        ('{"namspace": "a"}', "Did you mean 'namespace'"),
+        ('{"tree": "yes"}', "tree must be true or false"),
+        ('{"stream_ordered": true}', "stream_ordered is for vLLM"),
     ],
 )
-def test_an_unfit_setting_is_named(monkeypatch, given, changes, cause):
+def test_an_unfit_option_is_named(monkeypatch, given, cause):
     monkeypatch.setenv(OPTIONS_VARIABLE, given)
     with pytest.raises(ValueError, match=cause):
-        read_options(settings(**changes))
+        read_options(can_verify_trees=True)
 
 
 def every_rank_gets_rank_0s_trees_in_one_broadcast():

@@ -1,9 +1,19 @@
-"""The compiled operations that SGLang's CPU path needs to verify a tree, in plain torch.
+"""The compiled operations that SGLang's CPU path needs to sample and verify, in plain torch.
 
 Every other name can be imported, and raises if it is called.
 """
 
 import ctypes
+
+import numpy as np
+import torch
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def hash_seeds(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Not MurmurHash, but likewise a function of the seed, the position and the column alone."""
+    rows = map(np.random.default_rng, zip(seeds.tolist(), positions.tolist(), strict=True))
+    return torch.from_numpy(np.stack([row.integers(1 << 32, size=len(columns)) for row in rows]))
 
 
 def assign_extend_cache_locs_cpu(rows, slots, starts, ends, out, _width):

@@ -1,0 +1,186 @@
+"""Fit SGLang's arguments to ngramd while SGLang resolves them, before the model is loaded.
+
+Whatever would change the output is refused here, or kept to chains. This has not run on a GPU.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Final
+
+from sglang.srt.arg_groups import overrides
+from sglang.srt.arg_groups.model_override_base import (
+    attention_backends_of,
+    model_config_of,
+    resolving_view,
+    use_mla_backend,
+)
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import is_minimax_sparse
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import attn_dp_enabled_of
+from sglang.srt.utils.device import get_device_memory_capacity
+
+from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, check_draft_tokens, read_options
+from ngramd.shm.log import logger
+
+# These apply the tree's mask. Others may attend causally, so that a node sees its siblings.
+_TREE_BACKENDS: Final = ("fa3", "fa4", "flashinfer", "intel_amx", "triton")
+_MLA_TREE_BACKENDS: Final = ("fa3", "triton")
+_BACKENDS_THAT_CANNOT_VERIFY: Final = ("hpc_ops", "torch_native")
+
+_STOCK_RUNNING_REQUESTS: Final = 48  # What SGLang allows its own speculation.
+# Four float32 copies, as when a request asks for logprobs.
+_BYTES_PER_LOGIT: Final = 16
+
+
+def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) -> None:
+    """Run SGLang's step for NGRAM, with the shape of drafts and the batch size that are safe."""
+    settings = resolving_view(server_args)
+    if conflict := _find_conflict(server_args):
+        raise ValueError(f"ngramd cannot run with {conflict}")
+    if read_options(can_verify_trees=True).draft.tree:
+        if obstacle := _find_obstacle_to_trees(server_args):
+            logger.warning("ngramd drafts chains and not trees, because %s", obstacle)
+        else:  # The plug-in has declared a breadth of 1 so far.
+            breadth = server_args.speculative_ngram_max_bfs_breadth
+            _declare(server_args, speculative_ngram_max_bfs_breadth=breadth)
+    is_limit_open = settings.max_running_requests is None
+    if is_limit_open:  # SGLang's step would otherwise set 48, and say so.
+        _declare(server_args, max_running_requests=RUNNING_REQUESTS_MAX)
+    resolve_ngram(server_args)
+    check_draft_tokens(settings.speculative_num_draft_tokens)
+    if is_limit_open:
+        _limit_running_requests(server_args)
+
+
+def _declare(server_args: Any, **fields: Any) -> None:
+    overrides.declare_resolution(server_args, "ngramd", **fields)
+
+
+def _find_conflict(server_args: Any) -> str | None:
+    """Return a setting with which drafts cannot be verified exactly, and why."""
+    settings, model = resolving_view(server_args), model_config_of(server_args)
+    prefill, decode = attention_backends_of(settings)
+    verifier = decode if settings.speculative_attention_mode == "decode" else prefill
+    thresholds = {
+        settings.speculative_accept_threshold_single,
+        settings.speculative_accept_threshold_acc,
+    }
+    unsupported = "SGLang does not support that for drafts without a draft model"
+    inexact = "it would accept tokens that the model did not sample"
+    conflicts = {
+        f"DP attention (--attn-dp-size): {unsupported}": attn_dp_enabled_of(settings),
+        f"pipeline parallelism (--pp-size): {unsupported}": settings.pp_size > 1,
+        f"--disaggregation-decode-enable-radix-cache: {unsupported}": (
+            settings.disaggregation_mode == "decode"
+            and settings.disaggregation_decode_enable_radix_cache
+        ),
+        f"the {verifier} attention backend: it cannot verify drafts": (
+            verifier in _BACKENDS_THAT_CANNOT_VERIFY
+        ),
+        f"a --speculative-accept-threshold-* other than 1: {inexact}": thresholds != {1},
+        f"SGLANG_SIMULATE_ACC_LEN: {inexact}": envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
+        "--speculative-use-rejection-sampling: it needs a draft model. Sampling is exact without": (
+            settings.speculative_use_rejection_sampling
+        ),
+        "--rl-on-policy-target: SGLang rounds the logprobs of verified drafts in another way": (
+            settings.rl_on_policy_target is not None
+        ),
+        "--enable-return-indexer-topk: SGLang's buffer for it has no room for drafts": (
+            settings.enable_return_indexer_topk
+        ),
+        "a model that has n-gram embeddings: SGLang would not give them the accepted drafts": (
+            model.use_ngram_embedding or model.use_engram
+        ),
+        "--speculative-ngram-external-corpus-path. Leave it out: a daemon learns from the "
+        "responses in a namespace, and `ngramd corpus import` loads another's": (
+            settings.speculative_ngram_external_corpus_path is not None
+        ),
+    }
+    return next((conflict for conflict, is_present in conflicts.items() if is_present), None)
+
+
+def _find_obstacle_to_trees(server_args: Any) -> str | None:
+    """Return why only chains are safe. A chain needs nothing but causal attention."""
+    settings, model = resolving_view(server_args), model_config_of(server_args)
+    # Both count: one of them verifies, and the other is set up for trees too.
+    backends = attention_backends_of(settings)
+    is_mla = use_mla_backend(server_args)
+    for backend in backends:
+        if backend not in (_MLA_TREE_BACKENDS if is_mla else _TREE_BACKENDS):
+            case = " for an MLA model" if is_mla else ""
+            return f"the {backend} attention backend is not known to apply a tree's mask{case}"
+    obstacles = {
+        "--speculative-ngram-max-bfs-breadth is 1": (
+            server_args.speculative_ngram_max_bfs_breadth == 1
+        ),
+        f"only flashinfer verifies trees with a page size of {settings.page_size}": (
+            settings.page_size > 1 and {settings.attention_backend, *backends} != {"flashinfer"}
+        ),
+        "the model has recurrent layers": mambaish_config(model) is not None,
+        # Triton's kernel, for one, measures the window from a node's index and not its depth.
+        "the model has sliding-window or chunked attention": (
+            model.is_hybrid_swa or model.sliding_window_size or model.attention_chunk_size
+        ),
+        "the model has an attention of its own": (
+            model.is_encoder_decoder
+            or is_minimax_sparse(model.hf_config)
+            or hasattr(model.hf_text_config, "wrap_attention_backend")
+            or getattr(model.hf_text_config, "attn_temperature_len", 0) > 0
+        ),
+        "--dcp-size splits the attention": settings.dcp_size > 1,
+        # The record is by KV slot, and does not move with the accepted branch.
+        "--enable-return-routed-experts records experts in a chain's order": (
+            settings.enable_return_routed_experts
+        ),
+    }
+    return next((obstacle for obstacle, is_present in obstacles.items() if is_present), None)
+
+
+def _limit_running_requests(server_args: Any) -> None:
+    """Leave the number to SGLang, as without speculation, but within what a step has room for."""
+    settings = resolving_view(server_args)
+    limit = _count_requests_that_fit(server_args)
+    if mambaish_config(model_config_of(server_args)) is None:
+        _declare(server_args, max_running_requests=None)
+        if limit == RUNNING_REQUESTS_MAX:
+            return
+        if settings.max_running_requests_cap is None:
+            _declare(server_args, max_running_requests_cap=limit)
+        limit, reason = settings.max_running_requests_cap, "a step keeps every node's logits"
+    else:
+        # SGLang needs a number here. It lowers it to fit, unless the state cache has a fixed size.
+        if settings.disable_radix_cache or settings.max_mamba_cache_size is not None:
+            limit = _STOCK_RUNNING_REQUESTS
+        _declare(server_args, max_running_requests=limit)
+        reason = "SGLang reserves a recurrent state for every node"
+    _drop_graphs_above(server_args, limit)
+    logger.warning(
+        "ngramd runs at most %d requests at once, since %s. For more, lower "
+        "--speculative-num-draft-tokens or set --max-running-requests",
+        limit,
+        reason,
+    )
+
+
+def _count_requests_that_fit(server_args: Any) -> int:
+    """Return how many requests' logits fit in the GPU beside the weights and the KV cache."""
+    settings = resolving_view(server_args)
+    # With post-capture sizing, SGLang admits only batches whose memory it has measured.
+    if settings.device == "cpu" or overrides.post_capture_kv_sizing_planned(server_args):
+        return RUNNING_REQUESTS_MAX
+    if (memory_mib := get_device_memory_capacity(settings.device)) is None:
+        return RUNNING_REQUESTS_MAX
+    spare_bytes = memory_mib * (1 - settings.mem_fraction_static) * 2**20
+    logits = settings.speculative_num_draft_tokens * model_config_of(server_args).vocab_size
+    fitting = int(spare_bytes / (logits * _BYTES_PER_LOGIT))
+    return min(max(fitting, _STOCK_RUNNING_REQUESTS), RUNNING_REQUESTS_MAX)
+
+
+def _drop_graphs_above(server_args: Any, batch_max: int) -> None:
+    """Capture no CUDA graph for a batch that never runs, since its logits are preallocated."""
+    graphs = copy.deepcopy(resolving_view(server_args).cuda_graph_config)
+    if graphs.decode.bs and max(graphs.decode.bs) > batch_max:
+        graphs.decode.bs = [*(size for size in graphs.decode.bs if size < batch_max), batch_max]
+        graphs.decode.max_bs = batch_max
+        _declare(server_args, cuda_graph_config=graphs)
