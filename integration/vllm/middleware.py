@@ -26,22 +26,47 @@ class PredictionMiddleware:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or not scope["path"].endswith("/completions"):
             return await self._app(scope, receive, send)
-        read = await _read_body(receive)
+        exchange = _Exchange(scope, receive, send)
+        return await self._app(exchange.scope, exchange.receive, exchange.send)
+
+
+class _Exchange:
+    """One request. Its body is read only when vLLM asks for it.
+
+    vLLM puts every `--middleware` outside its own check of the API key, and asks after that check.
+    """
+
+    def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self._unread: list[Message] | None = None
+        self._is_refused = False
+
+    async def receive(self) -> Message:
+        if self._unread is None:
+            self._unread = await self._rewrite_body()
+        if self._is_refused:
+            return {"type": "http.disconnect"}  # So that vLLM drops the request.
+        return self._unread.pop(0) if self._unread else await self._receive()
+
+    async def send(self, message: Message) -> None:
+        if not self._is_refused:
+            await self._send(message)
+
+    async def _rewrite_body(self) -> list[Message]:
+        read = await _read_body(self._receive)
         if read[-1].get("more_body"):
             logger.warning("ngramd seeks no prediction in a body of over %d bytes", BODY_BYTES_MAX)
         elif read[-1]["type"] == "http.request":
             try:
                 body = _move_prediction(b"".join(part.get("body", b"") for part in read))
             except ValueError as error:
-                return await _refuse(send, str(error))
+                self._is_refused = True
+                await _refuse(self._send, str(error))
+                return []
             if body:
-                read = [{"type": "http.request", "body": body}]
-                scope = scope | {"headers": _with_length(scope["headers"], body)}
-
-        async def receive_again() -> Message:
-            return read.pop(0) if read else await receive()
-
-        return await self._app(scope, receive_again, send)
+                self.scope["headers"] = _with_length(self.scope["headers"], body)
+                return [{"type": "http.request", "body": body}]
+        return read
 
 
 async def _read_body(receive: Receive) -> list[Message]:

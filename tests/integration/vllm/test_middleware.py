@@ -27,10 +27,13 @@ def post(body, path="/v1/chat/completions", ending=()):
     async def send(message):
         answered.append(message)
 
-    async def application(scope, receive, _send):
+    async def application(scope, receive, send):
         while (message := await receive()) != GONE:
             received.append(message.get("body", b""))
-        assert scope["headers"] == [(b"content-length", b"%d" % sum(map(len, received)))]
+        if answered:
+            await send({"type": "http.response.start", "status": 499})  # Must not get out.
+        else:
+            assert scope["headers"] == [(b"content-length", b"%d" % sum(map(len, received)))]
 
     headers = [(b"content-length", b"%d" % len(body))]
     scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
@@ -85,3 +88,20 @@ def test_a_bad_one_is_refused_with_the_cause(fields, cause):
     body, (start, answer) = post(fields)
     assert (body, start["status"]) == (b"", 400)
     assert cause in json.loads(answer["body"])["error"]["message"]
+
+
+def test_nothing_is_read_of_a_request_that_vllm_refuses_unread():
+    answered = []
+
+    async def receive():
+        pytest.fail("the body was read")
+
+    async def send(message):
+        answered.append(message)
+
+    async def check_api_key(_scope, _receive, send):
+        await send({"status": 401})
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
+    asyncio.run(PredictionMiddleware(check_api_key)(scope, receive, send))
+    assert answered == [{"status": 401}]
