@@ -9,9 +9,10 @@ import ctypes
 import functools
 import logging
 import os
+import time
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Final
 
 import torch
 from numpy.typing import NDArray
@@ -23,6 +24,9 @@ from ngramd.shm.client.errands import Errand, compile_errand
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.memory import Span
 from ngramd.shm.native.structs import allocate
+
+# The self-test pauses the stream for this long, and for the next if the host was too slow for it.
+_PAUSES_S: Final = (0.02, 0.2, 0.9)
 
 
 class _Slot:
@@ -87,12 +91,12 @@ class ErrandRing:
     def is_stream_ordered(self) -> bool:
         return self._launch is not None
 
-    def choose_ordering(self, wants_stream: bool) -> None:
-        fault = "stream_ordered is false"
-        if wants_stream:
+    def choose_ordering(self, fault: str | None) -> None:
+        """Use the stream if it passes a self-test, unless the caller knows of a `fault`."""
+        if fault is None:
             try:
                 self._launch = streams.host_launcher(self._device)
-                self._test_stream()
+                self._test_stream(self._launch)
             except OSError as error:
                 self._launch, fault = None, str(error)
         if self._launch:
@@ -151,24 +155,40 @@ class ErrandRing:
             self.astray.update(key for key, handle in rows if handle < 0)
         self._client.retire_errand(errand)
 
-    def _test_stream(self) -> None:
-        """An errand must see the copy down before it, and be seen by the copy up after it."""
-        sampled = transfers.new_buffer(
-            (self._free[-1].errand.k_max + 3,), torch.int32, self._device
-        )
-        sampled.fill_(1)  # A history of one token, which a request with a prompt cannot have.
-        request, slot = self._client.open([0]), self._free[-1]
+    def _test_stream(self, launch: streams.Launcher) -> None:
+        """Raise `OSError` unless an errand runs after the copy down and before the copy up."""
+        for pause_s in _PAUSES_S:
+            was_ahead, was_in_order = self._queue_behind_pause(launch, pause_s)
+            if not was_in_order:
+                raise OSError("the stream's self-test failed: a copy ran out of order")
+            if was_ahead:
+                return
+        raise OSError("the stream's self-test failed: the host cannot run ahead of the stream")
+
+    def _queue_behind_pause(self, launch: streams.Launcher, pause_s: float) -> tuple[bool, bool]:
+        """Return whether the host queued a whole step early in the pause, and if it came out right.
+
+        A copy that does not wait its turn then has the rest of the pause in which to carry zeros.
+        Without the pause, it could be late enough by chance.
+        """
+        slot = self._free[-1]
+        sampled = transfers.new_buffer((slot.errand.k_max + 3,), torch.int32, self._device)
+        slot.view(len(sampled)).numpy()[:] = self._broadcast.host_tokens[0, 0] = 0
+        request = self._client.open([0])
         try:
+            started_s = time.monotonic()
+            streams.pause(launch, pause_s)
+            sampled.fill_(1)  # A history of one token, which a request with a prompt cannot have.
             self._queue(sampled, [None], [request], 1)
             self._broadcast.upload()
+            has_run = self._broadcast.host_tokens[0, 0] == PADDING  # A signal ends a pause.
+            was_ahead = not has_run and time.monotonic() - started_s < pause_s / 2
             ((token,),) = self._broadcast.drafts(1, 1).tokens.tolist()
-            has_passed = token == PADDING and slot.errand.rows_astray == 1
+            return was_ahead, token == PADDING and slot.errand.rows_astray == 1
         finally:
             self.settle()
             self._client.finish(request)
             self.astray.clear()
-        if not has_passed:
-            raise OSError("the stream's self-test failed")
 
 
 def _span(array: NDArray[Any]) -> Span:

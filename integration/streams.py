@@ -23,3 +23,10 @@ def host_launcher(device: torch.device) -> Launcher:
             raise OSError(f"cuLaunchHostFunc gave the error {status}")
 
     return launch
+
+
+def pause(launch: Launcher, seconds: float) -> None:
+    """Make the stream, and not its host, sleep for under a second."""
+    usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
+    assert usleep
+    launch(usleep, int(seconds * 1e6))

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ngramd.integration.broadcast import DraftBroadcast
+from ngramd.integration.core.options import ShimOptions
 from ngramd.integration.core.shim import ShimCore
 from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
@@ -36,8 +37,9 @@ class V2Proposer:
         req_states: Any,
         group: dist.ProcessGroup | None,
         send: Callable[[torch.Tensor], object] | None = None,
+        is_confidential: bool = False,
     ) -> None:
-        """The last two are as for `DraftBroadcast`."""
+        """`group` and `send` are as for `DraftBroadcast`."""
         speculative = vllm_config.speculative_config
         options = read_v2_options(speculative)
         is_adaptive = speculative.enable_adaptive_verification
@@ -54,7 +56,7 @@ class V2Proposer:
                 self._errands = ErrandRing(
                     self._core.client, self._broadcast, device, depth, logger
                 )
-                self._errands.choose_ordering(options.stream_ordered)
+                self._errands.choose_ordering(_find_obstacle(options, is_confidential))
                 _log_verification(k_max, is_adaptive)
         # vLLM reads these two.
         self.enable_adaptive_verification = is_adaptive
@@ -167,6 +169,13 @@ class V2Proposer:
         except Exception:
             logger.exception("ngramd has no drafts for this step")
             self._broadcast.load(None)
+
+
+def _find_obstacle(options: ShimOptions, is_confidential: bool) -> str | None:
+    """Return the reason not to draft on the device's stream, if there is one."""
+    if is_confidential:
+        return "under Confidential Computing, vLLM's copies do not keep the stream's order"
+    return None if options.stream_ordered else "stream_ordered is false"
 
 
 def _samples_any(input_batch: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_tp_group
+from vllm.platforms import current_platform
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -23,7 +24,8 @@ def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
 class NgramdSpeculator(V2Proposer, BaseSpeculator):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         group = get_tp_group()
-        super().__init__(vllm_config, device, req_states, group.cpu_group, _find_send(group))
+        send, is_confidential = _find_send(group), current_platform.is_confidential_compute()
+        super().__init__(vllm_config, device, req_states, group.cpu_group, send, is_confidential)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """No graphs: the drafts come from the host."""

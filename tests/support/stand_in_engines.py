@@ -15,10 +15,19 @@ K = 5
 ROWS = 6
 MAX_MODEL_LEN = 200
 LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 6}
+UNSENT = object()
 
 
 def new_config(**options):
     return new_vllm_config({"deadline_ms": None, **options}, K, ROWS, MAX_MODEL_LEN)
+
+
+def with_salt(new_req_data, salt):
+    """As the plug-in leaves it. With `UNSENT`, as vLLM does without the plug-in."""
+    new_req_data.ngramd_cache_salt = salt
+    if salt is UNSENT:
+        del new_req_data.ngramd_cache_salt
+    return new_req_data
 
 
 class V1Engine(StandInRunner):
@@ -26,11 +35,18 @@ class V1Engine(StandInRunner):
         super().__init__(config)
         self.histories = {}
 
-    def add(self, request_id, prompt, extra_args=None, sampling=None, **state):
+    def add(self, request_id, prompt, extra_args=None, sampling=None, salt=None, **state):
         self.histories[request_id] = list(prompt)
         state = {"prompt_token_ids": prompt, "num_prompt_tokens": len(prompt)} | state
         sampling_params = SimpleNamespace(extra_args=extra_args, **sampling or {})
-        self.requests[request_id] = RequestState(**state, sampling_params=sampling_params)
+        state = RequestState(**state, sampling_params=sampling_params)
+        vars(state).pop("ngramd_cache_salt", None)
+        data = with_salt(SimpleNamespace(req_id=request_id, state=state), salt)
+        self._update_states(SimpleNamespace(scheduled_new_reqs=[data]))
+
+    def _update_states(self, scheduler_output):
+        for data in scheduler_output.scheduled_new_reqs:
+            self.requests[data.req_id] = data.state
         self.input_batch.req_ids = []
 
     def sample(self, **sampled):
@@ -59,8 +75,16 @@ class V1Engine(StandInRunner):
 
 
 class V2Engine(StandInV2Runner):
-    def __init__(self, config, device=HOST):
-        super().__init__(config, device, functools.partial(V2Proposer, group=None))
+    def __init__(self, config, device=HOST, **options):
+        super().__init__(config, device, functools.partial(V2Proposer, group=None, **options))
+
+    def add(self, *arguments, salt=None, **options):
+        add_request = self.speculator.add_request
+        self.speculator.add_request = lambda slot, data: add_request(slot, with_salt(data, salt))
+        try:
+            super().add(*arguments, **options)
+        finally:
+            self.speculator.add_request = add_request
 
     def step(self, k=None, **sampled):
         planned = self.plan_step(sampled)

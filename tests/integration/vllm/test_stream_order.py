@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from ngramd.integration import streams
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.client.state import CALLS_MAX
 from tests.support.async_engines import AheadEngine, BlockingEngine, decode
+from tests.support.device_calls import STAND_IN
 from tests.support.processes import freeze, has_ended, kill, thaw, wait_until, worker_pids
-from tests.support.stand_in_engines import LOOKUP, K, new_config
+from tests.support.stand_in_engines import LOOKUP, K, V2Engine, new_config
 from tests.support.stand_in_stream import StandInStream
 
 STEPS = 100_000
@@ -160,17 +162,12 @@ def test_a_stream_that_fails_the_self_test_is_not_used(
     new_engine, daemon, stream, monkeypatch, caplog, fault
 ):
     def too_early(function, argument):
-        StandInStream.launch(
-            type("Now", (), {"call": lambda call, it: call(it)}), function, argument
-        )
-        gates.pop()()
+        now = type("Now", (), {"call": lambda call, it: call(it)})
+        StandInStream.launch(now, function, argument)
 
     def find_launcher(_device):
-        if fault == "calls too early":
-            gates.append(stream.hold())
         return {"refuses": refuse, "never calls": lambda *_: None}.get(fault, too_early)
 
-    gates = []
     caplog.set_level(logging.INFO)
     with monkeypatch.context() as patches:
         patches.setattr(streams, "host_launcher", find_launcher)
@@ -178,6 +175,40 @@ def test_a_stream_that_fails_the_self_test_is_not_used(
     assert ("error 801" if fault == "refuses" else "self-test failed") in caplog.text
     engine.add("a", [1, 2, 3])
     assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("copy", ["up", "down"])
+@pytest.mark.parametrize("fault", ["does not wait its turn", "blocks the host"])
+def test_nor_is_one_whose_copies_are_right_only_by_luck(
+    new_engine, daemon, stream, monkeypatch, caplog, copy, fault
+):
+    """Unless the stream is paused, this copy is always late enough to carry the right values."""
+
+    def call(function, *arguments, **options):
+        is_copy = function is torch.Tensor.copy_ and options.get("non_blocking")
+        if not (is_copy and (arguments[0].dim() == 2) == (copy == "up")):
+            return queue(function, *arguments, **options)
+        if fault == "blocks the host" or not pause.called:
+            stream.mark()()
+        return function(*arguments, **options)
+
+    queue, pause = stream.call, mock.Mock(wraps=streams.pause)
+    caplog.set_level(logging.INFO)
+    with monkeypatch.context() as patches:
+        patches.setattr(stream, "call", call)
+        patches.setattr(streams, "pause", pause)
+        engine = new_engine(name=daemon.name)
+    assert "self-test failed" in caplog.text
+    engine.add("a", [1, 2, 3])
+    assert engine.step(a=[1]) == [[2, 3, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("is_confidential", [False, True])
+def test_confidential_computing_makes_the_host_wait(daemon, stream, caplog, is_confidential):
+    caplog.set_level(logging.INFO)
+    V2Engine(new_config(name=daemon.name), STAND_IN, is_confidential=is_confidential).close()
+    assert ("tokens: under Confidential Computing" in caplog.text) == is_confidential
+    assert ("drafts on the device's stream" in caplog.text) != is_confidential
 
 
 def test_a_launch_that_fails_later_costs_no_draft(new_engine, daemon, caplog):
