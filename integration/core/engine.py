@@ -30,3 +30,4 @@ class Sampling(NamedTuple):
     end_tokens: Iterable[int | None]
     max_tokens: int | None
     cache_salt: str | None = None  # A secret: never log it, or put it in a name or an error.
+    salt_fault: str | None = None  # Why the salt is unknown, if it is. Nothing is shared then.

@@ -79,14 +79,15 @@ class RequestOptions:
         chosen: dict[str, Any] = {}
         try:
             chosen["max_draft_tokens"] = _read_limit(sampling.extras, self._logger)
-            chosen |= self._read_sharing(sampling.extras, sampling.cache_salt)
+            chosen |= self._read_sharing(sampling)
         except Exception as error:
             self._logger.warning("ngramd gives a request no namespace and no prediction: %s", error)
         if self._takes_extras:  # `ngram` stores nothing, and drafts just as vLLM's own does.
             chosen |= _read_end(sampling, prompt_len)
         return EngineOptions(**vars(self._plain) | chosen)
 
-    def _read_sharing(self, extras: Mapping[Any, Any], cache_salt: str | None) -> dict[str, Any]:
+    def _read_sharing(self, sampling: Sampling) -> dict[str, Any]:
+        extras = sampling.extras
         given = [k for k in extras if str(k).lower().startswith(_PREFIX) and k != _LIMIT_KEY]
         for key in given:
             if key not in _KEYS:
@@ -97,9 +98,12 @@ class RequestOptions:
         namespace = self._namespace
         if _NAMESPACE_KEY in extras:
             namespace = self._nest(extras[_NAMESPACE_KEY])
-        if namespace:
+        if namespace and sampling.salt_fault:
+            self._logger.warning("ngramd gives a request no namespace: %s", sampling.salt_fault)
+            namespace = None
+        elif namespace:
             # In the scope and not the stem, so that whatever acts on a stem covers every salt.
-            namespace += salted_scope(self._scope, cache_salt)
+            namespace += salted_scope(self._scope, sampling.cache_salt)
         prediction = self._read_prediction(extras.get(PREDICTION_KEY))
         return {"namespace": namespace, "prediction": prediction}
 

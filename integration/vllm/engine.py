@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
 from ngramd.integration.vllm.log import logger
+from ngramd.integration.vllm.salts import read_salt
 
 _REPLICA_SUFFIX: Final = re.compile(r"_dp\d+$")
 
@@ -34,15 +35,17 @@ def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool)
     return Engine(logger, model, can_trim, max_model_len, batch_max, cpus, server, name)
 
 
-def describe_sampling(sampling_params: Any) -> Sampling | None:
-    """vLLM clears `eos_token_id` under `ignore_eos`."""
-    if sampling_params is None:
+def describe_sampling(request: Any) -> Sampling | None:
+    """Describe a V1 runner's state for a request, or the scheduler's `NewRequestData`."""
+    if (sampling_params := request.sampling_params) is None:
         return None
+    # vLLM clears `eos_token_id` under `ignore_eos`.
     stop_ids = getattr(sampling_params, "stop_token_ids", None) or ()
     return Sampling(
         sampling_params.extra_args or {},
         (getattr(sampling_params, "eos_token_id", None), *stop_ids),
         getattr(sampling_params, "max_tokens", None),
+        *read_salt(request),
     )
 
 

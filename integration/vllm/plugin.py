@@ -1,18 +1,28 @@
 """The `vllm.general_plugins` entry point. Every vLLM process calls it, so it imports little."""
 
+import contextlib
+
 from ngramd.integration.vllm.generations import (
     METHOD,
     Generation,
     UnsupportedVllmError,
     installed_generation,
 )
+from ngramd.integration.vllm.refusals import check_v1_configs
+from ngramd.integration.vllm.salts import send_salts
 
 
 def register() -> None:
-    try:
-        if installed_generation() is not Generation.V2:
-            return
-        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
-    except (UnsupportedVllmError, ImportError):  # A vLLM without the hook must start as ever.
-        return
+    # A vLLM that lacks a hook must start as ever, since it may not use ngramd at all.
+    with contextlib.suppress(UnsupportedVllmError, ImportError, AttributeError):
+        if installed_generation() is Generation.V2:
+            _register_v2_method()
+        else:
+            check_v1_configs()
+        send_salts()
+
+
+def _register_v2_method() -> None:
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
     register_speculative_method(METHOD, "ngramd.integration.shims.v2_config.NgramdConfig")

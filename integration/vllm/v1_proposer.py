@@ -13,9 +13,12 @@ from ngramd.integration.tracker import Batch
 from ngramd.integration.transfers import HOST
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
-from ngramd.integration.vllm.generations import METHOD, Generation, UnsupportedVllmError
+from ngramd.integration.vllm.generations import METHOD, Generation
 from ngramd.integration.vllm.log import logger
 from ngramd.integration.vllm.options import parse_options
+from ngramd.integration.vllm.refusals import check_v1_model, check_v1_stages
+from ngramd.integration.vllm.salts import keep_salts
+from ngramd.integration.vllm.v1_sampler import correct_sampler, cut_at_min_tokens
 
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp", "ray")
@@ -24,14 +27,15 @@ _LENT_LEN_MIN: Final = 16_384
 
 
 class VllmProposer:
-    """vLLM builds this on every TP rank of the last pipeline stage."""
+    """vLLM builds this on every TP rank."""
 
     def __init__(self, vllm_config: Any) -> None:
         speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
         additional = vllm_config.additional_config
         given = additional.get(METHOD) if isinstance(additional, dict) else None
         options = parse_options(given, speculative.num_speculative_tokens, Generation.V1)
-        _refuse_recurrent_state(vllm_config.model_config)
+        check_v1_model(vllm_config.model_config)
+        check_v1_stages(parallel)  # Again, since VLLM_PLUGINS may have left the plug-in out.
         self._runner = find_runner(vllm_config)
         self._has_dynamic_k = bool(
             getattr(speculative, "num_speculative_tokens_per_batch_size", None)
@@ -56,6 +60,8 @@ class VllmProposer:
     def load_model(self, *_arguments: Any, **_options: Any) -> None:
         """There is no model, but this is the first call after the runner is built."""
         check_runner(self._runner)
+        keep_salts(self._runner)
+        correct_sampler(self._runner)
 
     def propose(
         self,
@@ -76,14 +82,11 @@ class VllmProposer:
         except Exception:
             logger.exception("ngramd has no drafts for this step")
         if self._must_broadcast and k and any(sampled_token_ids):
-            return self._share(row_drafts, len(sampled_token_ids))
-        by_row = {}
-        if row_drafts:
-            rows, drafts = row_drafts
-            if rows is None:
-                return drafts.tolist()
-            by_row = dict(zip(rows, drafts.tolist(), strict=True))
-        return [by_row.get(row, []) for row in range(len(sampled_token_ids))]
+            drafts = self._share(row_drafts, len(sampled_token_ids))
+        else:
+            drafts = _list_by_row(row_drafts, len(sampled_token_ids))
+        cut_at_min_tokens(self._runner.input_batch, drafts)
+        return drafts
 
     def _share(self, row_drafts: "RowDrafts | None", batch: int) -> list[list[int]]:
         """Only the collective may raise: the group is broken then, and its ranks would disagree."""
@@ -95,14 +98,14 @@ class VllmProposer:
         return self._broadcast.drafts(batch, self._k_max).tolist()
 
 
-def _refuse_recurrent_state(model_config: Any) -> None:
-    """Padding the drafts would not do: the scheduler can still drop one for lack of budget."""
-    if model_config.is_hybrid or model_config.is_attention_free:
-        raise UnsupportedVllmError(
-            "this model has recurrent layers, whose state the V1 model runner corrupts in a step "
-            "with no draft (vLLM issue 39273), so ngramd will not draft for it. Upgrade to vLLM "
-            "0.34 or later, or serve it without speculation."
-        )
+def _list_by_row(row_drafts: "RowDrafts | None", batch: int) -> list[list[int]]:
+    by_row = {}
+    if row_drafts:
+        rows, drafts = row_drafts
+        if rows is None:
+            return drafts.tolist()
+        by_row = dict(zip(rows, drafts.tolist(), strict=True))
+    return [by_row.get(row, []) for row in range(batch)]
 
 
 def _is_all_tokens(state: Any) -> bool:
@@ -176,7 +179,7 @@ class RowReader:
             prompt, borrow = state.prompt_token_ids, True
         else:
             prompt, borrow = self._read_history(row, state.num_prompt_tokens), False
-        sampling = describe_sampling(state.sampling_params)
+        sampling = describe_sampling(state)
         self._core.open(key, prompt, state.num_prompt_tokens, sampling, borrow)
 
     def _read_history(self, row: int, length: int) -> NDArray[np.int32]:

@@ -5,6 +5,7 @@ from typing import Any
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 
 from ngramd.integration.vllm.options import read_v2_options
+from ngramd.integration.vllm.refusals import check_platform
 
 
 class NgramdConfig(NgramSpeculatorConfig):  # type: ignore[misc]
@@ -18,6 +19,7 @@ class NgramdConfig(NgramSpeculatorConfig):  # type: ignore[misc]
     @classmethod
     def configure(cls, spec: Any) -> None:
         """Bad options stop the start here, before any model is loaded."""
+        check_platform()
         read_v2_options(spec)
         bounds = spec.prompt_lookup_min, spec.prompt_lookup_max
         super().configure(spec)

@@ -86,9 +86,8 @@ class V2Proposer:
                 tracker.resume(key, history)  # A step that was in flight may have been thrown away.
                 return
             self._core.finish(key)  # Even if the rest fails: its history is another's.
-            sampling_params = None if _WARM_UP_ID.match(key) else request.sampling_params
+            sampling = None if _WARM_UP_ID.match(key) else describe_sampling(request)
             # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
-            sampling = describe_sampling(sampling_params)
             self._core.open(key, history, request.prompt_len, sampling, borrow=True)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:

@@ -12,6 +12,8 @@ from tests.support.processes import TORCHRUN_ON_LOOPBACK, run
 K = 4
 LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 WORKLOADS = ("plain", "crowded", "chunked", "to_the_limit", "samples", "aborted", "embedded")
+SHORT = ("plain", "crowded")
+OTHER_V1_RELEASES = ["0.24.0", "0.27.1", "0.33.0"]
 ENGINE = {
     "model": rig.MODEL,
     "dtype": "float32",
@@ -24,6 +26,12 @@ ENGINE = {
     "enable_prefix_caching": False,
     "enable_prompt_embeds": True,
 }
+
+
+def assert_right_logprobs(result):
+    requests = result["outputs"]
+    assert {name: one["error"] for name, one in requests.items() if one["error"] > 0.002} == {}
+    assert all({7, 50256} < set(ids) for ids in requests["logprob_token_ids"]["ids"])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,9 +51,14 @@ def run_engine(daemon, tmp_path_factory):
         version, method, tp=1, workloads=WORKLOADS, dynamic_k=False, torchrun=False, **options
     ):
         """`method` is None, vLLM's "ngram", or "ngramd" with `options`, by default for n-grams."""
+        mode = "raw_logprobs" if options else "processed_logprobs"
+        if tp == 1 and method != "ngram" and not dynamic_k:
+            workloads = (*workloads, "logprobs")
+        if tp == 1 and method == "ngramd":
+            workloads = (*workloads, "refusals")
         # No deadline: here the model keeps every core busy, and counts must be exact.
         options = {"name": daemon.name, "deadline_ms": None, **(options or LOOKUP)}
-        engine = ENGINE | {"tensor_parallel_size": tp}
+        engine = ENGINE | {"tensor_parallel_size": tp, "logprobs_mode": mode}
         if method == "ngram":
             engine["speculative_config"] = {"method": method, "num_speculative_tokens": K, **LOOKUP}
         elif method == "ngramd":
@@ -63,6 +76,7 @@ def run_engine(daemon, tmp_path_factory):
             "engine": engine,
             "workloads": workloads,
             "daemon": options["name"] if method == "ngramd" else None,
+            "shares": "namespace" in options,
             "out": str(out),
         }
         command = [rig.PROGRAMS / "python", *launcher, "-m", "tests.real_vllm.engine"]

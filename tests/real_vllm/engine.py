@@ -1,6 +1,6 @@
 """Runs inside vLLM's environment: start one engine, run workloads, and write down what happened.
 
-python -m tests.real_vllm.engine '{"engine": {...}, "workloads": [...], "daemon": ..., "out": ...}'
+python -m tests.real_vllm.engine '{"engine": {...}, "workloads": [...], "daemon": ..., ...}'
 """
 
 import dataclasses
@@ -12,7 +12,9 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from ngramd.integration.core.request_options import RequestOptions
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.corpus import list_namespaces
 
 PROMPTS = [
     "one two three four, one two three four, one two three four, one two",
@@ -26,6 +28,8 @@ PROMPTS = [
 # GPT-2 does not repeat itself in this many tokens after these, so it needs others' text to draft.
 NOVEL_PROMPTS = ["The history of the city begins in", "Scientists have found that the ocean"]
 NOVEL_TOKENS = 16
+ALICE, BOB = "salt-of-alice", "salt-of-bob"
+CROWDED_SALTS = ["a", "b", "c", None, "a", "d", "e"]
 SAMPLED_PROMPT = "one two three four, one two"
 SAMPLED_TOKENS = 4
 COUNTERS = {
@@ -47,13 +51,18 @@ def generate(llm, prompts, sampling):
     return [list(output.token_ids) for result in results for output in result.outputs]
 
 
+def salted(prompt, salt):
+    return {"prompt": prompt} | ({"cache_salt": salt} if salt else {})
+
+
 def plain(llm):
     return generate(llm, PROMPTS[:2], greedy(20))
 
 
 def crowded(llm):
     """More requests than fit the batch, of unequal lengths, and more tokens than fit the cache."""
-    return generate(llm, PROMPTS, [greedy(tokens) for tokens in (44, 40, 36, 9, 20, 5, 14)])
+    prompts = list(map(salted, PROMPTS, CROWDED_SALTS))
+    return generate(llm, prompts, [greedy(tokens) for tokens in (44, 40, 36, 9, 20, 5, 14)])
 
 
 def chunked(llm):
@@ -121,6 +130,17 @@ def the_tenants_prompt_in_the_engines_namespace(llm):
     return novel(llm, 1)
 
 
+def as_alice(llm):
+    return generate(llm, salted(NOVEL_PROMPTS[1], ALICE), greedy(NOVEL_TOKENS))
+
+
+def samples_with_one_sampling_params(llm):
+    """Under a namespace of their own: two samples with each salt, and two with none."""
+    prompts = [salted(PROMPTS[0], salt) for salt in (ALICE, None, BOB)]
+    extra_args = {"ngramd_namespace": "samples"}
+    return generate(llm, prompts, greedy(2, n=2, temperature=0.7, extra_args=extra_args))
+
+
 def with_bad_values(llm):
     return novel(llm, 0, ngramd_namespace=[7], ngramd_prediction=["x"])
 
@@ -138,6 +158,41 @@ def at_temperature_1(llm):
     alone = {"ngramd_namespace": ""}
     sampling = [greedy(SAMPLED_TOKENS, temperature=1, seed=n, extra_args=alone) for n in range(300)]
     return [generate(llm, [SAMPLED_PROMPT] * len(sampling), sampling), chances]
+
+
+def logprobs(llm):
+    from tests.real_vllm.logprobs import compare
+
+    # V2's kernel for top-k and top-p does not run on Triton's interpreter, so take vLLM's other.
+    with mock.patch("vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON", False):
+        return compare(llm)
+
+
+def refusals(llm):
+    """What vLLM says to this engine's speculative config, where it could not work."""
+    from vllm.config import ParallelConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
+
+    model_config = llm.llm_engine.model_config
+    ours = json.loads(sys.argv[1])["engine"]["speculative_config"]
+
+    def refusal(device="cpu", stages=1, speculative_config=ours):
+        parallel_config = ParallelConfig()
+        parallel_config.pipeline_parallel_size = stages
+        arguments = EngineArgs(model_config.model, speculative_config=dict(speculative_config))
+        with mock.patch.object(type(current_platform), "device_type", device):
+            try:
+                arguments.create_speculative_config(model_config, parallel_config)
+            except RuntimeError as error:
+                return str(error)
+        return ""
+
+    return {
+        **{device: refusal(device) for device in ("npu", "tpu", "hpu")},
+        "stages": refusal(stages=2),
+        "another method": refusal("npu", 2, {"method": "ngram", "num_speculative_tokens": 2}),
+    }
 
 
 def warm_up(llm):
@@ -168,18 +223,37 @@ def settled_status(llm, daemon):
     return dataclasses.asdict(read_status(daemon))
 
 
+def correct_the_yardstick():
+    """Without ngramd, V1 on a CPU samples at random under speculation."""
+    from ngramd.integration.vllm.generations import Generation, installed_generation
+    from ngramd.integration.vllm.v1_sampler import correct_cpu_kernels
+
+    if installed_generation() is Generation.V1:
+        correct_cpu_kernels()
+
+
 def main(job):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that every run schedules alike.
     import vllm
 
     llm = vllm.LLM(**job["engine"], disable_log_stats=False)
+    if job["engine"].get("speculative_config", {}).get("method") == "ngram":
+        correct_the_yardstick()
     results = {"version": vllm.__version__}
     for workload in job["workloads"]:
         before = read_counters(llm)
-        outputs = globals()[workload](llm)
+        spy = {"autospec": True, "side_effect": RequestOptions.choose}
+        with mock.patch.object(RequestOptions, "choose", **spy) as choose:
+            outputs = globals()[workload](llm)
         counts = {name: value - before[name] for name, value in read_counters(llm).items()}
         status = job["daemon"] and settled_status(llm, job["daemon"])
-        results[workload] = {"outputs": outputs, "counts": counts, "status": status}
+        results[workload] = {
+            "outputs": outputs,
+            "counts": counts,
+            "status": status,
+            "salts": [call.args[1].cache_salt for call in choose.call_args_list if call.args[1]],
+            "corpus": job["shares"] and list_namespaces(job["daemon"]),
+        }
     Path(f"{job['out']}.{os.environ.get('RANK', 0)}").write_text(json.dumps(results))
     llm.llm_engine.engine_core.shutdown()
 

@@ -10,6 +10,7 @@ import urllib.request
 from tests.real_vllm import rig
 from tests.support.processes import free_port, run, wait_until
 
+API_KEY = "the-key"  # For a server that is given it.
 SMALL = ["--dtype=float32", "--enforce-eager", "--max-model-len=128"]
 SERVE = [rig.PROGRAMS / "python", "-m", "vllm.entrypoints.cli.main", "serve"]
 
@@ -29,12 +30,15 @@ def serving(version, flags, log_path):
     address = loopback_flags()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(path, body=None):
+    def ask(path, body=None, api_key=API_KEY):
         data = body and json.dumps(body).encode()
         url = f"http://127.0.0.1:{address[-1]}{path}"
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
+        request = urllib.request.Request(url, data, headers)
         with opener.open(request, timeout=600) as response:
             return response.read().decode()
+
+    ask.port = int(address[-1])
 
     def is_up():
         assert server.poll() is None, log_path.read_text()

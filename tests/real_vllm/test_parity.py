@@ -2,12 +2,13 @@
 
 import pytest
 
-from tests.real_vllm.conftest import WORKLOADS
+from tests.real_vllm import rig
+from tests.real_vllm.conftest import OTHER_V1_RELEASES, SHORT, WORKLOADS
+from tests.real_vllm.engine import CROWDED_SALTS
 
 pytestmark = pytest.mark.timeout(3600)
 
 V1, V2 = "0.32.0", "0.35.0"
-SHORT = ("plain", "crowded")
 
 generations = pytest.mark.parametrize("version", [V1, V2])
 ranks = pytest.mark.parametrize("tp", [1, 2])
@@ -28,6 +29,21 @@ def assert_same_drafts(ours, theirs, workloads):
         assert ours[workload]["outputs"] == theirs[workload]["outputs"], workload
         assert ours[workload]["counts"] == theirs[workload]["counts"], workload
     assert all(ours[workload]["counts"]["drafted"] > 0 for workload in workloads)
+
+
+def assert_hooked(ours, version):
+    """The plug-in has passed on each request's salt, and stopped the starts that cannot work."""
+    assert set(ours["crowded"]["salts"]) == set(CROWDED_SALTS)
+    refusals = ours["refusals"]["outputs"]
+    for device, name in {"npu": "Ascend", "tpu": "TPU", "hpu": "Gaudi"}.items():
+        assert f"ngramd cannot draft on {name}" in refusals[device]
+    assert ("ngramd cannot draft with pipeline" in refusals["stages"]) != rig.is_v2(version)
+    assert refusals["another method"] == ""
+
+
+@generations
+def test_salts_reach_the_proposer_and_unsupported_engines_are_refused(run_engine, version):
+    assert_hooked(run_engine(version, "ngramd", 1, WORKLOADS), version)
 
 
 @ranks
@@ -82,13 +98,15 @@ def test_a_k_that_changes_from_step_to_step_is_followed(run_engine, version, yar
     ours = run_engine(version, "ngramd", 1, SHORT, dynamic_k=True)
     assert_same_drafts(ours, run_engine(yardstick, "ngram", 1, SHORT, dynamic_k=True), SHORT)
     assert ours["crowded"]["counts"] != run_engine(yardstick, "ngram")["crowded"]["counts"]
+    assert_hooked(ours, version)
     assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0
 
 
-@pytest.mark.parametrize("release", ["0.24.0", "0.27.1", "0.33.0"])
+@pytest.mark.parametrize("release", OTHER_V1_RELEASES)
 def test_the_releases_that_rl_frameworks_pin_and_the_last_with_the_v1_hook_work_too(
     run_engine, release
 ):
     ours = run_engine(release, "ngramd", 1, SHORT)
     assert_same_drafts(ours, run_engine(V1, "ngram"), SHORT)
+    assert_hooked(ours, release)
     assert sum(worker["requests"] for worker in ours["crowded"]["status"]["workers"]) == 0

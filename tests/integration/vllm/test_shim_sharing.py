@@ -14,7 +14,7 @@ from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import list_namespaces
 from tests.support.processes import unique_name
-from tests.support.stand_in_engines import MAX_MODEL_LEN, K, V1Engine, V2Engine, new_config
+from tests.support.stand_in_engines import MAX_MODEL_LEN, UNSENT, K, V1Engine, V2Engine, new_config
 
 # No token comes twice, so a request's own history never gives the next one.
 PROMPT = list(range(100, 120))
@@ -93,16 +93,16 @@ def stored(monkeypatch):
     return tokens
 
 
-def answer(engine, extra_args=None):
-    engine.add("answering", PROMPT, extra_args=extra_args)
+def answer(engine, extra_args=None, salt=None):
+    engine.add("answering", PROMPT, extra_args=extra_args, salt=salt)
     for start in range(0, len(RESPONSE), 2):
         engine.step(answering=RESPONSE[start : start + 2])
     engine.finish("answering")
 
 
-def drafts_on(engine, text, extra_args=None):
+def drafts_on(engine, text, extra_args=None, salt=None):
     """Whether a request that has begun with `text` is drafted the next of it."""
-    engine.add("asking", OTHER_PROMPT + text[: CUE - 1], extra_args=extra_args)
+    engine.add("asking", OTHER_PROMPT + text[: CUE - 1], extra_args=extra_args, salt=salt)
     (draft,) = engine.step(asking=text[CUE - 1 : CUE])
     engine.finish("asking")
     return draft[:2] == text[CUE : CUE + 2]
@@ -125,6 +125,32 @@ def test_nothing_is_shared_unless_someone_asks(new_engine, generation, stored):
     answer(engine)
     assert not drafts_on(engine, RESPONSE)
     assert stored == {}
+
+
+@generations
+@pytest.mark.parametrize("extras", [{}, {"ngramd_namespace": "ada"}])
+def test_only_the_same_cache_salt_is_drafted_a_response(new_engine, team, generation, extras):
+    engine = new_engine(generation, namespace=team)
+    answer(engine, extras, salt="alice")
+    assert drafts_on(engine, RESPONSE, extras, salt="alice")
+    for salt in ("bob", None):
+        for forged in ({}, {"cache_salt": "alice"}, {"ngramd_cache_salt": "alice"}):
+            assert not drafts_on(engine, RESPONSE, extras | forged, salt=salt)
+
+
+@generations
+def test_a_request_whose_salt_is_unknown_shares_nothing(
+    new_engine, team, generation, stored, caplog
+):
+    answer(new_engine(generation), salt=UNSENT)
+    assert "cache_salt" not in caplog.text  # It had no namespace to lose.
+    engine = new_engine(generation, namespace=team)
+    answer(engine, salt=UNSENT)
+    assert stored == {}
+    answer(engine)
+    assert not drafts_on(engine, RESPONSE, salt=UNSENT)
+    assert drafts_on(engine, RESPONSE, {"ngramd_prediction": RESPONSE}, salt=UNSENT)
+    assert "If VLLM_PLUGINS is set, add ngramd to it" in caplog.text
 
 
 def test_a_namespace_is_scoped_to_the_tokenizer(new_engine, team, client):

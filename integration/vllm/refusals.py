@@ -1,0 +1,58 @@
+"""Stop the start of an engine that ngramd cannot work in, and name the cause."""
+
+import functools
+from typing import Any, Final
+
+from ngramd.integration.vllm.generations import METHOD, UnsupportedVllmError
+
+# By vLLM's `device_type`. Each has a model runner of its own, which picks a drafter from a fixed
+# list: it fails on ours, or runs vLLM's `ngram` in its place.
+_CLOSED_PLATFORMS: Final = {"npu": "Ascend", "tpu": "TPU", "hpu": "Gaudi"}
+
+
+def check_platform() -> None:
+    from vllm.platforms import current_platform
+
+    if name := _CLOSED_PLATFORMS.get(current_platform.device_type):
+        raise UnsupportedVllmError(
+            f"ngramd cannot draft on {name}: vLLM's plug-in for it has a model runner of its own, "
+            "which never calls an outside drafter. Use one of that plug-in's speculative methods."
+        )
+
+
+def check_v1_stages(parallel_config: Any) -> None:
+    if getattr(parallel_config, "pipeline_parallel_size", 1) > 1:
+        raise UnsupportedVllmError(
+            "ngramd cannot draft with pipeline parallelism on the V1 model runner, which crashes "
+            "there under any speculation (vLLM issue 30436). Upgrade to vLLM 0.34 or later, or "
+            "use tensor parallelism alone."
+        )
+
+
+def check_v1_model(model_config: Any) -> None:
+    """Refuse recurrent layers. To pad the drafts would not do: the scheduler can still drop one."""
+    if model_config.is_hybrid or model_config.is_attention_free:
+        raise UnsupportedVllmError(
+            "this model has recurrent layers, whose state the V1 model runner corrupts in a step "
+            "with no draft (vLLM issue 39273), so ngramd will not draft for it. Upgrade to vLLM "
+            "0.34 or later, or serve it without speculation."
+        )
+
+
+def check_v1_configs() -> None:
+    """Make vLLM run these checks when it reads a speculative config that names our V1 proposer.
+
+    The proposer itself is built too late, or never: the first error would be another's.
+    """
+    from vllm.config import SpeculativeConfig
+
+    post_init = SpeculativeConfig.__post_init__
+
+    @functools.wraps(post_init)
+    def check_first(config: Any) -> Any:
+        if str(config.model).startswith(f"{METHOD}.integration."):
+            check_platform()
+            check_v1_stages(config.target_parallel_config)
+        return post_init(config)
+
+    SpeculativeConfig.__post_init__ = check_first
