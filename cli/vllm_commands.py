@@ -48,7 +48,11 @@ def _shim_type(kind: OptionKind) -> Any:
     type=_shim_type(Choice(tuple(DRAFTERS))),
     help="By default suffix, or the one whose options are given.",
 )
-@click.option("--namespace", help="Share responses with the engines that name the same one.")
+@click.option(
+    "--namespace",
+    help="Share responses among all of this engine's users, and with every engine on the daemon "
+    "that gives this name. Give each deployment its own.",
+)
 @click.option("--engine-name", help="For the daemon's metrics. By default the served model's.")
 @click.option("--base-namespace", help="Also draft from this one, and never add to it.")
 @drafter_flags(with_defaults=False, type_of=_shim_type, hidden=["tree"])  # To say why not.

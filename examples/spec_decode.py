@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("prompt-lookup-min", type=int)
     add("prompt-lookup-max", type=int)
     add("drafter", choices=DRAFTERS)
-    add("namespace")
+    add("namespace", help="shared with every engine on the daemon that gives this name")
     add("min-confidence", type=float)
     add("num-spec-tokens", type=int, default=2)
     add("dataset-name", choices=["hf", "spec_bench", "custom"], default="hf")
