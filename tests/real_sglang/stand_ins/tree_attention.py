@@ -23,8 +23,8 @@ def register():
 
 
 def new_backend(runner):
-    from sglang.srt.mem_cache import allocation
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.mem_cache import allocation
     from sglang.srt.runtime_context import get_spec
 
     allocation.get_last_loc_triton = allocation.get_last_loc_torch  # For pages of several tokens.
