@@ -2,6 +2,7 @@ import contextlib
 import logging
 import os
 import secrets
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -13,18 +14,32 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.file import remove_if_dead
-from tests.support.processes import RUN_MARKER, segments, unique_name, wait_until
+from tests.support.forking import REAL_POPEN, forking
+from tests.support.processes import RUN_MARKER, unique_name, wait_until
 from tests.support.traffic import SUFFIX
-
-_SEGMENTS_BEFORE = pytest.StashKey()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_process_is_left_behind():
-    """Every process that a test starts inherits the marker, even one that leaves its parent."""
-    os.environ[RUN_MARKER] = marker = secrets.token_hex(8)
-    yield
+def _own_host(tmp_path_factory):
+    """Keep the run apart from the host's daemons and the user's settings, and leave nothing."""
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        pytest.MonkeyPatch.context() as patches,
+    ):
+        os.chmod(folder, 0o1777)  # As /dev/shm is, since some tests act as other users.
+        for variable in [one for one in os.environ if one.startswith("NGRAMD_")]:
+            patches.delenv(variable)
+        patches.setenv("NGRAMD_SHM_DIR", folder)
+        patches.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("logs")))
+        # Every process that a test starts inherits the marker, even one that leaves its parent.
+        patches.setenv(RUN_MARKER, marker := secrets.token_hex(8))
+        with forking():
+            yield
+        _check_no_process_is_left(marker)
+        assert os.listdir(folder) == []
 
+
+def _check_no_process_is_left(marker):
     def survivors():
         everyone = psutil.process_iter(["environ", "cmdline"])
         return [p.info["cmdline"] for p in everyone if marker in (p.info["environ"] or {}).values()]
@@ -32,6 +47,12 @@ def _no_process_is_left_behind():
     with contextlib.suppress(AssertionError):
         wait_until(lambda: not survivors(), timeout_s=5)
     assert survivors() == []
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """Start daemons and commands as users do, and not as forks, for a test of how they start."""
+    monkeypatch.setattr(subprocess, "Popen", REAL_POPEN)
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +69,7 @@ def client(daemon):
 
 
 @pytest.fixture
-def checkout_at_the_root(tmp_path_factory, monkeypatch):
+def checkout_at_the_root(tmp_path_factory, monkeypatch, new_interpreters):
     """A daemon works in /, where a container may well have another ngramd."""
     root = tmp_path_factory.mktemp("root")
     for path in (root / "ngramd/daemon/__init__.py", root / "runpy.py"):
@@ -89,8 +110,11 @@ def start_daemon(name):
     """Starts daemons called `name`, which the test may break."""
     supervisors = []
 
-    def start(workers, **settings):
-        supervisors.append(launch(DaemonConfig(name, workers, owner_pid=os.getpid(), **settings)))
+    def start(workers, corpus_bytes=32 << 20, **settings):
+        config = DaemonConfig(
+            name, workers, corpus_bytes=corpus_bytes, owner_pid=os.getpid(), **settings
+        )
+        supervisors.append(launch(config))
         return supervisors[-1]
 
     yield start
@@ -113,17 +137,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in slowest)
 
 
-def pytest_sessionstart(session):
-    session.stash[_SEGMENTS_BEFORE] = segments()
-
-
 def pytest_sessionfinish(session):
     if hasattr(session.config, "workerinput"):  # One of several processes, and others still run.
         return
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    faults = [f"left behind: {name}" for name in segments() - session.stash[_SEGMENTS_BEFORE]]
     if reporter.stats.get("skipped") and os.environ.get("CI"):
-        faults.append("a test was skipped, and every test can run in CI")
-    for fault in faults:
-        reporter.write_line(f"\nFAILED: {fault}", red=True)
+        reporter.write_line("\nFAILED: a test was skipped, and every test can run in CI", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -45,6 +45,11 @@ def released(tmp_path_factory):
     return {"env": {"PYTHONPATH": str(folder)}, "cwd": folder}
 
 
+@pytest.fixture(autouse=True)
+def _in_dev_shm(monkeypatch):
+    monkeypatch.delenv("NGRAMD_SHM_DIR")  # The released code knows no other folder.
+
+
 @contextlib.contextmanager
 def engine(name, log, env=None, cwd=ROOT):
     """Yield a function that serves a response, and returns how many tokens were drafted."""

@@ -4,10 +4,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.distributed.hosts import ADDRESSES, INTERFACE, two_hosts
-from tests.support.processes import run
+from tests.support.processes import IN_DEV_SHM, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-ENVIRONMENT = {"VLLM_TEST_SAME_HOST": "0", "GLOO_SOCKET_IFNAME": INTERFACE}
+ENVIRONMENT = IN_DEV_SHM | {"VLLM_TEST_SAME_HOST": "0", "GLOO_SOCKET_IFNAME": INTERFACE}
 
 
 def test_ranks_on_a_host_with_no_daemon_hold_the_oracles_drafts():

@@ -8,6 +8,7 @@ there, and nothing that is forgotten, expired or refused may be in any memory, f
 
 import contextlib
 import dataclasses
+import os
 import random
 import sys
 import tempfile
@@ -24,12 +25,13 @@ from ngramd.shm import DaemonError
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
+from ngramd.shm.admin.launch import launch
 from ngramd.shm.segment.file import remove_if_dead
 from tests.support.corpus import SECRET_TOKENS, add, files_of, held, load
 from tests.support.disks import mounted_disk
-from tests.support.forking import Forker
+from tests.support.forking import forking
 from tests.support.memory import all_memory_of, pairs_in
-from tests.support.processes import has_ended, kill, unique_name, wait_until
+from tests.support.processes import unique_name, wait_until
 
 STEPS = 24
 NAMESPACES = ["a", "a/ada@0123456789abcdef", "/a", "b", "b/bob", "c"]
@@ -69,7 +71,7 @@ class Host:
     config: DaemonConfig
     disk: object
     log: Path
-    pid: int = 0
+    process: object = None
     unrecorded: list = dataclasses.field(default_factory=list)  # Forgotten, but not on its disk.
 
 
@@ -84,8 +86,8 @@ def numbers_in(blobs):
 
 
 class World:
-    def __init__(self, seed, forker, folder, resources):
-        self.rng, self.forker, self.folder = random.Random(seed), forker, folder
+    def __init__(self, seed, folder, resources):
+        self.rng, self.folder = random.Random(seed), folder
         self.responses, self.hosts, self.history, self.forgotten = [], [], [], set()
         self.valkey, self.is_log_down, self.floods = None, False, 0
         if seed % 2:
@@ -97,6 +99,7 @@ class World:
             config = DaemonConfig(
                 unique_name(),
                 workers=1,
+                owner_pid=os.getpid(),
                 corpus_bytes=self.rng.choice(SIZES),
                 state_dir=str(disk.state_dir),
                 snapshot_interval_s=self.rng.choice([1, 1000]),
@@ -118,7 +121,7 @@ class World:
             elif self.is_log_down and self.rng.random() < 0.25:
                 step = self.mend_log
             else:
-                step = self.rng.choice(steps) if host.pid else self.restart
+                step = self.rng.choice(steps) if host.process else self.restart
             self.history.append(f"{step.__name__} on {self.hosts.index(host)}")
             step(host)
             self.age()
@@ -167,7 +170,7 @@ class World:
             host.unrecorded += [] if "after a restart too" in str(error) else covered
             copies = []
         else:
-            copies += all_memory_of(host.config.name, self.forker.process.pid)
+            copies += all_memory_of(host.config.name)
         for response in covered:
             response.release()
             response.is_gone = True
@@ -185,13 +188,13 @@ class World:
         self.note_end(host)
 
     def kill(self, host):
-        if host.pid:
-            kill(host.pid)
+        if host.process:
+            host.process.kill()
             self.note_end(host)
 
     def restart(self, host):
         """Perhaps with other settings. A fleet's hosts keep their common retention."""
-        if host.pid:
+        if host.process:
             self.stop(host)
         if self.rng.random() < 0.5:
             self.start(host)
@@ -255,7 +258,7 @@ class World:
         """Let the running hosts catch up, and take a dump that a later outage may go back to."""
         if not self.is_log_down:
             since_s = time.time()
-            for name in (host.config.name for host in self.hosts if host.pid):
+            for name in (host.config.name for host in self.hosts if host.process):
                 wait_until(lambda: time.time() - read_status(name).fleet.lag_s > since_s, 60)  # noqa: B023
             with self.connect() as client:
                 client.save()
@@ -300,7 +303,8 @@ class World:
         if host.disk.is_broken:  # A folder that is read-only is refused, and a full one is not.
             host.disk.mend()
             host.disk.fill()
-        host.pid = self.forker.start(host.config, host.log)
+        with host.log.open("a") as log:
+            host.process = launch(host.config, log)
 
     def note_save(self, host):
         for response in self.responses:
@@ -308,8 +312,9 @@ class World:
                 response.on_disk.add(host)
 
     def note_end(self, host):
-        wait_until(lambda: has_ended(host.pid) and remove_if_dead(host.config.name))
-        host.pid = 0
+        host.process.wait(30)
+        wait_until(lambda: remove_if_dead(host.config.name))
+        host.process = None
         for response in self.responses:
             if host not in response.on_disk:
                 response.in_memory.discard(host)
@@ -337,7 +342,7 @@ class World:
             self.mend_log(None)
         for host in self.hosts:
             host.disk.mend()
-            if not host.pid:
+            if not host.process:
                 self.start(host)
         retention_s = self.hosts[0].config.retention_s
         expired = [one for one in self.expired(retention_s) if not one.may_be_pinned]
@@ -370,7 +375,7 @@ class World:
         places = {}
         for number, host in enumerate(self.hosts):
             places[f"folder {number}"] = files_of(host.disk.state_dir)
-            places[f"memory {number}"] = all_memory_of(host.config.name, self.forker.process.pid)
+            places[f"memory {number}"] = all_memory_of(host.config.name)
         if self.valkey:
             with self.connect() as client:
                 entries = (entry for key in client.keys("*") for entry in client.xrange(key))
@@ -385,10 +390,10 @@ class World:
         return faults
 
 
-def run_sequence(seed, forker):
+def run_sequence(seed):
     """Raises `AssertionError`, with the steps so far and the daemons' logs."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as resources:
-        world = World(seed, forker, Path(folder), resources)
+        world = World(seed, Path(folder), resources)
         try:
             world.run()
         except Exception as error:
@@ -401,19 +406,20 @@ def find_failures(seeds, at_once):
 
     def attempt(seed):
         try:
-            run_sequence(seed, forker)
+            run_sequence(seed)
         except Exception:
             return traceback.format_exc()
         return None
 
-    with Forker() as forker, ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         yield from filter(None, pool.map(attempt, seeds))
 
 
 if __name__ == "__main__":
     leave_the_network()
     chosen, failed = range(*map(int, sys.argv[1:])), 0
-    for failed, failure in enumerate(find_failures(chosen, at_once=8), 1):  # noqa: B007
-        print(failure, flush=True)
+    with forking():
+        for failed, failure in enumerate(find_failures(chosen, at_once=8), 1):  # noqa: B007
+            print(failure, flush=True)
     print(f"{len(chosen) - failed} passed, {failed} failed")
     sys.exit(failed > 0)

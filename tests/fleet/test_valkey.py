@@ -185,7 +185,7 @@ def test_entries_that_are_not_ours_are_skipped(host, valkey):
     assert read_status(first).fleet.problem is None
 
 
-def test_tls_and_credentials_work_and_never_show(host, name, tmp_path):
+def test_tls_and_credentials_work_and_never_show(host, name, tmp_path, new_interpreters):
     key, certificate, password = tmp_path / "key", tmp_path / "certificate", "s3cr3t/p@ss#w0rd"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     run(VALKEY.with_name("openssl"), *request.split(), "-keyout", key, "-out", certificate)

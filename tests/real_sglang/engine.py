@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from ngramd.shm.segment.file import path_of
+
 TOKENS = 40
 PROMPTS = [
     "one two three four, one two three four, one two",
@@ -133,7 +135,7 @@ def mapped_libraries(_engine):
         one for one in everyone if one in family and "scheduler" in "".join(one.info["cmdline"][:1])
     ]
     maps = [" ".join(mapping.path for mapping in rank.memory_maps()) for rank in ranks]
-    return sorted(["ngram_corpus" in paths, "/dev/shm/ngramd-" in paths] for paths in maps)
+    return sorted(["ngram_corpus" in paths, str(path_of("")) in paths] for paths in maps)
 
 
 def main(job):

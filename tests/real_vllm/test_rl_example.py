@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.fleet_servers import leave_the_network, running_ray
 from tests.real_vllm import rig
-from tests.support.processes import ROOT, run, wait_until
+from tests.support.processes import IN_DEV_SHM, ROOT, run, wait_until
 
 CLONE_NEWNS = 0x20000
 
@@ -31,7 +31,7 @@ def is_network_in_use():
 @pytest.mark.timeout(1800)
 def test_a_second_epoch_drafts_from_the_first_after_sleep_and_new_weights():
     snapshot_download(rig.MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    variables = rig.environment("0.32.0") | {"HF_HUB_OFFLINE": "1"}
+    variables = rig.environment("0.32.0") | IN_DEV_SHM | {"HF_HUB_OFFLINE": "1"}
     engine = {"dtype": "float32", "enforce_eager": True, "max_model_len": 128}
     flags = ["--model", rig.MODEL, "--samples=1", "--max-tokens=24", "--temperature=0"]
     flags += ["--engine-options", json.dumps(engine)]

@@ -8,17 +8,18 @@ import numpy as np
 import psutil
 
 from ngramd.shm.admin.control import read_status
+from tests.support import forking
 from tests.support.corpus import SECRET_TOKENS
 
 _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
 
 
-def all_memory_of(name, parent_pid=None):
+def all_memory_of(name):
     """Each writable page that is in use, once. Those that it inherited unchanged are left out."""
     supervisor = psutil.Process(read_status(name).pid)
     seen = set()
-    if parent_pid:
-        seen.update(frame for _, frames in _pages(parent_pid) for frame in frames.tolist())
+    if origin := forking.server.process:
+        seen.update(frame for _, frames in _pages(origin.pid) for frame in frames.tolist())
     for process in (supervisor, *supervisor.children()):
         with (
             contextlib.suppress(OSError, psutil.Error),  # It has ended, and its memory with it.

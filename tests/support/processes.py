@@ -14,10 +14,12 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.segment.file import find_folder
 
 ROOT = Path(__file__).parents[2]
 RUN_MARKER = "TEST_RUN_OF_NGRAMD"  # A variable that all of a run's processes inherit.
 NGRAMD = [sys.executable, "-m", "ngramd.cli"]
+IN_DEV_SHM = {"NGRAMD_SHM_DIR": ""}  # For a process that has a /dev/shm of its own.
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 TORCHRUN_ON_LOOPBACK = [
     *("-m", "torch.distributed.run"),
@@ -141,7 +143,7 @@ def unique_name():
 
 
 def segments(name=""):
-    return {path.name for path in Path("/dev/shm").glob(f"ngramd-{name}*")}
+    return {path.name for path in find_folder().glob(f"ngramd-{name}*")}
 
 
 def mapped_segments():

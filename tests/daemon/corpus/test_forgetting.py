@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import tempfile
 import time
 import unicodedata
 
@@ -236,15 +235,13 @@ def test_no_process_of_the_daemon_keeps_it_in_its_own_memory(start, name, tree):
     assert not remembers(name, SECRET)
 
 
-def test_with_no_name_it_reaches_every_daemon(monkeypatch):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as only_ours:
-        monkeypatch.setenv("NGRAMD_SHM_DIR", only_ours)
-        assert "no daemon is running" in ngramd("corpus", "forget", "acme", check=False).stderr
-        with PrivateDaemon(1) as first, PrivateDaemon(1) as second:
-            for daemon in (first, second):
-                add(daemon.name, ("acme", [1]), ("b", [2]), ("c", [3]))
-            said = ngramd("corpus", "forget", "acme").stderr
-            assert all(f"'acme' in daemon {one.name!r}" in said for one in (first, second))
-            said = ngramd("corpus", "forget", "b", "--name", first.name).stderr
-            assert f"were not asked: {second.name!r}" in said
-            assert (names(first.name), names(second.name)) == ({"c"}, {"b", "c"})
+def test_with_no_name_it_reaches_every_daemon(shm_dir):
+    assert "no daemon is running" in ngramd("corpus", "forget", "acme", check=False).stderr
+    with PrivateDaemon(1) as first, PrivateDaemon(1) as second:
+        for daemon in (first, second):
+            add(daemon.name, ("acme", [1]), ("b", [2]), ("c", [3]))
+        said = ngramd("corpus", "forget", "acme").stderr
+        assert all(f"'acme' in daemon {one.name!r}" in said for one in (first, second))
+        said = ngramd("corpus", "forget", "b", "--name", first.name).stderr
+        assert f"were not asked: {second.name!r}" in said
+        assert (names(first.name), names(second.name)) == ({"c"}, {"b", "c"})

@@ -12,7 +12,7 @@ from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.file import claim_name
 from ngramd.shm.segment.mapping import Segment
 from tests.shm.segment.test_isolation import ALICE, BOB, TEAM, as_user
-from tests.support.processes import ngramd, run, segments
+from tests.support.processes import ngramd, run
 from tests.support.traffic import check_it_drafts
 
 
@@ -54,7 +54,7 @@ def test_daemons_clients_and_commands_meet_in_the_folder_that_the_variable_names
         check_it_drafts(daemon.name)
         assert find_daemons() == [daemon.name]
         assert os.listdir(shm_dir) == [f"ngramd-{daemon.name}"]
-        assert segments(daemon.name) == set()
+        assert not os.path.exists(f"/dev/shm/ngramd-{daemon.name}")
         assert "is healthy" in ngramd("status", "--name", daemon.name).stdout
     assert os.listdir(shm_dir) == []
 

@@ -2,11 +2,9 @@
 
 import importlib.metadata
 import json
-import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +12,7 @@ from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.segment.file import path_of
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import Geometry
 from tests.support.corpus import add, held
@@ -36,7 +35,7 @@ def all_pids(name):
     return [status.pid, *(worker.pid for worker in status.workers)]
 
 
-def test_start_detached_then_status_then_stop(name):
+def test_start_detached_then_status_then_stop(name, new_interpreters):
     started = ngramd("start", "--name", name, "--workers", 8, "--detach")
     try:
         status = json.loads(ngramd("status", "--name", name, "--json").stdout)
@@ -44,7 +43,7 @@ def test_start_detached_then_status_then_stop(name):
         assert len(set(pids)) == 9
         assert not any(map(has_ended, pids))
         assert f"ready: pid {pids[0]}" in started.stdout
-        assert Path(f"/dev/shm/ngramd-{name}").stat().st_mode & 0o777 == 0o600
+        assert path_of(name).stat().st_mode & 0o777 == 0o600
         check_it_drafts(name)
         freeze(pids[1])
         assert str(pids[8]) in ngramd("status", "--name", name, check=False).stdout
@@ -199,17 +198,14 @@ def test_a_private_daemon_that_dies_is_replaced(drafter):
     assert segments(daemon.name) == set()
 
 
-@pytest.mark.alone
-def test_twenty_hard_kills_leave_shared_memory_no_larger(name, start_daemon, capfd):
+def test_twenty_hard_kills_leave_shared_memory_no_larger(shm_dir, name, start_daemon, capfd):
     def bytes_in_use():
-        space = os.statvfs("/dev/shm")
-        return (space.f_blocks - space.f_bfree) * space.f_frsize
+        return sum(path.stat().st_blocks * 512 for path in shm_dir.iterdir())
 
-    before = bytes_in_use()
     for _ in range(20):
         supervisor = start_daemon(2)
         pids = all_pids(name)
-        assert bytes_in_use() - before < 2 * read_status(name).segment_bytes
+        assert 0 < bytes_in_use() < 2 * read_status(name).segment_bytes
         supervisor.kill()
         supervisor.wait()
     wait_until(lambda: all(map(has_ended, pids)))

@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import is_usable, read_status
-from tests.support.processes import NGRAMD, ngramd, run, segments, wait_until
+from ngramd.shm.segment.file import path_of
+from tests.support.processes import IN_DEV_SHM, NGRAMD, ngramd, run, segments, wait_until
 from tests.support.traffic import check_it_drafts
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
@@ -36,7 +36,7 @@ def test_a_user_with_no_home_runs_a_daemon_that_only_its_group_trusts(name):
     alice = as_user(ALICE, TEAM)
     run(*alice, *NGRAMD, "start", "--name", name, "--detach", "--workers=1", f"--group={TEAM}")
     try:
-        file = Path(f"/dev/shm/ngramd-{name}").stat()
+        file = path_of(name).stat()
         assert (file.st_uid, file.st_gid, file.st_mode & 0o777) == (ALICE, TEAM, 0o660)
         assert try_to_attach(name, as_user(BOB, TEAM)) == ""
         assert "no permission" in try_to_attach(name, as_user(BOB))
@@ -56,7 +56,7 @@ def test_sharing_with_a_group_that_one_is_not_in_is_refused(name):
 
 @pytest.mark.parametrize("plant", ["file", "link", "folder"])
 def test_what_another_user_planted_under_the_name_is_refused_and_left_alone(name, plant, tmp_path):
-    path, target = Path(f"/dev/shm/ngramd-{name}"), tmp_path / "precious"
+    path, target = path_of(name), tmp_path / "precious"
     target.write_text("precious")
     {"file": path.touch, "link": lambda: path.symlink_to(target), "folder": path.mkdir}[plant]()
     try:
@@ -73,14 +73,15 @@ def test_what_another_user_planted_under_the_name_is_refused_and_left_alone(name
 
 def test_a_live_segment_that_another_user_opened_to_all_is_not_trusted(name, start_daemon):
     start_daemon(1)
-    os.chown(f"/dev/shm/ngramd-{name}", BOB, TEAM)
-    os.chmod(f"/dev/shm/ngramd-{name}", 0o666)
+    os.chown(path_of(name), BOB, TEAM)
+    os.chmod(path_of(name), 0o666)
     assert "belongs to another user" in try_to_attach(name, as_user(ALICE, TEAM))
 
 
 def test_a_full_dev_shm_fails_the_start_with_the_bytes_needed_and_free(name):
     script = 'mount -t tmpfs -o size=1m small /dev/shm && ! "$@" && ls /dev/shm'
-    result = run("unshare", "--mount", "sh", "-c", script, "sh", *NGRAMD, "start", "--name", name)
+    start = *NGRAMD, "start", "--name", name
+    result = run("unshare", "--mount", "sh", "-c", script, "sh", *start, env=IN_DEV_SHM)
     assert "No space left on device): it needs " in result.stderr
     assert "bytes, and 1048576 are free" in result.stderr
     assert result.stdout == ""
