@@ -71,7 +71,7 @@ test-gpu: install
 gpu-kit: $(VENV)/pyvenv.cfg
 	rm -rf build/gpu-kit
 	$(BIN)/pip install --quiet --no-compile --target build/gpu-kit --python-version $(GPU_PYTHON) \
-		--only-binary=:all: click posix_ipc prometheus_client tabulate xopen psutil pytest pytest-timeout \
+		--only-binary=:all: click prometheus_client tabulate xopen psutil pytest pytest-timeout \
 		exceptiongroup tomli
 
 lint: install

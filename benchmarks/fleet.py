@@ -16,7 +16,7 @@ from benchmarks.workloads import load_workloads
 from ngramd.integration.replay.recorded import RecordedRequest
 from ngramd.shm import Client, DraftOptions, PrivateDaemon
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
+from ngramd.shm.admin.corpus import forget_namespace, list_holdings
 
 HOSTS: Final = 4
 PAUSE_S: Final = 0.02
@@ -58,6 +58,10 @@ class Engines:
         self._owners.pop(request).finish(request)
 
 
+def read_sizes(name: str) -> list[tuple[str, int, int]]:
+    return [(one.namespace, one.responses, one.tokens) for one in list_holdings(name)]
+
+
 @contextlib.contextmanager
 def daemons(count: int, fleet: str | None = None) -> Iterator[list[str]]:
     with contextlib.ExitStack() as running:
@@ -81,7 +85,7 @@ def compare(title: str, fleet: str, requests: Requests, concurrency: int) -> Ite
     """With no log between them, the pauses would change nothing."""
     with daemons(1) as names:
         together = rate_of(names, requests, concurrency)
-        listing = list_namespaces(names[0])
+        listing = read_sizes(names[0])
     with daemons(HOSTS) as names:
         yield Figure(f"{title}: tokens a step, apart", rate_of(names, requests, concurrency))
     with daemons(HOSTS, fleet) as names:
@@ -89,7 +93,7 @@ def compare(title: str, fleet: str, requests: Requests, concurrency: int) -> Ite
         ratio_title = f"in a fleet over one daemon, {rate:.3f} over {together:.3f}"
         yield Figure(ratio_title, rate / together, lowest=0.96)
         agree_s = seconds_until(
-            lambda: all(list_namespaces(name) == listing for name in names), time.monotonic()
+            lambda: all(read_sizes(name) == listing for name in names), time.monotonic()
         )
         yield Figure("s until each is seen to have one daemon's listing", agree_s, 3)
         began_s = time.monotonic()

@@ -14,6 +14,7 @@ class RequestState:
     prompt_is_token_ids: list[bool] | None = None
     sampling_params: Any = field(default_factory=lambda: SimpleNamespace(extra_args=None))
     output_token_ids: list[int] = field(default_factory=list)
+    ngramd_cache_salt: str | None = None  # The plugin adds this to vLLM's class.
 
 
 class InputBatch:

@@ -27,7 +27,6 @@ from ngramd.shm.admin.corpus import (
     export_corpus,
     import_snapshot,
     list_holdings,
-    list_namespaces,
 )
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ def export(path: Path, name: str, namespace: str | None, recursive: bool) -> Non
     warn_unused(["recursive"] * (namespace is None), "there is no --namespace")
     only = None
     if namespace is not None:
-        held = [size.namespace for size in list_namespaces(name)]
+        held = [size.namespace for size in list_holdings(name)]
         if not (only := list(filter(Forgetting(namespace, recursive, 0).covers, held))):
             raise no_such_namespace(namespace, nearest_names(namespace, held))
     try:

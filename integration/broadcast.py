@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Final, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final, TypeAlias
 
 import numpy as np
 import torch
@@ -22,17 +23,12 @@ _FAILURE_BYTES_MAX: Final = 1024
 RowDrafts: TypeAlias = "tuple[list[int] | None, Drafts]"
 
 
-class _Tokens(NamedTuple):
-    tokens: torch.Tensor
+@dataclass(frozen=True, eq=False)
+class GroupDrafts:
+    """One step's drafts, as views of the broadcast tensor, which the next step overwrites."""
 
-
-class GroupDrafts(_Tokens):
-    _skips: torch.Tensor | int = 0  # Not a field, since callers may unpack the tuple.
-
-    @property
-    def tokens(self) -> torch.Tensor:
-        """int32 `[batch, k]` on the group's device, padded with -1. The next step overwrites it."""
-        return self[0]
+    tokens: torch.Tensor  # int32 `[batch, k]` on the group's device, padded with -1.
+    _skips: torch.Tensor | int = 0
 
     @property
     def parents(self) -> torch.Tensor:
@@ -163,7 +159,4 @@ class DraftBroadcast(Ranks):
 
 
 def _view_drafts(tokens: torch.Tensor, skips: torch.Tensor, batch: int, k: int) -> GroupDrafts:
-    drafts = GroupDrafts(tokens[:batch, :k])
-    if len(skips):
-        drafts._skips = skips[:batch, :k]
-    return drafts
+    return GroupDrafts(tokens[:batch, :k], skips[:batch, :k] if len(skips) else 0)

@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import os
+import secrets
 import struct
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Final, NamedTuple
@@ -101,16 +101,18 @@ def is_snapshot(path: Path) -> bool:
 
 def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
     """Whatever goes wrong, `path` holds all of the new file or is as it was. The mode is 0600."""
-    fd, partial = tempfile.mkstemp(PARTIAL_EXTENSION, f".{path.name[:100]}.", path.parent)
+    # The name is chosen before the file exists, so a signal cannot fall between its creation and
+    # the `try` that removes it.
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(8)}{PARTIAL_EXTENSION}")
     try:
-        with open(fd, "wb") as file:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.writelines(pieces)
             file.flush()
-            os.fsync(fd)
+            os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+        with contextlib.suppress(OSError):
+            partial.unlink()
     sync_folder(path.parent)
 
 

@@ -23,11 +23,10 @@ from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.host import check_memory, default_memory_limit_bytes
-from ngramd.shm.admin.strays import describe_strays
 from ngramd.shm.client.calls import compile_entries
 from ngramd.shm.client.drafts import compile_unpack
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.log import events, logger
+from ngramd.shm.log import events
 from ngramd.shm.options import digest_drafters
 from ngramd.shm.segment import mailbox
 from ngramd.shm.segment.mapping import Segment
@@ -64,9 +63,6 @@ class Supervisor:
                 warnings = self._boot()
                 if not self._should_stop():
                     events.info("started: pid %d, %d worker(s)", os.getpid(), config.workers)
-                    for stray in () if config.is_private else describe_strays(config.name):
-                        logger.warning("%s", stray)
-                        warnings.append(stray)
                     self._segment.control.header.ready = 1
                     on_ready(warnings)
                 while not self._should_stop():

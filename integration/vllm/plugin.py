@@ -25,4 +25,4 @@ def register() -> None:
 def _register_v2_method() -> None:
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-    register_speculative_method(METHOD, "ngramd.integration.shims.v2_config.NgramdConfig")
+    register_speculative_method(METHOD, "ngramd.integration.vllm.v2_config.NgramdConfig")

@@ -11,7 +11,7 @@ from ngramd.integration.vllm.refusals import check_platform
 class NgramdConfig(NgramSpeculatorConfig):  # type: ignore[misc]
     """vLLM treats it as it does its own `ngram`."""
 
-    speculator_class = "ngramd.integration.shims.v2_speculator.NgramdSpeculator"
+    speculator_class = "ngramd.integration.vllm.v2_speculator.NgramdSpeculator"
     supported_options = frozenset({"speculator_options"})
     prefer_dense_token_history = False  # Only new tokens are read, so spare the GPU's memory.
     adaptive_verification_uses_draft_logits = False

@@ -9,12 +9,6 @@ from ngramd.shm.namespaces import Forgotten, Holding, check_namespace
 from ngramd.shm.segment.mailbox import ANSWER_TIMEOUT_S, ask
 
 
-class NamespaceSize(NamedTuple):
-    namespace: str
-    responses: int
-    tokens: int
-
-
 class Imported(NamedTuple):
     responses: int
     tokens: int
@@ -26,10 +20,6 @@ class Imported(NamedTuple):
 
 def list_holdings(daemon_name: str, timeout_s: float = ANSWER_TIMEOUT_S) -> list[Holding]:
     return [Holding(*row) for row in _call(daemon_name, {"action": "list"}, (), timeout_s)]
-
-
-def list_namespaces(daemon_name: str) -> list[NamespaceSize]:
-    return [NamespaceSize(*holding[:3]) for holding in list_holdings(daemon_name)]
 
 
 def export_corpus(daemon_name: str, namespaces: Sequence[str] | None = None) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.wire.latency import BUCKETS
 
 MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
-WIRE_VERSION: Final = 3
+WIRE_VERSION: Final = 4
 
 SEGMENT_BYTES_MAX: Final = 16 << 20
 TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.

@@ -41,7 +41,7 @@ def test_it_shows_every_daemon_as_it_is(shm_dir, name, start_daemon, tmp_path):
         "pid": pid,
         "engines": ["chat"],
         "held_bytes": held_bytes,
-        "corpus_bytes": 256 << 20,
+        "corpus_bytes": 32 << 20,
         "retention_s": 7 * 86_400,
         "has_state_dir": True,
         "fleet": None,

@@ -15,7 +15,8 @@ import pytest
 
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
-from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
+from ngramd.shm.admin.corpus import forget_namespace
+from tests.support.corpus import list_sizes
 from tests.support.logs import as_jsonl
 from tests.support.processes import (
     ROOT,
@@ -135,7 +136,7 @@ with Client.connect({other.name!r}, None) as client:
     forget_namespace(other.name, "traffic")
     (log := other.folder / "log").write_text(as_jsonl([{"prompt": [0], "response": [1, 2]}]))
     ngramd("corpus", "import", log, "--name", other.name, "--namespace=after")
-    assert list_namespaces(other.name) == [("after", 1, 2), ("before", 1, 50)]
+    assert list_sizes(other.name) == [("after", 1, 2), ("before", 1, 50)]
     stop_daemon(other.name)
     assert other.daemon.wait() == 0
     assert b"after" in (other.folder / "corpus.snapshot").read_bytes()

@@ -48,7 +48,7 @@ def test_a_bad_url_is_refused_and_not_quoted(url, cause):
 
 
 @pytest.mark.parametrize("package", ["redis", "ray"])
-def test_a_missing_extra_names_its_install_line(package, tmp_path, monkeypatch):
+def test_a_missing_extra_names_its_install_line(package, tmp_path, monkeypatch, new_interpreters):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{package!r}] = None")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     with pytest.raises(DaemonError, match=rf"pip install 'ngramd\[{package}\]'"):

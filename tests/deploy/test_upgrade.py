@@ -1,4 +1,4 @@
-"""The order in docs/operations.md, from the released daa89de."""
+"""The order in docs/operations.md, from the released 6f60da3."""
 
 import contextlib
 import json
@@ -40,8 +40,8 @@ def released(tmp_path_factory):
     """The variables under which Python runs that release."""
     folder = tmp_path_factory.mktemp("released")
     (folder / "ngramd").mkdir()
-    run("sh", "-c", f"git archive daa89de shm daemon integration cli | tar -xC {folder}/ngramd")
-    run("sh", "-c", f"git archive daa89de benchmarks | tar -xC {folder}")
+    run("sh", "-c", f"git archive 6f60da3 shm daemon integration cli | tar -xC {folder}/ngramd")
+    run("sh", "-c", f"git archive 6f60da3 benchmarks | tar -xC {folder}")
     return {"env": {"PYTHONPATH": str(folder)}, "cwd": folder}
 
 
@@ -66,7 +66,6 @@ def engine(name, log, env=None, cwd=ROOT):
             process.stdin.write(json.dumps(response) + "\n")
             return int(process.stdout.readline() or pytest.fail(log.read_text()))
 
-        serve.pid = process.pid
         yield serve
 
 
@@ -83,18 +82,16 @@ def test_engines_serve_throughout_and_the_corpus_comes_through(released, name, t
 
         new = running.enter_context(engine(name, new_log))  # Out of order: before its daemon.
         assert new(text[:5]) == 0
-        said = "uses wire version 1 and this program uses 3"
+        said = "uses wire version 3 and this program uses 4"
         assert said in new_log.read_text()
         assert said in ngramd("status", "--name", name, check=False).stderr
 
         ngramd("stop", "--name", name)
         assert old(text) == new(text[:5]) == 0
-        warning = ngramd(*start).stderr
-        assert f"with pid {old.pid} use wire version 1 and this daemon uses 3" in warning
-        assert old(text) == 0
-        assert "is gone: no drafts until it is back" in old_log.read_text()
-        refusal = ngramd("status", "--name", name, check=False, **released).stderr
-        assert "uses wire version 3 and this program uses 1" in refusal
+        ngramd(*start)
+        said = "uses wire version 4 and this program uses 3"
+        wait_until(lambda: old(text) == 0 and said in old_log.read_text())
+        assert said in ngramd("status", "--name", name, check=False, **released).stderr
         assert [tokens for _, tokens in held(name)] == [text, text]
         assert "imported 0 " in ngramd("corpus", "import", before, "--name", name).stdout
         wait_until(lambda: new(text) > 100)  # From what the old engine wrote.

@@ -5,8 +5,16 @@ import threading
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
-from tests.support.corpus import SECRET_TOKENS, add, count_traces, held, load, shared_memory_of
+from ngramd.shm.admin.corpus import forget_namespace
+from tests.support.corpus import (
+    SECRET_TOKENS,
+    add,
+    count_traces,
+    held,
+    list_sizes,
+    load,
+    shared_memory_of,
+)
 from tests.support.processes import wait_until
 from tests.support.suffix_traffic import knows, novel_text, suffix
 
@@ -24,7 +32,7 @@ def whole_log(valkey):
 def await_holding(names, responses, timeout_s=60):
     sizes = sum(len(tokens) for _, tokens in responses)
     for name in names:
-        wait_until(lambda: sum(s.tokens for s in list_namespaces(name)) == sizes, timeout_s)  # noqa: B023
+        wait_until(lambda: sum(s.tokens for s in list_sizes(name)) == sizes, timeout_s)  # noqa: B023
         assert sorted(held(name)) == sorted(responses)
 
 

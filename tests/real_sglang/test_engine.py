@@ -9,10 +9,10 @@ from ngramd.integration.sglang.flags import OPTIONS_VARIABLE
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespaces
 from tests.real_sglang import rig
 from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, SAMPLINGS, TOKENS
 from tests.real_vllm import rig as vllm_rig
+from tests.support.corpus import list_sizes
 from tests.support.processes import run, segments, wait_until
 
 pytestmark = pytest.mark.timeout(1800)
@@ -102,7 +102,7 @@ def test_as_many_requests_may_run_as_without_speculation(undrafted, drafted):
 def test_a_salt_shares_with_the_same_salt_in_vllm_and_with_no_other(drafted, daemon):
     same_salt, other_salt = drafted["salted"]
     assert same_salt["steps"] < FEW < MANY < other_salt["steps"]
-    names = [size.namespace for size in list_namespaces(daemon.name)]
+    names = [size.namespace for size in list_sizes(daemon.name)]
     assert sum(name.startswith("team@") for name in names) == 3
     assert "secret" not in f"{names} {read_status(daemon.name)}"
     assert not any(salt in drafted["log"] for salt in SALTS)
@@ -125,7 +125,7 @@ def test_each_request_has_its_own_options_and_the_corpus_outlives_a_weight_updat
 
 
 def test_the_corpus_gains_each_response_up_to_its_end(drafted, daemon):
-    sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_namespaces(daemon.name)}
+    sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_sizes(daemon.name)}
     assert sizes["team/ends"] == (2, sum(map(len, tokens_of(drafted["stopped"][:2]))))
     # SGLang tells no drafter of an end at a prefill, and may free the request before the next step.
     assert sizes.get("team/prefill") in (None, (1, 1))

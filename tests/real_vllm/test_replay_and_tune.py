@@ -16,12 +16,12 @@ from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespaces
 from ngramd.shm.admin.discovery import find_daemons
 from ngramd.shm.options import EngineOptions
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
 from tests.real_vllm.server import serving
+from tests.support.corpus import list_sizes
 from tests.support.logs import as_jsonl, filled_forms, message
 from tests.support.oracle import oracle_draft
 from tests.support.processes import ngramd, run, wait_until
@@ -131,7 +131,7 @@ def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon(
         ngramd("start", "--detach", "--workers=1")
         try:
             wait_until(lambda: find_daemons() == ["default"], timeout_s=120)
-            (held,) = list_namespaces("default")
+            (held,) = list_sizes("default")
             assert held.namespace.partition("@")[0] in flags[-1]
             assert complete(ask, PROMPTS[0], 20)["response"]["choices"][0]["text"] == answer
             assert read_status("default").accepted_tokens >= 10

@@ -4,7 +4,6 @@ To pin a release, run this on it: python -m tests.release.surface > tests/releas
 """
 
 import dataclasses
-import importlib.metadata
 import inspect
 import json
 import os
@@ -21,10 +20,11 @@ from tests.support.processes import ROOT, free_port, ngramd, scrape, unique_name
 NAMES = [
     *(f"ngramd.shm.{name}" for name in ("Client", "DaemonError", "DraftOptions", "Drafts")),
     *(f"ngramd.integration.{name}" for name in ("GroupDrafts", "GroupProposer", "VllmProposer")),
+    "ngramd.shm.PrivateDaemon",
     # What a copy of examples/spec_decode.py imports.
-    "ngramd.integration.shims.flags.engine_arguments",
-    "ngramd.integration.shims.generations.UnsupportedVllmError",
-    "ngramd.integration.shims.generations.installed_generation",
+    "ngramd.integration.vllm.flags.engine_arguments",
+    "ngramd.integration.vllm.generations.UnsupportedVllmError",
+    "ngramd.integration.vllm.generations.installed_generation",
 ]
 PROTOCOLS = ("__enter__", "__exit__", "__len__")
 DEMO_TRACE = ROOT / "cli" / "demo_trace.jsonl"
@@ -47,8 +47,6 @@ def python_facts():
                 yield f"{name}.{member}"
                 if inspect.isroutine(method := getattr(found, member, None)):
                     yield from _parameters(f"{name}.{member}", method)
-    for entry in importlib.metadata.distribution("ngramd").entry_points:
-        yield f"entry point {entry.group}: {entry.name} = {entry.value}"
 
 
 def _parameters(name, function):

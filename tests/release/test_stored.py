@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from ngramd.shm import Client
-from ngramd.shm.admin.corpus import list_namespaces
-from tests.support.corpus import held, holding, load
+from tests.support.corpus import held, holding, list_sizes, load
 from tests.support.processes import ngramd
 from tests.support.suffix_traffic import knows
 
@@ -50,7 +49,7 @@ def test_a_snapshot_that_the_release_wrote_opens_whole(start_daemon, name, tmp_p
     if way == "import":
         ngramd("corpus", "import", SNAPSHOT, "--name", name)
     sizes = [(RESPONSES[1][0], 1, 33), ("shop", 2, 230), ("é" * 127, 1, 1000)]
-    assert list_namespaces(name) == sizes
+    assert list_sizes(name) == sizes
     with Client.connect(name, None) as client:
         for namespace, tokens in RESPONSES:
             assert knows(client, namespace, tokens)

@@ -1,5 +1,6 @@
 """Fill a corpus, and see what it holds."""
 
+import collections
 import contextlib
 import io
 import time
@@ -16,6 +17,7 @@ from ngramd.shm.admin.corpus import export_corpus, import_snapshot, list_holding
 from tests.support.suffix_traffic import respond
 
 SECRET_TOKENS = range(0x5EC00000, 0x5EC00000 + 1_000_000)  # Far from any count or position.
+Size = collections.namedtuple("Size", ["namespace", "responses", "tokens"])
 
 
 def add(name, *responses):
@@ -44,6 +46,11 @@ def held(name):
 def saved(path):
     with open_snapshot(path) as snapshot:
         return responses_in(snapshot.batches())
+
+
+def list_sizes(name):
+    """Return each namespace with its numbers of responses and of tokens."""
+    return [Size(*one[:3]) for one in list_holdings(name)]
 
 
 def holding(name, namespace):

@@ -39,7 +39,8 @@ class ForkingPopen(subprocess.Popen):
         if program[:4] == _DAEMON:
             expected = expected | {"PYTHONPATH": variables["PYTHONPATH"]}
         is_ours = program[:4] == _DAEMON or program[:3] == _COMMAND
-        if not is_ours or _read_early(variables) != _read_early(expected):
+        is_alike = _read_early(variables) == _read_early(expected)
+        if not (is_ours and is_alike and _read_namespaces() == server.namespaces):
             super()._execute_child(
                 args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest
             )
@@ -54,7 +55,7 @@ class _Server:
     """The handle on a fork server, which is started when it is first needed."""
 
     def __init__(self, connection=None):
-        self.variables, self.process = dict(os.environ), None
+        self.variables, self.namespaces, self.process = dict(os.environ), _read_namespaces(), None
         self._connection, self._lock = connection, threading.Lock()
 
     def fork(self, request, streams):
@@ -102,6 +103,11 @@ def forking():
 
 def _read_early(variables):
     return {name: value for name, value in variables.items() if not name.startswith(_READ_LATE)}
+
+
+def _read_namespaces():
+    """A fork has the server's network and mounts, so a thread that has left them cannot use it."""
+    return [os.readlink(f"/proc/thread-self/ns/{kind}") for kind in ("net", "mnt")]
 
 
 def main(descriptor):

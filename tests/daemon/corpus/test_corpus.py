@@ -11,8 +11,7 @@ import pytest
 
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespaces
-from tests.support.corpus import held, load
+from tests.support.corpus import held, list_sizes, load
 from tests.support.processes import kill, replace_worker, thaw, unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import decode, draft_after, knows, novel_text, respond, suffix
 
@@ -74,7 +73,7 @@ def test_prompts_predictions_and_requests_with_no_namespace_are_not_stored(start
             []
         ] * 3
         assert draft_after(client, "a", prompt) == []  # Nor is what followed the prompt's end.
-    assert list_namespaces(name) == [("a", 1, 3)]
+    assert list_sizes(name) == [("a", 1, 3)]
 
 
 def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
@@ -86,7 +85,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
         kill(worker_pids(name)[0])
         wait_until(lambda: read_status(name).restarts == 1)
         client.propose([request], [novel_text(20, 2)], 1)
-    assert list_namespaces(name) == [("a", 1, 50)]
+    assert list_sizes(name) == [("a", 1, 50)]
 
 
 def test_a_long_wait_for_the_corpus_is_not_taken_for_a_stuck_lane(start_daemon, name, monkeypatch):
@@ -94,7 +93,7 @@ def test_a_long_wait_for_the_corpus_is_not_taken_for_a_stuck_lane(start_daemon, 
     start_daemon(1, corpus_bytes=3 << 29)
     with Client.connect(name, None) as client:
         respond(client, "a", novel_text(400))
-    assert list_namespaces(name) == [("a", 1, 400)]
+    assert list_sizes(name) == [("a", 1, 400)]
 
 
 def test_drafts_do_not_depend_on_the_namespaces_name(start_daemon, name):
@@ -119,7 +118,7 @@ def test_a_full_corpus_evicts_the_oldest_first_and_takes_no_more_memory(start_da
             respond(client, "a", text)
             if number == 300:
                 memory_when_full = worker.memory_info().rss
-        ((_, responses, tokens),) = list_namespaces(name)
+        ((_, responses, tokens),) = list_sizes(name)
         known = [knows(client, "a", text) for text in texts]
     assert SMALLEST / 40 < tokens < SMALLEST / 8
     assert not any(known[:-responses])
@@ -191,4 +190,4 @@ def test_no_token_crosses_while_the_corpus_wraps_and_workers_freeze_and_die(star
 
 def test_commands_for_a_daemon_that_is_not_there_say_so(name):
     with pytest.raises(DaemonError, match="no daemon named"):
-        list_namespaces(name)
+        list_sizes(name)

@@ -11,13 +11,14 @@ import pytest
 from ngramd.daemon.deletion.coverage import nearest_names
 from ngramd.shm import Client, PrivateDaemon
 from ngramd.shm.admin.control import read_status, stop_daemon
-from ngramd.shm.admin.corpus import forget_namespace, list_namespaces
+from ngramd.shm.admin.corpus import forget_namespace
 from tests.support.corpus import (
     SECRET_TOKENS,
     add,
     count_traces,
     files_of,
     held,
+    list_sizes,
     load,
     saved,
     shared_memory_of,
@@ -35,7 +36,7 @@ SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
 
 
 def names(name):
-    return {size.namespace for size in list_namespaces(name)}
+    return {size.namespace for size in list_sizes(name)}
 
 
 def audit_log(folder):

@@ -17,10 +17,10 @@ from ngramd.daemon.corpus.batch import SnapshotError
 from ngramd.daemon.corpus.snapshot import decode
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
-from ngramd.shm.admin.corpus import export_corpus, forget_namespace, list_namespaces
+from ngramd.shm.admin.corpus import export_corpus, forget_namespace
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.segment.mapping import Segment
-from tests.support.corpus import add, held, saved, snapshot_of
+from tests.support.corpus import add, held, list_sizes, saved, snapshot_of
 from tests.support.processes import (
     freeze,
     kill,
@@ -125,7 +125,7 @@ def test_a_killed_daemon_loses_only_what_came_after_the_last_interval(start, nam
     supervisor.kill()
     supervisor.wait()
     start()
-    assert list_namespaces(name) == [("a", 1, 50)]
+    assert list_sizes(name) == [("a", 1, 50)]
 
 
 def test_a_disk_that_fills_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
@@ -228,7 +228,7 @@ def test_many_short_responses_are_loaded_and_imported_with_no_step(start, name, 
     responses = [(f"user {number % 1000}", [number, number + 1]) for number in range(200_000)]
     snapshot.write_bytes(snapshot_of(responses[::2]))
     (path := tmp_path / "all").write_bytes(snapshot_of(responses))
-    start(2)
+    start(2, corpus_bytes=256 << 20)
     imported = ngramd("corpus", "import", path, "--name", name)
     assert "left out 100000 that the corpus has already" in imported.stderr
     status = read_status(name)
@@ -239,7 +239,7 @@ def test_many_short_responses_are_loaded_and_imported_with_no_step(start, name, 
 def test_an_import_of_many_frames_arrives_whole(start, name, tmp_path):
     responses = [("a", np.arange(1_000_000) + number) for number in range(6)]
     (path := tmp_path / "large").write_bytes(snapshot_of(responses))
-    start()
+    start(corpus_bytes=256 << 20)
     assert "6 responses of 6000000" in ngramd("corpus", "import", path, "--name", name).stdout
     assert b"".join(export_corpus(name)) == path.read_bytes()
 
@@ -331,4 +331,4 @@ def test_a_caller_that_leaves_or_a_job_that_dies_holds_up_no_later_command(start
             with pytest.raises(DaemonError, match="ended with signal 9"):
                 list(parts)
         parts.close()
-        assert list_namespaces(name) == [("a", 1, 100_000)]
+        assert list_sizes(name) == [("a", 1, 100_000)]

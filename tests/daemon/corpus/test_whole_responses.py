@@ -6,9 +6,9 @@ import pytest
 
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
-from ngramd.shm.admin.corpus import export_corpus, import_snapshot, list_namespaces
+from ngramd.shm.admin.corpus import export_corpus, import_snapshot
 from ngramd.shm.limits import CLIENTS_MAX
-from tests.support.corpus import held, load, snapshot_of
+from tests.support.corpus import held, list_sizes, load, snapshot_of
 from tests.support.processes import freeze, kill, ngramd, thaw, wait_until, worker_pids
 from tests.support.suffix_traffic import novel_text, suffix
 
@@ -57,7 +57,7 @@ def test_24_responses_of_90_tokens_are_stored_exactly(start_daemon, name, tmp_pa
             wait_until(is_whole)  # With no further call.
     befall("closed")
     wait_until(is_whole)
-    assert list_namespaces(name) == [("a", 24, 2160)]
+    assert list_sizes(name) == [("a", 24, 2160)]
 
 
 def test_an_import_that_failed_half_way_is_completed_by_the_next(start_daemon, name):
@@ -66,7 +66,7 @@ def test_an_import_that_failed_half_way_is_completed_by_the_next(start_daemon, n
     data = snapshot_of(responses)
     with pytest.raises(DaemonError, match="ends too soon"):
         import_snapshot(name, [data[: len(data) // 2]])
-    ((_, stored, _),) = list_namespaces(name)
+    ((_, stored, _),) = list_sizes(name)
     assert 0 < stored < 100
     assert import_snapshot(name, [data])[::2] == (102 - stored, stored, 0)
     assert load(name, responses).responses == 0

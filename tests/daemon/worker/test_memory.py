@@ -10,7 +10,7 @@ import pytest
 
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespaces
+from tests.support.corpus import list_sizes
 from tests.support.processes import ROOT, freeze, thaw, wait_until, worker_pids
 from tests.support.suffix_traffic import knows, novel_text, suffix
 from tests.support.traffic import Traffic
@@ -82,7 +82,7 @@ def test_a_response_that_found_no_room_is_stored_whole_once_there_is_some(name, 
         client.finish(hog)
         client.propose([request], [text[30:]], 0)
         assert knows(client, "a", text)
-    assert list_namespaces(name) == [("a", 1, 60)]
+    assert list_sizes(name) == [("a", 1, 60)]
 
 
 def test_an_index_that_was_refused_is_built_once_there_is_room(name, start_daemon, options):

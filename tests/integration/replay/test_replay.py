@@ -11,7 +11,7 @@ from ngramd.integration.namespaces import scope_namespace
 from ngramd.integration.replay.tokenizer import Tokenizer
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespaces
+from tests.support.corpus import list_sizes
 from tests.support.logs import FORMATS, SHAPES, as_batch, as_jsonl, write_byte_tokenizer
 from tests.support.oracle import knotty_tokens, oracle_draft
 from tests.support.processes import NGRAMD, ngramd, run
@@ -168,10 +168,10 @@ def test_each_run_has_a_fresh_corpus_unless_it_names_one(tmp_path, name, start_d
     assert (alone["accepted_tokens"], alone["steps"]) == (0, 198)
     assert 99 < fresh["steps"] < 130
     assert replay(trace, *flags, "--tp", 2) == fresh
-    assert list_namespaces(name) == []
+    assert list_sizes(name) == []
     assert replay(trace, *flags, "--namespace=kept") == fresh
     assert replay(trace, *flags, "--namespace=kept")["steps"] < 50
-    (kept,) = list_namespaces(name)
+    (kept,) = list_sizes(name)
     assert kept.namespace == scope_namespace("kept", Tokenizer(str(tmp_path)).vocabulary())
     ngramd("corpus", "import", trace, "--name", name, "--namespace=ids")
     assert replay(trace, "--drafter=suffix", "--name", name, "--namespace=ids")["steps"] < 50
@@ -189,7 +189,7 @@ def test_only_a_flag_sends_a_replay_to_a_running_daemon(tmp_path, shm_dir):
         ngramd(
             "replay", trace, "--drafter=suffix", "--namespace=asked", env={"NGRAMD_WORKERS": "1"}
         )
-        assert list_namespaces("default") == [("asked", 2, 200)]
+        assert list_sizes("default") == [("asked", 2, 200)]
     finally:
         ngramd("stop")
 

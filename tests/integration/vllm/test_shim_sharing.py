@@ -12,7 +12,7 @@ from ngramd.integration.errand_ring import ErrandRing
 from ngramd.integration.namespaces import scope_namespace
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespaces
+from tests.support.corpus import list_sizes
 from tests.support.processes import unique_name
 from tests.support.stand_in_engines import MAX_MODEL_LEN, UNSENT, K, V1Engine, V2Engine, new_config
 
@@ -324,6 +324,6 @@ def test_every_request_drafts_from_the_base_and_counts_under_the_engines_name(da
     engine.add("tenant", text[:5], extra_args={"ngramd_namespace": base})
     assert engine.step(plain=text[5:6], tenant=text[5:6]) == [text[6:11]] * 2
     engine.close()
-    sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_namespaces(daemon.name)}
+    sizes = {size.namespace.partition("@")[0]: size[1:] for size in list_sizes(daemon.name)}
     assert (sizes[base], sizes[f"/{base}"]) == ((1, 30), (1, 1))
     assert read_status(daemon.name).by_engine[base].drafted_tokens == 10

@@ -11,19 +11,19 @@ SILENCE_S = 2
 # It stands in for a corpus of gigabytes, or for a disk that hangs.
 SLOW_SAVE = """
 import time
-from ngramd.daemon.supervisor.corpus_work import CorpusWork
-save = CorpusWork.save
-def save_slowly(self):
+from ngramd.daemon.deletion.deleter import Deleter
+save = Deleter.save_snapshot
+def save_slowly(*arguments):
     stop_s = time.monotonic() + {seconds}
     while time.monotonic() < stop_s:
         time.sleep({pause_s})
-    save(self)
-CorpusWork.save = save_slowly
+    save(*arguments)
+Deleter.save_snapshot = save_slowly
 """
 
 
 @pytest.fixture
-def close_slowly(tmp_path, monkeypatch):
+def close_slowly(tmp_path, monkeypatch, new_interpreters):
     def close(**how):
         monkeypatch.setattr(launch, "_RUN_MODULE", SLOW_SAVE.format(**how) + launch._RUN_MODULE)
         with PrivateDaemon(1, state_dir=tmp_path) as daemon:

@@ -7,10 +7,11 @@ import zlib
 import pytest
 
 from ngramd.shm import Client, DaemonError
-from ngramd.shm.admin.corpus import export_corpus, list_namespaces
+from ngramd.shm.admin.corpus import export_corpus
 from ngramd.shm.segment import mailbox
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE
+from tests.support.corpus import list_sizes
 from tests.support.suffix_traffic import respond
 from tests.support.traffic import check_it_drafts
 
@@ -66,4 +67,4 @@ def test_a_letter_that_claims_another_size_is_passed_over(name, size_bytes):
 def test_a_bad_command_is_refused_and_the_next_is_served(name, stored, command, data, cause):
     with pytest.raises(DaemonError, match=cause):
         list(mailbox.ask(name, command, [data]))
-    assert list_namespaces(name) == [("kept", 1, 3)]
+    assert list_sizes(name) == [("kept", 1, 3)]

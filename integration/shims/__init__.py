@@ -1,1 +1,0 @@
-"""The released paths to `integration.vllm`, which users' configs and installs name."""

@@ -1,3 +1,0 @@
-from ngramd.integration.vllm.flags import engine_arguments
-
-__all__ = ["engine_arguments"]

@@ -1,3 +1,0 @@
-from ngramd.integration.vllm.plugin import register
-
-__all__ = ["register"]
