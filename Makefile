@@ -65,7 +65,7 @@ test-gpu: install
 	$(MAKE) $(GPU_SGLANG_VENV)/ngramd
 	$(BIN)/pytest tests/real_sglang/on_a_gpu.py
 	$(MAKE) $(GPU_VENV)/ngramd
-	$(GPU_VENV)/bin/python -m benchmarks.gpu_step $(TRACES)
+	$(GPU_VENV)/bin/python -m benchmarks.engine.gpu_step $(TRACES)
 
 # All that tests/gpu/run needs beside torch and numba, for a machine that can install nothing.
 gpu-kit: $(VENV)/pyvenv.cfg
@@ -84,25 +84,26 @@ lint: install
 # Every benchmark runs, even after one has missed a target.
 bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
-	for name in step_latency step_parts tail_latency throughput prompt_cost scan_threshold \
-		draft_quality corpus_scale suffix_step overload long_prompts governor tree_quality \
-		tree_step corpus_upkeep forget_under_load fleet fleet_log; do \
+	for name in latency.{step_latency,step_parts,tail_latency,throughput,prompt_cost} \
+		latency.{scan_threshold,suffix_step,overload,long_prompts,tree_step} engine.governor \
+		quality.{draft_quality,tree_quality} \
+		corpus.{corpus_scale,corpus_upkeep,forget_under_load,fleet,fleet_log}; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
-	for name in suffix_quality suffix_tokenizers suffix_speed; do \
+	for name in quality.{suffix_quality,suffix_tokenizers} latency.suffix_speed; do \
 		$(ARCTIC_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
-	$(BIN)/python -m benchmarks.operations && exit $$missed
+	$(BIN)/python -m benchmarks.latency.operations && exit $$missed
 
 bench-vllm: $(VLLM_VENV)/ngramd
 	export VLLM_TARGET_DEVICE=cpu VLLM_CPU_KVCACHE_SPACE=1; missed=0; \
-	for name in engine_speed tune_accuracy; do \
+	for name in engine.{engine_speed,tune_accuracy}; do \
 		$(VLLM_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	exit $$missed
 
 plot: install
-	$(BIN)/python -m benchmarks.plot_steps $(TRACES) docs/steps.svg
+	$(BIN)/python -m benchmarks.latency.plot_steps $(TRACES) docs/steps.svg
 
 clean:
 	rm -rf $(VENV) build *.egg-info

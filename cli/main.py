@@ -10,21 +10,21 @@ from typing import Any, Final
 
 import click
 
+from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.output import printable
-from ngramd.integration.replay.errors import ReplayError
 from ngramd.shm import DaemonError
 
 # Each is imported when it is used, so that `ngramd status` waits for none of the others.
 _COMMANDS: Final = {
-    "start": "daemon_commands:start",
-    "stop": "daemon_commands:stop",
-    "status": "status_command:status",
-    "list": "list_command:list_daemons",
-    "corpus": "corpus_commands:corpus",
-    "replay": "replay_commands:replay",
-    "tune": "tune_command:tune",
-    "demo": "replay_commands:demo",
-    "vllm-config": "vllm_commands:vllm_config",
+    "start": "start_stop:start",
+    "stop": "start_stop:stop",
+    "status": "status:status",
+    "list": "list_daemons:list_daemons",
+    "corpus": "corpus:corpus",
+    "replay": "replay:replay",
+    "tune": "tune:tune",
+    "demo": "replay:demo",
+    "vllm-config": "vllm_config:vllm_config",
 }
 _END_SIGNALS: Final = (signal.SIGTERM, signal.SIGHUP)
 
@@ -34,8 +34,9 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        place = _COMMANDS.get(cmd_name)
-        return _with_variables(pkgutil.resolve_name(f"ngramd.cli.{place}")) if place else None
+        if cmd_name not in _COMMANDS:
+            return None
+        return _with_variables(pkgutil.resolve_name(f"ngramd.cli.commands.{_COMMANDS[cmd_name]}"))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -7,7 +7,7 @@ from typing import Any, Final
 import click
 from tabulate import tabulate
 
-from ngramd.cli.parameters import UNIT_SECONDS
+from ngramd.cli.commands.parameters import UNIT_SECONDS
 from ngramd.shm.admin.status import DaemonStatus
 from ngramd.shm.namespaces import Holding
 

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ngramd.integration.broadcast import GroupDrafts
-    from ngramd.integration.group import GroupProposer
+    from ngramd.integration.distributed.broadcast import GroupDrafts
+    from ngramd.integration.distributed.group import GroupProposer
     from ngramd.integration.vllm.middleware import PredictionMiddleware
     from ngramd.integration.vllm.v1_proposer import VllmProposer
 
@@ -13,8 +13,8 @@ __all__ = ["GroupDrafts", "GroupProposer", "PredictionMiddleware", "VllmProposer
 
 # These import torch, which the demo and the vLLM plug-in's entry point must not.
 _LAZY_MODULES = {
-    "GroupDrafts": "broadcast",
-    "GroupProposer": "group",
+    "GroupDrafts": "distributed.broadcast",
+    "GroupProposer": "distributed.group",
     "PredictionMiddleware": "vllm.middleware",
     "VllmProposer": "vllm.v1_proposer",
 }

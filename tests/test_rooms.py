@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from ngramd.daemon.worker import loop
-from ngramd.shm.client import calls, client, drafts, errands
+from ngramd.shm.client import async_step as errands
+from ngramd.shm.client import calls, client, drafts
 from tests.support.processes import ROOT
 
 PACKAGES = ("cli", "daemon", "integration", "shm")
@@ -43,7 +44,7 @@ def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_cro
         for module in modules
         if not module.startswith(("shm.native", "daemon.corpus"))
     } | {"daemon/drafters/dispatch.py"}
-    sections = Path(ROOT, "docs/step.md").read_text().split("\n## ")
+    sections = Path(ROOT, "docs/internals/step.md").read_text().split("\n## ")
     step, around = (set(FILE_NAME.findall(section)) for section in sections[:2])
     assert crossed == step | around - {"shm/client/loans.py"}  # That is reached through an object.
     assert len(step) <= 12

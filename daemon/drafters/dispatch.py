@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Final
 
-from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.interface import OWN_BYTES_MAX, Drafter
 from ngramd.shm.native.compiler import switch
 from ngramd.shm.native.structs import Struct

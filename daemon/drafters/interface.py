@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Final, NamedTuple
 
-from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from ngramd.daemon.corpus.layout import NEVER_MS
+from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.daemon.fleet.log import Cursor
 
 _ENTRY_OVERHEAD_BYTES: Final = 128  # So that tiny entries do not make the list large.

@@ -6,8 +6,8 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.batch import Batch, SnapshotError, read_frame
-from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED
+from ngramd.daemon.corpus.store.batch import Batch, SnapshotError, read_frame
+from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
 from ngramd.daemon.fleet.log import PIECES, RESPONSES
 from ngramd.shm.log import logger
 

@@ -13,12 +13,12 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.daemon.corpus.batch import Batch
-from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED
-from ngramd.daemon.corpus.layout import JOURNAL_LEN, JournalEntry
-from ngramd.daemon.corpus.reading import Found, Reader
-from ngramd.daemon.corpus.store import Store
+from ngramd.daemon.corpus.store.batch import Batch
+from ngramd.daemon.corpus.store.corpus import Store
+from ngramd.daemon.corpus.store.editing import Editor
+from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
+from ngramd.daemon.corpus.store.layout import JOURNAL_LEN, JournalEntry
+from ngramd.daemon.corpus.store.reading import Found, Reader
 from ngramd.daemon.fleet.log import PIECES, PINS, RESPONSES
 from ngramd.daemon.fleet.residue import Residue
 

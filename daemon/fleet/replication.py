@@ -14,12 +14,12 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from ngramd.daemon.corpus.batch import Batch, join, now_ms
-from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.corpus.heads import SHARED
-from ngramd.daemon.corpus.layout import NEVER_MS
-from ngramd.daemon.corpus.ledger import Forgetting, parse_lines
-from ngramd.daemon.corpus.store import Store
+from ngramd.daemon.corpus.deletion.ledger import Forgetting, parse_lines
+from ngramd.daemon.corpus.store.batch import Batch, join, now_ms
+from ngramd.daemon.corpus.store.corpus import Store
+from ngramd.daemon.corpus.store.editing import Editor
+from ngramd.daemon.corpus.store.headers import SHARED
+from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.daemon.fleet.catalog import Catalog, Listing
 from ngramd.daemon.fleet.entries import ENTRY_VERSION, PREFIX_BYTES, decode, encode
 from ngramd.daemon.fleet.log import FORGETS, PIECES, PINS, RESPONSES, Cursor, Entry, Log, Orders

@@ -6,9 +6,9 @@ wipe them. So the process ends once one of them has lapsed, and a new one takes 
 
 from typing import Final
 
-from ngramd.daemon.corpus.batch import Batch
-from ngramd.daemon.corpus.layout import NEVER_MS
-from ngramd.daemon.corpus.store import Store
+from ngramd.daemon.corpus.store.batch import Batch
+from ngramd.daemon.corpus.store.corpus import Store
+from ngramd.daemon.corpus.store.layout import NEVER_MS
 
 _NAMESPACES_MAX: Final = 100_000
 

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.deletion.memory import Expiry
+from ngramd.daemon.corpus.deletion.memory import Expiry
+from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.supervisor.children import describe_end, fork_child
 from ngramd.daemon.supervisor.corpus_work import CorpusWork
 from ngramd.daemon.supervisor.progress import showing_progress

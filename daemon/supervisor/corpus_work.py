@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ngramd.daemon.corpus.batch import Batch, now_ms
-from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.corpus.heads import FINISHED, IS_PINNED
-from ngramd.daemon.corpus.listing import list_namespaces
-from ngramd.daemon.corpus.shares import PINNED_PERCENT_MAX, share_blocks
-from ngramd.daemon.corpus.snapshot import decode, encode
-from ngramd.daemon.corpus.state_dir import StateDir
-from ngramd.daemon.corpus.store import Store
-from ngramd.daemon.deletion.deleter import Deleter
-from ngramd.daemon.supervisor.loading import load_snapshot
+from ngramd.daemon.corpus.deletion.deleter import Deleter
+from ngramd.daemon.corpus.persistence.loading import load_snapshot
+from ngramd.daemon.corpus.persistence.snapshot import decode, encode
+from ngramd.daemon.corpus.persistence.state_dir import StateDir
+from ngramd.daemon.corpus.store.batch import Batch, now_ms
+from ngramd.daemon.corpus.store.corpus import Store
+from ngramd.daemon.corpus.store.editing import Editor
+from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
+from ngramd.daemon.corpus.store.listing import list_namespaces
+from ngramd.daemon.corpus.store.shares import PINNED_PERCENT_MAX, share_blocks
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.corpus import Imported
 from ngramd.shm.errors import DaemonError

@@ -6,8 +6,8 @@ import pickle
 import time
 from typing import Final
 
-from ngramd.daemon.corpus.line_files import memory_file
-from ngramd.daemon.corpus.store import Store
+from ngramd.daemon.corpus.persistence.line_files import memory_file
+from ngramd.daemon.corpus.store.corpus import Store
 from ngramd.daemon.fleet.address import RAY, FleetAddress
 from ngramd.daemon.fleet.log import Log, LogError
 from ngramd.daemon.fleet.ray_log import RayLog

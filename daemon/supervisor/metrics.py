@@ -17,8 +17,8 @@ from ngramd.daemon.supervisor.children import Child
 from ngramd.daemon.supervisor.metrics_host import resolve_metrics_host
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import problems_of
+from ngramd.shm.admin.counters import Usage
 from ngramd.shm.admin.status import DaemonStatus, latency_buckets, take_status
-from ngramd.shm.admin.tallies import Usage
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.shm.admin.tallies import free_tallies
+from ngramd.shm.admin.counters import free_tallies
 from ngramd.shm.client.client import Client
 from ngramd.shm.client.pacing import LOAD_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError

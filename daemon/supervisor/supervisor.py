@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Final
 
-from ngramd.daemon.corpus.editing import compile_editor
-from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.corpus.reading import compile_readers
+from ngramd.daemon.corpus.store.editing import compile_editor
+from ngramd.daemon.corpus.store.layout import CorpusMemory
+from ngramd.daemon.corpus.store.reading import compile_readers
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child
+from ngramd.daemon.supervisor.client_monitor import RollCall
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.fleet_member import FleetMember
 from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
 from ngramd.daemon.supervisor.progress import showing_progress
-from ngramd.daemon.supervisor.roll_call import RollCall
 from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig

@@ -7,8 +7,8 @@ core that no peer needs, and sleeps otherwise.
 from collections.abc import Callable
 from typing import Final
 
-from ngramd.daemon.worker.chores import do_chore
 from ngramd.daemon.worker.cores import is_crowded, meets_worker, move_aside, roam
+from ngramd.daemon.worker.deferred import do_chore
 from ngramd.daemon.worker.requests import counters_of, map_corpus_slice
 from ngramd.daemon.worker.rhythm import give_up_ns, note_answer, wake_ns
 from ngramd.daemon.worker.serving import (

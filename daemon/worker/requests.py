@@ -6,7 +6,7 @@ What finds no room is put off, and tried again at the request's next step.
 import ctypes
 from typing import Final
 
-from ngramd.daemon.corpus.storing import finish_response, store_tokens
+from ngramd.daemon.corpus.store.storing import finish_response, store_tokens
 from ngramd.daemon.drafters import dispatch
 from ngramd.daemon.drafters.interface import OWN_BYTES_MAX, Request, Turn
 from ngramd.daemon.worker.siblings import find_sibling

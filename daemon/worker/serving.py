@@ -3,9 +3,9 @@
 import ctypes
 from typing import Final
 
-from ngramd.daemon.corpus.writer import wipe_scratch
+from ngramd.daemon.corpus.store.writer import wipe_scratch
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.worker.chores import clear_recent, note_chores
+from ngramd.daemon.worker.deferred import clear_recent, note_chores
 from ngramd.daemon.worker.requests import (
     append_tokens,
     catch_up,

@@ -16,8 +16,8 @@ from typing import Any, Final
 import numpy as np
 
 from ngramd.integration.core.engine import Engine, Sampling
+from ngramd.integration.core.namespaces import salted_scope, scope_of
 from ngramd.integration.core.options import ShimOptions, check_namespace_part
-from ngramd.integration.namespaces import salted_scope, scope_of
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MAX

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from ngramd.integration.broadcast import Ranks, RowDrafts
+from ngramd.integration.core.adapter import ShimCore
 from ngramd.integration.core.engine import Engine, Sampling
 from ngramd.integration.core.options import ShimOptions
-from ngramd.integration.core.shim import ShimCore
-from ngramd.integration.tracker import Batch, RequestTracker
+from ngramd.integration.core.tracker import Batch, RequestTracker
+from ngramd.integration.distributed.broadcast import Ranks, RowDrafts
 
 _TOKEN_BYTES: Final = np.dtype(np.int64).itemsize
 
@@ -43,7 +43,7 @@ class SglangProposer:
         self._core = ShimCore(engine, options, self._ranks)
         with self._ranks.shared_failure():
             if self._ranks.is_leader:  # The other ranks need no numba.
-                from ngramd.shm.client.masks import compile_masks, unpack_masked
+                from ngramd.integration.sglang.masks import compile_masks, unpack_masked
 
                 compile_masks()
                 self._unpack_masked = unpack_masked

@@ -7,10 +7,10 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.integration.broadcast import DraftBroadcast, RowDrafts
-from ngramd.integration.core.shim import ShimCore
-from ngramd.integration.tracker import Batch
-from ngramd.integration.transfers import HOST
+from ngramd.integration.core.adapter import ShimCore
+from ngramd.integration.core.tracker import Batch
+from ngramd.integration.distributed.broadcast import DraftBroadcast, RowDrafts
+from ngramd.integration.distributed.transfers import HOST
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.vllm.generations import METHOD, Generation

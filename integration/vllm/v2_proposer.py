@@ -11,11 +11,11 @@ from typing import Any, Final, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.broadcast import DraftBroadcast
+from ngramd.integration.core.adapter import ShimCore
+from ngramd.integration.core.async_steps import ErrandRing
 from ngramd.integration.core.options import ShimOptions
-from ngramd.integration.core.shim import ShimCore
-from ngramd.integration.errand_ring import ErrandRing
-from ngramd.integration.transfers import CACHED_VIEWS_MAX, new_buffer
+from ngramd.integration.distributed.broadcast import DraftBroadcast
+from ngramd.integration.distributed.transfers import CACHED_VIEWS_MAX, new_buffer
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling
 from ngramd.integration.vllm.frames import find_new_request
 from ngramd.integration.vllm.log import logger

@@ -15,8 +15,8 @@ from typing import Any, Final, NamedTuple
 import click
 import numpy as np
 
-from benchmarks.common import print_heading, print_row, traces_argument
-from benchmarks.workloads import BYTES, load_workloads
+from benchmarks.support.common import print_heading, print_row, traces_argument
+from benchmarks.support.workloads import BYTES, load_workloads
 from ngramd.daemon.drafters.suffix.scorer import WEIGHTS_PATHS, read_weights
 from scripts.scorer.simulation import K, Outcome, Trace, simulate
 from scripts.scorer.training import train

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from ngramd.shm.admin.tallies import Usage, name_of, read_tallies
+from ngramd.shm.admin.counters import Usage, name_of, read_tallies
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
 from ngramd.shm.wire.layout import TALLIES_MAX, Control, Seat, read_text

@@ -23,8 +23,8 @@ from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.structs import allocate
 from ngramd.shm.options import digest_drafters
+from ngramd.shm.segment.client_slots import take_seat, vacate_seat
 from ngramd.shm.segment.mapping import Segment, mismatch
-from ngramd.shm.segment.seats import take_seat, vacate_seat
 from ngramd.shm.wire.lane import locate_port
 
 _LIVENESS_CHECK_S: Final = 0.2

@@ -40,7 +40,7 @@ from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
 from ngramd.shm.wire.records import encode_terms
 
 if TYPE_CHECKING:
-    from ngramd.shm.client.errands import Errand
+    from ngramd.shm.client.async_step import Errand
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike

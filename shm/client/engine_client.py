@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from ngramd.shm.client.async_step import Errand
 from ngramd.shm.client.client import UNNAMED, Client, TokenRows, Tokens
 from ngramd.shm.client.drafts import Drafts
-from ngramd.shm.client.errands import Errand
 from ngramd.shm.client.state import CALLS_MAX, ERRAND_CALL, TEND_CALL
 from ngramd.shm.errors import MismatchError, NotRunningError
 from ngramd.shm.options import DraftOptions

@@ -22,7 +22,7 @@ from ngramd.shm.client.pacing import (
     choose_effort,
     hurried_load,
 )
-from ngramd.shm.client.partings import owe_again
+from ngramd.shm.client.responses import owe_again
 from ngramd.shm.client.state import (
     NO_ROW,
     SLOT_MASK,

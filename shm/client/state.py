@@ -7,8 +7,8 @@ step that is in it.
 
 from typing import Annotated, Final
 
-from ngramd.shm.client.calibration import Calibration
-from ngramd.shm.client.costs import Costs
+from ngramd.shm.client.governor.calibration import Calibration
+from ngramd.shm.client.governor.costs import Costs
 from ngramd.shm.limits import DRAFT_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.cpython import PyBuffer

@@ -7,6 +7,7 @@ the GIL, and no interrupt can leave it half done.
 import ctypes
 from typing import Final
 
+from ngramd.shm.client.counters import find_tally, name_request, tally_step
 from ngramd.shm.client.drafts import clear_drafts, length_place
 from ngramd.shm.client.exchange import (
     ASK_TOKENS_MAX,
@@ -19,7 +20,7 @@ from ngramd.shm.client.exchange import (
     unsent,
     widen,
 )
-from ngramd.shm.client.governor import govern_drafts, judge_guess, plan_step
+from ngramd.shm.client.governor.policy import govern_drafts, judge_guess, plan_step
 from ngramd.shm.client.histories import carry_on, count_accepted, extend_history, release_buffers
 from ngramd.shm.client.pacing import (
     LOAD_BEFORE_SPILL,
@@ -28,8 +29,7 @@ from ngramd.shm.client.pacing import (
     learn_paces,
     place,
 )
-from ngramd.shm.client.partings import drop_partings, has_partings, owe_again, part, tend_partings
-from ngramd.shm.client.pieces import send_pieces, take_piece
+from ngramd.shm.client.responses import drop_partings, has_partings, owe_again, part, tend_partings
 from ngramd.shm.client.state import (
     ATTACH_CALL,
     CALLS_MAX,
@@ -54,7 +54,7 @@ from ngramd.shm.client.state import (
     Seating,
     Step,
 )
-from ngramd.shm.client.tallying import find_tally, name_request, tally_step
+from ngramd.shm.client.upload import send_pieces, take_piece
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import exchange, load_acquire, spin_hint, store_release

@@ -9,8 +9,8 @@ import time
 import click
 import pytest
 
+from ngramd.cli.commands.parameters import parse_cpus, parse_size
 from ngramd.cli.main import main
-from ngramd.cli.parameters import parse_cpus, parse_size
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.host import check_memory, default_memory_limit_bytes, default_workers

@@ -19,7 +19,7 @@ import pytest
 import redis
 import yaml
 
-from benchmarks.fleet_servers import Valkey
+from benchmarks.support.fleet_servers import Valkey
 from ngramd.daemon.supervisor.metrics import LIVENESS_PATH
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.config import DaemonConfig

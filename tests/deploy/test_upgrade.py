@@ -17,7 +17,7 @@ ENGINE = """
 import json, logging, sys
 from types import SimpleNamespace
 import numpy as np
-from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
+from benchmarks.support.stand_in_runner import RequestState, StandInRunner, new_vllm_config
 logging.basicConfig(level="INFO")
 options = {"name": sys.argv[1], "namespace": "a", "deadline_ms": 2000, "min_confidence": 0}
 runner = StandInRunner(new_vllm_config(options, 4, 2, 200))

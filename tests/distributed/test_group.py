@@ -72,7 +72,7 @@ def a_killed_daemon_gives_every_rank_empty_drafts():
 
 def with_no_number_of_workers_the_daemon_fits_the_cpus_that_the_ranks_leave():
     cpus = mock.patch(
-        "ngramd.integration.group.usable_cpus", return_value=dist.get_world_size() + 3
+        "ngramd.integration.distributed.group.usable_cpus", return_value=dist.get_world_size() + 3
     )
     with cpus, GroupProposer(batch_max=4096, workers=None) as proposer:
         assert not is_leader() or len(read_status(proposer.daemon_name).workers) == 3

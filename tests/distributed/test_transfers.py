@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.gpu_runner import StandInV2Runner
-from benchmarks.stand_in_runner import new_vllm_config
+from benchmarks.engine.gpu_runner import StandInV2Runner
+from benchmarks.support.stand_in_runner import new_vllm_config
 from ngramd.integration import GroupProposer
 from ngramd.integration.vllm.v2_proposer import V2Proposer
 from ngramd.shm import DraftOptions

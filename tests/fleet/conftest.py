@@ -4,7 +4,7 @@ import os
 import pytest
 import redis
 
-from benchmarks.fleet_servers import Valkey, leave_the_network
+from benchmarks.support.fleet_servers import Valkey, leave_the_network
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch, terminate
 from tests.support.processes import unique_name

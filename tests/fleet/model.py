@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import redis
 
-from benchmarks.fleet_servers import Valkey, leave_the_network
+from benchmarks.support.fleet_servers import Valkey, leave_the_network
 from ngramd.shm import DaemonError
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon

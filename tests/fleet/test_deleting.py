@@ -9,7 +9,7 @@ import time
 import pytest
 import redis
 
-from benchmarks.fleet_servers import Valkey
+from benchmarks.support.fleet_servers import Valkey
 from ngramd.shm import DaemonError
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace

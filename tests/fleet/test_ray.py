@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks.fleet_servers import log_actors, running_ray
+from benchmarks.support.fleet_servers import log_actors, running_ray
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from tests.fleet.hosts import (

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from benchmarks.fleet_servers import VALKEY, Valkey, free_port
+from benchmarks.support.fleet_servers import VALKEY, Valkey, free_port
 from ngramd.shm import Client, PrivateDaemon
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from ngramd.integration.transfers import Download, Upload
-from tests.integration.vllm.test_v2_shim import *  # noqa: F403
+from ngramd.integration.distributed.transfers import Download, Upload
+from tests.integration.vllm.test_v2_adapter import *  # noqa: F403
 from tests.support.async_engines import decode
 from tests.support.stand_in_engines import LOOKUP, V2Engine, new_config
 

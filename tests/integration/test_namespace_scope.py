@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
+from ngramd.integration.core.namespaces import scope_namespace
 from ngramd.integration.core.options import parse_shim_options
 from ngramd.integration.core.request_options import RequestOptions
-from ngramd.integration.namespaces import scope_namespace
 from ngramd.shm.namespaces import stem_of
 from tests.support.processes import run
 
@@ -85,5 +85,5 @@ def test_a_salt_that_is_not_text_shares_nothing_and_is_not_logged(caplog):
 
 
 def test_it_imports_neither_torch_nor_vllm():
-    program = "import sys, ngramd.integration.namespaces; print(*sys.modules)"
+    program = "import sys, ngramd.integration.core.namespaces; print(*sys.modules)"
     assert not {"torch", "vllm"} & set(run(sys.executable, "-c", program).stdout.split())

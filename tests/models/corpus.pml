@@ -1,4 +1,4 @@
-/* The corpus's ring, with a base that is kept: daemon/corpus/blocks.py and sweeping.py.
+/* The corpus's ring, with a base that is kept: daemon/corpus/store/blocks.py and sweeping.py.
  *
  * Two tenants write, and may sleep through a lap between any two statements. The sweeper copies the
  * base's block to the head and drops the others, and may die at any point. Checked: a reader with a

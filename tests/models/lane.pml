@@ -1,5 +1,5 @@
 /* Opening, closing and reclaiming one lane: shm/client/exchange.py, daemon/worker/serving.py and
- * shm/segment/seats.py.
+ * shm/segment/client_slots.py.
  *
  * Two clients take the seat in turn, and may die at any point, as may the worker. Checked: a
  * worker only ever extends a whole history of the client that is asking; a client only takes

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from benchmarks.vllm_peer import new_vllm_proposer
+from benchmarks.peers.vllm_peer import new_vllm_proposer
 from ngramd.shm import DraftOptions
 from tests.support.oracle import knotty_tokens, oracle_draft
 

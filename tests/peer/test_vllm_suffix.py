@@ -8,8 +8,8 @@ import random
 
 import pytest
 
-from ngramd.integration.replay.tune.vllm_suffix.history import MATCH_LEN_MAX
-from ngramd.integration.replay.tune.vllm_suffix.proposer import (
+from ngramd.cli.tune.vllm_suffix.history import MATCH_LEN_MAX
+from ngramd.cli.tune.vllm_suffix.proposer import (
     DEFAULT_CORPUS_TOKENS,
     VllmSuffixProposer,
 )

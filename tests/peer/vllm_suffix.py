@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.vllm_peer import download_wheel
+from benchmarks.peers.vllm_peer import download_wheel
 
 VLLM_VERSION = "0.35.0"
 TRITON_VERSION = "3.9.0"

@@ -11,8 +11,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from benchmarks.engines import STAY_ON_THIS_HOST
-from benchmarks.vllm_peer import download_wheel
+from benchmarks.engine.engines import STAY_ON_THIS_HOST
+from benchmarks.peers.vllm_peer import download_wheel
 from tests.support.processes import ROOT
 
 FOLDER = ROOT / "build" / "vllm"

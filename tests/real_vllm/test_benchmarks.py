@@ -16,7 +16,9 @@ def test_the_gpus_compares_the_drafters_on_tritons_interpreter(tmp_path):
     record = {"prompt": [token % 7 for token in range(200)], "response": [1, 2]}
     (tmp_path / "trace.jsonl").write_text(json.dumps(record))
     flags = ["--device=cpu:0", "--steps=2", "--forward-size=8", "--case", 2, 40]
-    result = run(*PYTHON, "benchmarks.gpu_step", tmp_path, *flags, env=rig.environment("0.35.0"))
+    result = run(
+        *PYTHON, "benchmarks.engine.gpu_step", tmp_path, *flags, env=rig.environment("0.35.0")
+    )
     for drafter in ("ngram", "suffix"):
         for contender in ("ngramd", "ngramd, blocking", "vLLM"):
             assert f"| 2 x 40 | {drafter} | {contender} |" in result.stdout
@@ -29,7 +31,7 @@ def test_the_engines_take_turns_at_the_same_requests(tmp_path):
     (tmp_path / "chat.jsonl").write_text("\n".join(records))
     flags = f"--model {rig.MODEL} --case chat 2 3 --lookup 2 4"
     flags += " --prompt-len-max 64 --response-len-max 16"
-    command = [*PYTHON, "benchmarks.engine_speed", tmp_path, *flags.split()]
+    command = [*PYTHON, "benchmarks.engine.engine_speed", tmp_path, *flags.split()]
     result = run(*command, env=rig.environment("0.32.0"), check=False, timeout_s=1700)
     assert "| responses that ngramd changed | 0 |" in result.stdout, result.stderr
     assert re.search(r"^\| chat, 2 (\| \d+\.\d+ ){5}\|$", result.stdout, re.M)

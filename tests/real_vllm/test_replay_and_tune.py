@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from ngramd.integration.namespaces import scope_of
-from ngramd.integration.replay import engine
-from ngramd.integration.replay.settings import ReplaySettings
-from ngramd.integration.replay.tokenizer import Tokenizer
-from ngramd.integration.replay.traces import Log, read_trace
+from ngramd.cli.logs.tokenizer import Tokenizer
+from ngramd.cli.logs.traces import Log, read_trace
+from ngramd.cli.replay import engine
+from ngramd.cli.replay.settings import ReplaySettings
+from ngramd.integration.core.namespaces import scope_of
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
@@ -144,7 +144,7 @@ def test_the_chat_template_and_the_namespace_scope_are_those_of_vllms_tokenizer(
     program = """
 import json, sys
 from transformers import AutoTokenizer
-from ngramd.integration.namespaces import scope_of
+from ngramd.integration.core.namespaces import scope_of
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 messages = json.loads(sys.argv[2])
 chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)

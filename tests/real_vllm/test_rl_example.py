@@ -11,7 +11,7 @@ import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from benchmarks.fleet_servers import leave_the_network, running_ray
+from benchmarks.support.fleet_servers import leave_the_network, running_ray
 from tests.real_vllm import rig
 from tests.support.processes import IN_DEV_SHM, ROOT, run, wait_until
 

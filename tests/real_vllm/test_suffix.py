@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ngramd.integration.namespaces import salted_scope, scope_namespace, scope_of
-from ngramd.integration.replay.tokenizer import Tokenizer
+from ngramd.cli.logs.tokenizer import Tokenizer
+from ngramd.integration.core.namespaces import salted_scope, scope_namespace, scope_of
 from tests.real_vllm import rig
 from tests.real_vllm.conftest import assert_right_logprobs
 from tests.real_vllm.engine import ALICE, BOB, CROWDED_SALTS, NOVEL_PROMPTS, NOVEL_TOKENS, PROMPTS

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ngramd.daemon.corpus.batch import identify
-from ngramd.daemon.corpus.snapshot import decode, encode, open_snapshot
+from ngramd.daemon.corpus.persistence.snapshot import decode, encode, open_snapshot
+from ngramd.daemon.corpus.store.batch import identify
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import export_corpus, import_snapshot, list_holdings

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ngramd.integration import transfers
+from ngramd.integration.distributed import transfers
 
 STAND_IN = torch.device("cpu:0")
 _WAITS = {"cpu", "numpy", "tolist", "item", "to", "__array__", "__bool__", "__int__", "__index__"}

@@ -8,8 +8,8 @@ import random
 import pyarrow
 import pyarrow.parquet
 
-from ngramd.integration.replay.tokenizer import Tokenizer
-from ngramd.integration.replay.traces import Log
+from ngramd.cli.logs.tokenizer import Tokenizer
+from ngramd.cli.logs.traces import Log
 
 
 def write_byte_tokenizer(folder):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from benchmarks.gpu_runner import StandInV2Runner
-from benchmarks.stand_in_runner import RequestState, StandInRunner, new_vllm_config
-from ngramd.integration.transfers import HOST
+from benchmarks.engine.gpu_runner import StandInV2Runner
+from benchmarks.support.stand_in_runner import RequestState, StandInRunner, new_vllm_config
+from ngramd.integration.distributed.transfers import HOST
 from ngramd.integration.vllm.v2_proposer import V2Proposer
 
 K = 5

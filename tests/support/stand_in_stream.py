@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ngramd.integration import streams
+from ngramd.integration.core import streams
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # These read no tensor's values. Nor does `__getitem__`, as the shim uses it.

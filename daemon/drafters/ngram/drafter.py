@@ -26,7 +26,7 @@ from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.options import TIES
 from ngramd.shm.wire.records import Reply
 
-# Shorter histories are only scanned. `benchmarks/scan_threshold.py` measures the break-even.
+# Shorter histories are only scanned. `benchmarks/latency/scan_threshold.py` measures the break-even.
 INDEXED_LEN_MIN: Final = 1024
 # New tokens are indexed this many at a time, after the reply. Scanning them is nearly free.
 UNINDEXED_LEN_MAX: Final = 32

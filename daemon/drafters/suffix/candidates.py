@@ -8,9 +8,10 @@ from typing import Annotated, Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.contexts import Window, token_hash
-from ngramd.daemon.corpus.table import bucket_address, summarize, token_tag
+from ngramd.daemon.corpus.index.contexts import Window, token_hash
+from ngramd.daemon.corpus.index.table import bucket_address, summarize, token_tag
 from ngramd.daemon.drafters.matching import VECTOR_LEN
+from ngramd.daemon.drafters.suffix.cursor import Copy, set_copy
 from ngramd.daemon.drafters.suffix.scorer import Evidence, Situation, SourceEvidence
 from ngramd.daemon.drafters.suffix.sources import (
     CORPUS,
@@ -21,7 +22,6 @@ from ngramd.daemon.drafters.suffix.sources import (
     compare_context,
     token_at,
 )
-from ngramd.daemon.drafters.suffix.trail import Copy, set_copy
 from ngramd.shm.native.arithmetic import float32, lowest_bit, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import address_of, clear, prefetch

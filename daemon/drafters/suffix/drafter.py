@@ -3,11 +3,12 @@
 import ctypes
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus.contexts import LEAD_LEN
-from ngramd.daemon.corpus.counting import Tally
-from ngramd.daemon.corpus.layout import CorpusMemory
-from ngramd.daemon.corpus.table import Bucket
+from ngramd.daemon.corpus.index.contexts import LEAD_LEN
+from ngramd.daemon.corpus.index.counting import Tally
+from ngramd.daemon.corpus.index.table import Bucket
+from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Drafter, Request, Turn, options_layout
+from ngramd.daemon.drafters.suffix.cursor import set_copy
 from ngramd.daemon.drafters.suffix.drafting import Draft, State, advance, set_up, state_of
 from ngramd.daemon.drafters.suffix.indexing import (
     drop_table,
@@ -18,7 +19,6 @@ from ngramd.daemon.drafters.suffix.indexing import (
 )
 from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weights
 from ngramd.daemon.drafters.suffix.sources import HISTORY
-from ngramd.daemon.drafters.suffix.trail import set_copy
 from ngramd.daemon.drafters.suffix.tree import Tree, node_at
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, copy_bytes, copy_words, struct_at

@@ -11,7 +11,7 @@ of its offers is the likeliest, with its ancestors.
 import ctypes
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus.contexts import (
+from ngramd.daemon.corpus.index.contexts import (
     LEAD_LEN,
     MATCH_LEN_MAX,
     Window,
@@ -19,7 +19,7 @@ from ngramd.daemon.corpus.contexts import (
     push,
     token_hash,
 )
-from ngramd.daemon.corpus.table import Bucket, Table, may_have_lost
+from ngramd.daemon.corpus.index.table import Bucket, Table, may_have_lost
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
 from ngramd.daemon.drafters.suffix.candidates import (
@@ -31,6 +31,14 @@ from ngramd.daemon.drafters.suffix.candidates import (
     clear_candidates,
     describe_tokens,
     hinting_sources,
+)
+from ngramd.daemon.drafters.suffix.cursor import (
+    Copy,
+    Trail,
+    follow,
+    move_on,
+    prefetch_trail,
+    set_copy,
 )
 from ngramd.daemon.drafters.suffix.gathering import (
     add_current_copy,
@@ -53,14 +61,6 @@ from ngramd.daemon.drafters.suffix.sources import (
     look_at_corpus,
     position_after,
     token_at,
-)
-from ngramd.daemon.drafters.suffix.trail import (
-    Copy,
-    Trail,
-    follow,
-    move_on,
-    prefetch_trail,
-    set_copy,
 )
 from ngramd.daemon.drafters.suffix.tree import Tree, node_at, offer, show_path, trail_after
 from ngramd.shm.limits import DRAFT_LEN_MAX

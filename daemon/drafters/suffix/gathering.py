@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.daemon.corpus.contexts import (
+from ngramd.daemon.corpus.index.contexts import (
     AFTER_NEW_TOKEN,
     AFTER_NEW_TOKEN_HASH,
     GAPPED,
@@ -18,7 +18,7 @@ from ngramd.daemon.corpus.contexts import (
     level_len,
     start_hash,
 )
-from ngramd.daemon.corpus.table import (
+from ngramd.daemon.corpus.index.table import (
     ENTRIES,
     Bucket,
     entries_at,
@@ -37,6 +37,7 @@ from ngramd.daemon.drafters.suffix.candidates import (
     find_candidate,
     note_occurrence,
 )
+from ngramd.daemon.drafters.suffix.cursor import Trail
 from ngramd.daemon.drafters.suffix.sources import (
     CORPUS,
     Sources,
@@ -48,7 +49,6 @@ from ngramd.daemon.drafters.suffix.sources import (
     prefetch_bucket,
     token_at,
 )
-from ngramd.daemon.drafters.suffix.trail import Trail
 from ngramd.shm.native.arithmetic import count_bits, float32, lowest_bit, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import struct_at

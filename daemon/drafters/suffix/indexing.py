@@ -6,9 +6,9 @@ counted, and in which slices, depends only on the steps, so a draft does not dep
 
 from typing import Final
 
-from ngramd.daemon.corpus.counting import SLICE_LEN, Tally, count_slice
-from ngramd.daemon.corpus.layout import BUCKET_BYTES
-from ngramd.daemon.corpus.table import Table
+from ngramd.daemon.corpus.index.counting import SLICE_LEN, Tally, count_slice
+from ngramd.daemon.corpus.index.table import Table
+from ngramd.daemon.corpus.store.layout import BUCKET_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import explicit_bzero, free, malloc

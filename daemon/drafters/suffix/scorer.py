@@ -13,7 +13,7 @@ from typing import Annotated, Any, Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.contexts import CONTEXT_NAMES, CONTEXTS
+from ngramd.daemon.corpus.index.contexts import CONTEXT_NAMES, CONTEXTS
 from ngramd.daemon.drafters.suffix.sources import SOURCE_NAMES, SOURCES
 from ngramd.shm.native.arithmetic import exponential, lowest_bit
 from ngramd.shm.native.compiler import inlined_kernel, kernel

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus import blocks
-from ngramd.daemon.corpus.blocks import CELL_MASK, NO_VALUE, cell_address, has_key, holds
-from ngramd.daemon.corpus.contexts import MATCH_LEN_MAX, Window
-from ngramd.daemon.corpus.layout import (
+from ngramd.daemon.corpus.index.contexts import MATCH_LEN_MAX, Window
+from ngramd.daemon.corpus.index.table import Bucket, Table, bucket_address, merge_entries
+from ngramd.daemon.corpus.store import blocks
+from ngramd.daemon.corpus.store.blocks import CELL_MASK, NO_VALUE, cell_address, has_key, holds
+from ngramd.daemon.corpus.store.layout import (
     BLOCK_CELLS,
     BLOCK_SHIFT,
     BUCKET_BYTES,
@@ -16,9 +17,8 @@ from ngramd.daemon.corpus.layout import (
     TOKEN,
     CorpusView,
 )
-from ngramd.daemon.corpus.shares import ORDINAL_MASK, PINNED, Account, find_account
-from ngramd.daemon.corpus.table import Bucket, Table, bucket_address, merge_entries
-from ngramd.daemon.corpus.writer import aim_at_corpus
+from ngramd.daemon.corpus.store.shares import ORDINAL_MASK, PINNED, Account, find_account
+from ngramd.daemon.corpus.store.writer import aim_at_corpus
 from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import count_bits

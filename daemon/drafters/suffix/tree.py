@@ -9,8 +9,8 @@ from typing import Annotated, Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.contexts import LEAD_LEN, Window, push
-from ngramd.daemon.drafters.suffix.trail import Copy, Trail, set_copy
+from ngramd.daemon.corpus.index.contexts import LEAD_LEN, Window, push
+from ngramd.daemon.drafters.suffix.cursor import Copy, Trail, set_copy
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import address_of, copy_bytes

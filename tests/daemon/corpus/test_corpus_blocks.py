@@ -6,13 +6,13 @@ import random
 import numpy as np
 import pytest
 
-from ngramd.daemon.corpus import blocks
-from ngramd.daemon.corpus.chains import Response, write_value
-from ngramd.daemon.corpus.contexts import LEAD_LEN, MATCH_LEN_MAX, Window
-from ngramd.daemon.corpus.layout import BLOCK_CELLS, TOKEN, CorpusMemory
-from ngramd.daemon.corpus.reading import Reader
-from ngramd.daemon.corpus.storing import store_tokens
-from ngramd.daemon.corpus.writer import Writer
+from ngramd.daemon.corpus.index.contexts import LEAD_LEN, MATCH_LEN_MAX, Window
+from ngramd.daemon.corpus.store import blocks
+from ngramd.daemon.corpus.store.chains import Response, write_value
+from ngramd.daemon.corpus.store.layout import BLOCK_CELLS, TOKEN, CorpusMemory
+from ngramd.daemon.corpus.store.reading import Reader
+from ngramd.daemon.corpus.store.storing import store_tokens
+from ngramd.daemon.corpus.store.writer import Writer
 from ngramd.daemon.drafters.suffix.sources import CORPUS, Sources, compare_context, token_at
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import compile_entry

@@ -8,7 +8,7 @@ import unicodedata
 
 import pytest
 
-from ngramd.daemon.deletion.coverage import nearest_names
+from ngramd.daemon.corpus.deletion.coverage import nearest_names
 from ngramd.shm import Client, PrivateDaemon
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace

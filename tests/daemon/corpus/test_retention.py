@@ -7,11 +7,11 @@ import time
 import numpy as np
 import pytest
 
-from ngramd.cli.parameters import parse_duration
-from ngramd.daemon.corpus.batch import identify
-from ngramd.daemon.corpus.editing import Editor
-from ngramd.daemon.corpus.layout import BUCKET_BYTES, CorpusMemory
-from ngramd.daemon.corpus.reading import Reader
+from ngramd.cli.commands.parameters import parse_duration
+from ngramd.daemon.corpus.store.batch import identify
+from ngramd.daemon.corpus.store.editing import Editor
+from ngramd.daemon.corpus.store.layout import BUCKET_BYTES, CorpusMemory
+from ngramd.daemon.corpus.store.reading import Reader
 from ngramd.shm import Client
 from ngramd.shm.admin.control import stop_daemon
 from tests.support.corpus import (

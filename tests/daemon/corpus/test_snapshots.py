@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ngramd.daemon.corpus.batch import SnapshotError
-from ngramd.daemon.corpus.snapshot import decode
+from ngramd.daemon.corpus.persistence.snapshot import decode
+from ngramd.daemon.corpus.store.batch import SnapshotError
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import export_corpus, forget_namespace
@@ -147,7 +147,7 @@ def test_a_disk_that_fills_in_mid_save_keeps_the_last_good_snapshot(start, name,
 def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
     shutil.copy(FIXTURE, snapshot)
     dying_writer = (
-        "import os, pathlib, sys; from ngramd.daemon.corpus.snapshot import write_atomically\n"
+        "import os, pathlib, sys; from ngramd.daemon.corpus.persistence.snapshot import write_atomically\n"
         "pieces = (piece or os.kill(os.getpid(), 9) for piece in (bytes(100_000), None))\n"
         "write_atomically(pathlib.Path(sys.argv[1]), pieces)"
     )

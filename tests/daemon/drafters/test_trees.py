@@ -8,17 +8,17 @@ import random
 import numpy as np
 import pytest
 
-from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.cli.replay.engine import count_accepted
+from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.suffix import drafting
 from ngramd.daemon.drafters.suffix.candidates import UNCHECKED, candidate_at, check_hints
 from ngramd.daemon.drafters.suffix.drafter import DRAFTER, Workspace
 from ngramd.daemon.drafters.suffix.gathering import probe, start_probing
 from ngramd.daemon.drafters.suffix.indexing import drop_table, extend_table, uncounted_len
-from ngramd.integration.replay.engine import count_accepted
+from ngramd.integration.sglang.masks import unpack_masked
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.client.masks import unpack_masked
 from ngramd.shm.limits import DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import address_of, copy_bytes, struct_at, words

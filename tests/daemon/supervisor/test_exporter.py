@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.fleet_servers import leave_the_network
+from benchmarks.support.fleet_servers import leave_the_network
 from ngramd.daemon.supervisor.metrics_host import resolve_metrics_host
 from ngramd.shm import DaemonError
 from ngramd.shm.admin.control import stop_daemon

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from ngramd.daemon.supervisor.roll_call import RollCall
+from ngramd.daemon.supervisor.client_monitor import RollCall
 from ngramd.shm import Client, DaemonError, DraftOptions
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
@@ -207,7 +207,7 @@ def test_namespaces_past_the_limit_share_a_count_until_others_are_idle(
             respond(client, f"user {number}", [1])
         counts = read_status(name).by_namespace
         assert (len(counts), counts[""].steps, usage(port, "namespace")) == (TALLIES_MAX, 5, {})
-        monkeypatch.setattr("ngramd.daemon.supervisor.roll_call._IDLE_S", -1)
+        monkeypatch.setattr("ngramd.daemon.supervisor.client_monitor._IDLE_S", -1)
         roll_call = RollCall(Segment.attach(name))
         for _ in range(2):
             respond(client, "user 7", [1])

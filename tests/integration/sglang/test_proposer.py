@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import ngramd.shm
-from ngramd.integration.namespaces import scope_namespace
+from ngramd.integration.core.namespaces import scope_namespace
 from ngramd.integration.sglang.flags import OPTIONS_VARIABLE, read_options
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import gather, run_scenarios

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from benchmarks.stand_in_runner import new_vllm_config
+from benchmarks.support.stand_in_runner import new_vllm_config
 from ngramd.shm.client import client as client_module
 from ngramd.shm.client import loans
 from tests.support import stand_in_engines

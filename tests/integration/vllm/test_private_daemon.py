@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from benchmarks.stand_in_runner import new_vllm_config
+from benchmarks.support.stand_in_runner import new_vllm_config
 from ngramd.integration.core import attaching
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.sizing import size_private_daemon

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.stand_in_runner import new_vllm_config
-from ngramd.integration import streams
+from benchmarks.support.stand_in_runner import new_vllm_config
+from ngramd.integration.core import streams
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.client.state import CALLS_MAX
 from tests.support.async_engines import AheadEngine, BlockingEngine, decode

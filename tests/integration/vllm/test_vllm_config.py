@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.stand_in_runner import new_vllm_config
+from benchmarks.support.stand_in_runner import new_vllm_config
 from ngramd.integration.core.options import OPTION_NAMES
 from ngramd.integration.vllm.generations import Generation
 from ngramd.integration.vllm.options import parse_options, read_v2_options

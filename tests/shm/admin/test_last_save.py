@@ -11,7 +11,7 @@ SILENCE_S = 2
 # It stands in for a corpus of gigabytes, or for a disk that hangs.
 SLOW_SAVE = """
 import time
-from ngramd.daemon.deletion.deleter import Deleter
+from ngramd.daemon.corpus.deletion.deleter import Deleter
 save = Deleter.save_snapshot
 def save_slowly(*arguments):
     stop_s = time.monotonic() + {seconds}

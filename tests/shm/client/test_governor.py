@@ -1,4 +1,4 @@
-"""The governor, on simulated engines and made-up traffic. benchmarks/governor.py has real."""
+"""The governor, on simulated engines and made-up traffic. benchmarks/engine/governor.py has real."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from benchmarks.simulation import ENGINES, Simulation, over_the_best, run_fixed
+from benchmarks.engine.simulation import ENGINES, Simulation, over_the_best, run_fixed
 from ngramd.shm import DraftOptions
 from ngramd.shm.client.state import SLOT_MASK
 

@@ -10,10 +10,10 @@ import sys
 import numpy as np
 import pytest
 
-from ngramd.daemon.corpus.layout import CorpusMemory
+from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.drafters.ngram.index import Index
-from ngramd.daemon.worker.chores import do_chore
+from ngramd.daemon.worker.deferred import do_chore
 from ngramd.daemon.worker.serving import has_news, rehearse, serve_lane
 from ngramd.daemon.worker.state import Limits, WorkerState, assign, new_worker_state
 from ngramd.shm import Client, DraftOptions

@@ -1,0 +1,1 @@
+"""Tokens per second in real and simulated engines."""

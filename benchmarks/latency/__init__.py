@@ -1,0 +1,1 @@
+"""The time that a step, a prompt or a recovery takes."""

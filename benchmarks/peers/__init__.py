@@ -1,0 +1,1 @@
+"""The drafters that ngramd is compared with."""

@@ -1,0 +1,1 @@
+"""Tokens per step on recorded traffic."""

@@ -1,0 +1,1 @@
+"""Traffic, daemons and tables that several benchmarks use."""

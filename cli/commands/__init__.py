@@ -1,0 +1,1 @@
+"""The subcommands of `ngramd`, and the flags that they share."""

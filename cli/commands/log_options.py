@@ -1,0 +1,154 @@
+"""The argument and the flags of every command that reads a log."""
+
+import contextlib
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+import click
+
+from ngramd.cli.commands.parameters import (
+    GivenPath,
+    parse_namespace,
+    parsed_by,
+    stacked,
+    warn_unused,
+)
+from ngramd.cli.logs.errors import BadRecordError, ReplayError
+from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER, Tokenizer
+from ngramd.cli.output import note, progress_bar
+from ngramd.integration.core.namespaces import scope_namespace
+
+if TYPE_CHECKING:
+    from ngramd.cli.logs.spool import Spool
+    from ngramd.cli.logs.traces import Log
+
+_BAD_RECORDS_SHOWN: Final = 10
+_SHOWN_CHARS: Final = 200
+
+
+def _parse_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f"{name[:40]!a} is not a text encoding, such as cp1252") from None
+    return name
+
+
+_parameters: Final = stacked(
+    click.argument(
+        "paths",
+        metavar="LOG...",
+        nargs=-1,
+        required=True,
+        type=GivenPath(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    ),
+    click.option(
+        "--tokenizer",
+        show_default=DEFAULT_TOKENIZER,
+        help="For text: a hub name, a folder or a tokenizer.json.",
+    ),
+    click.option(
+        "--chat-template",
+        is_flag=True,
+        help="Frame messages with the model's template, not ChatML.",
+    ),
+    click.option(
+        "--prompt-field",
+        metavar="FIELD",
+        multiple=True,
+        help="The prompt's field or column, such as q or call.input. Several are joined.",
+    ),
+    click.option("--response-field", metavar="FIELD", help="The response's field or column."),
+    click.option("--messages-field", metavar="FIELD", help="The conversation's field or column."),
+    click.option(
+        "--select", metavar="JQ", help="A jq program that each record goes through first."
+    ),
+    click.option(
+        "--encoding",
+        callback=parsed_by(_parse_encoding),
+        help="For a file that is not in UTF-8, UTF-16 or UTF-32.",
+    ),
+    click.option("--skip-bad", is_flag=True, help="Go on past bad records, and count them."),
+    click.option(
+        "--max-requests",
+        type=click.IntRange(1, 1 << 62),
+        metavar="N",
+        help="Read only the first N.",
+    ),
+)
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add LOG... and the flags for reading it. The command gets them all as `log`, a `Log`."""
+
+    @functools.wraps(command)
+    def with_log(**given: Any) -> None:
+        from ngramd.cli.logs.fields import FieldNames  # `corpus list` needs neither.
+        from ngramd.cli.logs.traces import Log
+
+        take = given.pop
+        try:
+            fields = FieldNames(
+                *map(take, ("prompt_field", "response_field", "messages_field", "select"))
+            )
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        log = Log(take("paths"), Tokenizer(take("tokenizer")), take("chat_template"), fields)
+        log.encoding, log.requests_max = take("encoding"), take("max_requests")
+        log.on_bad = _show_first_few() if take("skip_bad") else None
+        log.namespace_field = take("namespace_field", None)
+        command(log=log, **given)
+
+    return _parameters(with_log)
+
+
+@contextlib.contextmanager
+def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
+    """Read all of the log, with progress, so that a bad record is found before any work is done."""
+    from ngramd.cli.logs.spool import spooled
+
+    with contextlib.ExitStack() as resources:
+        try:
+            with progress_bar(f"reading {log.name}", items=log) as requests:
+                spool = resources.enter_context(spooled(requests))
+        except BadRecordError as error:
+            raise ReplayError(f"{error}\n--skip-bad goes on past bad records.") from None
+        if log.bad_records:
+            note(f"skipped {log.bad_records} bad record(s)")
+        if log.unanswered_records:
+            note(f"left out {log.unanswered_records} failed or unanswered record(s)")
+        if spool.tenants == [None]:
+            raise ReplayError(f"no record has a {log.namespace_field!r}, for --namespace-field")
+        prompt, response = log.first_exchange or ("", "")
+        note(f"first prompt ends: {prompt[-_SHOWN_CHARS:]!r}")
+        note(f"first response: {response[:_SHOWN_CHARS]!r}")
+        warn_unused(["chat_template"] * (not log.has_chats), "the log holds no messages")
+        warn_unused(
+            ["tokenizer"] * (not (needs_text or log.tokenizer.is_loaded)), "the log holds token ids"
+        )
+        yield spool
+
+
+def scope_to_log(namespace: str, log: "Log") -> str:
+    """The name that vLLM would use. Call it once the log is read, and its tokenizer known."""
+    if not log.tokenizer.is_known:
+        note("the log has only token ids: give --tokenizer to share the namespace with vLLM")
+        return namespace
+    try:
+        return parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
+    except ValueError as error:
+        raise click.UsageError(f"with its tokenizer's digest, {error}") from None
+
+
+def _show_first_few() -> Callable[[str], None]:
+    shown = itertools.count()
+
+    def show(message: str) -> None:
+        if next(shown) < _BAD_RECORDS_SHOWN:
+            note(f"skipping {message}")
+
+    return show

@@ -1,0 +1,130 @@
+"""`ngramd status`."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Sequence
+from typing import Final, NoReturn
+
+import click
+
+from ngramd.cli.commands.parameters import json_option, name_option, warn_unused
+from ngramd.cli.output import format_corpus, format_namespaces, format_table, mebibytes, printable
+from ngramd.shm.admin.control import find_problems, read_status
+from ngramd.shm.admin.corpus import list_holdings
+from ngramd.shm.admin.counters import Usage
+from ngramd.shm.admin.discovery import find_daemons
+from ngramd.shm.admin.status import DaemonStatus, Traffic
+from ngramd.shm.errors import DaemonError, NotRunningError
+from ngramd.shm.namespaces import Holding
+
+_LISTING_TIMEOUT_S: Final = 2.0
+_ROWS_MAX: Final = 20
+_TRAFFIC: Final = [field.name for field in dataclasses.fields(Traffic)]
+
+
+@click.command()
+@name_option
+@click.option(
+    "--watch", is_flag=True, help="Show each engine's and namespace's rates, until Ctrl-C."
+)
+@json_option
+def status(name: str, watch: bool, as_json: bool) -> None:
+    """Show a daemon's workers, clients, traffic and corpus. Exits with 1 unless it is healthy."""
+    try:
+        if watch:
+            warn_unused(["as_json"], "--watch draws a table")
+            _watch(name)
+        problems, found = find_problems(name), read_status(name)
+    except NotRunningError as error:
+        if others := find_daemons():
+            raise NotRunningError(
+                f"{error}\nOther daemons are running: {', '.join(others)}. `ngramd list` shows "
+                "them, and --name picks one."
+            ) from None
+        raise
+    holdings: list[Holding] | None = None if found.corpus.held_bytes else []
+    if holdings is None and not problems:
+        with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
+            holdings = list_holdings(name, _LISTING_TIMEOUT_S)
+    if as_json:
+        listed = None if holdings is None else [one._asdict() for one in holdings]
+        extras = {"healthy": not problems, "problems": problems, "namespaces": listed}
+        click.echo(json.dumps(extras | dataclasses.asdict(found), indent=2))
+    else:
+        click.echo("\n\n".join([_summary(found, problems), *_details(found, holdings)]))
+    raise click.exceptions.Exit(bool(problems))
+
+
+def _watch(name: str) -> NoReturn:
+    before, before_s = read_status(name), time.monotonic()
+    while True:
+        time.sleep(1)
+        try:
+            problems, now, now_s = find_problems(name), read_status(name), time.monotonic()
+            before = before if before.pid == now.pid else now
+            parts = [
+                _summary(now, problems),
+                _rates("engine", before.by_engine, now.by_engine, now_s - before_s),
+                _rates("namespace", before.by_namespace, now.by_namespace, now_s - before_s),
+            ]
+            before, before_s = now, now_s
+        except DaemonError as error:  # It may be restarting.
+            parts = [printable(str(error))]
+        click.clear()
+        click.echo("\n\n".join(parts) + "\n")
+
+
+def _rates(kind: str, before: dict[str, Usage], now: dict[str, Usage], seconds: float) -> str:
+    rows = []
+    for name, usage in now.items():
+        steps, _, *counts, waited_s = usage.since(before.get(name))
+        rates = (round(count / seconds) for count in (steps, *counts))
+        rows.append(
+            (*rates, f"{waited_s / max(steps, 1) * 1e6:.0f}", repr(name)[1:-1] or "(others)")
+        )
+    headings = "steps/s", "drafted/s", "accepted/s", "late/s", "shed/s", "wait us", kind
+    return format_table(headings, sorted(rows, reverse=True)[:_ROWS_MAX], left=-1)
+
+
+def _summary(status: DaemonStatus, problems: list[str]) -> str:
+    health = f"not healthy ({'; '.join(problems)})" if problems else "healthy"
+    latency = ", ".join(f"{name} {us:.1f} us" for name, us in status.latency_us.items() if us)
+    lines = [
+        f"ngramd {status.name!r} is {health}: pid {status.pid}, up {status.uptime_s} s",
+        f"memory: {mebibytes(status.memory_bytes)} of {mebibytes(status.memory_limit_bytes)}, "
+        f"and a segment of {mebibytes(status.segment_bytes)}",
+        format_corpus(status),
+        f"step latency: {latency or 'no steps yet'}",
+    ]
+    if fleet := status.fleet:
+        tokens = f"{fleet.sent_tokens} tokens sent, {fleet.received_tokens} received"
+        problem = f"; out of touch: {fleet.problem}" * bool(fleet.problem)
+        lines.append(
+            printable(f"fleet: {fleet.address}, lag {fleet.lag_s:.1f} s, {tokens}{problem}")
+        )
+    return "\n".join(lines)
+
+
+def _details(status: DaemonStatus, holdings: list[Holding] | None) -> Sequence[str]:
+    workers = [
+        (number, one.pid, one.restarts, one.requests, mebibytes(one.memory_bytes), one.drafts)
+        for number, one in enumerate(status.workers)
+    ]
+    named = [
+        *((one.pid, one, repr(one.engine)[1:-1]) for one in status.clients),
+        ("since start", status, ""),
+    ]
+    clients = [
+        (pid, *(getattr(one, name) for name in _TRAFFIC), engine) for pid, one, engine in named
+    ]
+    headings = "client pid", *(name.removesuffix("_tokens") for name in _TRAFFIC), "engine"
+    largest = sorted(holdings or (), key=lambda one: -one.bytes)[:_ROWS_MAX]
+    is_part = holdings is None or len(holdings) > len(largest)
+    return [
+        format_table(("worker", "pid", "restarts", "requests", "memory", "drafts"), workers),
+        format_table(headings, clients, left=-1),
+        *([format_namespaces(largest)] if largest else []),
+        *["`ngramd corpus list` shows all namespaces"] * is_part,
+    ]

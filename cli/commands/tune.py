@@ -1,0 +1,163 @@
+"""`ngramd tune`."""
+
+import dataclasses
+import json
+import textwrap
+from pathlib import Path
+from typing import Any, Final
+
+import click
+
+from ngramd.cli.commands.log_options import log_options, read_log
+from ngramd.cli.commands.parameters import (
+    K,
+    is_given,
+    json_option,
+    number_from,
+    parsed_by,
+    warn_unused,
+)
+from ngramd.cli.commands.replaying import (
+    check_report_path,
+    describe_users,
+    private_daemon,
+    replay_options,
+)
+from ngramd.cli.logs.errors import ReplayError
+from ngramd.cli.logs.spool import Spool
+from ngramd.cli.logs.traces import Log
+from ngramd.cli.output import format_table, note, printable, progress_bar
+from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs
+from ngramd.cli.tune.measuring import extra_rows, measure_costs
+from ngramd.cli.tune.sharing import Sharing
+from ngramd.integration.core.options import check_namespace_part
+from ngramd.integration.vllm import generations
+from ngramd.integration.vllm.options import CHAINS_ONLY
+
+_APART: Final = (
+    "They are kept apart here: none drafts from another's responses. --namespace-field groups "
+    "them by another field."
+)
+_POOLED: Final = "With --namespace, each of them can learn what the others were answered."
+
+
+def _parse_namespace(text: str) -> str:
+    check_namespace_part(text, "an engine's namespace")
+    return text
+
+
+@click.command()
+@log_options
+@click.option("--server", metavar="URL", help="Measure the next three on this idle server.")
+@click.option(
+    "--verify-cost",
+    **number_from(0, 10, "0.05"),
+    help="What one more token for each request adds to a step, as a share of one without drafts.",
+)
+@click.option(
+    "--step-ms", **number_from(0.01, 10**6, f"{ASSUMED_STEP_MS:g}"), help="That step's time."
+)
+@click.option("--prefill-ms", **number_from(0, 10**6, "0"), help="For 1,000 tokens of a prompt.")
+@click.option(
+    "--vllm",
+    "generation",
+    metavar="VERSION",
+    callback=parsed_by(generations.parse_version),
+    help="The vLLM to tune for. By default the one installed here, or else all.",
+)
+@click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
+@click.option("--k-max", type=K, default=16, help="The longest draft to try.")
+@click.option(
+    "--namespace",
+    callback=parsed_by(_parse_namespace),
+    allow_from_autoenv=False,
+    help="Advise that all of the log's users share this one. By default a new name.",
+)
+@replay_options
+@json_option
+def tune(
+    log: Log,
+    server: str | None,
+    generation: generations.Generation | None,
+    tree: bool,
+    k_max: int,
+    namespace: str | None,
+    concurrency: int,
+    no_corpus: bool,
+    report: Path | None,
+    as_json: bool,
+    **given: float,
+) -> None:
+    """Estimate the tokens a second that speculation would give, and print the best engine flags.
+
+    It compares vLLM's own drafters with ngramd's. LOG is as for `ngramd replay`.
+    """
+    from ngramd.cli.report.page import choose_requests, write_report
+    from ngramd.cli.tune import wording
+    from ngramd.cli.tune.drafters import SGLANG, likely_targets
+    from ngramd.cli.tune.trials import Trials
+
+    if tree and generation:
+        raise click.UsageError(f"{CHAINS_ONLY}: give --tree or --vllm")
+    if namespace and (no_corpus or log.namespace_field):
+        other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
+        raise click.UsageError(f"--namespace names one corpus and {other}: give one")
+    check_report_path(report, log)
+    warn_unused(given if server else (), "--server measures it")
+    warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
+    assumed = [f"--{name.replace('_', '-')}" for name in given if not (server or is_given(name))]
+    targets: list[Any] = [SGLANG] if tree else [generation] if generation else likely_targets()
+    with read_log(log, needs_text=bool(report)) as requests:
+        if requests.response_tokens == requests.requests:
+            raise ReplayError(f"every response in {log.name} is one token: there is none to draft")
+        user_count, remarks = requests.user_count, []
+        if users := describe_users(log, requests):
+            remarks.append(f"{users} {_POOLED if namespace else _APART}")
+            if as_json:
+                note(remarks[0])
+            requests = requests if namespace else requests.with_users_apart()
+        sharing = Sharing.choose(namespace, requests.has_tenants)
+        costs = _measure(server, concurrency, requests) if server else Costs(concurrency, **given)
+        costs = dataclasses.replace(
+            costs, prompt_ratio=requests.new_prompt_tokens / requests.response_tokens
+        )
+        with private_daemon() as daemon_name:
+            trials = Trials(daemon_name, requests, progress_bar)
+            surveys = trials.survey(targets, k_max, concurrency, not no_corpus)
+            advice = [trials.advise(surveys, target, costs) for target in targets]
+            shares = requests.has_tenants and not no_corpus
+            tenants = trials.compare_tenants(advice[0].best_with_corpus()) if shares else []
+            parts = [*remarks, *wording.explain(advice, tenants, sharing, assumed)]
+            if as_json:
+                skipped = {"skipped_records": log.bad_records} if log.on_bad else {}
+                result = {
+                    "requests": requests.requests,
+                    "users": user_count,
+                    **skipped,
+                    **wording.as_json(advice, tenants, sharing),
+                }
+                click.echo(json.dumps(result, indent=2))
+            else:
+                size = f"{requests.requests:,} requests, of {requests.response_tokens:,} tokens."
+                click.echo("\n\n".join(map(_format, [size, wording.tree_table(surveys), *parts])))
+            if report:
+                best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup)
+                outcome = trials.replay(best, choose_requests(requests.requests))
+                write_report(report, log, outcome, surveys, parts, best.point.drafter.label)
+                note(f"wrote {report}")
+
+
+def _measure(server: str, concurrency: int, requests: Spool) -> Costs:
+    most = concurrency + extra_rows(concurrency)
+    note(f"timing the server with up to {most} requests at once, which it must run together")
+    costs = measure_costs(server, concurrency, requests.prompt_tokens // requests.requests)
+    note(f"measured {costs.flags()}")
+    return costs
+
+
+def _format(part: Any) -> str:
+    if isinstance(part, str):
+        return textwrap.fill(part, 96, break_on_hyphens=False)
+    if hasattr(part, "flags"):
+        return str(part.flags)
+    return printable(f"{part.caption}:\n{format_table(part.headings, part.rows, left=0)}")

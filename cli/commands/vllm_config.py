@@ -1,0 +1,110 @@
+"""`ngramd vllm-config`."""
+
+import json
+import shlex
+from typing import Any, Final
+
+import click
+
+from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
+from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by, warn_unused
+from ngramd.integration.core.options import AUTO
+from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
+from ngramd.integration.vllm.generations import (
+    Generation,
+    UnsupportedVllmError,
+    installed_generation,
+    parse_version,
+)
+from ngramd.integration.vllm.options import parse_options
+from ngramd.shm.options import DRAFTERS, Chance, Choice, OptionKind
+
+_NULL: Final = "null"
+_NAMES: Final = ("name", "namespace", "base_namespace", "engine_name")
+
+
+class _NumberOr(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, number: Any, *words: str) -> None:
+        self.name, self._number, self._words = number.name, number, words
+
+    def get_metavar(self, *_arguments: Any, **_options: Any) -> str:
+        return "|".join([self.name.removesuffix(" range").upper(), *self._words])
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value in self._words else self._number.convert(value, param, ctx)
+
+
+def _shim_type(kind: OptionKind) -> Any:
+    if isinstance(kind, Choice):
+        return click.Choice([*kind.choices, _NULL])
+    return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Chance) else []), _NULL)
+
+
+@click.command("vllm-config")
+@click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
+@click.option("--name", callback=parsed_by(parse_name), help="Use the daemon of this name.")
+@click.option(
+    "--drafter",
+    type=_shim_type(Choice(tuple(DRAFTERS))),
+    help="By default suffix, or the one whose options are given.",
+)
+@click.option(
+    "--namespace",
+    help="Share responses among all of this engine's users, and with every engine on the daemon "
+    "that gives this name. Give each deployment its own.",
+)
+@click.option("--engine-name", help="For the daemon's metrics. By default the served model's.")
+@click.option("--base-namespace", help="Also draft from this one, and never add to it.")
+@drafter_flags(with_defaults=False, type_of=_shim_type, hidden=["tree"])  # To say why not.
+@click.option(
+    "--deadline-ms",
+    type=_NumberOr(click.FLOAT, _NULL),
+    help="The longest that a step waits for its drafts. With null it waits for all.",
+)
+@click.option(
+    "--workers",
+    type=_NumberOr(WORKERS, _NULL),
+    help="For a private daemon. By default to fit its engine.",
+)
+@click.option(
+    "--require-daemon/--no-require-daemon",
+    default=None,
+    help="Refuse to start unless the daemon is running.",
+)
+@click.option(
+    "--stream-ordered/--no-stream-ordered",
+    default=None,
+    help="On a GPU, from vLLM 0.34: draft without making the host wait. By default on.",
+)
+@click.option(
+    "--predictions", is_flag=True, help="Make `vllm serve` use OpenAI's prediction field."
+)
+@click.option(
+    "--vllm",
+    "generation",
+    metavar="VERSION",
+    callback=parsed_by(parse_version),
+    help="By default the one that is installed.",
+)
+def vllm_config(k: int, predictions: bool, generation: Generation | None, **options: Any) -> None:
+    """Print the flags that make vLLM draft with ngramd."""
+    warn_unused(["workers"] * bool(options["name"]), "an engine with a --name starts no daemon")
+    given = {
+        option: None if value == _NULL and option not in _NAMES else value
+        for option, value in options.items()
+        if value is not None
+    }
+    try:
+        generation = generation or installed_generation()
+        arguments = engine_arguments(generation, k, given)
+    except (UnsupportedVllmError, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+    flags = [
+        (f"--{name.replace('_', '-')}", json.dumps(value)) for name, value in arguments.items()
+    ]
+    if predictions:
+        drafter = parse_options(given, k, generation).draft.drafter
+        if not DRAFTERS[drafter].takes_prediction:
+            raise click.ClickException(f"the {drafter} drafter takes no --predictions")
+        flags.append(("--middleware", MIDDLEWARE))
+    click.echo(" ".join(map(shlex.join, flags)))

@@ -1,0 +1,120 @@
+"""Parse a logged call: OpenAI's Chat, Completions and Responses, Anthropic's, or Gemini's."""
+
+import re
+from typing import Any, Final
+
+from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
+from ngramd.cli.logs.fields import Fields, names_in
+from ngramd.cli.logs.messages import (
+    is_conversation,
+    is_message,
+    parse_content,
+    parse_message,
+    parse_messages,
+)
+from ngramd.cli.logs.stream_chunks import unstreamed
+from ngramd.cli.logs.values import as_ids, as_list, as_text, embedded, is_ids
+
+SENT: Final = names_in("messages contents prompt input")
+_SYSTEM: Final = names_in(
+    "system system_prompt system_message system_instruction gen_ai.system_instructions"
+)
+_TOOLS: Final = names_in("tools functions gen_ai.tool.definitions")
+_REDACTED: Final = re.compile(r"[\[<_]*redacted[-\w]*[]>]*", re.IGNORECASE)
+_CHOICE: Final = names_in("message finish_reason index token_ids")
+
+
+def body_of(value: Any) -> Fields:
+    fields = Fields(embedded(value))
+    inner = embedded(fields.first("body", "params"))
+    return Fields(inner) if isinstance(inner, dict) else fields
+
+
+def is_response_body(value: Any) -> bool:
+    body = body_of(unstreamed(value))
+    choices = embedded(body.first("choices", "candidates"))
+    if not isinstance(choices, list):
+        return body["object"] == "response" or is_conversation(body["output"])
+    # A quiz has choices too, and a model may have written one.
+    is_text, choice = isinstance(value, str), Fields(choices[0] if choices else None)
+    if choice.has_any(_CHOICE) or is_message(choice["content"]):
+        return True
+    return not is_text and (not choices or "text" in choice)
+
+
+def has_failed(response: Any) -> bool:
+    response = embedded(response)
+    if isinstance(response, list):  # OpenAI's parallel processor lists the error of each try.
+        return all(isinstance(error, str) or (error and has_failed(error)) for error in response)
+    body, status = body_of(response), Fields(response)["status_code"]
+    is_error = body["error"] or body["object"] == "error" or "prompt_feedback" in body
+    return not response or bool(is_error) or status not in (None, 200)
+
+
+def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat:
+    """With nothing in `generated`, all the assistant's messages count."""
+    texts = [one.content for one in (sent + generated)[-2:]]
+    if len(texts) == 2 and all(map(_REDACTED.fullmatch, texts)):
+        raise ValueError(f"it has {texts[1]!r} for its prompt and response, so it holds no text")
+    config = Fields(request["config"])  # Gemini's SDK.
+    system = request.first(*_SYSTEM) or config["system_instruction"]
+    if "input" in request and ("model" in request or not request.response_names()):
+        system = system or request["instructions"]
+    system = embedded(system) if "gen_ai.system_instructions" in request else system
+    is_text = isinstance(system, str | list) or Fields(system).has_any(("parts", "text", "content"))
+    if system and is_text and not (sent and sent[0].role == "system"):
+        sent = [Message("system", parse_content(system).content), *sent]
+    tools = embedded(request.first(*_TOOLS) or config["tools"])
+    return Chat(
+        sent + generated, tools if isinstance(tools, list) else [], len(sent) if generated else 0
+    )
+
+
+def sent_messages(request: Fields) -> list[Message]:
+    sent = request.first(*SENT)
+    if request["messages"] is not None or is_conversation(embedded(sent)):
+        return parse_messages(sent)
+    if sent is None:
+        raise ValueError('the request has no "messages", "contents", "input" or "prompt"')
+    return [Message("user", parse_content(sent).content)]
+
+
+def parse_call(request: Fields, response: Any) -> list[Exchange]:
+    """One exchange for each choice."""
+    answer = body_of(unstreamed(response))
+    if answer.first("choices", "candidates") is None:
+        generated = parse_messages(answer["output"])
+        return [chat(sent_messages(request), generated, request)] if generated else []
+    choices = as_list(answer.first("choices", "candidates"), "the choices")
+    if not all(isinstance(choice, dict) for choice in choices):
+        raise ValueError("each choice must be an object")
+    return [
+        _parse_choice(request, answer, Fields(one), n, len(choices))
+        for n, one in enumerate(choices)
+    ]
+
+
+def _parse_choice(
+    request: Fields, answer: Fields, choice: Fields, index: int, count: int
+) -> Exchange:
+    prompt_ids = choice["prompt_token_ids"] or answer["prompt_token_ids"]
+    if prompt_ids and choice["token_ids"]:  # vLLM's `return_token_ids`: the very tokens.
+        return Completion(as_ids(prompt_ids, "prompt"), as_ids(choice["token_ids"], "response"))
+    prompt = request["prompt"]
+    if prompt is None or "message" in choice or request["messages"] is not None:
+        reply = choice["content"] or {} if "candidates" in answer else choice["message"]
+        if not isinstance(reply, dict):
+            raise ValueError('a choice of a chat must have a "message"')
+        return chat(sent_messages(request), [parse_message(reply, "assistant")], request)
+    if "text" not in choice:
+        raise ValueError('a choice of a completion must have a "text"')
+    index = choice["index"] if type(choice["index"]) is int else index
+    if isinstance(prompt, list) and not is_ids(prompt):  # Each prompt has as many choices.
+        if count % len(prompt) or not 0 <= index < count:
+            raise ValueError(f"{count} choice(s) cannot be matched to {len(prompt)} prompts")
+        prompt = prompt[index * len(prompt) // count]
+    text = as_text(choice["text"], "the completion")
+    if is_ids(prompt):
+        return Completion(as_ids(prompt, "prompt"), text)
+    prompt = as_text(prompt, "the prompt")
+    return Completion(prompt, text.removeprefix(prompt) if request["echo"] else text)

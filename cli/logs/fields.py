@@ -1,0 +1,160 @@
+"""Find a record's fields, by the usual names or by those that the user gave."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from ngramd.cli.logs.values import as_json, embedded
+
+FIELDS_HINT: Final = "Name them with --prompt-field and --response-field, or use --select"
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def plain_name(name: object) -> str:
+    """The same for "Prompt token-ids", "promptTokenIds" and "prompt_token_ids"."""
+    return re.sub(r"[\s_-]+", "", str(name)).lower()
+
+
+def names_in(text: str) -> tuple[str, ...]:
+    return tuple(map(plain_name, text.split()))
+
+
+PROMPT: Final = names_in(
+    "prompt question instruction input inputs query problem user human request request_body "
+    "user_prompt user_message user_input prompt_text input_text gen_ai.input.messages"
+)
+REFERENCE: Final = names_in("answer target targets solution")  # Often not the model's.
+RESPONSE: Final = REFERENCE + names_in(
+    "response completion output outputs reply assistant generation generated_text chosen "
+    "response_body model_response model_output response_text output_text gen_ai.output.messages"
+)
+MESSAGES: Final = names_in("messages conversations conversation chat dialog dialogue")
+PROMPT_IDS: Final = names_in("prompt_token_ids prompt_ids input_token_ids input_ids")
+RESPONSE_IDS: Final = names_in(
+    "response_token_ids response_ids output_token_ids output_ids completion_token_ids "
+    "completion_ids generated_token_ids token_ids"
+)
+_SAMPLES: Final = names_in("responses completions generations")
+# A field with a name like these is a rival to a reference answer.
+_LIKE_RESPONSE: Final = re.compile(
+    r"(?!num|max|expected|gold|ref).*(response|resp|completion|output|generation|prediction|pred)s?"
+    r"\d*|(model|llm|generated|predicted).*(answer|solution|text|cot)s?|replies|rollouts"
+    r"|gen|generated"
+)
+# And these are to any, since a data set's "output" may be its reference.
+_MODELS_OWN: Final = re.compile(
+    r"(prediction|pred|result)s?|gen|generated|resps|responses|completions|generations"
+    r"|(model|llm|generated|predicted).*(answer|solution|response|output|text|cot)s?"
+)
+_GRADE_CHARS_MAX: Final = 16
+
+
+class Fields:
+    """An object's fields, whatever their letter case. A null one reads as one that is absent."""
+
+    def __init__(self, record: Any) -> None:
+        self.record: Mapping[Any, Any] = record if isinstance(record, dict) else {}
+        self._keys: dict[str, list[Any]] = {}
+        for key in self.record:
+            self._keys.setdefault(plain_name(key), []).append(key)
+
+    def __contains__(self, name: str) -> bool:
+        return plain_name(name) in self._keys
+
+    def __getitem__(self, name: str) -> Any:
+        keys = self._keys.get(plain_name(name), [])
+        values = [self.record[key] for key in keys if self.record[key] is not None]
+        if any(value != values[0] for value in values):
+            raise ValueError(f"there are {len(values)} fields called {name!r}: rename all but one")
+        return values[0] if values else None
+
+    def has_any(self, names: Sequence[str]) -> bool:
+        return not self._keys.keys().isdisjoint(names)
+
+    def first(self, *names: str) -> Any:
+        return next((self[name] for name in names if self[name] is not None), None)
+
+    def only(self, names: Sequence[str], flag: str) -> Any:
+        found = [name for name in names if name in self._keys]
+        if any(self[name] != self[found[0]] for name in found):
+            listed = " or ".join(repr(self._keys[name][0]) for name in found)
+            raise ValueError(f"it could be {listed}: choose with {flag}")
+        return self[found[0]] if found else None
+
+    def response_names(self) -> list[str]:
+        """Of the fields that could be the response."""
+        found = [name for name in RESPONSE if name in self._keys]
+        if "response" in found:
+            rivals = (name for name in found if name not in REFERENCE and self._has_words(name))
+            found = ["response", *rivals]
+        if not found:
+            return [name for name in _SAMPLES if name in self._keys]
+        if set(found) <= set(REFERENCE):
+            found += filter(self._has_words, filter(_LIKE_RESPONSE.fullmatch, self._keys))
+        own = filter(_MODELS_OWN.fullmatch, self._keys)
+        found += [name for name in own if self[found[0]] and self._rivals(name, found[0])]
+        return list(dict.fromkeys(found))
+
+    def at(self, path: str) -> Any:
+        """A field that the user named. Dots lead into objects and lists."""
+        if path in self:
+            return self[path]
+        value: Any = self.record
+        for step in path.split("."):
+            if step in (inner := Fields(value := embedded(value))):
+                value = inner[step]
+            elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+                value = value[int(step)]
+            elif value is not None:
+                raise ValueError(f"there is no field {path!r}; the record has {self.describe()}")
+        return value
+
+    def describe(self) -> str:
+        return ", ".join(repr(key)[:40] for key in list(self.record)[:16]) or "no fields"
+
+    def _rivals(self, name: str, other: str) -> bool:
+        """A short text is a grade or an extract, and an object is a call's option or its body."""
+        text, others = as_json(self[name]), as_json(self[other])
+        has_object = any(one.lstrip('["').startswith("{") for one in (text, others))
+        return not has_object and len(text) > max(_GRADE_CHARS_MAX, len(others) // 2)
+
+    def _has_words(self, name: str) -> bool:
+        return bool(self[name]) and not re.fullmatch(r"(?i)[-.\d]+|true|false", str(self[name]))
+
+
+@dataclass(frozen=True)
+class FieldNames:
+    """What the user named. The rest is guessed."""
+
+    prompt: tuple[str, ...] = ()  # Several are joined.
+    response: str | None = None
+    messages: str | None = None
+    select: str | None = None  # A program of jq's, which each record goes through first.
+
+    def __post_init__(self) -> None:
+        if self.prompt and self.messages:
+            raise ValueError("--prompt-field and --messages-field both name the prompt: give one")
+
+    @property
+    def given(self) -> list[str]:
+        return [name for name in (*self.prompt, self.response, self.messages) if name]
+
+    def are_among(self, columns: list[str]) -> bool:
+        """Whether a table with these columns is a log."""
+        fields = Fields(dict.fromkeys(columns, "text"))
+        if self.select:
+            return any(word in fields for word in re.findall(r'\."?(\w[\w ]*)', self.select))
+        if not all(name in fields or name.partition(".")[0] in fields for name in self.given):
+            return False
+        is_batch = "custom_id" in fields and fields.has_any(("body", "response"))
+        has_prompt = self.prompt or fields.has_any(PROMPT + PROMPT_IDS)
+        has_response = self.response or fields.response_names() or fields.has_any(RESPONSE_IDS)
+        return bool(
+            self.messages or fields.has_any(MESSAGES) or is_batch or (has_prompt and has_response)
+        )
+
+    def describe(self) -> str:
+        named = f", and the column(s) {', '.join(map(repr, self.given))}" * bool(self.given)
+        return f"columns for a prompt and a response, or for messages{named}"

@@ -1,0 +1,182 @@
+"""Tell a record's shape, and find the exchanges in it."""
+
+import contextlib
+import json
+import reprlib
+from typing import Any, Final
+
+from ngramd.cli.logs import api_calls
+from ngramd.cli.logs import fields as usual
+from ngramd.cli.logs.api_calls import body_of, chat, is_response_body, parse_call
+from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
+from ngramd.cli.logs.fields import FIELDS_HINT, FieldNames, Fields
+from ngramd.cli.logs.messages import (
+    is_addressed_to_a_model,
+    is_conversation,
+    is_message,
+    parse_message,
+    parse_messages,
+)
+from ngramd.cli.logs.records import Record
+from ngramd.cli.logs.stream_chunks import unstreamed
+from ngramd.cli.logs.values import as_ids, as_text, embedded, is_ids
+
+_NEEDS: Final = "a record must have a prompt and a response, or messages"
+_JOIN: Final = (
+    "jq -c --slurpfile q QUESTIONS '. as $a | $q[] | select(.question_id == $a.question_id) | "
+    '{messages: [[.turns, $a.choices[0].turns] | transpose[] | {role: "user", content: .[0]}, '
+    '{role: "assistant", content: .[1]}]}\' ANSWERS'
+)
+_HALVES: Final = {  # By a field that shows it.
+    "question_id": f"Questions and answers that lie in two files must be joined first: {_JOIN}",
+    "generated_texts": "It holds no prompts, as in the results of `vllm bench serve`",
+}
+
+
+def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
+    """Raise `TypeError` or `ValueError` if the record is bad."""
+    value = record.value
+    if is_conversation(value):
+        return [Chat(parse_messages(value))]
+    if not isinstance(value, dict):
+        raise ValueError(f"{_NEEDS}, and this one is {reprlib.repr(value)}")
+    fields = Fields(value)
+    if "gen_ai.input.messages" in (attributes := Fields(fields["attributes"])):
+        fields = attributes
+    if not names.given:
+        prompt_ids, response_ids = (
+            fields.first(*usual.PROMPT_IDS),
+            fields.first(*usual.RESPONSE_IDS),
+        )
+        if prompt_ids is not None and response_ids is not None:
+            return [Completion(as_ids(prompt_ids, "prompt"), as_ids(response_ids, "response"))]
+        has_choices = fields.first("choices", "candidates") and not fields.response_names()
+        if has_choices and fields.has_any(api_calls.SENT) and is_response_body(value):
+            return parse_call(fields, value)  # A request's fields beside its response's.
+    has_response = names.response or fields.response_names()
+    messages = (
+        fields.at(names.messages) if names.messages else fields.first(*usual.MESSAGES, "contents")
+    )
+    is_chat = names.messages or (not names.prompt and is_conversation(embedded(messages)))
+    # Beside a request or messages, even empty ones, "user" says who sent them.
+    has_sender = fields.has_any(("messages", "request", "requestbody"))
+    prompts = [name for name in usual.PROMPT if name != "user" or not has_sender]
+    if not is_chat and has_response and (names.prompt or fields.has_any(prompts)):
+        return _parse_pair(
+            _prompt(fields, names, prompts), _response(fields, names), fields, record
+        )
+    if is_chat or messages is not None:
+        if embedded(messages) == {}:
+            raise ValueError(f"its messages are empty, so it may hold no text. {FIELDS_HINT}")
+        sent = parse_messages(messages)
+        is_answered = sent and sent[-1].role == "assistant" and not names.response
+        if not has_response or (is_answered and not is_response_body(fields["response"])):
+            return [chat(sent, [], fields)]
+        return _parse_pair(
+            {**fields.record, "messages": messages}, _response(fields, names), fields, record
+        )
+    if fields["error"] or fields.has_any(usual.MESSAGES):
+        return []
+    hint = next((hint for name, hint in _HALVES.items() if name in fields), FIELDS_HINT)
+    raise ValueError(f"{_NEEDS}, and this one has {fields.describe()}. {hint}")
+
+
+def _response(fields: Fields, names: FieldNames) -> Any:
+    if names.response:
+        return fields.at(names.response)
+    return fields.only(fields.response_names(), "--response-field")
+
+
+def _prompt(fields: Fields, names: FieldNames, usual_names: list[str]) -> Any:
+    if len(names.prompt) == 1:
+        return fields.at(names.prompt[0])
+    if names.prompt:
+        parts = [fields.at(name) for name in names.prompt]
+    elif "instruction" in fields and "prompt" not in fields:  # Alpaca, and Dolly's form of it.
+        fields.only([name for name in usual_names if name != "input"], "--prompt-field")
+        parts = [fields["instruction"], fields.first("input", "context")]
+    else:
+        return fields.only(["prompt"] if "prompt" in fields else usual_names, "--prompt-field")
+    return "\n\n".join(filter(None, (as_text(part, "the prompt") for part in parts)))
+
+
+def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> list[Exchange]:
+    """Either may be JSON inside a text."""
+    inner, answer, request = embedded(prompt), embedded(unstreamed(response)), body_of(prompt)
+    ids = (inner, answer) if record.is_row_of_text else (prompt, response)
+    if is_ids(ids[0]) and (ids[1] is None or is_ids(ids[1])):
+        return [Completion(as_ids(ids[0], "prompt"), as_ids(ids[1], "response"))]
+    if inner == {} == answer:
+        raise ValueError("its prompt and its response are empty objects, so it holds no text")
+    is_call = is_response_body(response)
+    is_body = isinstance(prompt, dict) or is_addressed_to_a_model(
+        request.first("messages", "contents")
+    )
+    is_body |= (is_call or "request" in fields) and request.has_any(api_calls.SENT)
+    is_chat = is_addressed_to_a_model(inner) or (isinstance(prompt, list) and not is_call)
+    is_chat |= (is_call or record.is_row_of_text) and is_conversation(inner)
+    if not is_body:
+        own = {k: v for k, v in fields.record.items() if usual.plain_name(k) not in api_calls.SENT}
+        is_completion = not is_chat and "choices" in body_of(answer)
+        request = Fields(
+            own | {"messages" if is_chat else "prompt" if is_completion else "input": prompt}
+        )
+    if is_call:
+        return parse_call(request, response)
+    is_failure = isinstance(answer, dict) or ("request" in fields and isinstance(answer, list))
+    if is_body and is_failure and api_calls.has_failed(answer):
+        return []
+    # What wrote the prompt as JSON wrote the response so too, as a tracer does for any span.
+    is_spelled = inner is not prompt and (is_body or is_chat)
+    if "input" in fields and "output" in fields and _unquoted(answer, record) is not answer:
+        is_spelled |= inner is not prompt or _unquoted(prompt, record) is not prompt
+    if is_body or is_chat:
+        sent = api_calls.sent_messages(request)
+    else:
+        text = _unquoted(prompt, record) if is_spelled else prompt
+        sent = [*_history(fields), Message("user", as_text(text, "the prompt"))]
+    turn = answer[0] if is_conversation(answer) else answer
+    if is_message(turn) and (is_body or is_chat or Fields(turn)["role"] == "assistant"):
+        response = answer
+    elif is_spelled and str(answer).startswith('"'):
+        response = _unquoted(answer, record)
+    return [chat(sent, turns, request) for turns in _samples(response, sent)]
+
+
+def _unquoted(value: Any, record: Record) -> Any:
+    """The text that `value` spells in JSON. In a table, only an escape shows that it does."""
+    if isinstance(value, str) and value[:1] == '"' and ("\\" in value or not record.is_row_of_text):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _history(fields: Fields) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of texts."""
+    turns = embedded(fields["history"])
+    if is_conversation(turns):
+        return parse_messages(turns)
+    pairs = turns if isinstance(turns, list) and all(type(one) is list for one in turns) else []
+    texts = (text for pair in pairs for text in zip(("user", "assistant"), pair, strict=False))
+    return [Message(role, as_text(text, "the history")) for role, text in texts]
+
+
+def _samples(response: Any, sent: list[Message]) -> list[list[Message]]:
+    """The turns of each answer to the same prompt."""
+    if is_conversation(response):
+        turns = parse_messages(response)
+        if all("finish_reason" in Fields(one) for one in response):  # OpenTelemetry's choices.
+            return [[turn] for turn in turns]
+        # A preference data set may repeat the prompt at the start of each answer.
+        return [turns[len(sent) :] if turns[: len(sent)] == sent else turns]
+    if is_message(response) or "content" in Fields(response):
+        return [[parse_message(response, "assistant")]]
+    if isinstance(response, list) and not (response and is_ids(response)):
+        return [turns for one in response for turns in _samples(one, sent)]
+    if isinstance(response, dict):
+        found = Fields(response).describe()
+        raise ValueError(
+            f"the response must be text, and is an object with {found}: lead into it, as in "
+            "--response-field response.message, or use --select"
+        )
+    return [[Message("assistant", as_text(response, "the response"))]]

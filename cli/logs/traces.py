@@ -1,0 +1,153 @@
+"""Turn logs into requests, one at a time."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ngramd.cli.logs.batches import BatchJoin
+from ngramd.cli.logs.chat_template import ChatTemplate
+from ngramd.cli.logs.chatml import as_generated, frame_in_chatml
+from ngramd.cli.logs.errors import BadRecordError, ReplayError
+from ngramd.cli.logs.exchanges import Completion, Exchange
+from ngramd.cli.logs.fields import FieldNames, Fields
+from ngramd.cli.logs.files import display_name, read_records
+from ngramd.cli.logs.gathering import gather
+from ngramd.cli.logs.recorded import RecordedRequest
+from ngramd.cli.logs.records import TOO_DEEP, BadRecord, Record
+from ngramd.cli.logs.shapes import parse_record
+from ngramd.cli.logs.tokenizer import Tokenizer
+from ngramd.cli.logs.users import Users
+from ngramd.cli.logs.values import as_text
+from ngramd.shm.arguments import check_history_len
+
+__all__ = ["Log", "RecordedRequest", "read_trace"]
+
+
+def read_trace(path: Path, tokenizer: str | None = None) -> Iterator[RecordedRequest]:
+    return iter(Log([path], Tokenizer(tokenizer)))
+
+
+@dataclass
+class Log:
+    """The requests in some files, in order. Iterating raises `ReplayError` at a bad record."""
+
+    paths: Sequence[Path]
+    tokenizer: Tokenizer
+    use_chat_template: bool = False
+    fields: FieldNames = field(default_factory=FieldNames)
+    encoding: str | None = None
+    requests_max: int | None = None
+    on_bad: Callable[[str], None] | None = None  # If given, it is told, and the reading goes on.
+    namespace_field: str | None = None
+    first_exchange: tuple[str, str] | None = field(default=None, init=False)  # As text.
+    has_chats: bool = field(default=False, init=False)  # That the template has framed.
+    bad_records: int = field(default=0, init=False)
+    unanswered_records: int = field(default=0, init=False)  # Such as calls that failed.
+
+    @property
+    def name(self) -> str:
+        return ", ".join(map(display_name, self.paths))
+
+    @functools.cached_property
+    def users(self) -> Users:
+        return Users(self.fields)
+
+    def __iter__(self) -> Iterator[RecordedRequest]:
+        self.bad_records = self.unanswered_records = 0
+        is_empty = True
+        with contextlib.closing(BatchJoin()) as batches:
+            requests = itertools.chain.from_iterable(map(self._requests_in, self._records(batches)))
+            for request in itertools.islice(requests, self.requests_max):
+                is_empty = False
+                yield request
+        if is_empty:
+            raise ReplayError(f"{self.name} has no response to replay{self._describe_unused()}")
+
+    def _describe_unused(self) -> str:
+        if not self.bad_records and not self.unanswered_records:
+            return ""
+        return f": {self.bad_records} record(s) are bad, and {self.unanswered_records} have none"
+
+    def _records(self, batches: BatchJoin) -> Iterator[Record | BadRecord]:
+        for path in self.paths:
+            records = gather(read_records(path, self.fields, self.encoding), self.fields)
+            for record in records:
+                try:
+                    if (
+                        isinstance(record, BadRecord)
+                        or self.fields.given
+                        or not batches.take(record)
+                    ):
+                        yield record
+                except (ValueError, RecursionError) as error:
+                    yield BadRecord(record.place, str(error))
+        yield from batches.joined()
+
+    def _requests_in(self, record: Record | BadRecord) -> Iterator[RecordedRequest]:
+        if isinstance(record, BadRecord):
+            self._reject(record)
+            return
+        is_answered = False
+        try:
+            user = self.users.find(record) if self.namespace_field is None else None
+            for exchange in parse_record(record, self.fields):
+                for request in self._tokenize(exchange):
+                    length = sum(map(len, request.prompt_parts)) + len(request.response)
+                    check_history_len(length, "the request")
+                    if request.response:
+                        is_answered = True
+                        self.first_exchange = self.first_exchange or _as_texts(exchange)
+                        yield request._replace(tenant=self._tenant_of(record), user=user)
+        except (TypeError, ValueError) as error:
+            self._reject(BadRecord(record.place, str(error)))
+        except RecursionError:
+            self._reject(BadRecord(record.place, TOO_DEEP))
+        else:
+            self.unanswered_records += not is_answered
+
+    def _tenant_of(self, record: Record) -> str | None:
+        if self.namespace_field is None:
+            return ""
+        try:
+            tenant = Fields(record.value).at(self.namespace_field)
+        except ValueError:  # It is optional in OpenAI's API.
+            return None
+        text = as_text(tenant, "the --namespace-field")
+        return self.users.name_of(self.namespace_field, text) if text else None
+
+    def _tokenize(self, exchange: Exchange) -> Iterator[RecordedRequest]:
+        if isinstance(exchange, Completion):
+            prompt, response = (
+                self.tokenizer.encode(part) if isinstance(part, str) else part for part in exchange
+            )
+            yield RecordedRequest([np.array(prompt, np.int32)], response)
+        elif self.use_chat_template:
+            self.has_chats = True
+            yield from self._template.frame(exchange)
+        else:
+            yield from frame_in_chatml(exchange, self.tokenizer)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def _reject(self, record: BadRecord) -> None:
+        message = f"{record.place}: {record.cause}"
+        if self.on_bad is None:
+            raise BadRecordError(message)
+        self.bad_records += 1
+        self.on_bad(message)
+
+
+def _as_texts(exchange: Exchange) -> tuple[str, str]:
+    """Its first response, and the message before that."""
+    if isinstance(exchange, Completion):
+        return str(exchange.prompt), str(exchange.response)
+    messages, _, first = exchange
+    index = next(n for n in range(first, len(messages)) if messages[n].is_response)
+    return as_generated(messages[index - 1]) if index else "", as_generated(messages[index])

@@ -1,0 +1,144 @@
+"""Put a log through the drafters, on a private daemon whose corpus starts empty."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from ngramd.cli.logs.recorded import RecordedRequest
+from ngramd.cli.logs.spool import Spool
+from ngramd.cli.replay.engine import replay
+from ngramd.cli.replay.figures import Outcome, Totals
+from ngramd.cli.replay.settings import ReplaySettings, options_for
+from ngramd.cli.tune.advice import Advice, Estimate
+from ngramd.cli.tune.costs import Costs
+from ngramd.cli.tune.drafters import Target, drafters_for
+from ngramd.cli.tune.survey import Survey, run_survey
+from ngramd.shm import Client, DraftOptions
+from ngramd.shm.client.engine_client import EngineClient
+from ngramd.shm.client.state import TRIMS, UNGOVERNED
+
+# Given a label and a length, it gives a bar that has `update`.
+Progress: TypeAlias = Callable[[str, int], contextlib.AbstractContextManager[Any]]
+
+BASE_PARTS: Final = 4  # The first of so many parts of a log stands for a base.
+_STEP_S: Final = 100.0  # So long that the replay's own time does not count.
+
+
+class TenantGain(NamedTuple):
+    tenant: str | None
+    requests: int
+    tokens_per_step: float
+    speedup: float
+    base_gain: float | None  # A ratio of speeds. None if it has no later requests.
+
+
+class _TimedClient:
+    """Its governor is told how long the engine would have taken."""
+
+    def __init__(self, client: EngineClient, costs: Costs) -> None:
+        self._client, self._costs, self._steps = client, costs, 0.0
+        self.open, self.finish = client.open, client.finish
+
+    def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> Any:
+        self._client.assume_step_time(self._steps * _STEP_S)
+        drafts = self._client.propose(requests, new_tokens, k)
+        if k:
+            self._steps = self._costs.steps_of(len(requests), int(drafts.lengths.sum()))
+        return drafts
+
+
+class Trials:
+    def __init__(self, daemon_name: str, requests: Spool, progress: Progress) -> None:
+        self._daemon_name, self._requests, self._progress = daemon_name, requests, progress
+        self._namespaces = map("trial {}".format, itertools.count())
+
+    def survey(
+        self, targets: list[Target], k_max: int, concurrency: int, with_corpus: bool
+    ) -> list[Survey]:
+        drafters, surveys = drafters_for(targets, with_corpus, self._requests.has_tenants), []
+        with Client.connect(self._daemon_name, deadline_ms=None) as client:
+            for number, drafter in enumerate(drafters, start=1):
+                label = f"[{number}/{len(drafters)}] {drafter.label}"
+                label += f" ({drafter.options.tie})" if drafter.is_vllms_ngram else ""
+                proposer = drafter.new_model() if drafter.is_vllms_suffix else client
+                with self._progress(label, self._requests.requests) as bar:
+                    requests = self._requests
+                    surveys.append(
+                        run_survey(proposer, requests, drafter, k_max, concurrency, bar.update)
+                    )
+        return surveys
+
+    def advise(self, surveys: list[Survey], target: Target, costs: Costs) -> Advice:
+        """What a governor makes of a drafter is found by replaying with one."""
+        advice, governed = Advice(surveys, target, costs), {}
+        for estimate in advice.best_of_each():
+            if estimate.is_governed:
+                figures = self.replay(estimate).figures()
+                rates = {name: figures[name] for name in ("tokens_per_step", "drafted_per_step")}
+                governed[estimate.point.drafter] = estimate.point._replace(**rates)
+        return dataclasses.replace(advice, governed=governed)
+
+    def replay(
+        self,
+        estimate: Estimate,
+        sampled: frozenset[int] = frozenset(),
+        earlier: int = 0,
+        has_base: bool = False,
+    ) -> Outcome:
+        """With the advised settings. So many `earlier` requests are only stored."""
+        drafter, costs, namespace = estimate.point.drafter, estimate.costs, next(self._namespaces)
+        base = f"{namespace} base" if has_base else None
+        options = dataclasses.replace(
+            drafter.options,
+            namespace=namespace if drafter.has_corpus else None,
+            base_namespace=base,
+        )
+        settings = ReplaySettings(options, estimate.point.k, costs.concurrency, sampled)
+        mode, logger = TRIMS if estimate.is_governed else UNGOVERNED, logging.getLogger("ngramd")
+        with (
+            EngineClient.start(self._daemon_name, None, logger, mode, needs_daemon=True) as client,
+            self._progress(
+                f"replaying with {drafter.label}", self._requests.requests - earlier
+            ) as bar,
+        ):
+            requests = iter(self._requests)
+            _store(client, itertools.islice(requests, earlier), options)
+            proposer: Any = (
+                drafter.new_model() if drafter.is_vllms_suffix else _TimedClient(client, costs)
+            )
+            return replay(proposer, requests, settings, bar.update)
+
+    def compare_tenants(self, estimate: Estimate) -> list[TenantGain]:
+        """The largest first."""
+
+        def speedup(totals: Totals) -> float:
+            steps = max(totals.steps, 1)
+            verified = totals.drafted_tokens / steps if estimate.is_governed else estimate.point.k
+            return estimate.costs.speedup(max(totals.tokens / steps, 1), verified)
+
+        earlier = self._requests.requests // BASE_PARTS
+        bare, based = (
+            self.replay(estimate, earlier=earlier, has_base=one).tenants for one in (False, True)
+        )
+        tenants = sorted(self.replay(estimate).tenants.items(), key=lambda one: -one[1].tokens)
+        return [
+            TenantGain(
+                name,
+                totals.requests,
+                totals.tokens / max(totals.steps, 1),
+                speedup(totals),
+                speedup(based[name]) / speedup(bare[name]) if name in bare else None,
+            )
+            for name, totals in tenants
+        ]
+
+
+def _store(client: Client, requests: Iterable[RecordedRequest], options: DraftOptions) -> None:
+    for request in requests:
+        for namespace in options_for(options, request.tenant).namespace, options.base_namespace:
+            handle = client.open([], DraftOptions(drafter="suffix", namespace=namespace))
+            client.propose([handle], [request.response], 0)
+            client.finish(handle)

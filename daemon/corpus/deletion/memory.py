@@ -1,0 +1,108 @@
+"""Erase what is forgotten or has expired from the corpus, the lanes and the workers."""
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from ngramd.daemon.corpus.deletion.ledger import Forgetting
+from ngramd.daemon.corpus.store.corpus import Store
+from ngramd.daemon.corpus.store.editing import Editor
+from ngramd.daemon.corpus.store.reading import Reader
+from ngramd.shm.admin.counters import free_tallies
+from ngramd.shm.errors import DaemonError
+from ngramd.shm.segment.mapping import Segment
+
+_WORKERS_TIMEOUT_S: Final = 20.0  # A frozen one is replaced before then.
+_POLL_S: Final = 0.002
+_READING_S: Final = 0.05  # A client has so long to read the drafts that are about to be wiped.
+_EXPIRING_S: Final = 0.05  # Of each of the supervisor's ticks, at most.
+_BLOCKS_AT_ONCE: Final = 128  # About a millisecond's work, for which no other process can sweep.
+
+
+def raise_bars(editor: Editor, forgettings: Sequence[Forgetting]) -> None:
+    """Keep the workers from storing any more of the responses that these forgets cover."""
+    for forgetting in forgettings:
+        for name in forgetting.spellings():
+            editor.raise_bar(name, forgetting.is_recursive, forgetting.until_ms)
+
+
+def erase_forgotten(store: Store, segment: Segment, new: Sequence[Forgetting]) -> int:
+    """Erase all that the ledger covers, and return how many responses that was.
+
+    It reads the whole corpus, so that drafts afterwards are as if those had never been stored.
+    """
+    corpus, editor, erased = store.corpus, Editor(store.corpus), 0
+    raise_bars(editor, new)
+    _wipe_workers(segment)  # From here on, no worker stores any of it.
+    free_tallies(segment.control.namespaces, lambda name: any(one.covers(name) for one in new))
+    if corpus.is_used:
+        with editor.turn():
+            for batch, places in Reader(corpus).scan():
+                is_forgotten = store.ledger.covers(batch)
+                editor.erase(places["head"][is_forgotten])
+                erased += int(is_forgotten.sum())
+            editor.wipe_leftovers()
+    is_scrubbed = not (corpus.is_used and editor.scrub_table())
+    time.sleep(_READING_S)
+    _wipe_workers(segment)
+    if not is_scrubbed:  # A worker may have written back a bucket that it had in hand.
+        editor.scrub_table()
+    return erased
+
+
+class Expiry:
+    """Erases expired responses a little at a time, so that no command has to wait for it."""
+
+    def __init__(self, store: Store, segment: Segment) -> None:
+        self._store, self._segment = store, segment
+        self._places = np.empty(0, np.int64)  # In the ring: those that this pass is yet to visit.
+        self._next_pass_s = 0.0
+        self._has_deferred = False
+
+    def advance(self, is_being_read: bool) -> None:
+        """Go on for a part of a tick. `is_being_read` says that a job may be scanning the ring."""
+        corpus, now_s = self._store.corpus, time.monotonic()
+        # The writers have had a tick to stop at this time, and are now given the next.
+        until_ms = corpus.header.expired_until_ms
+        corpus.header.expired_until_ms = self._store.expired_until_ms()
+        is_due = now_s >= self._next_pass_s or (self._has_deferred and not is_being_read)
+        if is_due and corpus.is_used and not len(self._places):
+            self._next_pass_s, self._has_deferred = now_s + self._store.expiry_interval_s, False
+            self._places = np.flatnonzero(corpus.ages <= until_ms)
+        while len(self._places) and time.monotonic() < now_s + _EXPIRING_S:
+            if not self._editor.expire(self._places[:_BLOCKS_AT_ONCE], until_ms, is_being_read):
+                return
+            self._places = self._places[_BLOCKS_AT_ONCE:]
+            self._has_deferred |= is_being_read
+            if not len(self._places):
+                _ask_for_wipes(self._segment, time.monotonic_ns())
+
+    @functools.cached_property
+    def _editor(self) -> Editor:
+        return Editor(self._store.corpus)
+
+
+def _ask_for_wipes(segment: Segment, since_ns: int) -> bool:
+    """Have each worker wipe its lanes and its scratch memory. Return whether all have, since then.
+
+    A request is a time and not a count, because the supervisor and a job may both make one.
+    """
+    is_done = True
+    for number, station in enumerate(segment.control.workers[: segment.workers]):
+        if station.counters.wipes_done < since_ns:
+            station.wipes_asked = max(station.wipes_asked, since_ns)
+            segment.wake_worker(number)
+            is_done = False
+    return is_done
+
+
+def _wipe_workers(segment: Segment) -> None:
+    """Return once each worker has wiped, which it does between two rounds of its loop."""
+    since_ns, deadline_s = time.monotonic_ns(), time.monotonic() + _WORKERS_TIMEOUT_S
+    while not _ask_for_wipes(segment, since_ns):
+        if time.monotonic() > deadline_s:
+            raise DaemonError("a worker does not answer")
+        time.sleep(_POLL_S)

@@ -1,0 +1,1 @@
+"""The n-gram table, which counts the tokens that followed each context."""

@@ -1,0 +1,1 @@
+"""The state folder and its snapshot, which carry the corpus across restarts."""

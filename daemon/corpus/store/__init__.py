@@ -1,0 +1,1 @@
+"""The ring of blocks that holds the responses: writing, reading, eviction and fair shares."""

@@ -1,0 +1,223 @@
+"""Make room at the ring's head: drop the oldest block, or copy it to the head if it is to be kept.
+
+The supervisor keeps a margin free. A writer that has nearly used it up sweeps for itself, so what
+is kept does not depend on how fast others write. A copy takes one block and frees one, so the
+margin never shrinks while it is made.
+
+One process at a time is the sweeper. The supervisor ends the turn of one that has died, and the
+next does its last move again.
+"""
+
+from typing import Final
+
+from ngramd.daemon.corpus.index.contexts import CONTEXT_LEN_MAX
+from ngramd.daemon.corpus.store.ages import flag_block
+from ngramd.daemon.corpus.store.blocks import (
+    BLANK,
+    NO_VALUE,
+    header_of,
+    is_first,
+    is_in_use,
+    linked_block,
+    look_at,
+    previous_position,
+    read,
+    refresh,
+    take_block,
+    write,
+)
+from ngramd.daemon.corpus.store.headers import is_live, list_head
+from ngramd.daemon.corpus.store.layout import (
+    BLOCK_CELLS,
+    BLOCK_SHIFT,
+    FIRST_VALUE,
+    HEAD,
+    ORDINAL,
+    TO_NEXT,
+    TO_PREVIOUS,
+    TOKEN,
+    CorpusView,
+)
+from ngramd.daemon.corpus.store.shares import (
+    PINNED,
+    Account,
+    account_of,
+    audit_account,
+    give_up_block,
+    is_within_share,
+    note_move,
+)
+from ngramd.daemon.corpus.store.writer import (
+    Writer,
+    count_written,
+    read_context,
+    text_of,
+    uncount_response,
+)
+from ngramd.shm.native.atomics import add, load_acquire, replace, store_release
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import futex_wait, getpid, monotonic_ns
+from ngramd.shm.native.memory import struct_at, words
+
+_MARGIN_PARTS: Final = 32  # The margin is one of so many parts of the ring.
+_MARGIN_BLOCKS_MIN: Final = 32
+_SPARE_BLOCKS: Final = 16  # A writer sweeps so many more than it must.
+_STUCK_NS: Final = 100_000_000
+_NAP_NS: Final = 50_000
+
+
+@kernel
+def margin_blocks(corpus: CorpusView) -> int:
+    return max(corpus.block_count // _MARGIN_PARTS, _MARGIN_BLOCKS_MIN)
+
+
+@kernel
+def free_blocks(corpus: CorpusView) -> int:
+    """As of the last `refresh`."""
+    return corpus.block_count - (corpus.block_limit - corpus.block_floor)
+
+
+@kernel
+def is_short_of_room(corpus: CorpusView) -> bool:
+    return free_blocks(corpus) < margin_blocks(corpus) // 2
+
+
+@kernel
+def make_room(writer: Writer) -> bool:
+    """Sweep, or wait for whoever is sweeping. False if that one has stopped getting on."""
+    corpus, header = writer.corpus, header_of(writer.corpus)
+    beat, since_ns = load_acquire(header, "sweeper_beat"), monotonic_ns()
+    while is_short_of_room(corpus):
+        if begin_turn(writer):
+            sweep(writer, margin_blocks(corpus) // 2 + _SPARE_BLOCKS, corpus.block_count * 3)
+            end_turn(corpus)
+        elif load_acquire(header, "sweeper_beat") != beat:
+            beat, since_ns = header.sweeper_beat, monotonic_ns()
+        elif beat + 1 == writer.stuck_beat or monotonic_ns() - since_ns > _STUCK_NS:
+            writer.stuck_beat = beat + 1
+            return False
+        else:
+            futex_wait(corpus.header, header.blocks_swept, _NAP_NS)  # Nobody wakes it.
+        refresh(corpus)
+    return True
+
+
+@kernel
+def begin_turn(writer: Writer) -> bool:
+    """Become the sweeper, unless another is."""
+    header = header_of(writer.corpus)
+    if not replace(header, "sweeper", 0, getpid()):
+        return False
+    show_life(writer.corpus)
+    if header.moving_from == header.blocks_swept:
+        sweep(writer, writer.corpus.block_count, 1)
+    return True
+
+
+@kernel
+def end_turn(corpus: CorpusView) -> None:
+    store_release(header_of(corpus), "sweeper", 0)
+
+
+@kernel
+def show_life(corpus: CorpusView) -> None:
+    store_release(header_of(corpus), "sweeper_beat", header_of(corpus).sweeper_beat + 1)
+
+
+@kernel
+def sweep(writer: Writer, wanted_blocks: int, count_max: int) -> bool:
+    """In a turn. Return whether so many blocks are free."""
+    corpus, header = writer.corpus, header_of(writer.corpus)
+    for _ in range(count_max):
+        refresh(corpus)
+        if free_blocks(corpus) >= wanted_blocks:
+            return True
+        block = corpus.block_floor
+        if header.moving_from == block or _is_to_be_kept(writer, block):
+            _move(writer, block)
+            header.moves_in_a_row += 1
+        else:
+            _drop_chain(writer, block)
+            header.moves_in_a_row = 0
+        audit_account(corpus, block)
+        store_release(header, "blocks_swept", block + 1)
+        flag_block(corpus, block)
+        show_life(corpus)
+    return False
+
+
+@kernel
+def _is_to_be_kept(writer: Writer, block: int) -> bool:
+    """A chain's first block decides for all."""
+    corpus = writer.corpus
+    if not is_in_use(corpus, block):
+        return False
+    if not is_first(corpus, block):
+        previous = linked_block(corpus, block, TO_PREVIOUS)
+        return is_in_use(corpus, previous) and linked_block(corpus, previous, TO_NEXT) == block
+    moves = header_of(corpus).moves_in_a_row  # Should accounts be so wrong that all is kept.
+    if read(corpus, block, ORDINAL, TOKEN) == PINNED:
+        return moves < 2 * corpus.block_count
+    account = account_of(corpus, block, writer.namespace)
+    return moves < corpus.block_count and is_within_share(corpus, account)
+
+
+@kernel
+def _drop_chain(writer: Writer, block: int) -> None:
+    corpus = writer.corpus
+    while is_in_use(corpus, block):
+        account, evicted = account_of(corpus, block, writer.namespace), 0
+        for cell in range(FIRST_VALUE, BLOCK_CELLS):
+            head = (block << BLOCK_SHIFT) + cell
+            if read(corpus, block, cell, HEAD) != NO_VALUE and is_live(corpus, head):
+                evicted += 1
+                if header_of(corpus).ages:  # By the time it expires, nothing leads to its entries.
+                    uncount_response(writer, head)
+        if evicted:
+            add(header_of(corpus), "evicted", evicted)
+        if account:
+            struct_at(Account, account).evicted += evicted
+        give_up_block(corpus, block, writer.namespace)
+        flag_block(corpus, block)
+        following = linked_block(corpus, block, TO_NEXT)
+        block = following if linked_block(corpus, following, TO_PREVIOUS) == block else 0
+
+
+@kernel
+def _move(writer: Writer, source: int) -> None:
+    """Each step can be done twice."""
+    corpus, header = writer.corpus, header_of(writer.corpus)
+    if header.moving_from != source:
+        store_release(header, "moving_to", take_block(corpus))
+        store_release(header, "moving_from", source)
+    target = header.moving_to
+    for cell in range(BLOCK_CELLS):
+        kind, value = look_at(corpus, (source << BLOCK_SHIFT) + cell)
+        if kind != BLANK:
+            write(corpus, target, cell, kind, value)
+    write(corpus, linked_block(corpus, source, TO_PREVIOUS), TO_NEXT, TOKEN, target)
+    write(corpus, linked_block(corpus, source, TO_NEXT), TO_PREVIOUS, TOKEN, target)
+    account = account_of(corpus, target, writer.namespace)
+    if account:
+        note_move(account, target)
+    _point_hints_at(writer, target, source)
+    flag_block(corpus, target)
+
+
+@kernel
+def _point_hints_at(writer: Writer, block: int, former_block: int) -> None:
+    """The directory's and the table's. The writer's `namespace` has the block's key."""
+    corpus, text, first = writer.corpus, words(text_of(writer)), block << BLOCK_SHIFT
+    writer.table.is_kept = writer.table.is_recounting = True
+    earlier, count = read_context(writer, previous_position(corpus, first + FIRST_VALUE)), 0
+    for cell in range(FIRST_VALUE, BLOCK_CELLS + 1):
+        kind, value = look_at(corpus, first + cell if cell < BLOCK_CELLS else 0)
+        if kind == TOKEN and value != NO_VALUE:
+            text[CONTEXT_LEN_MAX + count], writer.tally.positions[count] = value, first + cell
+            count += 1
+            continue
+        if count:
+            count_written(writer, writer.namespace, text, CONTEXT_LEN_MAX, count, earlier)
+        earlier = count = 0
+        if kind == HEAD and is_live(corpus, first + cell):
+            list_head(corpus, first + cell, (former_block << BLOCK_SHIFT) + cell)

@@ -1,0 +1,51 @@
+"""Log the clients that come and go, and free the tallies that have long been idle."""
+
+import time
+from typing import Final
+
+from ngramd.shm.admin.counters import free_tallies, name_of, read_tallies
+from ngramd.shm.limits import CLIENTS_MAX
+from ngramd.shm.log import events
+from ngramd.shm.segment.client_slots import vacate_abandoned_seats
+from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import TALLIES_MAX, Tallies
+
+_IDLE_S: Final = 3600.0
+
+
+class RollCall:
+    def __init__(self, segment: Segment) -> None:
+        self._segment, self._control = segment, segment.control
+        self._attaches = [0] * CLIENTS_MAX
+        self._present: dict[int, tuple[int, str]] = {}  # By seat: a pid and an engine's name.
+        self._steps: dict[str, dict[str, int]] = {"engines": {}, "namespaces": {}}
+        self._next_sweep_s = time.monotonic() + _IDLE_S
+
+    def take(self) -> None:
+        dead = vacate_abandoned_seats(self._segment)
+        for number, seat in enumerate(self._control.clients):
+            if seat.attaches != self._attaches[number]:
+                self._note_leaving(number, dead)
+                self._attaches[number] = seat.attaches
+                name = name_of(self._control.engines.items[seat.engine % TALLIES_MAX])
+                self._present[number] = seat.last_pid, name
+                events.info("client %d of the engine %r attached", seat.last_pid, name)
+            if not seat.pid:
+                self._note_leaving(number, dead)
+        if time.monotonic() > self._next_sweep_s:
+            self._next_sweep_s = time.monotonic() + _IDLE_S
+            self._free_idle("engines", {name for _, name in self._present.values()})
+            self._free_idle("namespaces", set())
+
+    def _note_leaving(self, number: int, dead: list[int]) -> None:
+        if number in self._present:
+            pid, name = self._present.pop(number)
+            how = "died; its requests are freed" if pid in dead else "detached"
+            events.info("client %d of the engine %r %s", pid, name, how)
+
+    def _free_idle(self, kind: str, kept: set[str]) -> None:
+        tallies: Tallies = getattr(self._control, kind)
+        steps = {name: usage.steps for name, usage in read_tallies(tallies).items()}
+        idle = {name for name, _ in steps.items() & self._steps[kind].items()} - kept
+        free_tallies(tallies, idle.__contains__)
+        self._steps[kind] = steps

@@ -1,0 +1,66 @@
+"""What every shim does: attach on TP rank 0, and open and end requests without ever raising."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ngramd.integration.core.engine import Engine, Sampling
+from ngramd.integration.core.options import ShimOptions
+from ngramd.integration.core.request_options import RequestOptions
+from ngramd.integration.core.tracker import RequestTracker
+from ngramd.integration.distributed.broadcast import Ranks
+from ngramd.shm.options import DRAFTERS
+
+if TYPE_CHECKING:
+    from ngramd.shm.client.engine_client import EngineClient
+
+
+class ShimCore:
+    """Every rank of the group has one. Only rank 0's has a client and a tracker."""
+
+    def __init__(self, engine: Engine, options: ShimOptions, ranks: Ranks) -> None:
+        self.takes_pieces = DRAFTERS[options.draft.drafter].takes_pieces
+        self.client: EngineClient | None = None
+        self.tracker: RequestTracker | None = None
+        self._logger = engine.logger
+        with contextlib.ExitStack() as resources:
+            with ranks.shared_failure():
+                if ranks.is_leader:
+                    from ngramd.integration.core.attaching import attach  # It loads numba.
+
+                    self._request_options = RequestOptions(options, engine)
+                    self.client = attach(engine, options, resources)
+                    self.tracker = RequestTracker(self.client, engine.logger)
+            self._resources = resources.pop_all()
+
+    def open(
+        self, key: Hashable, history: Any, prompt_len: int, sampling: Sampling | None, borrow: bool
+    ) -> None:
+        """Call before a request's first step, and whenever it gets a new prompt."""
+        if self.tracker:
+            options = self._request_options.choose(sampling, prompt_len)
+            self.tracker.open(key, history, options, borrow)
+
+    def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
+        """Call before `finish` if the request's last steps may not have reached the tracker."""
+        if self.tracker:
+            with self.guard("ngramd could not store the end of a response"):
+                self.tracker.complete(key, prompt_len, response)
+
+    def finish(self, key: Hashable) -> None:
+        if self.tracker:
+            with self.guard("ngramd could not end a request"):
+                self.tracker.finish(key)
+
+    def close(self) -> None:
+        self.client = self.tracker = None
+        with self.guard("ngramd could not detach"):
+            self._resources.close()
+
+    @contextlib.contextmanager
+    def guard(self, message: str) -> Iterator[None]:
+        """Log `message` in place of raising: no draft is only slow, but an exception is fatal."""
+        try:
+            yield
+        except Exception:
+            self._logger.exception(message)

@@ -1,0 +1,196 @@
+"""Queue a step's whole exchange on a device's stream: copy down, draft on the host, copy back.
+
+The engine's thread then waits for nothing, and learns a step later what went wrong. Where the
+stream cannot call the host, that thread runs the same errand itself. None of this has run on a GPU.
+"""
+
+import collections
+import ctypes
+import functools
+import logging
+import os
+import time
+import weakref
+from collections.abc import Hashable
+from typing import Any, Final
+
+import torch
+from numpy.typing import NDArray
+
+from ngramd.integration.core import streams
+from ngramd.integration.distributed import transfers
+from ngramd.integration.distributed.broadcast import DraftBroadcast
+from ngramd.shm.client.async_step import Errand, compile_errand
+from ngramd.shm.client.engine_client import EngineClient
+from ngramd.shm.limits import PADDING
+from ngramd.shm.native.memory import Span
+from ngramd.shm.native.structs import allocate
+
+# The self-test pauses the stream for this long, and for the next if the host was too slow for it.
+_PAUSES_S: Final = (0.02, 0.2, 0.9)
+
+
+class _Slot:
+    """An errand, with the pinned memory that it reads."""
+
+    def __init__(self, broadcast: DraftBroadcast, device: torch.device) -> None:
+        batch_max, k_max = broadcast.host_tokens.shape
+        is_pinned = device.type != transfers.HOST.type
+        shape = (batch_max * (k_max + 3),)
+        pinned = transfers.new_buffer(shape, torch.int32, transfers.HOST, pin_memory=is_pinned)
+        self.view = functools.lru_cache(transfers.CACHED_VIEWS_MAX)(lambda size: pinned[:size])
+        self.errand = errand = allocate(Errand)
+        errand.k_max, errand.sampled = k_max, _span(pinned.numpy())
+        errand.tokens = _span(broadcast.host_tokens)
+        errand.confidences = _span(broadcast.host_confidences)
+        self.address = ctypes.addressof(errand)
+        self.reached = torch.get_device_module(device).Event()
+        self.keys: list[Any] = []
+
+
+class _Flight:
+    """The errands that are queued, oldest first. It holds all the memory that they touch."""
+
+    def __init__(self, client: EngineClient, broadcast: DraftBroadcast) -> None:
+        self.client, self.broadcast = client, broadcast
+        self.slots: collections.deque[_Slot] = collections.deque()
+        self._pid = os.getpid()
+
+    def await_errand(self, slot: _Slot) -> None:
+        slot.reached.synchronize()
+        if not slot.errand.is_done:
+            compile_errand()[0](slot.address)
+
+    def land(self) -> None:
+        if os.getpid() == self._pid:  # A forked child has no stream.
+            try:
+                for slot in self.slots:
+                    self.await_errand(slot)
+            finally:
+                self.client.call_off_errands()
+
+
+class ErrandRing:
+    def __init__(
+        self,
+        client: EngineClient,
+        broadcast: DraftBroadcast,
+        device: torch.device,
+        steps_in_flight: int,
+        logger: logging.Logger,
+    ) -> None:
+        self.astray: set[Hashable] = set()  # Resume these, or they get no more drafts.
+        self._client, self._broadcast, self._logger = client, broadcast, logger
+        self._device, self._backend = device, torch.get_device_module(device)
+        self._callback = compile_errand()[1]
+        self._launch: streams.Launcher | None = None
+        self._free = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
+        self._flight = _Flight(client, broadcast)
+        self.close = weakref.finalize(self, self._flight.land)
+
+    @property
+    def is_stream_ordered(self) -> bool:
+        return self._launch is not None
+
+    def choose_ordering(self, fault: str | None) -> None:
+        """Use the stream if it passes a self-test, unless the caller knows of a `fault`."""
+        if fault is None:
+            try:
+                self._launch = streams.host_launcher(self._device)
+                self._test_stream(self._launch)
+            except OSError as error:
+                self._launch, fault = None, str(error)
+        if self._launch:
+            self._logger.info("ngramd drafts on the device's stream, so the host runs ahead")
+        else:
+            self._logger.info("ngramd makes the host wait for each step's tokens: %s", fault)
+
+    def step(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
+        """What is queued on the stream after this finds the drafts in the broadcast's tensor."""
+        try:
+            self._queue(sampled, keys, handles, k)
+        except OSError as error:
+            self._launch = None
+            self._logger.error("ngramd makes the host wait from now on: %s", error)
+        if k:
+            self.run_deferred()
+            self._broadcast.upload()
+
+    def make_room(self) -> None:
+        """Call before each call to the client. It waits only if the device is far behind."""
+        slots = self._flight.slots
+        while slots and (slots[0].errand.is_done or not self._free or self._client.is_crowded):
+            self._retire_oldest()
+
+    def run_deferred(self) -> None:
+        """With no stream to run it, an errand that drafts nothing waits for the next that does."""
+        if not self._launch:
+            self.settle()
+
+    def settle(self) -> None:
+        while self._flight.slots:
+            self._retire_oldest()
+
+    def _queue(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
+        slot = self._free[-1]
+        errand, slot.keys = slot.errand, keys
+        errand.batch, errand.k = len(handles), k
+        errand.handles[: len(handles)] = handles
+        slot.view(len(sampled)).copy_(sampled, non_blocking=True)
+        self._client.queue_errand(errand)
+        self._flight.slots.append(self._free.pop())
+        try:
+            if self._launch:
+                self._launch(self._callback, slot.address)
+        finally:
+            slot.reached.record(self._backend.current_stream(self._device))
+
+    def _retire_oldest(self) -> None:
+        slot = self._flight.slots[0]
+        if not slot.errand.is_done:
+            self._flight.await_errand(slot)
+        self._free.append(self._flight.slots.popleft())
+        errand = slot.errand
+        if errand.rows_astray:
+            rows = zip(slot.keys, errand.handles[: errand.batch], strict=True)
+            self.astray.update(key for key, handle in rows if handle < 0)
+        self._client.retire_errand(errand)
+
+    def _test_stream(self, launch: streams.Launcher) -> None:
+        """Raise `OSError` unless an errand runs after the copy down and before the copy up."""
+        for pause_s in _PAUSES_S:
+            was_ahead, was_in_order = self._queue_behind_pause(launch, pause_s)
+            if not was_in_order:
+                raise OSError("the stream's self-test failed: a copy ran out of order")
+            if was_ahead:
+                return
+        raise OSError("the stream's self-test failed: the host cannot run ahead of the stream")
+
+    def _queue_behind_pause(self, launch: streams.Launcher, pause_s: float) -> tuple[bool, bool]:
+        """Return whether the host queued a whole step early in the pause, and if it came out right.
+
+        A copy that does not wait its turn then has the rest of the pause in which to carry zeros.
+        Without the pause, it could be late enough by chance.
+        """
+        slot = self._free[-1]
+        sampled = transfers.new_buffer((slot.errand.k_max + 3,), torch.int32, self._device)
+        slot.view(len(sampled)).numpy()[:] = self._broadcast.host_tokens[0, 0] = 0
+        request = self._client.open([0])
+        try:
+            started_s = time.monotonic()
+            streams.pause(launch, pause_s)
+            sampled.fill_(1)  # A history of one token, which a request with a prompt cannot have.
+            self._queue(sampled, [None], [request], 1)
+            self._broadcast.upload()
+            has_run = self._broadcast.host_tokens[0, 0] == PADDING  # A signal ends a pause.
+            was_ahead = not has_run and time.monotonic() - started_s < pause_s / 2
+            ((token,),) = self._broadcast.drafts(1, 1).tokens.tolist()
+            return was_ahead, token == PADDING and slot.errand.rows_astray == 1
+        finally:
+            self.settle()
+            self._client.finish(request)
+            self.astray.clear()
+
+
+def _span(array: NDArray[Any]) -> Span:
+    return Span(array.ctypes.data, array.size)

@@ -1,0 +1,148 @@
+"""Keep the daemon's histories equal to an engine's, whatever it does to its requests.
+
+A prompt goes to the client's `open` and a response to its `propose`, each token once: that is how
+the daemon knows what may enter the corpus.
+"""
+
+import itertools
+import logging
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Final
+
+from ngramd.integration.distributed.broadcast import RowDrafts
+from ngramd.shm import DaemonError, DraftOptions
+
+if TYPE_CHECKING:
+    from ngramd.shm.client.engine_client import EngineClient
+
+_UNKNOWN_LEN: Final = sys.maxsize  # Longer than any history, so the request is started over.
+
+
+@dataclass(slots=True)
+class Batch:
+    """As the engine has it. The first four have an item for each row."""
+
+    keys: list[Any]  # Which request the row holds. The tracker keeps this list.
+    history_lens: list[int]  # With the new tokens.
+    new_counts: list[int]  # 0 in an unfinished prefill, which gets no draft.
+    new_tokens: Any  # Lists, or an array padded with -1.
+    k: int
+    read_history: Callable[[int, int], Any]  # (row, length): an array of the row's first tokens.
+
+
+class RequestTracker:
+    def __init__(self, client: "EngineClient", logger: logging.Logger) -> None:
+        self._client = client
+        self._logger = logger
+        # A dict for each field lets a step go through its rows without a loop in Python.
+        self._handles: dict[Hashable, int] = {}  # Not those that are past one of ngramd's limits.
+        self._options: dict[Hashable, DraftOptions] = {}
+        self._history_lens: dict[Hashable, int] = {}
+        # The last batch, which is often the next too. Its lengths are newer than those above.
+        self._batch_keys: list[Hashable] = []
+        self._batch_handles: list[Any] = []
+        self._batch_lens: list[Any] = []
+
+    def is_open(self, key: Hashable) -> bool:
+        return key in self._handles
+
+    def is_idle(self) -> bool:
+        return not self._handles
+
+    def handles_of(self, keys: list[Any]) -> list[int]:
+        """0 for a request that is not open."""
+        return list(map(self._handles.get, keys, itertools.repeat(0)))
+
+    def open(
+        self, key: Hashable, history: Any, options: DraftOptions, borrow: bool = False
+    ) -> None:
+        """Start a request, or start it over. `borrow` is as for `Client.open`."""
+        self.finish(key)
+        try:
+            self._handles[key] = self._client.open(history, options, borrow=borrow)
+        except (ValueError, MemoryError) as error:
+            self._logger.warning("ngramd will not draft for a request: %s", error)
+        else:
+            self._options[key] = options
+        self._history_lens[key] = len(history)
+
+    def resume(self, key: Hashable, history: Any) -> None:
+        """For an engine that steps by errands: this is an open request's whole history."""
+        try:
+            self._client.resume(self._handles[key], history, self._options[key])
+        except BaseException:
+            self.finish(key)
+            raise
+
+    def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
+        """Send the corpus the end of a response, if no step has."""
+        if key in self._handles and self._options[key].namespace:
+            self._enter_batch([])
+            if missed := response[max(self._history_lens[key] - prompt_len, 0) :]:
+                self._client.propose([self._handles[key]], [missed], 0)
+
+    def finish(self, key: Hashable) -> None:
+        self._enter_batch([])
+        self._history_lens.pop(key, None)
+        if key in self._handles:
+            del self._options[key]
+            self._client.finish(self._handles.pop(key))
+
+    def finish_all(self) -> None:
+        self._enter_batch([])
+        for key in list(self._history_lens):
+            self.finish(key)
+
+    def draft(self, batch: Batch) -> "RowDrafts | None":
+        try:
+            if batch.keys != self._batch_keys:
+                self._enter_batch(batch.keys)
+            old_lens = list(map(operator.sub, batch.history_lens, batch.new_counts))
+            if old_lens != self._batch_lens:
+                self._catch_up(batch, old_lens)
+            self._batch_lens = batch.history_lens
+            if all(self._batch_handles) and all(batch.new_counts):
+                return None, self._client.propose(self._batch_handles, batch.new_tokens, batch.k)
+            return self._draft_some_rows(batch)
+        except DaemonError:  # The client has taken the tokens, and sends them when it can.
+            raise
+        except BaseException:  # After Ctrl-C too, the client may or may not have the tokens.
+            self._enter_batch([])
+            self._history_lens.update(dict.fromkeys(batch.keys, _UNKNOWN_LEN))
+            raise
+
+    def _draft_some_rows(self, batch: Batch) -> "RowDrafts | None":
+        handles, tokens = self._batch_handles, batch.new_tokens
+        if not all(batch.new_counts):
+            self._client.tend()
+        rows = [row for row, count in enumerate(batch.new_counts) if count and handles[row]]
+        if not rows:
+            return None
+        tokens = [tokens[row] for row in rows] if isinstance(tokens, list) else tokens[rows]
+        return rows, self._client.propose([handles[row] for row in rows], tokens, batch.k)
+
+    def _enter_batch(self, keys: list[Hashable]) -> None:
+        self._history_lens.update(zip(self._batch_keys, self._batch_lens, strict=True))
+        self._batch_keys = keys
+        self._batch_handles = list(map(self._handles.get, keys))
+        self._batch_lens = list(map(self._history_lens.get, keys))
+
+    def _catch_up(self, batch: Batch, old_lens: list[int]) -> None:
+        """An engine skips the proposer in some steps, and takes tokens back in others."""
+        self._enter_batch([])
+        missed = {}
+        for row, (key, old_len) in enumerate(zip(batch.keys, old_lens, strict=True)):
+            if key not in self._handles:
+                continue
+            if self._history_lens[key] > old_len:
+                self.open(key, batch.read_history(row, old_len), self._options[key])
+            elif self._history_lens[key] < old_len:
+                history = batch.read_history(row, old_len)
+                missed[self._handles[key]] = history[self._history_lens[key] :].tolist()
+                self._history_lens[key] = old_len
+        self._enter_batch(batch.keys)
+        if missed:
+            self._client.propose(list(missed), list(missed.values()), 0)

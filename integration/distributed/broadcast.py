@@ -1,0 +1,162 @@
+"""Carry rank 0's drafts to the rest of its group, in one tensor of a fixed shape."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ngramd.integration.distributed.transfers import CACHED_VIEWS_MAX, HOST, Upload, new_buffer
+from ngramd.shm import DaemonError
+from ngramd.shm.limits import BRANCHED, PADDING
+
+if TYPE_CHECKING:
+    from ngramd.shm import Drafts
+
+_FAILURE_BYTES_MAX: Final = 1024
+
+# The rows of a batch that were drafted for, or None for all of them, and their drafts.
+RowDrafts: TypeAlias = "tuple[list[int] | None, Drafts]"
+
+
+@dataclass(frozen=True, eq=False)
+class GroupDrafts:
+    """One step's drafts, as views of the broadcast tensor, which the next step overwrites."""
+
+    tokens: torch.Tensor  # int32 `[batch, k]` on the group's device, padded with -1.
+    _skips: torch.Tensor | int = 0
+
+    @property
+    def parents(self) -> torch.Tensor:
+        """As `Drafts.parents`, in a new tensor. Read it before the next step."""
+        tokens = self.tokens
+        before = torch.arange(-1, tokens.shape[1] - 1, dtype=torch.int32, device=tokens.device)
+        return torch.where(tokens == PADDING, -1, before - self._skips)
+
+    def tolist(self) -> list[list[int]]:
+        """The drafts without their padding."""
+        rows: list[list[int]] = self.tokens.tolist()
+        return [row[: row.index(PADDING)] if PADDING in row else row for row in rows]
+
+
+class Ranks:
+    """A group whose rank 0 speaks for all. None is this process alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device = HOST) -> None:
+        """`device` is where the group's tensors must lie."""
+        self._group = group if group is not None and group.size() > 1 else None
+        self._source = 0 if self._group is None else dist.get_global_rank(self._group, 0)
+        self._device, self.has_others = device, self._group is not None
+        self.is_leader = group is None or group.rank() == 0
+
+    @contextlib.contextmanager
+    def shared_failure(self) -> Iterator[None]:
+        """For start-up: if rank 0 raises inside, every rank raises, and with the reason."""
+        failure = new_buffer((_FAILURE_BYTES_MAX,), torch.uint8, HOST)
+        try:
+            yield
+        except BaseException as error:
+            reason = f"{type(error).__name__}: {error}".encode(errors="replace")[: len(failure)]
+            failure.numpy()[: len(reason)] = list(reason)
+            raise
+        finally:
+            failure = failure.to(self._device)
+            self.broadcast(failure)
+        if reason := bytes(failure.tolist()).rstrip(b"\0"):
+            raise DaemonError(f"rank 0 has no daemon. {reason.decode(errors='replace')}")
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        if self.has_others:
+            dist.broadcast(tensor, self._source, self._group)
+
+
+class DraftBroadcast(Ranks):
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        batch_max: int,
+        k_max: int,
+        device: torch.device,
+        has_confidences: bool = False,
+        send: Callable[[torch.Tensor], object] | None = None,
+        has_trees: bool = False,
+    ) -> None:
+        """An engine that can itself `send` a device's tensor from rank 0 gives a CPU's group."""
+        super().__init__(group, HOST if send else device)
+        self._send, self._has_confidences = send, has_confidences
+        # The tokens, then the bits of their confidences, and then a byte for each one's skip.
+        skip_row = (1 + has_confidences) * batch_max
+        skip_rows = -(-batch_max // torch.int32.itemsize) if has_trees else 0
+        self._message = new_buffer((skip_row + skip_rows, k_max), torch.int32, device)
+        self._tokens = self._message[:batch_max]
+        self.confidences = self._message[batch_max:skip_row].view(torch.float32)
+        self._skips = self._message[skip_row:].view(torch.uint8).view(-1, k_max)
+        self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
+            functools.partial(_view_drafts, self._tokens, self._skips)
+        )
+        if self.is_leader:
+            self._upload = None if device == HOST else Upload(self._message, device)
+            host_message = self._upload.array if self._upload else self._message.numpy()
+            self.host_tokens = host_message[:batch_max]
+            self.host_confidences = host_message[batch_max:skip_row].view(np.float32)
+            self._host_skips = host_message[skip_row:].view(np.uint8).reshape(-1, k_max)
+
+    def load(self, row_drafts: "RowDrafts | None") -> None:
+        """Rank 0 passes its drafts, if it has any. If this raises, none will be sent."""
+        try:
+            if self.is_leader:
+                self._load(row_drafts)
+        except BaseException:
+            self._clear()
+            raise
+
+    def upload(self) -> None:
+        """In place of `load`, where the device's stream itself has the host's arrays written."""
+        if self._upload:
+            self._upload.send()
+
+    def send(self) -> None:
+        """Every rank calls this in every step, whatever went wrong: no rank may wait alone."""
+        if self._send and self.has_others:
+            self._send(self._message)
+        else:
+            self.broadcast(self._message)
+
+    def _load(self, row_drafts: "RowDrafts | None") -> None:
+        if self._upload is None:
+            self._write(row_drafts)
+        elif row_drafts and np.count_nonzero(row_drafts[1].lengths):
+            self._upload.wait()
+            self._write(row_drafts)
+            self._upload.send()
+        else:
+            self._clear()
+
+    def _clear(self) -> None:
+        self._tokens.fill_(PADDING)
+        if self._has_confidences:
+            self.confidences.zero_()
+
+    def _write(self, row_drafts: "RowDrafts | None") -> None:
+        self.host_tokens.fill(PADDING)
+        if self._has_confidences:
+            self.host_confidences.fill(0)
+        if row_drafts:
+            rows, drafts = row_drafts
+            tokens = drafts.tokens
+            batch, k = tokens.shape
+            places = (slice(batch) if rows is None else rows, slice(k))
+            self.host_tokens[places] = tokens
+            if self._has_confidences:
+                self.host_confidences[places] = drafts.confidences
+            # From a client's first tree on, all of its drafts have them, so none is left over.
+            if (skips := drafts._read_section(BRANCHED)) is not None:
+                self._host_skips[places] = skips
+
+
+def _view_drafts(tokens: torch.Tensor, skips: torch.Tensor, batch: int, k: int) -> GroupDrafts:
+    return GroupDrafts(tokens[:batch, :k], skips[:batch, :k] if len(skips) else 0)

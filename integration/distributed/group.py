@@ -1,0 +1,199 @@
+"""A proposer for a `torch.distributed` group: rank 0 asks the daemon, and broadcasts."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+
+from ngramd.integration.connection import Connection
+from ngramd.integration.distributed.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
+from ngramd.integration.distributed.transfers import HOST, Download
+from ngramd.shm import DraftOptions
+from ngramd.shm.admin.host import usable_cpus
+from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
+from ngramd.shm.admin.sizing import size_private_daemon
+from ngramd.shm.arguments import as_int_in_range, as_new_tokens
+from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, REQUESTS_MAX
+from ngramd.shm.log import logger
+from ngramd.shm.options import DRAFTERS
+
+_SAMPLER_DTYPES: Final = (torch.int32, torch.int64)
+
+
+class GroupProposer:
+    """`Client`'s `open`, `propose` and `finish` for a whole group.
+
+    Every rank builds one and makes the same calls in the same order. Only the group's rank 0
+    attaches to a daemon: the one called `name`, or else a private one with `workers` workers,
+    where None means as many as `batch_max` wants and the ranks leave CPUs for.
+    Only rank 0 reads tokens and options, so the other ranks may pass None for them.
+
+    Each step is one broadcast of 5 bytes for each of `batch_max` times `k_max` places, on `device`.
+    That is by default the current GPU if the group uses NCCL, and else the CPU. With a GPU, give
+    the new tokens as one contiguous tensor there: rank 0 alone then waits for it, once a step.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        *,
+        batch_max: int = 256,
+        k_max: int = 16,
+        name: str | None = None,
+        workers: int | None = PRIVATE_WORKERS,
+        deadline_ms: float | None = DEFAULT_DEADLINE_MS,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self._batch_max = as_int_in_range(batch_max, "batch_max", 1, REQUESTS_MAX)
+        self._k_max = as_int_in_range(k_max, "k_max", 1, DRAFT_LEN_MAX)
+        if dist.get_rank(group) < 0:
+            raise ValueError("this process is not a member of the group")
+        if device is None:
+            device = "cuda" if dist.get_backend(group) == dist.Backend.NCCL else "cpu"
+        device = torch.device(device)
+        self._broadcast = DraftBroadcast(
+            group or dist.group.WORLD, self._batch_max, self._k_max, device, has_trees=True
+        )
+        self._handles = itertools.count(1)
+        self._open_requests: set[int] = set()
+        self._leader: Leader | None = None
+        with self._broadcast.shared_failure():
+            if self._broadcast.is_leader:
+                if workers is None:
+                    workers = PRIVATE_WORKERS if name else self._fit_workers(group)
+                new_tokens_max = self._batch_max * (self._k_max + 1)
+                self._leader = Leader(
+                    Connection(name, workers, deadline_ms), new_tokens_max, device
+                )
+
+    @property
+    def daemon_name(self) -> str | None:
+        """The daemon that this rank is attached to: None on all but rank 0."""
+        return self._leader.connection.daemon_name if self._leader else None
+
+    def open(
+        self, prompt_tokens: Any, options: DraftOptions | None = None, *, borrow: bool = False
+    ) -> int:
+        """Start a request, and return a handle that is the same on every rank.
+
+        To raise here would keep rank 0 from the next broadcast. So if the prompt is refused, the
+        request gets empty drafts, and rank 0's next `propose` raises once it has broadcast.
+        """
+        request = next(self._handles)
+        self._open_requests.add(request)
+        if self._leader:
+            self._leader.open(request, prompt_tokens, options, borrow)
+        return request
+
+    def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> GroupDrafts:
+        """Return the same drafts on every rank.
+
+        Every call takes part in the broadcast, even one that raises. If rank 0's does, the other
+        ranks get empty drafts.
+        """
+        row_drafts = None
+        try:
+            k = self._check_step(requests, k)
+            if self._leader:
+                row_drafts = self._leader.draft(requests, new_tokens, k)
+        finally:
+            try:
+                self._broadcast.load(row_drafts)
+            finally:
+                self._broadcast.send()
+        if self._leader:
+            self._leader.raise_open_error()
+        return self._broadcast.drafts(len(requests), k)
+
+    def finish(self, request: int) -> None:
+        self._check_open([request])
+        self._open_requests.remove(request)
+        if self._leader:
+            self._leader.finish(request)
+
+    def close(self) -> None:
+        """Detach, and end the private daemon if there is one. This is not a collective call."""
+        if self._leader:
+            self._leader.connection.close()
+
+    def __enter__(self) -> "GroupProposer":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _fit_workers(self, group: dist.ProcessGroup | None) -> int:
+        """Each request chooses its drafter later, so this plans for the dearest."""
+        drafter = max(DRAFTERS, key=lambda name: DRAFTERS[name].load)
+        ranks = dist.get_world_size(group)
+        sizing = size_private_daemon(self._batch_max, drafter, usable_cpus(), ranks)
+        logger.info("the private daemon gets %d worker(s): %s", *sizing)
+        return sizing.workers
+
+    def _check_step(self, requests: Sequence[int], k: int) -> int:
+        """Return `k` as a plain int."""
+        if type(k) is not int or not 0 <= k <= self._k_max or len(requests) > self._batch_max:
+            k = as_int_in_range(k, "k (see k_max)", 0, self._k_max)
+            as_int_in_range(len(requests), "the batch's size (see batch_max)", 0, self._batch_max)
+        self._check_open(requests)
+        return k
+
+    def _check_open(self, requests: Sequence[int]) -> None:
+        if not self._open_requests.issuperset(requests):
+            unknown = next(request for request in requests if request not in self._open_requests)
+            raise ValueError(f"{unknown!r} is not an open request: finished, or never opened")
+
+
+class Leader:
+    """Rank 0's side. It maps the group's handles, which all ranks number alike, to the client's."""
+
+    def __init__(self, connection: Connection, new_tokens_max: int, device: torch.device) -> None:
+        self.connection = connection
+        self._client = connection.client
+        self._handles: dict[int, int] = {}  # A request that the client refused is not in here.
+        self._open_error: Exception | None = None
+        size_bytes = new_tokens_max * torch.int64.itemsize
+        self._download = None if device == HOST else Download(size_bytes, device)
+
+    def open(
+        self, request: int, prompt_tokens: Any, options: DraftOptions | None, borrow: bool
+    ) -> None:
+        try:
+            if isinstance(prompt_tokens, torch.Tensor):
+                prompt_tokens = prompt_tokens.cpu()
+            self._handles[request] = self._client.open(prompt_tokens, options, borrow=borrow)
+        except Exception as error:
+            self._open_error = self._open_error or error
+
+    def finish(self, request: int) -> None:
+        if request in self._handles:
+            self._client.finish(self._handles.pop(request))
+
+    def draft(self, requests: Sequence[int], new_tokens: Any, k: int) -> RowDrafts:
+        if type(new_tokens) is not list and isinstance(new_tokens, torch.Tensor):
+            new_tokens = self._read_tensor(new_tokens)
+        try:
+            handles = list(map(self._handles.__getitem__, requests))
+        except KeyError:
+            return self._draft_around_refused(requests, new_tokens, k)
+        return None, self._client.propose(handles, new_tokens, k)
+
+    def raise_open_error(self) -> None:
+        error, self._open_error = self._open_error, None
+        if error is not None:
+            raise error
+
+    def _read_tensor(self, tokens: torch.Tensor) -> Any:
+        if tokens.dtype not in _SAMPLER_DTYPES:
+            return tokens.detach().cpu()  # The client converts it, or says what is wrong.
+        if self._download and tokens.nbytes <= self._download.size_bytes:
+            return self._download.read(tokens)
+        return tokens.cpu().numpy()
+
+    def _draft_around_refused(self, requests: Sequence[int], new_tokens: Any, k: int) -> RowDrafts:
+        tokens = as_new_tokens(new_tokens, len(requests))
+        rows = [row for row, request in enumerate(requests) if request in self._handles]
+        handles = [self._handles[requests[row]] for row in rows]
+        return rows, self._client.propose(handles, [tokens[row] for row in rows], k)

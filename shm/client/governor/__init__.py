@@ -1,0 +1,1 @@
+"""The governor, which trims drafts to the tokens that are worth verifying."""
