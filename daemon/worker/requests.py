@@ -9,7 +9,6 @@ from typing import Final
 from ngramd.daemon.corpus.store.storing import finish_response, store_tokens
 from ngramd.daemon.drafters import dispatch
 from ngramd.daemon.drafters.interface import OWN_BYTES_MAX, Request, Turn
-from ngramd.daemon.worker.siblings import find_sibling
 from ngramd.daemon.worker.state import ServedRequest, Sharing, WorkerState
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
 from ngramd.shm.namespaces import KEY_WORDS, Namespace
@@ -52,7 +51,7 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     close_request(state, request)
     counters_of(state).requests += 1
     request.is_open, request.is_lost, request.is_patient = True, False, opening.is_patient
-    request.is_starved = request.has_sibling = False
+    request.is_starved = False
     request.received_len, request.stored_len = opening.missing_len, opening.prompt_len
     shown = request.shown
     clear(address_of(shown), _REQUEST_BYTES)
@@ -135,7 +134,7 @@ def append_tokens(
             return False
     history.length += count
     dispatch.note_tokens(shown.drafter, shown)
-    if unstored_len(request) > _UNSTORED_LEN_MAX or (request.has_sibling and not is_hurried):
+    if unstored_len(request) > _UNSTORED_LEN_MAX:
         store_response(state, request)
     return True
 
@@ -217,8 +216,6 @@ def unstored_len(request: ServedRequest) -> int:
 def store_response(state: WorkerState, request: ServedRequest) -> None:
     """Put the response's new tokens into the corpus."""
     if unstored_len(request):
-        if request.stored_len == request.shown.prompt_len:
-            find_sibling(state, request)
         _offer_tokens(state, request)
 
 

@@ -22,7 +22,6 @@ from ngramd.shm.wire.records import DRAFT, LEFTOVER_SLOT, SCORED_DRAFT, Ask, Ope
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 CHORE_KINDS: Final = 2
 SLOTS: Final = LEFTOVER_SLOT + 1  # Of one lane.
-BEGUN_MAX: Final = 256  # A power of two.
 
 _blank_workspaces: Final[list[bytes]] = []  # Compiled code has only their addresses.
 
@@ -53,7 +52,6 @@ class ServedRequest(Struct):
     is_patient: bool
     chores: Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
     received_len: Int32  # The history's length, even if that is lost.
-    has_sibling: bool
     stores: bool  # Its response joins the corpus.
     shown: Request  # To its drafter.
     sharing: int  # An address, or 0.
@@ -130,7 +128,6 @@ class WorkerState(Struct):
     opening: Opening
     writer: Writer
     cores: Cores
-    begun: Annotated[list[int], BEGUN_MAX]  # Addresses of ServedRequests, by prompt length.
 
 
 def new_worker_state(

@@ -1,5 +1,6 @@
 """A proposer for a `torch.distributed` group: rank 0 asks the daemon, and broadcasts."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, Final
@@ -7,12 +8,12 @@ from typing import Any, Final
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.connection import Connection
+import ngramd.shm
 from ngramd.integration.distributed.broadcast import DraftBroadcast, GroupDrafts, RowDrafts
 from ngramd.integration.distributed.transfers import HOST, Download
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.host import usable_cpus
-from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
+from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS, PrivateDaemon
 from ngramd.shm.admin.sizing import size_private_daemon
 from ngramd.shm.arguments import as_int_in_range, as_new_tokens
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, REQUESTS_MAX
@@ -34,6 +35,8 @@ class GroupProposer:
     That is by default the current GPU if the group uses NCCL, and else the CPU. With a GPU, give
     the new tokens as one contiguous tensor there: rank 0 alone then waits for it, once a step.
     """
+
+    daemon_name: str | None = None  # Only rank 0 is attached to a daemon.
 
     def __init__(
         self,
@@ -58,20 +61,18 @@ class GroupProposer:
         )
         self._handles = itertools.count(1)
         self._open_requests: set[int] = set()
-        self._leader: Leader | None = None
-        with self._broadcast.shared_failure():
-            if self._broadcast.is_leader:
-                if workers is None:
-                    workers = PRIVATE_WORKERS if name else self._fit_workers(group)
-                new_tokens_max = self._batch_max * (self._k_max + 1)
-                self._leader = Leader(
-                    Connection(name, workers, deadline_ms), new_tokens_max, device
-                )
-
-    @property
-    def daemon_name(self) -> str | None:
-        """The daemon that this rank is attached to: None on all but rank 0."""
-        return self._leader.connection.daemon_name if self._leader else None
+        self._leader: _Leader | None = None
+        with contextlib.ExitStack() as resources:
+            with self._broadcast.shared_failure():
+                if self._broadcast.is_leader:
+                    if name is None:
+                        workers = self._fit_workers(group) if workers is None else workers
+                        name = resources.enter_context(PrivateDaemon(workers)).name
+                    # `Client` loads numba on first use, which spares the other ranks.
+                    client = resources.enter_context(ngramd.shm.Client.connect(name, deadline_ms))
+                    self._leader = _Leader(client, self._batch_max * (self._k_max + 1), device)
+                    self.daemon_name = name
+            self._resources = resources.pop_all()
 
     def open(
         self, prompt_tokens: Any, options: DraftOptions | None = None, *, borrow: bool = False
@@ -115,8 +116,7 @@ class GroupProposer:
 
     def close(self) -> None:
         """Detach, and end the private daemon if there is one. This is not a collective call."""
-        if self._leader:
-            self._leader.connection.close()
+        self._resources.close()
 
     def __enter__(self) -> "GroupProposer":
         return self
@@ -146,12 +146,13 @@ class GroupProposer:
             raise ValueError(f"{unknown!r} is not an open request: finished, or never opened")
 
 
-class Leader:
+class _Leader:
     """Rank 0's side. It maps the group's handles, which all ranks number alike, to the client's."""
 
-    def __init__(self, connection: Connection, new_tokens_max: int, device: torch.device) -> None:
-        self.connection = connection
-        self._client = connection.client
+    def __init__(
+        self, client: "ngramd.shm.Client", new_tokens_max: int, device: torch.device
+    ) -> None:
+        self._client = client
         self._handles: dict[int, int] = {}  # A request that the client refused is not in here.
         self._open_error: Exception | None = None
         size_bytes = new_tokens_max * torch.int64.itemsize

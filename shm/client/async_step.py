@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Final
 
+from ngramd.shm.client.call_queue import carry_out_next, drain
 from ngramd.shm.client.drafts import (
     confidence_place,
     length_place,
@@ -17,7 +18,7 @@ from ngramd.shm.client.drafts import (
 )
 from ngramd.shm.client.histories import has_ended
 from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
-from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step, carry_out_next, drain
+from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step
 from ngramd.shm.limits import PADDING, REQUESTS_MAX, SCORED
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import compile_callback, kernel

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from ngramd.shm.client.calls import QUEUE_FULL, QUEUED, compile_entries
+from ngramd.shm.client import status_codes
+from ngramd.shm.client.calls import compile_entries
 from ngramd.shm.client.state import (
     ATTACH_CALL,
     CLOSE_CALL,
@@ -76,7 +77,7 @@ class Attachment:
 
     def call(self, entry: Callable[..., int], *arguments: Any) -> int:
         """Queue a call and drain the queue. If that is interrupted, the next call drains it."""
-        while (verdict := entry(self.address, *arguments)) == QUEUE_FULL:
+        while (verdict := entry(self.address, *arguments)) == status_codes.QUEUE_FULL:
             self._drain_shortly()
         self.drain()
         return verdict
@@ -147,9 +148,9 @@ class Attachment:
     def close(self) -> None:
         self._closing.set()
         with self.lock:
-            if self._is_watched and self.order(PART_CALL) == QUEUED:
+            if self._is_watched and self.order(PART_CALL) == status_codes.QUEUED:
                 self._await_partings()
-            if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == QUEUED:
+            if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == status_codes.QUEUED:
                 while not self.state.owner.is_closed:
                     self._drain_shortly()
                 while self._places:

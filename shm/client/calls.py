@@ -10,6 +10,8 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from ngramd.shm.client import status_codes
+from ngramd.shm.client.call_queue import drain, is_full, push
 from ngramd.shm.client.drafts import packed_words
 from ngramd.shm.client.histories import release_buffers
 from ngramd.shm.client.state import (
@@ -25,7 +27,7 @@ from ngramd.shm.client.state import (
     Request,
     Step,
 )
-from ngramd.shm.client.step import NO_WAIT, SLEEP, SPIN, drain, is_full, push
+from ngramd.shm.client.step import NO_WAIT, SLEEP, SPIN
 from ngramd.shm.limits import (
     BRANCHED,
     DRAFT_LEN_MAX,
@@ -68,19 +70,6 @@ from ngramd.shm.native.memory import (
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
 
-# Verdicts. All but the first mean that nothing was queued.
-QUEUED: Final = 0
-CLOSED: Final = -1
-QUEUE_FULL: Final = -2
-STEP_UNCOLLECTED: Final = -3
-UNCOMMON_FORM: Final = -4
-UNKNOWN_HANDLE: Final = -5
-REPEATED_HANDLE: Final = -6
-TOKEN_AFTER_PADDING: Final = -7
-HISTORY_TOO_LONG: Final = -8
-OUT_OF_MEMORY: Final = -9
-OUT_OF_SLOTS: Final = -10
-
 _SIGNED_FORMATS: Final = (ord("i"), ord("l"), ord("q"))
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
 _PIECE_BYTES: Final = ctypes.sizeof(Piece)
@@ -92,7 +81,7 @@ def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) 
     step = state.step
     verdict = _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
     state.caller.verdict = verdict
-    is_over = verdict == QUEUED and _await_step(state)
+    is_over = verdict == status_codes.QUEUED and _await_step(state)
     has_news = step.rows_missed + step.rows_refused + step.workers_wanted > 0
     if is_over and not (has_news or state.caller.has_loans):
         return to_object(_hand_over(state))
@@ -138,15 +127,15 @@ def queue_open(
     state = struct_at(ClientState, address)
     caller = state.caller
     verdict = _admit(state)
-    if verdict != QUEUED:
+    if verdict != status_codes.QUEUED:
         return verdict
     if resumed and caller.tickets[resumed & SLOT_MASK].handle != resumed:
-        return UNKNOWN_HANDLE
+        return status_codes.UNKNOWN_HANDLE
     if not resumed and caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
-        return OUT_OF_SLOTS
+        return status_codes.OUT_OF_SLOTS
     place = malloc(_REQUEST_BYTES)
     if place == 0:
-        return OUT_OF_MEMORY
+        return status_codes.OUT_OF_MEMORY
     clear(place, _REQUEST_BYTES)
     request = struct_at(Request, place)
     request.history.length = request.missing_len = missing_len
@@ -155,7 +144,7 @@ def queue_open(
     targets = (request.history, request.history) + token_sets + (request.terms,)  # noqa: RUF005
     for number in range(len(targets)):
         verdict = _extend(caller, targets[number], list_item(from_object(parts), number))
-        if verdict != QUEUED:
+        if verdict != status_codes.QUEUED:
             release_buffers(request)
             free(place)
             return verdict
@@ -177,18 +166,18 @@ def queue_piece(address: int, handle: int, tokens: PyObject) -> int:
     """The last of the tokens that the request's history is missing, in a form as above."""
     state = struct_at(ClientState, address)
     verdict = _admit(state)
-    if verdict != QUEUED:
+    if verdict != status_codes.QUEUED:
         return verdict
     place = malloc(_PIECE_BYTES)
     if place == 0:
-        return OUT_OF_MEMORY
+        return status_codes.OUT_OF_MEMORY
     clear(place, _PIECE_BYTES)
     piece, ticket = struct_at(Piece, place), state.caller.tickets[handle & SLOT_MASK]
     piece.handle = handle
     verdict = _extend(state.caller, piece.tokens, from_object(tokens))
     if ticket.handle != handle or piece.tokens.length > ticket.missing_len:
-        verdict = UNKNOWN_HANDLE
-    if verdict == QUEUED:
+        verdict = status_codes.UNKNOWN_HANDLE
+    if verdict == status_codes.QUEUED:
         ticket.missing_len -= piece.tokens.length
         push(state.queue, PIECE_CALL, place)
     else:
@@ -201,18 +190,18 @@ def queue_other(address: int, kind: int, argument: int) -> int:
     state = struct_at(ClientState, address)
     caller = state.caller
     verdict = _admit(state)
-    if verdict != QUEUED:
+    if verdict != status_codes.QUEUED:
         return verdict
     if kind == FINISH_CALL:
         slot = argument & SLOT_MASK
         if argument == 0 or caller.tickets[slot].handle != argument:
-            return UNKNOWN_HANDLE
+            return status_codes.UNKNOWN_HANDLE
         caller.tickets[slot].handle = 0
         caller.free_slots[caller.free_count] = slot
         caller.free_count += 1
     caller.is_closed = kind == CLOSE_CALL
     push(state.queue, kind, argument)
-    return QUEUED
+    return status_codes.QUEUED
 
 
 class Entries(NamedTuple):
@@ -259,35 +248,35 @@ def _hand_over(state: ClientState) -> int:
 def _queue_step(state: ClientState, handles: int, new_tokens: int, k: int) -> int:
     caller, step = state.caller, state.step
     verdict = _admit(state)
-    if verdict != QUEUED:
+    if verdict != status_codes.QUEUED:
         return verdict
     if caller.has_step:
-        return STEP_UNCOLLECTED
+        return status_codes.STEP_UNCOLLECTED
     step.called_ns = monotonic_ns()
     step.k = read_int(k)
     if not is_list(handles) or not 0 <= step.k <= DRAFT_LEN_MAX:
-        return UNCOMMON_FORM
+        return status_codes.UNCOMMON_FORM
     step.number += 1
     step.batch = list_size(handles)
     verdict = _read_batch(caller, step, handles, new_tokens)
-    if verdict != QUEUED:
+    if verdict != status_codes.QUEUED:
         return verdict
     step.sections = max(caller.sections, PLAIN)
     if not reserve(step.packed_drafts, packed_words(step.batch, step.k, step.sections)):
-        return OUT_OF_MEMORY
+        return status_codes.OUT_OF_MEMORY
     for index in range(step.batch):
         row = step.rows[index]
         caller.tickets[row.handle & SLOT_MASK].history_len += row.token_count
     step.is_over, caller.has_step = 0, True
     push(state.queue, STEP_CALL, address_of(step))
-    return QUEUED
+    return status_codes.QUEUED
 
 
 @kernel
 def _admit(state: ClientState) -> int:
     if state.caller.is_closed:
-        return CLOSED
-    return QUEUE_FULL if is_full(state.queue) else QUEUED
+        return status_codes.CLOSED
+    return status_codes.QUEUE_FULL if is_full(state.queue) else status_codes.QUEUED
 
 
 @kernel
@@ -307,17 +296,17 @@ def _extend(caller: Caller, buffer: TokenBuffer, tokens: int) -> int:
         for index in range(0 if verdict else count):
             token = read_int(list_item(tokens, index))
             if not TOKEN_MIN <= token <= TOKEN_MAX:
-                return UNCOMMON_FORM
+                return status_codes.UNCOMMON_FORM
             words(buffer.span)[buffer.length + index] = token
     elif try_get_buffer(tokens, address_of(caller.array)):
         count = caller.array.size_bytes // WORD_BYTES
         verdict = _make_room(buffer, buffer.length, count)
-        if verdict == QUEUED:
+        if verdict == status_codes.QUEUED:
             target = word_address(words(buffer.span), buffer.length)
             copy_bytes(target, caller.array.data, count * WORD_BYTES)
         release_buffer(address_of(caller.array))
     else:
-        return UNCOMMON_FORM
+        return status_codes.UNCOMMON_FORM
     buffer.length += count
     return verdict
 
@@ -325,19 +314,23 @@ def _extend(caller: Caller, buffer: TokenBuffer, tokens: int) -> int:
 @kernel
 def _make_room(buffer: TokenBuffer, history_len: int, count: int) -> int:
     if history_len + count > HISTORY_LEN_MAX:
-        return HISTORY_TOO_LONG
-    return QUEUED if reserve(buffer, buffer.length + count) else OUT_OF_MEMORY
+        return status_codes.HISTORY_TOO_LONG
+    return (
+        status_codes.QUEUED
+        if reserve(buffer, buffer.length + count)
+        else status_codes.OUT_OF_MEMORY
+    )
 
 
 @kernel
 def _read_batch(caller: Caller, step: Step, handles: int, new_tokens: int) -> int:
     if is_list(new_tokens):
         if list_size(new_tokens) != step.batch:
-            return UNCOMMON_FORM
+            return status_codes.UNCOMMON_FORM
         return _read_rows(caller, step, handles, new_tokens)
     if not try_get_buffer(new_tokens, address_of(caller.array)):
-        return UNCOMMON_FORM
-    verdict = UNCOMMON_FORM
+        return status_codes.UNCOMMON_FORM
+    verdict = status_codes.UNCOMMON_FORM
     if _is_token_matrix(caller.array, step.batch):
         verdict = _read_rows(caller, step, handles, 0)
     release_buffer(address_of(caller.array))
@@ -353,43 +346,43 @@ def _read_rows(caller: Caller, step: Step, handles: int, lists: int) -> int:
         caller.refused_row = index
         handle = read_int(list_item(handles, index))
         if handle == NOT_AN_INT:
-            return UNCOMMON_FORM
+            return status_codes.UNCOMMON_FORM
         ticket = caller.tickets[handle & SLOT_MASK]
         if handle == 0 or ticket.handle != handle:
-            return UNKNOWN_HANDLE
+            return status_codes.UNKNOWN_HANDLE
         if ticket.last_step == step.number:
-            return REPEATED_HANDLE
+            return status_codes.REPEATED_HANDLE
         ticket.last_step = step.number
         row = step.rows[index]
         row.handle, row.first_token = handle, new_tokens.length
         items = list_item(lists, index) if lists else 0
         verdict = _read_row(new_tokens, ticket.history_len, caller.array, items, index)
-        if verdict != QUEUED:
+        if verdict != status_codes.QUEUED:
             return verdict
         row.token_count = new_tokens.length - row.first_token
-    return QUEUED
+    return status_codes.QUEUED
 
 
 @kernel
 def _read_row(target: TokenBuffer, history_len: int, array: PyBuffer, items: int, row: int) -> int:
     if items and not is_list(items):
-        return UNCOMMON_FORM
+        return status_codes.UNCOMMON_FORM
     count = list_size(items) if items else read_at(np.int64, array.shape + 8)
     while count and _read_token(array, items, row, count - 1) == PADDING:
         count -= 1
     verdict = _make_room(target, history_len, count)
-    if verdict != QUEUED:
+    if verdict != status_codes.QUEUED:
         return verdict
     tokens, first = words(target.span), target.length
     for column in range(count):
         token = _read_token(array, items, row, column)
         if not TOKEN_MIN <= token <= TOKEN_MAX:
-            return UNCOMMON_FORM
+            return status_codes.UNCOMMON_FORM
         if token == PADDING:
-            return TOKEN_AFTER_PADDING
+            return status_codes.TOKEN_AFTER_PADDING
         tokens[np.uint64(first + column)] = token
     target.length += count
-    return QUEUED
+    return status_codes.QUEUED
 
 
 @kernel

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias, TypeVar
 from numpy.typing import ArrayLike
 
 from ngramd.shm import arguments
-from ngramd.shm.client import calls
+from ngramd.shm.client import status_codes
 from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
-from ngramd.shm.client.exchange import NEWEST_LEN
-from ngramd.shm.client.loans import Loans
 from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience, Step
+from ngramd.shm.client.upload import NEWEST_LEN, Loans
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import (
     BRANCHED,
@@ -142,7 +141,7 @@ class Client:
         """
         packed = self._propose(self._address, requests, new_tokens, k)
         if packed is None:
-            if self._caller.verdict != calls.QUEUED:
+            if self._caller.verdict != status_codes.QUEUED:
                 self._queue_step_slowly(requests, new_tokens, k)
             packed = self._collect()
         drafts = _new_object(Drafts)  # A Python `__init__` would take a tenth of a small step.
@@ -167,12 +166,12 @@ class Client:
         handle = arguments.as_int(request, "a request's handle")
         if not 0 < handle < 1 << 63 or self._attachment.order(FINISH_CALL, handle):
             raise _unknown_handle(handle)
-        self._loans.end(handle)
+        self._loans.prompts.pop(handle, None)
 
     def close(self) -> None:
         """End every request and detach. It waits up to 1 s for responses to be stored."""
         self._close()
-        self._loans.end_all()
+        self._loans.prompts.clear()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -181,10 +180,10 @@ class Client:
         self.close()
 
     def _open(self, prompt: Any, options: DraftOptions, missing_len: int, resumed: int = 0) -> int:
-        handle = calls.UNCOMMON_FORM
+        handle = status_codes.UNCOMMON_FORM
         if isinstance(prompt, list):
             handle = self._queue_open(prompt, options, missing_len, resumed)
-        if handle == calls.UNCOMMON_FORM:
+        if handle == status_codes.UNCOMMON_FORM:
             handle = self._queue_open(arguments.as_prompt(prompt), options, missing_len, resumed)
         return handle
 
@@ -237,11 +236,14 @@ class Client:
         rows = arguments.as_new_tokens(new_tokens, len(handles))
         verdict = self._attachment.call(self._queue_step, handles, rows, k)
         row = self._caller.refused_row
-        if verdict in (calls.UNKNOWN_HANDLE, calls.UNCOMMON_FORM):  # Too large for a handle.
+        if verdict in (
+            status_codes.UNKNOWN_HANDLE,
+            status_codes.UNCOMMON_FORM,
+        ):  # Too large for a handle.
             raise _unknown_handle(handles[row])
-        if verdict == calls.REPEATED_HANDLE:
+        if verdict == status_codes.REPEATED_HANDLE:
             raise ValueError(f"request {handles[row]} is in the batch twice")
-        if verdict != calls.QUEUED:
+        if verdict != status_codes.QUEUED:
             raise self._explain(verdict, f"new_tokens[{row}]")
 
     def _await_drafts(self) -> bytearray:
@@ -291,11 +293,11 @@ class Client:
     def _explain(self, verdict: int, what: str) -> Exception:
         self._check_open()
         match verdict:
-            case calls.OUT_OF_SLOTS:
+            case status_codes.OUT_OF_SLOTS:
                 return ValueError(f"this client has {REQUESTS_MAX} open requests, its limit")
-            case calls.TOKEN_AFTER_PADDING:
+            case status_codes.TOKEN_AFTER_PADDING:
                 return ValueError(f"{what} has a token after -1, which pads a row's end")
-            case calls.HISTORY_TOO_LONG:
+            case status_codes.HISTORY_TOO_LONG:
                 return ValueError(
                     f"{what} would take its history past {HISTORY_LEN_MAX} tokens, the limit"
                 )

@@ -7,11 +7,13 @@ import numpy as np
 from ngramd.shm.client.drafts import length_place
 from ngramd.shm.client.state import SLOT_MASK, WAS_LATE, WAS_SHED, Owner, Request, Step
 from ngramd.shm.namespaces import NAME_SIZE_WORD
+from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.atomics import add, load_acquire, replace, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, copy_bytes, read_at, struct_at, word_address, words
 from ngramd.shm.native.structs import WORD_BYTES
-from ngramd.shm.wire.layout import OTHERS, TALLIES_MAX, Tallies, Tally
+from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
+from ngramd.shm.wire.layout import OTHERS, TALLIES_MAX, Seat, Tallies, Tally
 from ngramd.shm.wire.records import namespace_start
 
 _NAME_OFFSET: Final = (NAME_SIZE_WORD + 1) * WORD_BYTES
@@ -43,7 +45,40 @@ def name_request(owner: Owner, request: Request) -> None:
 
 
 @kernel
-def tally_step(owner: Owner, step: Step, drafted_tokens: int) -> None:
+def latency_bucket(latency_ns: int) -> int:
+    """The inverse of `bucket_limit_ns`."""
+    latency_ns = max(latency_ns, 1 << FIRST_POWER)
+    power = highest_bit(latency_ns)
+    quarter = (latency_ns * BUCKETS_PER_DOUBLING >> power) - BUCKETS_PER_DOUBLING
+    return min((power - FIRST_POWER) * BUCKETS_PER_DOUBLING + quarter, BUCKETS - 1)
+
+
+@kernel
+def count_step(owner: Owner, step: Step) -> None:
+    """Into the segment, for `ngramd status` and the metrics."""
+    seat, packed = struct_at(Seat, owner.seat), words(step.packed_drafts.span)
+    hits = drafted_tokens = 0
+    for row in range(step.batch):
+        length = packed[length_place(row)]
+        hits += length > 0
+        drafted_tokens += length
+    traffic = seat.traffic
+    traffic.steps += 1
+    traffic.accepted_tokens += owner.accepted_tokens
+    if step.k:
+        traffic.hits += hits
+        traffic.misses += step.batch - hits - step.rows_missed - step.rows_shed
+        traffic.timeouts += step.rows_missed + step.rows_shed
+        traffic.hurried += step.rows_hurried
+        traffic.shed += step.rows_shed
+        traffic.drafted_tokens += drafted_tokens
+    seat.latency_sum_ns += owner.spent_ns
+    seat.latency_buckets[latency_bucket(owner.spent_ns)] += 1
+    _tally_step(owner, step, drafted_tokens)
+
+
+@kernel
+def _tally_step(owner: Owner, step: Step, drafted_tokens: int) -> None:
     tally = struct_at(Tally, owner.engine)
     _add_step(tally, owner.spent_ns)
     late, shed = step.rows_missed * (step.k > 0), step.rows_shed

@@ -109,7 +109,7 @@ class EngineClient(Client):
         verdict = self._open(history, options, 0, request)
         if verdict < 0:
             raise self._explain(verdict, "the history with its prediction")
-        self._loans.end(request)
+        self._loans.prompts.pop(request, None)
 
     def tend(self) -> None:
         """Call in a step that holds a prefill: prompts travel on, and the step is not timed."""

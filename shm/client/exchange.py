@@ -1,10 +1,4 @@
-"""The client's half of a lane: open it, send histories and asks, and receive drafts.
-
-The client announces a new epoch and leaves the rings alone. The worker forgets the lane's
-requests and announces the same epoch. Either party closes the lane by announcing the epoch's
-negative: a client when it leaves, a worker when it is new, has read nonsense, or has long heard
-nothing. What a full ring won't take stays in the history for later.
-"""
+"""Ask a lane's worker for a step's drafts, and check and cut the drafts that come back."""
 
 from typing import Final
 
@@ -12,6 +6,7 @@ import numpy as np
 
 from ngramd.shm.client.drafts import confidence_place, length_place, skip_place, token_place
 from ngramd.shm.client.histories import holds, parent_position, useful_depth, useful_draft_len
+from ngramd.shm.client.lanes import reset_lane, shares_cpu, sync_lane, widen
 from ngramd.shm.client.pacing import (
     ASK_BEST,
     HOLD,
@@ -22,7 +17,6 @@ from ngramd.shm.client.pacing import (
     choose_effort,
     hurried_load,
 )
-from ngramd.shm.client.responses import owe_again
 from ngramd.shm.client.state import (
     NO_ROW,
     SLOT_MASK,
@@ -31,35 +25,25 @@ from ngramd.shm.client.state import (
     Owner,
     Request,
     Row,
-    SlotRange,
     Step,
 )
+from ngramd.shm.client.upload import send_history, unsent
 from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.lane import (
     Port,
-    announce_epoch,
-    own_epoch,
-    peer_cpu,
-    peer_epoch,
     peer_head,
-    poll,
     publish,
     room,
     wake_peer,
 )
 from ngramd.shm.wire.records import (
-    APPEND,
-    APPEND_WORDS,
     ASK,
     ASK_WORDS,
-    FINISH,
-    FINISH_WORDS,
     HURRIED_ASK,
     LOST,
-    OPEN_WORDS,
     RECORDS_PER_PUBLISH,
     RESEND,
     SCORED_DRAFT,
@@ -68,9 +52,6 @@ from ngramd.shm.wire.records import (
     Received,
     pack_wish,
     put_ask,
-    put_finish,
-    put_open,
-    put_tokens,
     received_confidence,
     received_parent,
     received_token,
@@ -79,10 +60,7 @@ from ngramd.shm.wire.records import (
 )
 
 ASK_TOKENS_MAX: Final = 128  # More go ahead of the ASK, in chunks.
-NEWEST_LEN: Final = 1024  # Of a history that goes in pieces, a step waits for this much.
 _SHED_LEN_MAX: Final = 16  # Sending fewer tokens on their own costs more than it saves.
-_CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
-_EPOCH_MASK: Final = (1 << 62) - 1
 _NO_LANES_EPOCH: Final = -1  # For a request that its worker holds, but must be told of again.
 
 
@@ -90,19 +68,6 @@ _NO_LANES_EPOCH: Final = -1  # For a request that its worker holds, but must be 
 def step_of(owner: Owner) -> Step:
     step: Step = struct_at(Step, owner.step)
     return step
-
-
-@kernel
-def sync_lane(owner: Owner, lane: Lane) -> bool:
-    """Read the worker's side of the lane, and return whether the rings may be used."""
-    answer = peer_epoch(lane.port)
-    if lane.epoch == 0 or lane.is_stuck:
-        _reset_lane(owner, lane)
-    elif answer == lane.epoch and poll(lane.port):
-        lane.is_open = True
-    elif lane.is_open or abs(answer) == lane.epoch:
-        _reset_lane(owner, lane)
-    return lane.is_open
 
 
 @kernel
@@ -114,7 +79,7 @@ def advance_lane(owner: Owner, worker: int) -> bool:
     if not sync_lane(owner, lane):
         return False
     if port.read < port.read_limit and not _receive_replies(owner, worker):
-        _reset_lane(owner, lane)
+        reset_lane(owner, lane)
         return False
     if lane.is_behind and lane.asks_in_flight == 0 and peer_head(port) >= lane.behind_until:
         lane.is_behind = False
@@ -123,16 +88,6 @@ def advance_lane(owner: Owner, worker: int) -> bool:
     if lane.rows_awaited == 0 and owner.load > LOAD_BEFORE_SPILL:
         lane.done_ns = monotonic_ns() - owner.began_ns
     return port.read + port.written != before
-
-
-@kernel
-def shares_cpu(owner: Owner, lane: Lane) -> bool:
-    return peer_cpu(lane.port) == owner.cpu
-
-
-@kernel
-def unsent(request: Request) -> int:
-    return request.history.length - request.sent
 
 
 @kernel
@@ -163,56 +118,6 @@ def drop_rows(owner: Owner, lane: Lane, first: int, fate: int) -> int:
 
 
 @kernel
-def widen(slots: SlotRange, slot: int) -> None:
-    if slots.start >= slots.stop:
-        slots.start, slots.stop = slot, slot + 1
-    else:
-        slots.start, slots.stop = min(slots.start, slot), max(slots.stop, slot + 1)
-
-
-@kernel
-def chunk_len_max(port: Port) -> int:
-    return port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS
-
-
-@kernel
-def send_backlog(owner: Owner, worker: int) -> None:
-    """Send at most one ring's worth of what no step is waiting for."""
-    lane = owner.lanes[worker]
-    backlog = lane.backlog
-    if backlog.start >= backlog.stop or not sync_lane(owner, lane) or lane.is_behind:
-        return
-    written = lane.port.written
-    while backlog.start < backlog.stop:
-        slot = backlog.start
-        request = owner.requests[slot]
-        if owner.finishes_owed[slot] >> worker & 1:
-            if room(lane.port) < FINISH_WORDS:
-                break
-            put_finish(lane.port, FINISH, slot)
-            owner.finishes_owed[slot] &= ~(1 << worker)
-        if request.handle and request.worker == worker and not _send_history(owner, lane, slot):
-            break
-        backlog.start += 1
-    if lane.port.written != written:
-        publish(lane.port)
-        wake_peer(lane.port)
-
-
-@kernel
-def _reset_lane(owner: Owner, lane: Lane) -> None:
-    """Make the worker forget this lane's requests. Each is sent again, from its first token."""
-    # Masked, because what is read from the segment may be anything.
-    lane.epoch = (max(lane.epoch, abs(own_epoch(lane.port))) & _EPOCH_MASK) + 1
-    lane.is_open = lane.is_stuck = False
-    lane.asks_in_flight = lane.behind_until = 0
-    owe_again(owner, lane.worker, lane.worker)
-    lane.unasked_row = lane.first_row
-    lane.backlog.start, lane.backlog.stop = 0, owner.slots_used
-    announce_epoch(lane.port, lane.epoch)
-
-
-@kernel
 def _send_asks(owner: Owner, lane: Lane) -> None:
     """Ask for as many of the step's drafts as there is time for, and room in both rings."""
     step, port = step_of(owner), lane.port
@@ -238,7 +143,7 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
             stop_awaiting(owner, row)
         elif is_due:
             is_far_ahead = request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX
-            if is_far_ahead and not _send_history(owner, lane, slot):
+            if is_far_ahead and not send_history(owner, lane, slot):
                 break
             if room(port) < ASK_WORDS + unsent(request):
                 break
@@ -268,34 +173,6 @@ def _ask(step: Step, lane: Lane, request: Request, effort: int) -> None:
     lane.rows_asked += 1
     lane.load_asked += load
     lane.load_unasked -= request.load
-
-
-@kernel
-def _send_history(owner: Owner, lane: Lane, slot: int) -> bool:
-    """Return whether the worker has now been sent all of it that a step waits for."""
-    port, request = lane.port, owner.requests[slot]
-    if request.epoch != lane.epoch:
-        if room(port) < OPEN_WORDS + request.terms.length:
-            return False
-        request.sent = request.first_sent = 0
-        # The worker may have none of the response in the corpus, and stores it from its start.
-        older_len = request.prompt_len if request.shares else request.history.length
-        if request.takes_pieces and older_len > owner.patience.whole_len_max:
-            request.sent = request.first_sent = older_len - NEWEST_LEN
-            widen(lane.owed_pieces, slot)
-        lengths = request.history.length, request.prompt_len, request.sent
-        put_open(port, slot, lengths, owner.patience.is_endless, request.terms)
-        request.epoch, request.is_lost = lane.epoch, False
-        owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
-    while unsent(request):
-        count = min(unsent(request), chunk_len_max(port))
-        if room(port) < APPEND_WORDS + count:
-            return False
-        put_tokens(port, APPEND, slot, request.history, request.sent, count)
-        request.sent += count
-        if unsent(request):
-            publish(port)
-    return True
 
 
 @kernel

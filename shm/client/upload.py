@@ -1,13 +1,111 @@
-"""Send the start of a long history, which no step waits for, a ring's worth after each step."""
+"""Send a request's history to its worker.
 
-from ngramd.shm.client.exchange import chunk_len_max, sync_lane, widen
-from ngramd.shm.client.state import SLOT_MASK, Owner, Piece
+A short history goes whole, before its first draft. Of a long one only the newest tokens do, and the
+older ones follow in chunks after each step. What a full ring does not take waits in the history.
+"""
+
+from typing import TYPE_CHECKING, Any, Final
+
+import numpy as np
+
+from ngramd.shm import arguments
+from ngramd.shm.client import status_codes
+from ngramd.shm.client.lanes import sync_lane, widen
+from ngramd.shm.client.responses import has_partings, tend_partings
+from ngramd.shm.client.state import (
+    SLOT_MASK,
+    Lane,
+    Owner,
+    Piece,
+    Request,
+)
+from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free
 from ngramd.shm.native.memory import copy_words, struct_at, words
 from ngramd.shm.native.token_buffer import release
-from ngramd.shm.wire.lane import publish, room, wake_peer
-from ngramd.shm.wire.records import APPEND_WORDS, PREPEND, put_tokens
+from ngramd.shm.wire.lane import (
+    Port,
+    publish,
+    room,
+    wake_peer,
+)
+from ngramd.shm.wire.layout import TOKEN_RING_WORDS_MAX
+from ngramd.shm.wire.records import (
+    APPEND,
+    APPEND_WORDS,
+    FINISH,
+    FINISH_WORDS,
+    OPEN_WORDS,
+    PREPEND,
+    put_finish,
+    put_open,
+    put_tokens,
+)
+
+if TYPE_CHECKING:
+    from ngramd.shm.client.attachment import Attachment
+
+NEWEST_LEN: Final = 1024  # Of a history that goes in pieces, a step waits for this much.
+_CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
+_READ_LEN_MAX: Final = TOKEN_RING_WORDS_MAX  # More could not be sent before the next step.
+
+
+@kernel
+def unsent(request: Request) -> int:
+    return request.history.length - request.sent
+
+
+@kernel
+def send_history(owner: Owner, lane: Lane, slot: int) -> bool:
+    """Return whether the worker has now been sent all of it that a step waits for."""
+    port, request = lane.port, owner.requests[slot]
+    if request.epoch != lane.epoch:
+        if room(port) < OPEN_WORDS + request.terms.length:
+            return False
+        request.sent = request.first_sent = 0
+        # The worker may have none of the response in the corpus, and stores it from its start.
+        older_len = request.prompt_len if request.shares else request.history.length
+        if request.takes_pieces and older_len > owner.patience.whole_len_max:
+            request.sent = request.first_sent = older_len - NEWEST_LEN
+            widen(lane.owed_pieces, slot)
+        lengths = request.history.length, request.prompt_len, request.sent
+        put_open(port, slot, lengths, owner.patience.is_endless, request.terms)
+        request.epoch, request.is_lost = lane.epoch, False
+        owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
+    while unsent(request):
+        count = min(unsent(request), _chunk_len_max(port))
+        if room(port) < APPEND_WORDS + count:
+            return False
+        put_tokens(port, APPEND, slot, request.history, request.sent, count)
+        request.sent += count
+        if unsent(request):
+            publish(port)
+    return True
+
+
+@kernel
+def send_backlog(owner: Owner, worker: int) -> None:
+    """Send at most one ring's worth of what no step is waiting for."""
+    lane = owner.lanes[worker]
+    backlog = lane.backlog
+    if backlog.start >= backlog.stop or not sync_lane(owner, lane) or lane.is_behind:
+        return
+    written = lane.port.written
+    while backlog.start < backlog.stop:
+        slot = backlog.start
+        request = owner.requests[slot]
+        if owner.finishes_owed[slot] >> worker & 1:
+            if room(lane.port) < FINISH_WORDS:
+                break
+            put_finish(lane.port, FINISH, slot)
+            owner.finishes_owed[slot] &= ~(1 << worker)
+        if request.handle and request.worker == worker and not send_history(owner, lane, slot):
+            break
+        backlog.start += 1
+    if lane.port.written != written:
+        publish(lane.port)
+        wake_peer(lane.port)
 
 
 @kernel
@@ -24,7 +122,7 @@ def take_piece(owner: Owner, address: int) -> None:
 
 
 @kernel
-def send_pieces(owner: Owner, worker: int) -> None:
+def _send_pieces(owner: Owner, worker: int) -> None:
     """One history after another, so that each can be indexed as soon as may be."""
     lane = owner.lanes[worker]
     port, owed = lane.port, lane.owed_pieces
@@ -35,7 +133,7 @@ def send_pieces(owner: Owner, worker: int) -> None:
         request = owner.requests[owed.start]
         is_held = request.handle and request.worker == worker and request.epoch == lane.epoch
         owed_len = request.first_sent - request.missing_len if is_held else 0
-        count = min(owed_len, chunk_len_max(port), room(port) - APPEND_WORDS)
+        count = min(owed_len, _chunk_len_max(port), room(port) - APPEND_WORDS)
         if count:
             request.first_sent -= count
             put_tokens(port, PREPEND, owed.start, request.history, request.first_sent, count)
@@ -44,3 +142,74 @@ def send_pieces(owner: Owner, worker: int) -> None:
     if port.written != written:
         publish(port)
         wake_peer(port)
+
+
+@kernel
+def send_owed(owner: Owner) -> None:
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        if lane.backlog.start < lane.backlog.stop:
+            send_backlog(owner, worker)
+        if lane.owed_pieces.start < lane.owed_pieces.stop:
+            _send_pieces(owner, worker)
+    flush_all_unacked(owner)
+
+
+@kernel
+def _chunk_len_max(port: Port) -> int:
+    return port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS
+
+
+@kernel
+def flush_all_unacked(owner: Owner) -> None:
+    for worker in range(owner.workers if owner.parted_words else 0):
+        if has_partings(owner, worker) and sync_lane(owner, owner.lanes[worker]):
+            tend_partings(owner, worker)
+
+
+class Loans:
+    """Prompts that the client has borrowed, and reads from their ends, a chunk after each step."""
+
+    def __init__(self, attachment: "Attachment") -> None:
+        self._attachment = attachment
+        self._caller = attachment.state.caller
+        self.prompts: dict[int, Any] = {}  # By handle.
+
+    def add(self, handle: int, prompt: Any) -> None:
+        self._caller.has_loans = True
+        self.prompts[handle] = prompt
+
+    def read_on(self) -> None:
+        """Queue as many of the unread tokens as the next step could send."""
+        budget = _READ_LEN_MAX
+        while self.prompts and budget:
+            handle = next(iter(self.prompts))
+            ticket = self._caller.tickets[handle & SLOT_MASK]
+            stop = ticket.missing_len if ticket.handle == handle else 0
+            count = min(stop, budget)
+            budget -= count
+            try:
+                if count:
+                    self._queue_piece(handle, stop - count, stop)
+            except Exception as error:  # The prompt is at fault, so the step must not fail.
+                message = "drafting without the first %d tokens of a prompt: %s"
+                self._attachment.logger.error(message, stop, error)
+                # A worker indexes a history only once it is whole, so padding takes their place.
+                self.prompts[handle] = np.broadcast_to(np.int32(PADDING), stop)
+                break
+            if count == stop:
+                del self.prompts[handle]
+        self._caller.has_loans = bool(self.prompts)
+
+    def _queue_piece(self, handle: int, start: int, stop: int) -> None:
+        piece, attachment = self.prompts[handle][start:stop], self._attachment
+        if len(piece) != stop - start:
+            raise ValueError("it was shortened while it was borrowed")
+        verdict = status_codes.UNCOMMON_FORM
+        if isinstance(piece, list):
+            verdict = attachment.call(attachment.entries.queue_piece, handle, piece)
+        if verdict == status_codes.UNCOMMON_FORM:
+            piece = arguments.as_prompt(piece)
+            verdict = attachment.call(attachment.entries.queue_piece, handle, piece)
+        if verdict != status_codes.QUEUED:
+            raise MemoryError("there is no memory for them")

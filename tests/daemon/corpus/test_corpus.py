@@ -32,20 +32,11 @@ def test_a_response_is_drafted_for_another_client_on_another_worker(daemon, clie
             assert draft_after(other, namespace, text[start:][:3]) == text[start + 3 :][:8]
 
 
-def test_a_response_in_progress_helps_its_sibling(client, namespace):
+def test_a_response_in_progress_helps_another_sample_of_its_prompt(client, namespace):
     text = novel_text(100)
     leader, follower = (client.open([1, 2], suffix(namespace)) for _ in range(2))
     client.propose([leader], [text[:40]], 8)
     assert client.propose([follower], [text[:5]], 8).tolist() == [text[5:13]]
-
-
-@pytest.mark.parametrize(("prompt", "is_sibling"), [([1, 2], True), ([1, 3], False)])
-def test_only_siblings_draft_from_what_the_same_step_brought(client, namespace, prompt, is_sibling):
-    text = novel_text(100)
-    requests = [client.open(one, suffix(namespace)) for one in ([1, 2], prompt)]
-    client.propose(requests, [text[:1]] * 2, 8)
-    _, draft = client.propose(requests, [text[1:40], text[1:5]], 8).tolist()
-    assert (draft == text[5:13]) == is_sibling
 
 
 def test_the_way_that_responses_start_is_drafted(client, namespace):

@@ -136,7 +136,7 @@ def test_a_taken_metrics_port_fails_the_start(start_daemon):
 def test_each_latency_falls_in_the_bucket_whose_limit_is_next_above_it():
     from numba import njit
 
-    from ngramd.shm.client.step import latency_bucket
+    from ngramd.shm.client.counters import latency_bucket
 
     bucket_of = njit(lambda latency_ns: latency_bucket(latency_ns))
     for bucket in range(BUCKETS - 1):

@@ -10,7 +10,7 @@ import torch
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.client import client as client_module
-from ngramd.shm.client.exchange import NEWEST_LEN
+from ngramd.shm.client.upload import NEWEST_LEN
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from tests.support.processes import kill, wait_until, worker_pids
 from tests.support.suffix_traffic import novel_text, suffix
@@ -108,6 +108,11 @@ def test_a_fault_in_a_lent_prompt_is_logged_and_costs_only_its_start(client, cap
     assert "drafting without the first" in caplog.text
     assert cause in caplog.text
     assert copies(client, request, len(TEXT) - 100)
+
+
+def test_the_rest_of_a_borrowed_prompt_with_a_bad_token_is_indexed(client):
+    prompt = ["x", *novel_text(20_000, lowest=5_000_000), *TEXT, *[2] * 200_000]
+    await_start(client, client.open(prompt, suffix(), borrow=True))  # No scan reaches so far back.
 
 
 def test_a_lent_prompt_past_the_limit_is_refused_at_once(client):

@@ -9,8 +9,9 @@ import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.client.call_queue import drain
 from ngramd.shm.client.state import CALLS_MAX, ClientState
-from ngramd.shm.client.step import SLEEP, drain
+from ngramd.shm.client.step import SLEEP
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at
 from tests.support.processes import freeze, run, thaw, wait_until, worker_pids

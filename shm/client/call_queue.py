@@ -1,0 +1,207 @@
+"""Queue a client's calls, and carry them out in order.
+
+Whichever thread drains the queue is the owner of the client's state. Nothing here touches a Python
+object, allocates one or raises, so it runs on any thread without the GIL, and no interrupt can
+leave it half done.
+"""
+
+import ctypes
+from typing import Final
+
+from ngramd.shm.client.counters import find_tally, name_request
+from ngramd.shm.client.histories import carry_on, release_buffers
+from ngramd.shm.client.lanes import sync_lane, widen
+from ngramd.shm.client.pacing import (
+    place,
+)
+from ngramd.shm.client.responses import drop_partings, owe_again, part, tend_partings
+from ngramd.shm.client.state import (
+    ATTACH_CALL,
+    CALLS_MAX,
+    CLOSE_CALL,
+    ERRAND_CALL,
+    FINISH_CALL,
+    GREET_CALL,
+    OPEN_CALL,
+    PART_CALL,
+    PIECE_CALL,
+    SLOT_MASK,
+    STEP_CALL,
+    TEND_CALL,
+    Lane,
+    Owner,
+    Queue,
+    Request,
+    Seating,
+    Step,
+)
+from ngramd.shm.client.step import NO_WAIT, await_drafts, begin_step, end_step
+from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_owed, take_piece
+from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.native.atomics import exchange, load_acquire, store_release
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.libc import free
+from ngramd.shm.native.memory import (
+    address_of,
+    clear,
+    copy_bytes,
+    struct_at,
+)
+from ngramd.shm.native.token_buffer import release
+from ngramd.shm.wire.lane import Port
+from ngramd.shm.wire.layout import Seat, Tallies
+
+_REQUEST_BYTES: Final = ctypes.sizeof(Request)
+_LANE_BYTES: Final = ctypes.sizeof(Lane)
+_PORT_BYTES: Final = ctypes.sizeof(Port)
+
+
+@kernel
+def is_full(queue: Queue) -> bool:
+    # Acquire, paired with the release in `drain`: a call is not written over before it is read.
+    return bool(queue.pushed - load_acquire(queue, "done") == CALLS_MAX)
+
+
+@kernel
+def push(queue: Queue, kind: int, argument: int) -> None:
+    """Only the caller may, and only if the queue is not full."""
+    call = queue.calls[queue.pushed & (CALLS_MAX - 1)]
+    call.kind, call.argument = kind, argument
+    # Release, paired with the acquire in `drain`: the owner sees all that the call points to.
+    store_release(queue, "pushed", queue.pushed + 1)
+
+
+@kernel
+def drain(owner: Owner, queue: Queue, waiting: int) -> None:
+    """Carry out the calls in order, unless another thread is doing so.
+
+    When waiting, it ends each step before it goes on, so a finish follows its request's last step.
+    """
+    if exchange(owner, "is_taken", 1):
+        return
+    while waiting == NO_WAIT or not owner.is_stepping or await_drafts(owner, waiting):
+        if queue.done == load_acquire(queue, "pushed"):
+            break
+        is_errand = queue.calls[queue.done & (CALLS_MAX - 1)].kind == ERRAND_CALL
+        if is_errand and queue.done >= load_acquire(queue, "passed"):
+            break
+        carry_out_next(owner, queue)
+    if owner.wants_tending and not (owner.is_closed or owner.is_stepping):
+        owner.wants_tending = False
+        flush_all_unacked(owner)
+    # Release, paired with the exchange above: the next owner sees all that this one did.
+    store_release(owner, "is_taken", 0)
+
+
+@kernel
+def carry_out_next(owner: Owner, queue: Queue) -> None:
+    """An errand that gets here was not run in its time, and is passed over."""
+    call = queue.calls[queue.done & (CALLS_MAX - 1)]
+    _carry_out(owner, call.kind, call.argument)
+    store_release(queue, "done", queue.done + 1)
+
+
+@kernel
+def _carry_out(owner: Owner, kind: int, argument: int) -> None:
+    if kind == STEP_CALL:
+        begin_step(owner, argument)
+    elif kind == OPEN_CALL:
+        _open(owner, argument)
+    elif kind == FINISH_CALL:
+        _finish(owner, argument & SLOT_MASK)
+    elif kind == PIECE_CALL:
+        take_piece(owner, argument)
+    elif kind == TEND_CALL:
+        owner.governor.ended_ns = 0
+        send_owed(owner)
+    elif kind == GREET_CALL:
+        owner.open_lanes = 0
+        for worker in range(owner.workers):
+            owner.open_lanes += sync_lane(owner, owner.lanes[worker])
+    else:  # None of the rest lets a step go on.
+        if owner.is_stepping:
+            end_step(owner)
+        if kind == ATTACH_CALL:
+            _attach(owner, struct_at(Seating, argument))
+        elif kind == PART_CALL:
+            _part_all(owner)
+        elif kind == CLOSE_CALL:
+            _close(owner, struct_at(Step, argument))
+
+
+@kernel
+def _open(owner: Owner, address: int) -> None:
+    """Or resume the request that has the same handle."""
+    opened = struct_at(Request, address)
+    slot = opened.handle & SLOT_MASK
+    request = owner.requests[slot]
+    if request.handle and carry_on(request, opened):
+        release_buffers(opened)
+    else:
+        if request.handle:
+            _finish(owner, slot)
+        copy_bytes(address_of(request), address, _REQUEST_BYTES)
+        owner.slots_used = max(owner.slots_used, slot + 1)
+        place(owner, request)
+        name_request(owner, request)
+    free(address)
+    widen(owner.lanes[request.worker].backlog, slot)
+    send_backlog(owner, request.worker)
+
+
+@kernel
+def _finish(owner: Owner, slot: int) -> None:
+    request = owner.requests[slot]
+    lane, is_ended = owner.lanes[request.worker], request.epoch == 0
+    if request.shares and request.history.length > request.prompt_len and not request.is_refused:
+        is_ended |= part(owner, request, slot, sync_lane(owner, lane))
+        if lane.is_open:
+            tend_partings(owner, request.worker)
+    request.handle = 0
+    release_buffers(request)
+    lane.load -= request.load
+    if not is_ended:
+        owner.finishes_owed[slot] |= 1 << request.worker
+    widen(lane.backlog, slot)
+    send_backlog(owner, request.worker)
+
+
+@kernel
+def _part_all(owner: Owner) -> None:
+    for slot in range(owner.slots_used):
+        if owner.requests[slot].handle and owner.requests[slot].shares:
+            _finish(owner, slot)
+
+
+@kernel
+def _attach(owner: Owner, seating: Seating) -> None:
+    owner.seat, owner.lock_fd = seating.seat, seating.lock_fd
+    owner.workers, owner.first_worker = seating.workers, seating.first_worker
+    engines, seat = struct_at(Tallies, seating.engines), struct_at(Seat, owner.seat)
+    engine = find_tally(engines, address_of(seating.engine_name.words))
+    owner.engine, owner.namespaces = address_of(engines.items[engine]), seating.namespaces
+    seat.engine, seat.last_pid = engine, seat.pid
+    store_release(seat, "attaches", seat.attaches + 1)
+    for worker in range(owner.workers):
+        lane = owner.lanes[worker]
+        clear(address_of(lane), _LANE_BYTES)
+        copy_bytes(address_of(lane.port), address_of(seating.ports[worker]), _PORT_BYTES)
+        lane.worker = worker
+    for worker in range(WORKERS_MAX):
+        owe_again(owner, worker, worker % owner.workers)
+    for slot in range(owner.slots_used):
+        request = owner.requests[slot]
+        request.epoch = owner.finishes_owed[slot] = 0
+        if request.handle:
+            place(owner, request)
+            name_request(owner, request)
+
+
+@kernel
+def _close(owner: Owner, step: Step) -> None:
+    for slot in range(owner.slots_used):
+        release_buffers(owner.requests[slot])
+    drop_partings(owner)
+    release(step.new_tokens)
+    release(step.packed_drafts)
+    owner.is_closed = True
