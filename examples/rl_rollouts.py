@@ -92,7 +92,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--temperature", type=float, default=0.6)
     parser.add_argument("-k", type=int, default=8, help="the longest draft")
     parser.add_argument("--engine-options", type=json.loads, default={}, help="JSON, for LLM()")
-    parser.add_argument("--ngramd-options", type=json.loads, default={}, help="JSON, for the shim")
+    parser.add_argument(
+        "--ngramd-options", type=json.loads, default={}, help="JSON, for the adapter"
+    )
     return parser.parse_args()
 
 

@@ -1,6 +1,6 @@
 """A namespace's name, and the key that stands for it in the corpus.
 
-An engine's shim spells a name as `engine/request@scope`. The part before the scope is its stem, and
+An engine's adapter spells a name as `engine/request@scope`. The part before the scope is its stem, and
 the stem's first part is its tenant.
 """
 

@@ -19,7 +19,7 @@ from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, TOKEN_MAX
 from ngramd.shm.namespaces import check_namespace
 
 STOP_TOKENS_MAX: Final = 1024  # And banned ones.
-CHANCE_SCALE: Final = 1 << 30  # The word for a chance of 1.
+PROBABILITY_SCALE: Final = 1 << 30  # The word for a chance of 1.
 
 
 class Traits(NamedTuple):
@@ -29,7 +29,7 @@ class Traits(NamedTuple):
     gives_confidences: bool = False
     takes_namespace: bool = False
     takes_prediction: bool = False
-    takes_pieces: bool = False  # It drafts from a history whose start has not come yet.
+    takes_chunks: bool = False  # It drafts from a history whose start has not come yet.
     takes_tree: bool = False
 
 
@@ -40,7 +40,7 @@ DRAFTERS: Final = {
         gives_confidences=True,
         takes_namespace=True,
         takes_prediction=True,
-        takes_pieces=True,
+        takes_chunks=True,
         takes_tree=True,
     ),
 }
@@ -81,8 +81,8 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Chance:
-    words = range(CHANCE_SCALE + 1)
+class Probability:
+    words = range(PROBABILITY_SCALE + 1)
 
     def check(self, value: Any, name: str) -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -92,7 +92,7 @@ class Chance:
         return float(value)
 
     def encode(self, value: Any) -> int:
-        return math.ceil(float(value) * CHANCE_SCALE)
+        return math.ceil(float(value) * PROBABILITY_SCALE)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Switch:
         return int(value)
 
 
-OptionKind: TypeAlias = Count | Choice | Chance | Switch
+OptionKind: TypeAlias = Count | Choice | Probability | Switch
 
 
 class OwnOption(NamedTuple):
@@ -161,7 +161,7 @@ class DraftOptions:
     vocab_size: int | None = None
     stop_tokens: Collection[int] = ()
     namespace: str | None = None
-    min_confidence: float = _own("suffix", 0.1, Chance(), "end a draft below this chance")
+    min_confidence: float = _own("suffix", 0.1, Probability(), "end a draft below this chance")
     prediction: Collection[int] = field(default=(), repr=False)
     banned_tokens: Collection[int] = ()
     max_draft_tokens: int | None = None

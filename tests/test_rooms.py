@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from ngramd.daemon.worker import loop
-from ngramd.shm.client import async_step as errands
+from ngramd.shm.client import async_step as async_steps
 from ngramd.shm.client import calls, client, drafts
 from tests.support.processes import ROOT
 
@@ -35,7 +35,7 @@ def functions_reached_from(function, found):
 def test_the_page_that_follows_a_step_names_the_at_most_twelve_files_that_it_crosses():
     """`shm/native` is the language that they are written in. The rest is listed as around it."""
     found = set()
-    for entry in client.Client.propose, calls.propose, drafts._unpack, errands.run_errand:
+    for entry in client.Client.propose, calls.propose, drafts._unpack, async_steps.run_async_step:
         functions_reached_from(entry, found)
     functions_reached_from(loop._serve_forever, found)
     modules = {function.__module__.removeprefix("ngramd.") for function in found}

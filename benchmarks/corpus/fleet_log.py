@@ -21,7 +21,7 @@ from ngramd.daemon.corpus.store.batch import RECORD, Batch, now_ms
 from ngramd.daemon.corpus.store.headers import FINISHED
 from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.fleet.entries import ENTRY_VERSION
-from ngramd.daemon.fleet.log import PIECES, RESPONSES, Orders
+from ngramd.daemon.fleet.log import CHUNKS, RESPONSES, Orders
 from ngramd.daemon.supervisor.fleet_member import open_log
 from ngramd.shm import PrivateDaemon
 from ngramd.shm.admin.control import read_status
@@ -37,7 +37,7 @@ _IDLE_S: Final = 5.0
 def entries_of(topic: str, texts: NDArray[np.int32]) -> Iterator[bytes]:
     """Pieces come a host's step to an entry. Whole responses come one to an entry."""
     rows, length, began_ms = (
-        *((BATCH, STEP_TOKENS) if topic == PIECES else (1, RESPONSE_LEN)),
+        *((BATCH, STEP_TOKENS) if topic == CHUNKS else (1, RESPONSE_LEN)),
         now_ms(),
     )
     for offset in range(0, RESPONSE_LEN, length):
@@ -63,7 +63,7 @@ def measure(title: str, url: str, server: psutil.Process | None, texts: NDArray[
         while read_status(daemon.name).fleet.lag_s > 0.2:  # type: ignore[union-attr]
             time.sleep(0.1)
         server = server or psutil.Process(log_actors().pop())
-        for topic in (RESPONSES, PIECES):
+        for topic in (RESPONSES, CHUNKS):
             member.suspend()
             entries = list(entries_of(topic, texts))
             log.carry_out(Orders(appends=[(topic, entry) for entry in entries]))

@@ -15,7 +15,7 @@ from ngramd.shm.native.libc import futex_wait, futex_wake, monotonic_ns
 from ngramd.shm.native.memory import address_of, struct_at
 from ngramd.shm.native.structs import Struct, struct
 
-_NAP_NS: Final = 1_000_000_000
+_SLEEP_NS: Final = 1_000_000_000
 
 
 @struct
@@ -41,7 +41,7 @@ def _send(word: _Word, count: int, sleeps: bool) -> None:
 def _await(word: _Word, count: int, sleeps: bool) -> None:
     while load_acquire(word, "count") != count:
         if sleeps:
-            futex_wait(address_of(word), count - 1, _NAP_NS)
+            futex_wait(address_of(word), count - 1, _SLEEP_NS)
         else:
             spin_hint()
 

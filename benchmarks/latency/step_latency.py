@@ -1,4 +1,4 @@
-"""Time a whole step beside vLLM's own proposer: through a `Client`, and through the V1 shim."""
+"""Time a whole step beside vLLM's own proposer: through a `Client`, and through the V1 adapter."""
 
 import functools
 import math
@@ -52,7 +52,7 @@ CLIENT_CASES: Final = (
     Case(8, 128 * 1024, (120, 22.5, 0)),
     Case(512, 128 * 1024, (0, 0, 0), rounds_share=0.2),
 )
-SHIM_CASES: Final = (Case(32, 2048, (4, 0, 0)), Case(64, 32 * 1024, (25, 0, 0)))
+ADAPTER_CASES: Final = (Case(32, 2048, (4, 0, 0)), Case(64, 32 * 1024, (25, 0, 0)))
 
 
 def time_client(client: Client, segment: Segment, round_: Round) -> Timings:
@@ -66,7 +66,7 @@ def time_client(client: Client, segment: Segment, round_: Round) -> Timings:
     return timings
 
 
-def time_shim(runner: StandInRunner, segment: Segment, round_: Round) -> Timings:
+def time_adapter(runner: StandInRunner, segment: Segment, round_: Round) -> Timings:
     tokens, prompt_len = round_.windows, round_.history_len - 1
     runner.input_batch.req_ids = ids = [f"request-{row}" for row in range(len(tokens))]
     runner.requests.update({request_id: RequestState([], prompt_len) for request_id in ids})
@@ -116,10 +116,10 @@ def main(traces: Path, workers: int, rounds: int) -> None:
             timer = functools.partial(time_client, client, segment)
             missed = print_table("client.propose(...).tolist()", timer, CLIENT_CASES, text, rounds)
         options = {"name": daemon.name, "deadline_ms": None, **LOOKUP}
-        batch_max = max(case.batch for case in SHIM_CASES)
+        batch_max = max(case.batch for case in ADAPTER_CASES)
         runner = StandInRunner(new_vllm_config(options, K, batch_max, HISTORY_LEN_MAX))
-        timer = functools.partial(time_shim, runner, segment)
-        missed += print_table("VllmProposer.propose(...)", timer, SHIM_CASES, text, rounds)
+        timer = functools.partial(time_adapter, runner, segment)
+        missed += print_table("VllmProposer.propose(...)", timer, ADAPTER_CASES, text, rounds)
     click.echo("Times are in microseconds. Every draft was the same from both.")
     if missed:
         raise click.ClickException(f"{missed} speed-up(s) fell short of the target")

@@ -85,7 +85,7 @@ def await_indexing(client: Client, segment: Segment, requests: list[int]) -> Non
 
 
 def wait_for_indexers(segment: Segment, pause_s: float = 0.0002) -> None:
-    counters = [station.counters for station in segment.control.workers[: segment.workers]]
+    counters = [worker_slot.counters for worker_slot in segment.control.workers[: segment.workers]]
     while any(counter.unindexed_requests for counter in counters):
         time.sleep(pause_s) if pause_s else os.sched_yield()
 

@@ -1,4 +1,4 @@
-"""As much of vLLM's V1 model runner as the V1 shim sees, for running the shim without a model."""
+"""As much of vLLM's V1 model runner as the V1 adapter sees, for running the adapter without a model."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace

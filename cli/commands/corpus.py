@@ -64,7 +64,7 @@ def list_command(name: str, as_json: bool) -> None:
 @click.option(
     "--unscoped",
     is_flag=True,
-    help="Don't tie the namespace to the tokenizer, as the vLLM shims do. For your own Client.",
+    help="Don't tie the namespace to the tokenizer, as the vLLM adapters do. For your own Client.",
 )
 @click.option("--pin", is_flag=True, help="Keep these responses until they are forgotten.")
 @click.option("--restore", is_flag=True, help="Bring back what a snapshot has that was forgotten.")

@@ -17,7 +17,7 @@ from ngramd.integration.vllm.generations import (
     parse_version,
 )
 from ngramd.integration.vllm.options import parse_options
-from ngramd.shm.options import DRAFTERS, Chance, Choice, OptionKind
+from ngramd.shm.options import DRAFTERS, Choice, OptionKind, Probability
 
 _NULL: Final = "null"
 _NAMES: Final = ("name", "namespace", "base_namespace", "engine_name")
@@ -34,10 +34,10 @@ class _NumberOr(click.ParamType):  # type: ignore[type-arg]
         return value if value in self._words else self._number.convert(value, param, ctx)
 
 
-def _shim_type(kind: OptionKind) -> Any:
+def _adapter_type(kind: OptionKind) -> Any:
     if isinstance(kind, Choice):
         return click.Choice([*kind.choices, _NULL])
-    return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Chance) else []), _NULL)
+    return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Probability) else []), _NULL)
 
 
 @click.command("vllm-config")
@@ -45,7 +45,7 @@ def _shim_type(kind: OptionKind) -> Any:
 @click.option("--name", callback=parsed_by(parse_name), help="Use the daemon of this name.")
 @click.option(
     "--drafter",
-    type=_shim_type(Choice(tuple(DRAFTERS))),
+    type=_adapter_type(Choice(tuple(DRAFTERS))),
     help="By default suffix, or the one whose options are given.",
 )
 @click.option(
@@ -55,7 +55,7 @@ def _shim_type(kind: OptionKind) -> Any:
 )
 @click.option("--engine-name", help="For the daemon's metrics. By default the served model's.")
 @click.option("--base-namespace", help="Also draft from this one, and never add to it.")
-@drafter_flags(with_defaults=False, type_of=_shim_type, hidden=["tree"])  # To say why not.
+@drafter_flags(with_defaults=False, type_of=_adapter_type, hidden=["tree"])  # To say why not.
 @click.option(
     "--deadline-ms",
     type=_NumberOr(click.FLOAT, _NULL),

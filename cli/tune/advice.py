@@ -85,7 +85,7 @@ class Advice:
         return VERSIONS[self.target]
 
     def estimates(self, survey: Survey) -> list[Estimate]:
-        """Where a shorter draft saves nothing, the shim drafts all k."""
+        """Where a shorter draft saves nothing, the adapter drafts all k."""
         return [
             Estimate(point, self.target, self.costs)
             for point in survey.points()

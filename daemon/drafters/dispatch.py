@@ -30,7 +30,7 @@ def _each(operation: str) -> Callable[..., Any]:
 open: Final = _each("open")
 draft: Final = _each("draft")
 prepare: Final = _each("prepare")
-rehearse: Final = _each("rehearse")
+warm_cache: Final = _each("warm_cache")
 note_tokens: Final = _each("note_tokens")
 has_work: Final = _each("has_work")
 lag: Final = _each("lag")

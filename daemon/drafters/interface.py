@@ -35,7 +35,7 @@ class Turn(Struct):
     """A request's turn to be drafted for, in a group that is drafted for together."""
 
     k: int
-    min_confidence: int  # Out of CHANCE_SCALE. The client would cut what is less likely.
+    min_confidence: int  # Out of PROBABILITY_SCALE. The client would cut what is less likely.
     is_hurried: bool  # The step has no time for the best draft.
     place: int  # In the group: below GROUP_LEN_MAX.
     links: int  # How often `prepare` has been called in this turn.
@@ -73,7 +73,7 @@ def _no_link(_request: Request, _turn: Turn) -> bool:
 
 
 @kernel
-def _no_rehearsal(_request: Request, _k: int) -> None:
+def _no_warming(_request: Request, _k: int) -> None:
     pass
 
 
@@ -95,7 +95,7 @@ class Drafter(NamedTuple):
     A group's requests take turns at this until each returns False, so their misses overlap. It is
     not called for a request that is alone.
     """
-    rehearse: Callable[[Request, int], None] = _no_rehearsal
+    warm_cache: Callable[[Request, int], None] = _no_warming
     """A step is about to come. Warm what a draft of this length will use, and change nothing."""
     note_tokens: Callable[[Request], None] = _nothing
     """Tokens were appended to the history."""

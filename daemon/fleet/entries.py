@@ -8,7 +8,7 @@ import numpy as np
 
 from ngramd.daemon.corpus.store.batch import Batch, SnapshotError, read_frame
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
-from ngramd.daemon.fleet.log import PIECES, RESPONSES
+from ngramd.daemon.fleet.log import CHUNKS, RESPONSES
 from ngramd.shm.log import logger
 
 ENTRY_VERSION: Final = b"\x01"  # Then come the sender's 8 bytes, and a frame.
@@ -30,7 +30,7 @@ def encode(topic: str, batch: Batch, prefix: bytes, span_ms: int | None) -> Iter
         spans = batch.records["began_ms"] // span_ms
         groups = [batch.only(spans == span) for span in np.unique(spans)]
     for group in groups:
-        for part in [group] if topic == PIECES else group.split(_ENTRY_TOKENS):
+        for part in [group] if topic == CHUNKS else group.split(_ENTRY_TOKENS):
             yield prefix + part.frame()
 
 

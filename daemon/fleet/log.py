@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 FORGETS: Final = "forgets"  # Never trimmed. Its first entry tells this log from an earlier one.
 PINS: Final = "pins"  # Nor is this, as pins are kept until they are forgotten.
 RESPONSES: Final = "responses"  # Whole ones, with one namespace to an entry.
-PIECES: Final = "pieces"  # The newest tokens of responses in flight.
+CHUNKS: Final = "pieces"  # The newest tokens of responses in flight.
 
 TIMEOUT_S: Final = 2.0
 

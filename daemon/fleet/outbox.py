@@ -19,7 +19,7 @@ from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
 from ngramd.daemon.corpus.store.layout import JOURNAL_LEN, JournalEntry
 from ngramd.daemon.corpus.store.reading import Found, Reader
-from ngramd.daemon.fleet.log import PIECES, PINS, RESPONSES
+from ngramd.daemon.fleet.log import CHUNKS, PINS, RESPONSES
 from ngramd.daemon.fleet.residue import Residue
 
 _ENTRIES_AT_ONCE: Final = 8192
@@ -69,8 +69,8 @@ class Outbox:
         """Each batch comes with its topic. Then call `confirm` or `start_over`."""
         for found in self._follower.follow(self._take_journal()):
             self._residue.note(batch := found.batch)
-            is_piece = ~batch.has(FINISHED | IS_PINNED) & (batch.records["length"] > 0)
-            yield PIECES, batch.only(is_piece & ~self._store.has_lapsed(batch))
+            is_chunk = ~batch.has(FINISHED | IS_PINNED) & (batch.records["length"] > 0)
+            yield CHUNKS, batch.only(is_chunk & ~self._store.has_lapsed(batch))
             yield from self._take_whole(found, batch.has(FINISHED))
         if scanned := self._scan_on():
             self._residue.note(batch := scanned.batch)

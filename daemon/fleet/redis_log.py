@@ -8,10 +8,10 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ngramd.daemon.fleet.address import FleetAddress
-from ngramd.daemon.fleet.log import PIECES, RESPONSES, TIMEOUT_S, Entry, LogError, Orders
+from ngramd.daemon.fleet.log import CHUNKS, RESPONSES, TIMEOUT_S, Entry, LogError, Orders
 
 _FIELD: Final = b"data"
-_PIECES_LIFE_S: Final = 60
+_CHUNKS_LIFE_S: Final = 60
 
 
 class RedisLog:
@@ -19,7 +19,7 @@ class RedisLog:
         """Raises `ValueError` for an option that the client does not know."""
         self._prefix = f"ngramd:{{{address.name}}}:"
         # For when no host is left to trim a stream, it expires so long after its last entry came.
-        self._lives_s = {PIECES: min(retention_s or _PIECES_LIFE_S, _PIECES_LIFE_S)}
+        self._lives_s = {CHUNKS: min(retention_s or _CHUNKS_LIFE_S, _CHUNKS_LIFE_S)}
         if retention_s:
             self._lives_s[RESPONSES] = retention_s
         try:

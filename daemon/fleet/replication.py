@@ -22,16 +22,16 @@ from ngramd.daemon.corpus.store.headers import SHARED
 from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.daemon.fleet.catalog import Catalog, Listing
 from ngramd.daemon.fleet.entries import ENTRY_VERSION, PREFIX_BYTES, decode, encode
-from ngramd.daemon.fleet.log import FORGETS, PIECES, PINS, RESPONSES, Cursor, Entry, Log, Orders
+from ngramd.daemon.fleet.log import CHUNKS, FORGETS, PINS, RESPONSES, Cursor, Entry, Log, Orders
 from ngramd.daemon.fleet.outbox import Outbox, Sent, pin_keys
 from ngramd.daemon.fleet.residue import Residue
 from ngramd.shm.log import logger
 from ngramd.shm.wire.layout import FleetFigures
 
-_TOPICS: Final = (FORGETS, PINS, RESPONSES, PIECES)
+_TOPICS: Final = (FORGETS, PINS, RESPONSES, CHUNKS)
 _PAGE_LEN: Final = 256
 _DELETIONS_AT_ONCE: Final = 4096
-_PIECES_LIFE_MS: Final = 10_000
+_CHUNKS_LIFE_MS: Final = 10_000
 _LOG_PARTS: Final = 6  # One of so many parts of a corpus's size holds about all its tokens.
 _LOG_BYTES_MIN: Final = 16 << 20
 _CLOCK_SLACK_MS: Final = 60_000  # No response is taken to lie further in the future.
@@ -156,7 +156,7 @@ class Replicator:
 
     def _read_from_start(self, first: list[Entry], stored: set[tuple[str, Cursor]]) -> None:
         bytes_max = max(len(self._store.corpus.memory) // _LOG_PARTS, _LOG_BYTES_MIN)
-        catalogs = {PINS: Catalog(), RESPONSES: Catalog(bytes_max), PIECES: Catalog(bytes_max)}
+        catalogs = {PINS: Catalog(), RESPONSES: Catalog(bytes_max), CHUNKS: Catalog(bytes_max)}
         self._reading = _Reading(first, catalogs, stored)
         self._outbox.check_pins(())
 
@@ -242,7 +242,7 @@ class Replicator:
         if batch.records["began_ms"].min() <= self._ledger.latest_ms:
             is_forgotten = self._ledger.covers(batch)
             if is_forgotten.any():
-                if topic != PIECES and not is_forgotten.all():
+                if topic != CHUNKS and not is_forgotten.all():
                     self._rewritten.append((topic, batch.only(~is_forgotten)))
                 return True
         if topic != PINS:
@@ -258,8 +258,8 @@ class Replicator:
         oldest_ms, due_ms, retention_s = min(times_ms), NEVER_MS, self._store.retention_s
         if retention_s and topic != PINS:
             due_ms = min(oldest_ms, read_ms) + 1000 * retention_s
-        if topic == PIECES:  # Nothing is left of one that is forgotten in part.
-            due_ms, times_ms = min(due_ms, read_ms + _PIECES_LIFE_MS), [oldest_ms]
+        if topic == CHUNKS:  # Nothing is left of one that is forgotten in part.
+            due_ms, times_ms = min(due_ms, read_ms + _CHUNKS_LIFE_MS), [oldest_ms]
         namespaces = tuple(map(sys.intern, batch.namespaces if batch else ()))
         return Listing(len(entry.data), due_ms, namespaces, oldest_ms, max(times_ms))
 
@@ -271,7 +271,7 @@ class Replicator:
         records["marks"] |= SHARED
         with self._ledger.unchanging():
             batch = batch.only(~self._store.has_lapsed(batch))
-            if topic == PIECES:
+            if topic == CHUNKS:
                 stored = self._editor.store(batch)
             else:
                 stored = self._store.add(self._editor, batch, takes_later=True)

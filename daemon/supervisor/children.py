@@ -154,7 +154,7 @@ class Worker(Child):
         self._number = number
         self._loop = loop
         self._state = state
-        self._station = segment.control.workers[number]
+        self._worker_slot = segment.control.workers[number]
         self._heartbeat_at_start = 0
         self._silence = Silence(HEARTBEAT_GAP_S_MAX)
         self._complaints_logged = dict.fromkeys(_COMPLAINTS, 0)
@@ -165,28 +165,28 @@ class Worker(Child):
         self._loop(ctypes.addressof(self._state))
 
     def has_booted(self) -> bool:
-        return self._station.counters.heartbeat != self._heartbeat_at_start
+        return self._worker_slot.counters.heartbeat != self._heartbeat_at_start
 
     def start(self) -> None:
-        self._heartbeat_at_start = self._station.counters.heartbeat
+        self._heartbeat_at_start = self._worker_slot.counters.heartbeat
         self._silence.begin()
         super().start()
-        self._station.pid = self.pid
+        self._worker_slot.pid = self.pid
 
     def note_end(self, exit_code: int) -> None:
         """Not before the reap: until then the counters are the worker's to write."""
-        counters = self._station.counters
+        counters = self._worker_slot.counters
         counters.requests = counters.memory_bytes = counters.unindexed_requests = 0
-        self._station.pid = 0
-        self._station.restarts += 1
+        self._worker_slot.pid = 0
+        self._worker_slot.restarts += 1
         super().note_end(exit_code)
 
     def kill_if_stalled(self, elapsed_s: float) -> None:
-        self.kill_if_silent(self._silence, self._station.counters.heartbeat, elapsed_s)
+        self.kill_if_silent(self._silence, self._worker_slot.counters.heartbeat, elapsed_s)
 
     def log_complaints(self) -> None:
         for counter, message in _COMPLAINTS.items():
-            count = getattr(self._station.counters, counter)
+            count = getattr(self._worker_slot.counters, counter)
             if count > self._complaints_logged[counter]:
                 logger.warning(message, self.title, count - self._complaints_logged[counter])
             self._complaints_logged[counter] = count

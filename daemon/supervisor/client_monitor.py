@@ -3,17 +3,17 @@
 import time
 from typing import Final
 
-from ngramd.shm.admin.counters import free_tallies, name_of, read_tallies
+from ngramd.shm.admin.counters import free_counters, name_of, read_counters
 from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.log import events
-from ngramd.shm.segment.client_slots import vacate_abandoned_seats
+from ngramd.shm.segment.client_slots import vacate_abandoned_client_slots
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.wire.layout import TALLIES_MAX, Tallies
+from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX, CounterTable
 
 _IDLE_S: Final = 3600.0
 
 
-class RollCall:
+class ClientMonitor:
     def __init__(self, segment: Segment) -> None:
         self._segment, self._control = segment, segment.control
         self._attaches = [0] * CLIENTS_MAX
@@ -22,15 +22,15 @@ class RollCall:
         self._next_sweep_s = time.monotonic() + _IDLE_S
 
     def take(self) -> None:
-        dead = vacate_abandoned_seats(self._segment)
-        for number, seat in enumerate(self._control.clients):
-            if seat.attaches != self._attaches[number]:
+        dead = vacate_abandoned_client_slots(self._segment)
+        for number, client_slot in enumerate(self._control.clients):
+            if client_slot.attaches != self._attaches[number]:
                 self._note_leaving(number, dead)
-                self._attaches[number] = seat.attaches
-                name = name_of(self._control.engines.items[seat.engine % TALLIES_MAX])
-                self._present[number] = seat.last_pid, name
-                events.info("client %d of the engine %r attached", seat.last_pid, name)
-            if not seat.pid:
+                self._attaches[number] = client_slot.attaches
+                name = name_of(self._control.engines.items[client_slot.engine % NAMED_COUNTERS_MAX])
+                self._present[number] = client_slot.last_pid, name
+                events.info("client %d of the engine %r attached", client_slot.last_pid, name)
+            if not client_slot.pid:
                 self._note_leaving(number, dead)
         if time.monotonic() > self._next_sweep_s:
             self._next_sweep_s = time.monotonic() + _IDLE_S
@@ -44,8 +44,8 @@ class RollCall:
             events.info("client %d of the engine %r %s", pid, name, how)
 
     def _free_idle(self, kind: str, kept: set[str]) -> None:
-        tallies: Tallies = getattr(self._control, kind)
-        steps = {name: usage.steps for name, usage in read_tallies(tallies).items()}
+        table: CounterTable = getattr(self._control, kind)
+        steps = {name: usage.steps for name, usage in read_counters(table).items()}
         idle = {name for name, _ in steps.items() & self._steps[kind].items()} - kept
-        free_tallies(tallies, idle.__contains__)
+        free_counters(table, idle.__contains__)
         self._steps[kind] = steps

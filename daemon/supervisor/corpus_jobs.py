@@ -57,7 +57,7 @@ class CorpusJobs:
         self._is_cancelled = False
         self._note = mmap.mmap(-1, _NOTE_BYTES)  # A job's warning, or why it failed.
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Raises `DaemonError` if the snapshot cannot be loaded."""
         if self._job_pid:
             pid, status = os.waitpid(self._job_pid, os.WNOHANG)

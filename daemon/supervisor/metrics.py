@@ -156,7 +156,7 @@ class _SegmentCollector(Collector):
         running = list(itertools.accumulate(latency_buckets(self._segment)))
         doublings = range(BUCKETS_PER_DOUBLING - 1, len(running) - 1, BUCKETS_PER_DOUBLING)
         buckets = [(str(bucket_limit_ns(bucket) / 1e9), running[bucket]) for bucket in doublings]
-        total_ns = sum(seat.latency_sum_ns for seat in self._segment.control.clients)
+        total_ns = sum(client_slot.latency_sum_ns for client_slot in self._segment.control.clients)
         return HistogramMetricFamily(
             "ngramd_step_latency_seconds",
             "Time that a client spent in a step.",

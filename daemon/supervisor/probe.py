@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.shm.admin.counters import free_tallies
+from ngramd.shm.admin.counters import free_counters
 from ngramd.shm.client.client import Client
 from ngramd.shm.client.pacing import LOAD_BEFORE_SPILL
 from ngramd.shm.errors import DaemonError
@@ -38,11 +38,11 @@ class Probe:
             self._client.finish(request)
         # No client but us is attached yet, and our drafts are no one's traffic.
         control = self._segment.control
-        for seat in control.clients:
-            seat.traffic = TrafficCounters()
-            seat.latency_sum_ns = seat.attaches = 0
-            seat.latency_buckets[:] = [0] * len(seat.latency_buckets)
+        for client_slot in control.clients:
+            client_slot.traffic = TrafficCounters()
+            client_slot.latency_sum_ns = client_slot.attaches = 0
+            client_slot.latency_buckets[:] = [0] * len(client_slot.latency_buckets)
         for worker in control.workers:
             worker.counters.drafts = 0
         self._client.close()
-        free_tallies(control.engines, bool)
+        free_counters(control.engines, bool)

@@ -13,7 +13,7 @@ from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.corpus.store.reading import compile_readers
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child
-from ngramd.daemon.supervisor.client_monitor import RollCall
+from ngramd.daemon.supervisor.client_monitor import ClientMonitor
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.fleet_member import FleetMember
 from ngramd.daemon.supervisor.janitor import start_janitor
@@ -58,7 +58,7 @@ class Supervisor:
         check_memory(config.corpus_bytes)
         with self._signals_handled():
             self._segment = Segment.create(config.name, config.workers, config.group_id)
-            self._roll_call = RollCall(self._segment)
+            self._client_monitor = ClientMonitor(self._segment)
             try:
                 warnings = self._boot()
                 if not self._should_stop():
@@ -66,7 +66,7 @@ class Supervisor:
                     self._segment.control.header.ready = 1
                     on_ready(warnings)
                 while not self._should_stop():
-                    self._tend()
+                    self._poll()
             except BaseException:
                 try:
                     self._shut_down()
@@ -100,15 +100,15 @@ class Supervisor:
         self._workers = [Worker(segment, number, loop, state) for number in range(config.workers)]
         self._children += self._workers
         self._keep_children_running()
-        jobs.tend()
+        jobs.poll()
         with contextlib.closing(Probe(config.name)) as probe:
             deadline = time.monotonic() + BOOT_TIMEOUT_S
             while not probe.try_round_trip() and not self._should_stop():
                 if time.monotonic() > deadline:
                     raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
-                self._tend()
+                self._poll()
         while not jobs.is_loaded and not self._should_stop():
-            self._tend()
+            self._poll()
         self._keep_children_running()
         return jobs.warnings + (self._join(fleet) if fleet else [])
 
@@ -119,17 +119,17 @@ class Supervisor:
         self._children.append(fleet)
         deadline = time.monotonic() + _JOINING_S
         while time.monotonic() < deadline and not self._should_stop() and not fleet.problem:
-            self._tend()
+            self._poll()
             if fleet.has_caught_up:
                 break
         figures = self._segment.control.corpus
         while self._jobs.deleter.owes_purge() and not figures.is_deletion_stuck:
             if self._should_stop():
                 break
-            self._tend()
+            self._poll()
         return [f"the fleet cannot be reached yet: {fleet.problem}"] if fleet.problem else []
 
-    def _tend(self) -> None:
+    def _poll(self) -> None:
         self._keep_children_running()
         elapsed_s = self._wait_for_event()
         for worker in self._workers:
@@ -140,9 +140,9 @@ class Supervisor:
         if self._fleet:
             self._fleet.kill_if_stalled(elapsed_s)
         if self._segment.control.header.ready:
-            self._roll_call.take()
+            self._client_monitor.take()
         if self._jobs:
-            self._jobs.tend()
+            self._jobs.poll()
             _gather_pages(self._jobs.corpus)
 
     def _should_stop(self) -> bool:

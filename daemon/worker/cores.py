@@ -19,9 +19,9 @@ _SET_BYTES: Final = CPU_SET_WORDS * 8
 
 
 @kernel
-def is_crowded(state: WorkerState, seat: int, cpu: int) -> bool:
+def is_crowded(state: WorkerState, client: int, cpu: int) -> bool:
     """Whether this client, or another worker that has requests, last ran on `cpu`."""
-    return peer_cpu(state.lanes[seat].port) == cpu or meets_worker(state, cpu)
+    return peer_cpu(state.lanes[client].port) == cpu or meets_worker(state, cpu)
 
 
 @kernel
@@ -33,7 +33,7 @@ def meets_worker(state: WorkerState, cpu: int) -> bool:
 
 
 @kernel
-def move_aside(state: WorkerState, seat: int, doorbell: Doorbell) -> None:
+def move_aside(state: WorkerState, client: int, doorbell: Doorbell) -> None:
     """Leave the client's core now, and stay off the other workers' until `roam`."""
     cores = state.cores
     roam(cores)
@@ -43,7 +43,7 @@ def move_aside(state: WorkerState, seat: int, doorbell: Doorbell) -> None:
     for worker in range(state.workers):
         _take_out(cores.kept, _other_workers_cpu(state, worker))
     copy_bytes(address_of(cores.scratch), address_of(cores.kept), _SET_BYTES)
-    _take_out(cores.scratch, peer_cpu(state.lanes[seat].port))
+    _take_out(cores.scratch, peer_cpu(state.lanes[client].port))
     store_release(doorbell, "cpu", NO_CPU)  # Or the worker that we leave would follow us.
     sched_setaffinity(0, _SET_BYTES, address_of(cores.scratch))  # An empty set fails.
     cores.is_narrowed = sched_setaffinity(0, _SET_BYTES, address_of(cores.kept)) == 0
@@ -64,10 +64,10 @@ def roam(cores: Cores) -> None:
 
 @kernel
 def _other_workers_cpu(state: WorkerState, worker: int) -> int:
-    station = struct_at(Control, state.control).workers[worker]
-    if worker == state.number or not load_acquire(station, "has_requests"):
+    worker_slot = struct_at(Control, state.control).workers[worker]
+    if worker == state.number or not load_acquire(worker_slot, "has_requests"):
         return NO_CPU
-    return int(load_acquire(station.doorbell, "cpu"))
+    return int(load_acquire(worker_slot.doorbell, "cpu"))
 
 
 @kernel

@@ -27,55 +27,55 @@ _RECENT_AT_ONCE: Final = 16
 
 
 @kernel
-def note_chores(state: WorkerState, seat: int, request: ServedRequest) -> None:
+def defer_work(state: WorkerState, client: int, request: ServedRequest) -> None:
     """Call after any record that brought the request tokens."""
     if unstored_len(request):
-        _queue(state, seat, request, _RECENT)
+        _queue(state, client, request, _RECENT)
     if has_work(request):
         is_recent = 0 < dispatch.lag(request.shown.drafter, request.shown) <= CATCH_UP_LEN_MAX
-        _queue(state, seat, request, _RECENT if is_recent else _BACKLOG)
+        _queue(state, client, request, _RECENT if is_recent else _BACKLOG)
 
 
 @kernel
-def do_chore(state: WorkerState) -> bool:
+def do_deferred_work(state: WorkerState) -> bool:
     """Do one slice, for the next lane that has any. False if none has."""
-    seats = state.seats_with_chores
-    if seats == 0:
+    clients = state.clients_with_work
+    if clients == 0:
         return False
-    later_seats = seats & (-2 << state.chore_seat)
-    seat = state.chore_seat = lowest_bit(later_seats or seats)
-    lane = state.lanes[seat]
-    if not (_do_recent(state, seat) or _do_backlog(state, lane)):
-        state.seats_with_chores &= ~(1 << seat)
+    later_clients = clients & (-2 << state.last_worked_client)
+    client = state.last_worked_client = lowest_bit(later_clients or clients)
+    lane = state.lanes[client]
+    if not (_do_recent(state, client) or _do_backlog(state, lane)):
+        state.clients_with_work &= ~(1 << client)
     return True
 
 
 @kernel
-def clear_recent(state: WorkerState, seat: int) -> bool:
+def clear_recent(state: WorkerState, client: int) -> bool:
     """Do some of what the lane's earlier steps have left. Return whether that was all."""
     for _ in range(_RECENT_AT_ONCE):
-        _do_recent(state, seat)
-    return state.lanes[seat].chores[_RECENT].first == 0
+        _do_recent(state, client)
+    return state.lanes[client].deferred[_RECENT].first == 0
 
 
 @kernel
-def _do_recent(state: WorkerState, seat: int) -> bool:
-    lane = state.lanes[seat]
-    if lane.chores[_RECENT].first == 0:
+def _do_recent(state: WorkerState, client: int) -> bool:
+    lane = state.lanes[client]
+    if lane.deferred[_RECENT].first == 0:
         return False
-    request = struct_at(ServedRequest, lane.chores[_RECENT].first)
+    request = struct_at(ServedRequest, lane.deferred[_RECENT].first)
     store_response(state, request)
     if has_work(request) and work(state, request) and has_work(request):
-        _queue(state, seat, request, _BACKLOG)
+        _queue(state, client, request, _BACKLOG)
     _drop_first(lane, _RECENT)
     return True
 
 
 @kernel
 def _do_backlog(state: WorkerState, lane: ServedLane) -> bool:
-    if lane.chores[_BACKLOG].first == 0:
+    if lane.deferred[_BACKLOG].first == 0:
         return False
-    request = struct_at(ServedRequest, lane.chores[_BACKLOG].first)
+    request = struct_at(ServedRequest, lane.deferred[_BACKLOG].first)
     if not (has_work(request) and work(state, request) and has_work(request)):
         _drop_first(lane, _BACKLOG)
         counters_of(state).unindexed_requests -= 1
@@ -83,24 +83,24 @@ def _do_backlog(state: WorkerState, lane: ServedLane) -> bool:
 
 
 @kernel
-def _queue(state: WorkerState, seat: int, request: ServedRequest, kind: int) -> None:
-    if request.chores >> kind & 1:
+def _queue(state: WorkerState, client: int, request: ServedRequest, kind: int) -> None:
+    if request.deferred >> kind & 1:
         return
-    request.chores |= 1 << kind
+    request.deferred |= 1 << kind
     request.next_queued[kind] = 0
-    queue = state.lanes[seat].chores[kind]
+    queue = state.lanes[client].deferred[kind]
     if queue.first:
         struct_at(ServedRequest, queue.last).next_queued[kind] = address_of(request)
     else:
         queue.first = address_of(request)
     queue.last = address_of(request)
-    state.seats_with_chores |= 1 << seat
+    state.clients_with_work |= 1 << client
     if kind == _BACKLOG:
         counters_of(state).unindexed_requests += 1
 
 
 @kernel
 def _drop_first(lane: ServedLane, kind: int) -> None:
-    request = struct_at(ServedRequest, lane.chores[kind].first)
-    request.chores &= ~(1 << kind)
-    lane.chores[kind].first = request.next_queued[kind]
+    request = struct_at(ServedRequest, lane.deferred[kind].first)
+    request.deferred &= ~(1 << kind)
+    lane.deferred[kind].first = request.next_queued[kind]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ngramd.daemon.worker.cores import is_crowded, meets_worker, move_aside, roam
-from ngramd.daemon.worker.deferred import do_chore
+from ngramd.daemon.worker.deferred import do_deferred_work
 from ngramd.daemon.worker.requests import counters_of, map_corpus_slice
 from ngramd.daemon.worker.rhythm import give_up_ns, note_answer, wake_ns
 from ngramd.daemon.worker.serving import (
@@ -16,8 +16,8 @@ from ngramd.daemon.worker.serving import (
     close_quiet_lanes,
     disown_lane,
     has_news,
-    rehearse,
     serve_lane,
+    warm_cache,
     wipe_lanes,
     wipe_workspaces,
 )
@@ -27,13 +27,13 @@ from ngramd.shm.native.atomics import load_acquire, spin_hint, store_release
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
+from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, note_cpu, sleep
 from ngramd.shm.wire.lane import peer_cpu
 from ngramd.shm.wire.layout import Control, Doorbell
 
 SPIN_NS: Final = 100_000  # After any work.
-NAP_NS_MAX: Final = 1_000_000_000  # An idle worker still shows a heartbeat.
-_SHORT_NAPS_BEFORE_MOVE: Final = 2
+SLEEP_NS_MAX: Final = 1_000_000_000  # An idle worker still shows a heartbeat.
+_SHORT_SLEEPS_BEFORE_MOVE: Final = 2
 _MOVE_INTERVAL_NS: Final = 1_000_000
 
 # A client on our core gets it for as long again as its step took, and the least of these besides.
@@ -47,43 +47,43 @@ def compile_loop() -> Callable[[int], None]:
 
 def _serve_forever(address: int) -> None:
     state = struct_at(WorkerState, address)
-    station = struct_at(Control, state.control).workers[state.number]
-    end_nap(station.doorbell)  # Our predecessor may have died in its sleep.
-    for seat in range(CLIENTS_MAX):
-        disown_lane(state.lanes[seat])
-    last_seat = 0
+    worker_slot = struct_at(Control, state.control).workers[state.number]
+    end_sleep(worker_slot.doorbell)  # Our predecessor may have died in its sleep.
+    for client in range(CLIENTS_MAX):
+        disown_lane(state.lanes[client])
+    last_client = 0
     while True:
-        store_release(station.counters, "heartbeat", station.counters.heartbeat + 1)
-        note_cpu(station.doorbell)
-        for seat in range(CLIENTS_MAX):
-            if has_news(state.lanes[seat]):
+        store_release(worker_slot.counters, "heartbeat", worker_slot.counters.heartbeat + 1)
+        note_cpu(worker_slot.doorbell)
+        for client in range(CLIENTS_MAX):
+            if has_news(state.lanes[client]):
                 asked_ns = monotonic_ns()
-                if serve_lane(state, seat):
-                    _note_answer(state, seat, asked_ns)
-                last_seat = seat
-        wipes = load_acquire(station, "wipes_asked")
-        if wipes != station.counters.wipes_done:
+                if serve_lane(state, client):
+                    _note_answer(state, client, asked_ns)
+                last_client = client
+        wipes = load_acquire(worker_slot, "wipes_asked")
+        if wipes != worker_slot.counters.wipes_done:
             wipe_lanes(state)
             wipe_workspaces(state)
-            store_release(station.counters, "wipes_done", wipes)
-        has_requests = station.counters.requests > 0
-        if station.has_requests != has_requests:
-            store_release(station, "has_requests", has_requests)
+            store_release(worker_slot.counters, "wipes_done", wipes)
+        has_requests = worker_slot.counters.requests > 0
+        if worker_slot.has_requests != has_requests:
+            store_release(worker_slot, "has_requests", has_requests)
         # One slice even when busy, or steps that never pause would be scanned for ever.
-        has_worked = do_chore(state) or map_corpus_slice(state)
+        has_worked = do_deferred_work(state) or map_corpus_slice(state)
         if not has_worked:
             state.quiet_until_ns = 0
-        if not has_worked or _should_keep_quiet(state, station.doorbell.cpu):
-            _idle(state, station.doorbell, last_seat)
+        if not has_worked or _should_keep_quiet(state, worker_slot.doorbell.cpu):
+            _idle(state, worker_slot.doorbell, last_client)
 
 
 @kernel
-def _note_answer(state: WorkerState, seat: int, asked_ns: int) -> None:
-    lane, now_ns = state.lanes[seat], monotonic_ns()
+def _note_answer(state: WorkerState, client: int, asked_ns: int) -> None:
+    lane, now_ns = state.lanes[client], monotonic_ns()
     note_answer(lane.rhythm, asked_ns, now_ns)
     quiet_ns = min(_QUIET_NS_MIN + now_ns - lane.rhythm.step_began_ns, _QUIET_NS_MAX)
     if now_ns + quiet_ns > state.quiet_until_ns:
-        state.quiet_until_ns, state.quiet_seat = now_ns + quiet_ns, seat
+        state.quiet_until_ns, state.quiet_client = now_ns + quiet_ns, client
 
 
 @kernel
@@ -91,50 +91,50 @@ def _should_keep_quiet(state: WorkerState, cpu: int) -> bool:
     """Whether chores would take the core from a client that has just had its drafts."""
     if state.quiet_until_ns and monotonic_ns() > state.quiet_until_ns:
         state.quiet_until_ns = 0
-    return state.quiet_until_ns != 0 and peer_cpu(state.lanes[state.quiet_seat].port) == cpu
+    return state.quiet_until_ns != 0 and peer_cpu(state.lanes[state.quiet_client].port) == cpu
 
 
 @kernel
-def _idle(state: WorkerState, doorbell: Doorbell, last_seat: int) -> None:
-    """Return when there may be work, or after NAP_NS_MAX."""
+def _idle(state: WorkerState, doorbell: Doorbell, last_client: int) -> None:
+    """Return when there may be work, or after SLEEP_NS_MAX."""
     now_ns = monotonic_ns()
-    if now_ns >= state.next_sweep_ns:
-        state.next_sweep_ns = now_ns + NAP_NS_MAX // 2
+    if now_ns >= state.next_idle_check_ns:
+        state.next_idle_check_ns = now_ns + SLEEP_NS_MAX // 2
         close_quiet_lanes(state, now_ns)
         roam(state.cores)
     has_requests = counters_of(state).requests > 0
     is_polling = state.limits.busy_poll and has_requests
-    wants_a_core = is_polling or state.short_naps >= _SHORT_NAPS_BEFORE_MOVE
+    wants_a_core = is_polling or state.short_sleeps >= _SHORT_SLEEPS_BEFORE_MOVE
     wants_a_core |= has_requests and meets_worker(state, doorbell.cpu)
-    if not is_crowded(state, last_seat, doorbell.cpu):
-        state.short_naps = 0
+    if not is_crowded(state, last_client, doorbell.cpu):
+        state.short_sleeps = 0
     elif wants_a_core and now_ns > state.next_move_ns:
         state.next_move_ns = now_ns + _MOVE_INTERVAL_NS
-        move_aside(state, last_seat, doorbell)
-    if _spin(state, doorbell, last_seat, now_ns + SPIN_NS):
+        move_aside(state, last_client, doorbell)
+    if _spin(state, doorbell, last_client, now_ns + SPIN_NS):
         return
-    if is_polling and not is_crowded(state, last_seat, doorbell.cpu):
+    if is_polling and not is_crowded(state, last_client, doorbell.cpu):
         return
-    seat = _next_expected_seat(state, now_ns)
-    stop_ns = state.quiet_until_ns or now_ns + NAP_NS_MAX
-    if seat < 0:
-        woken = _nap(state, doorbell, stop_ns)
+    client = _next_expected_client(state, now_ns)
+    stop_ns = state.quiet_until_ns or now_ns + SLEEP_NS_MAX
+    if client < 0:
+        woken = _sleep(state, doorbell, stop_ns)
     else:
-        rhythm = state.lanes[seat].rhythm
-        woken = _nap(state, doorbell, min(wake_ns(rhythm), stop_ns))
+        rhythm = state.lanes[client].rhythm
+        woken = _sleep(state, doorbell, min(wake_ns(rhythm), stop_ns))
         if not woken and monotonic_ns() >= wake_ns(rhythm):
-            if not is_crowded(state, seat, note_cpu(doorbell)):
-                rehearse(state, seat)
-            _spin(state, doorbell, seat, give_up_ns(rhythm))
+            if not is_crowded(state, client, note_cpu(doorbell)):
+                warm_cache(state, client)
+            _spin(state, doorbell, client, give_up_ns(rhythm))
             rhythm.late_ns = 0
     is_short = woken and monotonic_ns() < now_ns + SPIN_NS
-    state.short_naps = state.short_naps + 1 if is_short else 0
+    state.short_sleeps = state.short_sleeps + 1 if is_short else 0
 
 
 @kernel
-def _spin(state: WorkerState, doorbell: Doorbell, seat: int, stop_ns: int) -> bool:
+def _spin(state: WorkerState, doorbell: Doorbell, client: int, stop_ns: int) -> bool:
     """Return whether work came."""
-    if is_crowded(state, seat, note_cpu(doorbell)):
+    if is_crowded(state, client, note_cpu(doorbell)):
         return False
     while not any_news(state):
         if monotonic_ns() > stop_ns:
@@ -144,24 +144,24 @@ def _spin(state: WorkerState, doorbell: Doorbell, seat: int, stop_ns: int) -> bo
 
 
 @kernel
-def _nap(state: WorkerState, doorbell: Doorbell, stop_ns: int) -> bool:
+def _sleep(state: WorkerState, doorbell: Doorbell, stop_ns: int) -> bool:
     """Return whether work came."""
-    ticket = announce_nap(doorbell)
+    wakeups_seen = announce_sleep(doorbell)
     timeout_ns = stop_ns - monotonic_ns()
     if timeout_ns > 0 and not any_news(state):
-        sleep(doorbell, ticket, timeout_ns)
-    end_nap(doorbell)
+        sleep(doorbell, wakeups_seen, timeout_ns)
+    end_sleep(doorbell)
     return any_news(state)
 
 
 @kernel
-def _next_expected_seat(state: WorkerState, now_ns: int) -> int:
+def _next_expected_client(state: WorkerState, now_ns: int) -> int:
     """Or -1, if no client's step is expected."""
     found = -1
-    for seat in range(CLIENTS_MAX):
-        rhythm = state.lanes[seat].rhythm
+    for client in range(CLIENTS_MAX):
+        rhythm = state.lanes[client].rhythm
         if give_up_ns(rhythm) > now_ns and (
             found < 0 or wake_ns(rhythm) < wake_ns(state.lanes[found].rhythm)
         ):
-            found = seat
+            found = client
     return found

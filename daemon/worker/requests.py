@@ -50,7 +50,7 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     """In place of the slot's former request. False if the drafter refuses the options."""
     close_request(state, request)
     counters_of(state).requests += 1
-    request.is_open, request.is_lost, request.is_patient = True, False, opening.is_patient
+    request.is_open, request.is_lost, request.is_blocking = True, False, opening.is_blocking
     request.is_starved = False
     request.received_len, request.stored_len = opening.missing_len, opening.prompt_len
     shown = request.shown
@@ -155,7 +155,7 @@ def prepend_tokens(request: ServedRequest, port: Port, count: int) -> bool:
 
 @kernel
 def prepare_slice(state: WorkerState, request: ServedRequest, k: int) -> bool:
-    """Do a little of what a patient request waits for. False if nothing is left."""
+    """Do a little of what a blocking request waits for. False if nothing is left."""
     if request.is_lost:
         return False
     shown = request.shown
@@ -170,12 +170,12 @@ def catch_up(state: WorkerState, request: ServedRequest, turn: Turn) -> bool:
     if request.is_lost:
         return False
     if turn.k == 0:
-        if request.is_patient:  # With nothing to draft, the corpus is what it waits for.
+        if request.is_blocking:  # With nothing to draft, the corpus is what it waits for.
             store_response(state, request)
         return False
     shown = request.shown
     lag = 0 if turn.is_hurried else dispatch.lag(shown.drafter, shown)
-    if lag <= CATCH_UP_LEN_MAX or request.is_patient:
+    if lag <= CATCH_UP_LEN_MAX or request.is_blocking:
         while lag and work(state, request):
             lag = dispatch.lag(shown.drafter, shown)
     return True
@@ -275,9 +275,9 @@ def _make_room(state: WorkerState, request: ServedRequest, length: int) -> bool:
 @kernel
 def _spare_bytes(state: WorkerState, limit_bytes: int) -> int:
     """Workers share the limit with no lock, so two that grow at once can pass it a little."""
-    stations = struct_at(Control, state.control).workers
+    worker_slots = struct_at(Control, state.control).workers
     for worker in range(state.workers):
-        limit_bytes -= load_acquire(stations[worker].counters, "memory_bytes")
+        limit_bytes -= load_acquire(worker_slots[worker].counters, "memory_bytes")
     return limit_bytes
 
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from ngramd.daemon.corpus.store.writer import wipe_scratch
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.worker.deferred import clear_recent, note_chores
+from ngramd.daemon.worker.deferred import clear_recent, defer_work
 from ngramd.daemon.worker.requests import (
     append_tokens,
     catch_up,
@@ -35,7 +35,7 @@ from ngramd.shm.wire.lane import (
     announce_epoch,
     own_epoch,
     peer_epoch,
-    peer_head,
+    peer_read,
     poll,
     publish_and_wipe,
     put_off,
@@ -70,8 +70,8 @@ _LANE_TURN_NS: Final = 100_000  # After so long with one lane, the others have t
 _REQUEST_BYTES: Final = ctypes.sizeof(ServedRequest)
 _REPLY_BYTES, _OPENING_BYTES = map(ctypes.sizeof, (Reply, Opening))
 _CACHE_LINE_BYTES: Final = 64
-_REHEARSALS_MAX: Final = 24
-_REHEARSED_SLOTS_MAX: Final = 64
+_WARMED_REQUESTS_MAX: Final = 24
+_WARMED_SLOTS_MAX: Final = 64
 
 
 @kernel
@@ -92,48 +92,48 @@ def has_news(lane: ServedLane) -> bool:
 
 @kernel
 def any_news(state: WorkerState) -> bool:
-    for seat in range(CLIENTS_MAX):  # noqa: SIM110 - numba has no generator expressions.
-        if has_news(state.lanes[seat]):
+    for client in range(CLIENTS_MAX):  # noqa: SIM110 - numba has no generator expressions.
+        if has_news(state.lanes[client]):
             return True
     return False
 
 
 @kernel
-def serve_lane(state: WorkerState, seat: int) -> bool:
+def serve_lane(state: WorkerState, client: int) -> bool:
     """Act on what `has_news` saw, and return whether an ask was answered."""
-    lane = state.lanes[seat]
+    lane = state.lanes[client]
     epoch, written = peer_epoch(lane.port), lane.port.written
     # A client that has left may have written its responses' ends just before.
     has_left_records = epoch == -lane.epoch and lane.is_open and _has_records(lane)
     if epoch != lane.epoch and not has_left_records:
         lane.epoch = epoch
         _wipe_lane(lane, False)
-        _start_over(state, seat, epoch)
+        _start_over(state, client, epoch)
     elif not poll(lane.port):  # Also when the client is clearing its positions to start over.
-        _start_over(state, seat, -epoch)
-    elif not _serve_records(state, seat):
+        _start_over(state, client, -epoch)
+    elif not _serve_records(state, client):
         counters_of(state).malformed_records += 1
-        _start_over(state, seat, -epoch)
+        _start_over(state, client, -epoch)
     return lane.port.written > written
 
 
 @kernel
 def close_quiet_lanes(state: WorkerState, now_ns: int) -> None:
     """Free the requests of a frozen client. One that was only idle sends them again."""
-    for seat in range(CLIENTS_MAX):
-        lane = state.lanes[seat]
-        if lane.slots_used == 0 or lane.port.read != lane.read_at_sweep:
-            lane.read_at_sweep = lane.port.read
+    for client in range(CLIENTS_MAX):
+        lane = state.lanes[client]
+        if lane.slots_used == 0 or lane.port.read != lane.read_at_check:
+            lane.read_at_check = lane.port.read
             lane.quiet_since_ns = now_ns
         elif now_ns - lane.quiet_since_ns > state.limits.idle_ns:
-            _start_over(state, seat, -lane.epoch)
+            _start_over(state, client, -lane.epoch)
 
 
 @kernel
 def wipe_lanes(state: WorkerState) -> None:
     """Leave no draft in the rings but those since the last wipe, which may be unread."""
-    for seat in range(CLIENTS_MAX):
-        lane = state.lanes[seat]
+    for client in range(CLIENTS_MAX):
+        lane = state.lanes[client]
         if peer_epoch(lane.port):
             _wipe_lane(lane, lane.is_open)
 
@@ -152,7 +152,7 @@ def wipe_workspaces(state: WorkerState) -> None:
 @kernel
 def _wipe_lane(lane: ServedLane, is_in_use: bool) -> None:
     port = lane.port
-    kept_from = max(lane.written_at_wipe, peer_head(port)) if is_in_use else port.written
+    kept_from = max(lane.written_at_wipe, peer_read(port)) if is_in_use else port.written
     wipe(port.outgoing, port.written, kept_from + port.outgoing.size)
     lane.written_at_wipe = port.written
     if not is_in_use:
@@ -165,42 +165,42 @@ def _has_records(lane: ServedLane) -> bool:
 
 
 @kernel
-def rehearse(state: WorkerState, seat: int) -> None:
+def warm_cache(state: WorkerState, client: int) -> None:
     """Just before the lane's next step. The forward pass has left the caches cold."""
-    lane, count = state.lanes[seat], 0
-    for slot in range(min(lane.slots_used, _REHEARSED_SLOTS_MAX) if lane.k else 0):
-        request = state.requests[seat * SLOTS + slot]
+    lane, count = state.lanes[client], 0
+    for slot in range(min(lane.slots_used, _WARMED_SLOTS_MAX) if lane.k else 0):
+        request = state.requests[client * SLOTS + slot]
         if request.is_open and not request.is_lost:
-            if count == _REHEARSALS_MAX or any_news(state):
+            if count == _WARMED_REQUESTS_MAX or any_news(state):
                 return
-            dispatch.rehearse(request.shown.drafter, request.shown, lane.k)
+            dispatch.warm_cache(request.shown.drafter, request.shown, lane.k)
             count += 1
 
 
 @kernel
-def _start_over(state: WorkerState, seat: int, answer: int) -> None:
-    lane = state.lanes[seat]
+def _start_over(state: WorkerState, client: int, answer: int) -> None:
+    lane = state.lanes[client]
     for slot in range(lane.slots_used):
-        close_request(state, state.requests[seat * SLOTS + slot])
-    close_request(state, state.requests[seat * SLOTS + LEFTOVER_SLOT])
-    lane.slots_used = lane.read_at_sweep = lane.written_at_wipe = 0
+        close_request(state, state.requests[client * SLOTS + slot])
+    close_request(state, state.requests[client * SLOTS + LEFTOVER_SLOT])
+    lane.slots_used = lane.read_at_check = lane.written_at_wipe = 0
     lane.is_open = answer > 0
     announce_epoch(lane.port, answer)
 
 
 @kernel
-def _serve_records(state: WorkerState, seat: int) -> bool:
+def _serve_records(state: WorkerState, client: int) -> bool:
     """Return False at the first malformed record."""
-    port = state.lanes[seat].port
+    port = state.lanes[client].port
     state.asks_held = stop_ns = 0
     while port.read < port.read_limit:
-        _prefetch_requests(state, seat)
+        _prefetch_requests(state, client)
         for _ in range(RECORDS_PER_PUBLISH):
-            if not _serve_record(state, seat):
+            if not _serve_record(state, client):
                 return False
             if port.read == port.read_limit:
                 break
-        if not _answer_asks(state, seat):
+        if not _answer_asks(state, client):
             return False
         publish_and_wipe(port)
         counters_of(state).heartbeat += 1
@@ -214,13 +214,13 @@ def _serve_records(state: WorkerState, seat: int) -> bool:
 
 
 @kernel
-def _prefetch_requests(state: WorkerState, seat: int) -> None:
+def _prefetch_requests(state: WorkerState, client: int) -> None:
     """Those of the next group of records. Nothing is checked yet, and any address is safe."""
-    port = state.lanes[seat].port
+    port = state.lanes[client].port
     position = port.read
     for _ in range(RECORDS_PER_PUBLISH):
         size, slot = glance(port, position)
-        request = state.requests[seat * SLOTS + slot]
+        request = state.requests[client * SLOTS + slot]
         for offset in range(0, _REQUEST_BYTES, _CACHE_LINE_BYTES):
             prefetch(address_of(request) + offset)
         history = request.shown.history
@@ -231,16 +231,16 @@ def _prefetch_requests(state: WorkerState, seat: int) -> None:
 
 
 @kernel
-def _serve_record(state: WorkerState, seat: int) -> bool:
-    lane = state.lanes[seat]
+def _serve_record(state: WorkerState, client: int) -> bool:
+    lane = state.lanes[client]
     port = lane.port
     kind, size, slot = take_slot(port)
     if kind == MALFORMED:
         return False
-    request = state.requests[seat * SLOTS + slot]
+    request = state.requests[client * SLOTS + slot]
     if kind in (ASK, HURRIED_ASK):
-        return _hold_ask(state, seat, request, size, kind == HURRIED_ASK)
-    if not _answer_asks(state, seat):  # This record may change a history that was asked about.
+        return _hold_ask(state, client, request, size, kind == HURRIED_ASK)
+    if not _answer_asks(state, client):  # This record may change a history that was asked about.
         return False
     if kind == OPEN:
         lane.slots_used = max(lane.slots_used, slot % LEFTOVER_SLOT + 1)
@@ -255,20 +255,20 @@ def _serve_record(state: WorkerState, seat: int) -> bool:
         is_sound = append_tokens(state, request, port, size - APPEND_WORDS, False)
     else:
         is_sound = kind == PREPEND and prepend_tokens(request, port, size - APPEND_WORDS)
-    note_chores(state, seat, request)
+    defer_work(state, client, request)
     return is_sound
 
 
 @kernel
 def _hold_ask(
-    state: WorkerState, seat: int, request: ServedRequest, size: int, is_hurried: bool
+    state: WorkerState, client: int, request: ServedRequest, size: int, is_hurried: bool
 ) -> bool:
-    lane, held = state.lanes[seat], state.asks[state.asks_held]
+    lane, held = state.lanes[client], state.asks[state.asks_held]
     port, ask, turn = lane.port, held.ask, held.turn
     if not take_ask(port, size, ask) or not request.is_open:
         return False
-    if request.is_patient:  # It drafts from all that earlier steps brought.
-        if ask.step != lane.step and clear_recent(state, seat):
+    if request.is_blocking:  # It drafts from all that earlier steps brought.
+        if ask.step != lane.step and clear_recent(state, client):
             lane.step = ask.step
         if ask.step != lane.step or prepare_slice(state, request, ask.k):
             put_off(port, ASK_WORDS)  # The other lanes go first.
@@ -281,13 +281,13 @@ def _hold_ask(
 
 
 @kernel
-def _answer_asks(state: WorkerState, seat: int) -> bool:
+def _answer_asks(state: WorkerState, client: int) -> bool:
     """Write a reply to each held ask. False if the client left no room for one.
 
     A draft is a chain of cache misses. Taking the whole group through one link at a time lets the
     misses overlap.
     """
-    port, count, reply = state.lanes[seat].port, state.asks_held, state.reply
+    port, count, reply = state.lanes[client].port, state.asks_held, state.reply
     state.asks_held = unprepared = 0
     for place in range(count):
         held = state.asks[place]
@@ -309,6 +309,6 @@ def _answer_asks(state: WorkerState, seat: int) -> bool:
         if room(port) < reply_words(reply.kind, held.ask.k):
             return False
         put_reply(port, reply)
-        note_chores(state, seat, request)
+        defer_work(state, client, request)
     counters_of(state).drafts += count
     return True

@@ -20,7 +20,7 @@ from ngramd.shm.wire.lane import Port, locate_port
 from ngramd.shm.wire.records import DRAFT, LEFTOVER_SLOT, SCORED_DRAFT, Ask, Opening, Reply
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
-CHORE_KINDS: Final = 2
+DEFERRED_KINDS: Final = 2
 SLOTS: Final = LEFTOVER_SLOT + 1  # Of one lane.
 
 _blank_workspaces: Final[list[bytes]] = []  # Compiled code has only their addresses.
@@ -49,15 +49,17 @@ class ServedRequest(Struct):
     is_open: bool
     is_lost: bool  # There was no room for its history.
     is_starved: bool  # There was none for its drafter.
-    is_patient: bool
-    chores: Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
+    is_blocking: bool
+    deferred: (
+        Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
+    )
     received_len: Int32  # The history's length, even if that is lost.
     stores: bool  # Its response joins the corpus.
     shown: Request  # To its drafter.
     sharing: int  # An address, or 0.
     stored_len: int  # The tokens up to here have been offered to the corpus, or are the prompt.
     counted_bytes: int  # Its part of the worker's `memory_bytes`.
-    next_queued: Annotated[list[int], CHORE_KINDS]  # Addresses, or 0.
+    next_queued: Annotated[list[int], DEFERRED_KINDS]  # Addresses, or 0.
 
 
 @struct
@@ -68,7 +70,7 @@ class HeldAsk(Struct):
 
 
 @struct
-class ChoreQueue(Struct):
+class DeferredQueue(Struct):
     first: int  # The addresses of ServedRequests, or 0.
     last: int
 
@@ -79,12 +81,12 @@ class ServedLane(Struct):
     epoch: int  # The client's, when we last looked.
     is_open: bool
     slots_used: int  # No slot from here on was taken in this epoch.
-    step: int  # Of the latest patient ask.
+    step: int  # Of the latest blocking ask.
     k: int  # Of the latest ask.
     rhythm: Rhythm
-    chores: Annotated[list[ChoreQueue], CHORE_KINDS]
+    deferred: Annotated[list[DeferredQueue], DEFERRED_KINDS]
     written_at_wipe: int
-    read_at_sweep: int
+    read_at_check: int
     quiet_since_ns: int
 
 
@@ -111,14 +113,14 @@ class WorkerState(Struct):
     number: int
     workers: int
     limits: Limits
-    next_sweep_ns: int
-    seats_with_chores: int  # A bit for each.
-    chore_seat: int  # Whose turn it was last.
-    quiet_seat: int
+    next_idle_check_ns: int
+    clients_with_work: int  # A bit for each.
+    last_worked_client: int  # Whose turn it was last.
+    quiet_client: int
     quiet_until_ns: int  # Or 0. Until then, that client should have its core.
     is_corpus_used: bool
     corpus_bytes_mapped: int
-    short_naps: int  # In a row.
+    short_sleeps: int  # In a row.
     next_move_ns: int
     drafters: Annotated[list[ServedDrafter], len(DRAFTERS)]
     asks_held: int
@@ -151,5 +153,5 @@ def assign(state: WorkerState, segment: Segment, number: int) -> None:
     for served in state.drafters:
         _blank_workspaces.append(ctypes.string_at(served.workspace, served.workspace_bytes))
         served.blank_workspace = np.frombuffer(_blank_workspaces[-1], np.uint8).ctypes.data
-    for seat, lane in enumerate(state.lanes):
-        lane.port = locate_port(segment.control, segment.geometry, number, seat, as_worker=True)
+    for client, lane in enumerate(state.lanes):
+        lane.port = locate_port(segment.control, segment.geometry, number, client, as_worker=True)

@@ -1,1 +1,1 @@
-"""What the shims of all engines share: their options, their daemon, and their requests."""
+"""What the adapters of all engines share: their options, their daemon, and their requests."""

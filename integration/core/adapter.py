@@ -1,11 +1,11 @@
-"""What every shim does: attach on TP rank 0, and open and end requests without ever raising."""
+"""What every adapter does: attach on TP rank 0, and open and end requests without ever raising."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ngramd.integration.core.engine import Engine, Sampling
-from ngramd.integration.core.options import ShimOptions
+from ngramd.integration.core.options import AdapterOptions
 from ngramd.integration.core.request_options import RequestOptions
 from ngramd.integration.core.tracker import RequestTracker
 from ngramd.integration.distributed.broadcast import Ranks
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from ngramd.shm.client.engine_client import EngineClient
 
 
-class ShimCore:
+class AdapterCore:
     """Every rank of the group has one. Only rank 0's has a client and a tracker."""
 
-    def __init__(self, engine: Engine, options: ShimOptions, ranks: Ranks) -> None:
-        self.takes_pieces = DRAFTERS[options.draft.drafter].takes_pieces
+    def __init__(self, engine: Engine, options: AdapterOptions, ranks: Ranks) -> None:
+        self.takes_chunks = DRAFTERS[options.draft.drafter].takes_chunks
         self.client: EngineClient | None = None
         self.tracker: RequestTracker | None = None
         self._logger = engine.logger

@@ -1,7 +1,7 @@
 """Queue a step's whole exchange on a device's stream: copy down, draft on the host, copy back.
 
 The engine's thread then waits for nothing, and learns a step later what went wrong. Where the
-stream cannot call the host, that thread runs the same errand itself. None of this has run on a GPU.
+stream cannot call the host, that thread runs the same async step itself. None of this has run on a GPU.
 """
 
 import collections
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ngramd.integration.core import streams
 from ngramd.integration.distributed import transfers
 from ngramd.integration.distributed.broadcast import DraftBroadcast
-from ngramd.shm.client.async_step import Errand, compile_errand
+from ngramd.shm.client.async_step import AsyncStep, compile_async_step
 from ngramd.shm.client.engine_client import EngineClient
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.memory import Span
@@ -31,7 +31,7 @@ _PAUSES_S: Final = (0.02, 0.2, 0.9)
 
 
 class _Slot:
-    """An errand, with the pinned memory that it reads."""
+    """An async step, with the pinned memory that it reads."""
 
     def __init__(self, broadcast: DraftBroadcast, device: torch.device) -> None:
         batch_max, k_max = broadcast.host_tokens.shape
@@ -39,38 +39,38 @@ class _Slot:
         shape = (batch_max * (k_max + 3),)
         pinned = transfers.new_buffer(shape, torch.int32, transfers.HOST, pin_memory=is_pinned)
         self.view = functools.lru_cache(transfers.CACHED_VIEWS_MAX)(lambda size: pinned[:size])
-        self.errand = errand = allocate(Errand)
-        errand.k_max, errand.sampled = k_max, _span(pinned.numpy())
-        errand.tokens = _span(broadcast.host_tokens)
-        errand.confidences = _span(broadcast.host_confidences)
-        self.address = ctypes.addressof(errand)
+        self.async_step = async_step = allocate(AsyncStep)
+        async_step.k_max, async_step.sampled = k_max, _span(pinned.numpy())
+        async_step.tokens = _span(broadcast.host_tokens)
+        async_step.confidences = _span(broadcast.host_confidences)
+        self.address = ctypes.addressof(async_step)
         self.reached = torch.get_device_module(device).Event()
         self.keys: list[Any] = []
 
 
 class _Flight:
-    """The errands that are queued, oldest first. It holds all the memory that they touch."""
+    """The async steps that are queued, oldest first. It holds all the memory that they touch."""
 
     def __init__(self, client: EngineClient, broadcast: DraftBroadcast) -> None:
         self.client, self.broadcast = client, broadcast
         self.slots: collections.deque[_Slot] = collections.deque()
         self._pid = os.getpid()
 
-    def await_errand(self, slot: _Slot) -> None:
+    def await_async_step(self, slot: _Slot) -> None:
         slot.reached.synchronize()
-        if not slot.errand.is_done:
-            compile_errand()[0](slot.address)
+        if not slot.async_step.is_done:
+            compile_async_step()[0](slot.address)
 
     def land(self) -> None:
         if os.getpid() == self._pid:  # A forked child has no stream.
             try:
                 for slot in self.slots:
-                    self.await_errand(slot)
+                    self.await_async_step(slot)
             finally:
-                self.client.call_off_errands()
+                self.client.call_off_async_steps()
 
 
-class ErrandRing:
+class AsyncStepRing:
     def __init__(
         self,
         client: EngineClient,
@@ -79,10 +79,10 @@ class ErrandRing:
         steps_in_flight: int,
         logger: logging.Logger,
     ) -> None:
-        self.astray: set[Hashable] = set()  # Resume these, or they get no more drafts.
+        self.out_of_sync: set[Hashable] = set()  # Resume these, or they get no more drafts.
         self._client, self._broadcast, self._logger = client, broadcast, logger
         self._device, self._backend = device, torch.get_device_module(device)
-        self._callback = compile_errand()[1]
+        self._callback = compile_async_step()[1]
         self._launch: streams.Launcher | None = None
         self._free = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
         self._flight = _Flight(client, broadcast)
@@ -119,11 +119,11 @@ class ErrandRing:
     def make_room(self) -> None:
         """Call before each call to the client. It waits only if the device is far behind."""
         slots = self._flight.slots
-        while slots and (slots[0].errand.is_done or not self._free or self._client.is_crowded):
+        while slots and (slots[0].async_step.is_done or not self._free or self._client.is_crowded):
             self._retire_oldest()
 
     def run_deferred(self) -> None:
-        """With no stream to run it, an errand that drafts nothing waits for the next that does."""
+        """With no stream to run it, an async step that drafts nothing waits for the next that does."""
         if not self._launch:
             self.settle()
 
@@ -133,11 +133,11 @@ class ErrandRing:
 
     def _queue(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
         slot = self._free[-1]
-        errand, slot.keys = slot.errand, keys
-        errand.batch, errand.k = len(handles), k
-        errand.handles[: len(handles)] = handles
+        async_step, slot.keys = slot.async_step, keys
+        async_step.batch, async_step.k = len(handles), k
+        async_step.handles[: len(handles)] = handles
         slot.view(len(sampled)).copy_(sampled, non_blocking=True)
-        self._client.queue_errand(errand)
+        self._client.queue_async_step(async_step)
         self._flight.slots.append(self._free.pop())
         try:
             if self._launch:
@@ -147,17 +147,17 @@ class ErrandRing:
 
     def _retire_oldest(self) -> None:
         slot = self._flight.slots[0]
-        if not slot.errand.is_done:
-            self._flight.await_errand(slot)
+        if not slot.async_step.is_done:
+            self._flight.await_async_step(slot)
         self._free.append(self._flight.slots.popleft())
-        errand = slot.errand
-        if errand.rows_astray:
-            rows = zip(slot.keys, errand.handles[: errand.batch], strict=True)
-            self.astray.update(key for key, handle in rows if handle < 0)
-        self._client.retire_errand(errand)
+        async_step = slot.async_step
+        if async_step.rows_out_of_sync:
+            rows = zip(slot.keys, async_step.handles[: async_step.batch], strict=True)
+            self.out_of_sync.update(key for key, handle in rows if handle < 0)
+        self._client.retire_async_step(async_step)
 
     def _test_stream(self, launch: streams.Launcher) -> None:
-        """Raise `OSError` unless an errand runs after the copy down and before the copy up."""
+        """Raise `OSError` unless an async step runs after the copy down and before the copy up."""
         for pause_s in _PAUSES_S:
             was_ahead, was_in_order = self._queue_behind_pause(launch, pause_s)
             if not was_in_order:
@@ -173,7 +173,7 @@ class ErrandRing:
         Without the pause, it could be late enough by chance.
         """
         slot = self._free[-1]
-        sampled = transfers.new_buffer((slot.errand.k_max + 3,), torch.int32, self._device)
+        sampled = transfers.new_buffer((slot.async_step.k_max + 3,), torch.int32, self._device)
         slot.view(len(sampled)).numpy()[:] = self._broadcast.host_tokens[0, 0] = 0
         request = self._client.open([0])
         try:
@@ -185,11 +185,11 @@ class ErrandRing:
             has_run = self._broadcast.host_tokens[0, 0] == PADDING  # A signal ends a pause.
             was_ahead = not has_run and time.monotonic() - started_s < pause_s / 2
             ((token,),) = self._broadcast.drafts(1, 1).tokens.tolist()
-            return was_ahead, token == PADDING and slot.errand.rows_astray == 1
+            return was_ahead, token == PADDING and slot.async_step.rows_out_of_sync == 1
         finally:
             self.settle()
             self._client.finish(request)
-            self.astray.clear()
+            self.out_of_sync.clear()
 
 
 def _span(array: NDArray[Any]) -> Span:

@@ -8,7 +8,7 @@ from typing import Final
 
 from ngramd.integration.core.engine import Engine
 from ngramd.integration.core.moving import moving_to
-from ngramd.integration.core.options import ShimOptions
+from ngramd.integration.core.options import AdapterOptions
 from ngramd.shm.admin.control import find_obstacle
 from ngramd.shm.admin.host import usable_cpus
 from ngramd.shm.admin.private_daemon import PrivateDaemon
@@ -21,7 +21,9 @@ from ngramd.shm.segment.mapping import DEFAULT_NAME
 _NAME_BYTES_MAX: Final = 100  # A served model's may be a long path.
 
 
-def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack) -> EngineClient:
+def attach(
+    engine: Engine, options: AdapterOptions, resources: contextlib.ExitStack
+) -> EngineClient:
     logger = engine.logger
     name = options.name or DEFAULT_NAME
     obstacle = None if options.name or options.require_daemon else find_obstacle(name)
@@ -47,7 +49,7 @@ def attach(engine: Engine, options: ShimOptions, resources: contextlib.ExitStack
 
 
 def _start_private_daemon(
-    engine: Engine, options: ShimOptions, obstacle: DaemonError, resources: contextlib.ExitStack
+    engine: Engine, options: AdapterOptions, obstacle: DaemonError, resources: contextlib.ExitStack
 ) -> PrivateDaemon:
     logger, is_usual = engine.logger, isinstance(obstacle, NotRunningError)
     logger.log(
@@ -73,7 +75,7 @@ def _find_key(engine: Engine) -> str | None:
     return f"{engine.server.split()[0]}-{digest[:12]}"
 
 
-def _size_daemon(engine: Engine, options: ShimOptions) -> Sizing:
+def _size_daemon(engine: Engine, options: AdapterOptions) -> Sizing:
     if options.workers is not None:
         return Sizing(options.workers, "the workers option says so")
     drafter, tree = options.draft.drafter, options.draft.tree

@@ -1,4 +1,4 @@
-"""The options that every shim takes."""
+"""The options that every adapter takes."""
 
 import difflib
 import reprlib
@@ -30,7 +30,7 @@ _LOOKUP_DEFAULTS: Final = dict.fromkeys(LOOKUP_OPTIONS, 5)  # As in vLLM's own `
 
 
 @dataclass(frozen=True)
-class ShimOptions:
+class AdapterOptions:
     name: str | None
     workers: int | None  # None: as many as fit the engine.
     deadline_ms: float | None
@@ -43,7 +43,7 @@ class ShimOptions:
     stream_ordered: bool
 
 
-def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
+def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOptions:
     """`defaults` are the engine's, for drafters' options. Raise `TypeError` or `ValueError`."""
     if not isinstance(given, Mapping):
         raise TypeError(f"expected a JSON object, not {type(given).__name__}")
@@ -73,7 +73,7 @@ def parse_shim_options(given: Any, defaults: Mapping[str, Any]) -> ShimOptions:
         Switch().check(value, switch)
     draft = _parse_drafter(present, defaults)
     is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
-    return ShimOptions(
+    return AdapterOptions(
         name, workers, deadline_ms, namespace, base, draft, engine_name, is_governed, **switches
     )
 

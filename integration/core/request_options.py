@@ -17,7 +17,7 @@ import numpy as np
 
 from ngramd.integration.core.engine import Engine, Sampling
 from ngramd.integration.core.namespaces import salted_scope, scope_of
-from ngramd.integration.core.options import ShimOptions, check_namespace_part
+from ngramd.integration.core.options import AdapterOptions, check_namespace_part
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int
 from ngramd.shm.limits import DRAFT_LEN_MAX, TOKEN_MAX
@@ -37,7 +37,7 @@ _PLACEHOLDER_NAME: Final = re.compile(
 
 
 class RequestOptions:
-    def __init__(self, options: ShimOptions, engine: Engine) -> None:
+    def __init__(self, options: AdapterOptions, engine: Engine) -> None:
         model = engine.model
         self._logger = logger = engine.logger
         self._plain = dataclasses.replace(

@@ -70,7 +70,7 @@ class RequestTracker:
         self._history_lens[key] = len(history)
 
     def resume(self, key: Hashable, history: Any) -> None:
-        """For an engine that steps by errands: this is an open request's whole history."""
+        """For an engine that steps by async steps: this is an open request's whole history."""
         try:
             self._client.resume(self._handles[key], history, self._options[key])
         except BaseException:
@@ -117,7 +117,7 @@ class RequestTracker:
     def _draft_some_rows(self, batch: Batch) -> "RowDrafts | None":
         handles, tokens = self._batch_handles, batch.new_tokens
         if not all(batch.new_counts):
-            self._client.tend()
+            self._client.flush()
         rows = [row for row, count in enumerate(batch.new_counts) if count and handles[row]]
         if not rows:
             return None

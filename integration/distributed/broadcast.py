@@ -28,14 +28,14 @@ class GroupDrafts:
     """One step's drafts, as views of the broadcast tensor, which the next step overwrites."""
 
     tokens: torch.Tensor  # int32 `[batch, k]` on the group's device, padded with -1.
-    _skips: torch.Tensor | int = 0
+    _parent_offsets: torch.Tensor | int = 0
 
     @property
     def parents(self) -> torch.Tensor:
         """As `Drafts.parents`, in a new tensor. Read it before the next step."""
         tokens = self.tokens
         before = torch.arange(-1, tokens.shape[1] - 1, dtype=torch.int32, device=tokens.device)
-        return torch.where(tokens == PADDING, -1, before - self._skips)
+        return torch.where(tokens == PADDING, -1, before - self._parent_offsets)
 
     def tolist(self) -> list[list[int]]:
         """The drafts without their padding."""
@@ -89,21 +89,21 @@ class DraftBroadcast(Ranks):
         super().__init__(group, HOST if send else device)
         self._send, self._has_confidences = send, has_confidences
         # The tokens, then the bits of their confidences, and then a byte for each one's skip.
-        skip_row = (1 + has_confidences) * batch_max
-        skip_rows = -(-batch_max // torch.int32.itemsize) if has_trees else 0
-        self._message = new_buffer((skip_row + skip_rows, k_max), torch.int32, device)
+        offset_row = (1 + has_confidences) * batch_max
+        offset_rows = -(-batch_max // torch.int32.itemsize) if has_trees else 0
+        self._message = new_buffer((offset_row + offset_rows, k_max), torch.int32, device)
         self._tokens = self._message[:batch_max]
-        self.confidences = self._message[batch_max:skip_row].view(torch.float32)
-        self._skips = self._message[skip_row:].view(torch.uint8).view(-1, k_max)
+        self.confidences = self._message[batch_max:offset_row].view(torch.float32)
+        self._parent_offsets = self._message[offset_row:].view(torch.uint8).view(-1, k_max)
         self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
-            functools.partial(_view_drafts, self._tokens, self._skips)
+            functools.partial(_view_drafts, self._tokens, self._parent_offsets)
         )
         if self.is_leader:
             self._upload = None if device == HOST else Upload(self._message, device)
             host_message = self._upload.array if self._upload else self._message.numpy()
             self.host_tokens = host_message[:batch_max]
-            self.host_confidences = host_message[batch_max:skip_row].view(np.float32)
-            self._host_skips = host_message[skip_row:].view(np.uint8).reshape(-1, k_max)
+            self.host_confidences = host_message[batch_max:offset_row].view(np.float32)
+            self._host_parent_offsets = host_message[offset_row:].view(np.uint8).reshape(-1, k_max)
 
     def load(self, row_drafts: "RowDrafts | None") -> None:
         """Rank 0 passes its drafts, if it has any. If this raises, none will be sent."""
@@ -154,9 +154,11 @@ class DraftBroadcast(Ranks):
             if self._has_confidences:
                 self.host_confidences[places] = drafts.confidences
             # From a client's first tree on, all of its drafts have them, so none is left over.
-            if (skips := drafts._read_section(BRANCHED)) is not None:
-                self._host_skips[places] = skips
+            if (parent_offsets := drafts._read_section(BRANCHED)) is not None:
+                self._host_parent_offsets[places] = parent_offsets
 
 
-def _view_drafts(tokens: torch.Tensor, skips: torch.Tensor, batch: int, k: int) -> GroupDrafts:
-    return GroupDrafts(tokens[:batch, :k], skips[:batch, :k] if len(skips) else 0)
+def _view_drafts(
+    tokens: torch.Tensor, parent_offsets: torch.Tensor, batch: int, k: int
+) -> GroupDrafts:
+    return GroupDrafts(tokens[:batch, :k], parent_offsets[:batch, :k] if len(parent_offsets) else 0)

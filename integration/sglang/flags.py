@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any, Final
 
-from ngramd.integration.core.options import ShimOptions, parse_shim_options
+from ngramd.integration.core.options import AdapterOptions, parse_adapter_options
 from ngramd.shm.limits import DRAFT_LEN_MAX
 
 ALGORITHM: Final = "NGRAMD"
@@ -28,11 +28,11 @@ def check_draft_tokens(nodes: int) -> None:
         raise ValueError(f"ngramd needs --speculative-num-draft-tokens {allowed}, not {nodes}")
 
 
-def read_options(can_verify_trees: bool) -> ShimOptions:
+def read_options(can_verify_trees: bool) -> AdapterOptions:
     """Return the options in the environment. Raise `ValueError` if they are unfit."""
     try:
         given = json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}")
-        options = parse_shim_options(given, {"tree": True})
+        options = parse_adapter_options(given, {"tree": True})
         if given.get("stream_ordered") is not None:
             raise ValueError("stream_ordered is for vLLM. SGLang waits on the host anyway")
     except json.JSONDecodeError as error:
@@ -40,5 +40,5 @@ def read_options(can_verify_trees: bool) -> ShimOptions:
     except (TypeError, ValueError) as error:
         raise ValueError(f"ngramd's options in {OPTIONS_VARIABLE}: {error}") from None
     if options.draft.tree and not can_verify_trees:
-        return parse_shim_options(given | {"tree": False}, {})
+        return parse_adapter_options(given | {"tree": False}, {})
     return options

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from ngramd.shm.client.drafts import Drafts, packed_words, skip_place, token_place
+from ngramd.shm.client.drafts import Drafts, packed_words, parent_offset_index, token_index
 from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import (
@@ -51,24 +51,26 @@ def compile_masks() -> Callable[[bytearray, int], bytearray]:
 def _unpack_masked(drafts: PyObject, size_bytes: int) -> Any:
     packed = bytearray_data(from_object(drafts))
     batch, k = read_at(np.int32, packed), read_at(np.int32, packed + WORD_BYTES)
-    nodes, has_skips = k + 1, size_bytes == packed_words(batch, k, BRANCHED) * WORD_BYTES
+    nodes, has_parent_offsets = k + 1, size_bytes == packed_words(batch, k, BRANCHED) * WORD_BYTES
     unpacked = new_bytearray(0, batch * nodes * (_TOKEN_BYTES + nodes))
     for row in range(batch if unpacked else 0):
         tokens = bytearray_data(unpacked) + row * nodes * _TOKEN_BYTES
         mask = bytearray_data(unpacked) + (batch * _TOKEN_BYTES + row * nodes) * nodes
-        drafted = packed + token_place(batch, k, row) * WORD_BYTES
-        skips = packed + skip_place(batch, k, row) * WORD_BYTES if has_skips else 0
-        _write_tree(tokens, mask, nodes, drafted, skips)
+        drafted = packed + token_index(batch, k, row) * WORD_BYTES
+        parent_offsets = (
+            packed + parent_offset_index(batch, k, row) * WORD_BYTES if has_parent_offsets else 0
+        )
+        _write_tree(tokens, mask, nodes, drafted, parent_offsets)
     return to_object(unpacked)
 
 
 @kernel
-def _write_tree(tokens: int, mask: int, nodes: int, drafted: int, skips: int) -> None:
+def _write_tree(tokens: int, mask: int, nodes: int, drafted: int, parent_offsets: int) -> None:
     clear(mask, nodes * nodes)
     struct_at(_Token, tokens).value, struct_at(_Mark, mask).is_set = 0, True
     for node in range(1, nodes):
         offset = (node - 1) * WORD_BYTES
-        parent = node - 1 - (read_at(np.int32, skips + offset) if skips else 0)
+        parent = node - 1 - (read_at(np.int32, parent_offsets + offset) if parent_offsets else 0)
         token = max(read_at(np.int32, drafted + offset), 0)
         struct_at(_Token, tokens + node * _TOKEN_BYTES).value = token
         copy_bytes(mask + node * nodes, mask + parent * nodes, nodes)

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from ngramd.integration.core.adapter import ShimCore
+from ngramd.integration.core.adapter import AdapterCore
 from ngramd.integration.core.engine import Engine, Sampling
-from ngramd.integration.core.options import ShimOptions
+from ngramd.integration.core.options import AdapterOptions
 from ngramd.integration.core.tracker import Batch, RequestTracker
 from ngramd.integration.distributed.broadcast import Ranks, RowDrafts
 
@@ -34,13 +34,13 @@ class SglangProposer:
     """Every rank of the group builds one, and makes the same calls with SGLang's `Req` objects."""
 
     def __init__(
-        self, engine: Engine, options: ShimOptions, group: dist.ProcessGroup | None, nodes: int
+        self, engine: Engine, options: AdapterOptions, group: dist.ProcessGroup | None, nodes: int
     ) -> None:
         self._ranks = Ranks(group)
         self._logger, self._nodes = engine.logger, nodes
         self._followed: dict[str, _Followed] = {}
         self._keys: list[Any] = []  # Of the last step.
-        self._core = ShimCore(engine, options, self._ranks)
+        self._core = AdapterCore(engine, options, self._ranks)
         with self._ranks.shared_failure():
             if self._ranks.is_leader:  # The other ranks need no numba.
                 from ngramd.integration.sglang.masks import compile_masks, unpack_masked
@@ -55,7 +55,7 @@ class SglangProposer:
                 self.drop_ended()
                 for request in requests:
                     self._follow(request)
-                client.tend()
+                client.flush()
 
     def note_finish(self, request_id: str) -> None:
         """Its last tokens reach no step."""

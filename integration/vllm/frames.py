@@ -41,7 +41,7 @@ def find_scheduled_k() -> int:
 
 
 def find_new_request() -> Any:
-    """Call inside the V2 shim's `add_request`: the data that vLLM passes from 0.35 on, or None."""
+    """Call inside the V2 adapter's `add_request`: the data that vLLM passes from 0.35 on, or None."""
     for variables in _callers_variables():
         if "new_req_data" in variables:
             return variables["new_req_data"]

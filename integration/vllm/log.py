@@ -1,4 +1,4 @@
-"""The logger of vLLM's shims."""
+"""The logger of vLLM's adapters."""
 
 from typing import Final
 

@@ -1,9 +1,9 @@
-"""Where each generation of vLLM keeps the shim's options, and what it allows of them."""
+"""Where each generation of vLLM keeps the adapter's options, and what it allows of them."""
 
 from collections.abc import Mapping
 from typing import Any, Final
 
-from ngramd.integration.core.options import LOOKUP_OPTIONS, ShimOptions, parse_shim_options
+from ngramd.integration.core.options import LOOKUP_OPTIONS, AdapterOptions, parse_adapter_options
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.limits import DRAFT_LEN_MAX
@@ -14,18 +14,18 @@ TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}  # As in its 
 _PLACES: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "speculator_options"}
 
 
-def parse_options(given: Any, k: Any, generation: Generation) -> ShimOptions:
+def parse_options(given: Any, k: Any, generation: Generation) -> AdapterOptions:
     """Raise `ValueError`, which vLLM reports as a bad configuration, for anything wrong."""
     as_int_in_range(k or 0, "ngramd: num_speculative_tokens", 1, DRAFT_LEN_MAX)
     try:
         if isinstance(given, Mapping) and given.get("tree") is True:
             raise ValueError(CHAINS_ONLY)
-        return parse_shim_options({} if given is None else given, {"tie": TIES[generation]})
+        return parse_adapter_options({} if given is None else given, {"tie": TIES[generation]})
     except (TypeError, ValueError) as error:
         raise ValueError(f"ngramd's options in {_PLACES[generation]}: {error}") from None
 
 
-def read_v2_options(speculative_config: Any) -> ShimOptions:
+def read_v2_options(speculative_config: Any) -> AdapterOptions:
     """On V2, vLLM's top-level lookup bounds count as well as `speculator_options`."""
     given = dict(speculative_config.speculator_options or {})
     for option in LOOKUP_OPTIONS:

@@ -1,4 +1,4 @@
-"""The shim for vLLM's V1 model runner: `method="custom_class"`."""
+"""The adapter for vLLM's V1 model runner: `method="custom_class"`."""
 
 import threading
 import weakref
@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.integration.core.adapter import ShimCore
+from ngramd.integration.core.adapter import AdapterCore
 from ngramd.integration.core.tracker import Batch
 from ngramd.integration.distributed.broadcast import DraftBroadcast, RowDrafts
 from ngramd.integration.distributed.transfers import HOST
@@ -23,7 +23,7 @@ from ngramd.integration.vllm.v1_sampler import correct_sampler, cut_at_min_token
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp", "ray")
 _PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
-_LENT_LEN_MIN: Final = 16_384
+_BORROWED_LEN_MIN: Final = 16_384
 
 
 class VllmProposer:
@@ -54,7 +54,7 @@ class VllmProposer:
         self._k_max: int = speculative.num_speculative_tokens
         self._broadcast = DraftBroadcast(group, batch_max, self._k_max, HOST)
         engine = describe_engine(vllm_config, max_model_len, can_trim=True)
-        self._core = ShimCore(engine, options, self._broadcast)
+        self._core = AdapterCore(engine, options, self._broadcast)
         self._rows = RowReader(self._runner, self._core)
 
     def load_model(self, *_arguments: Any, **_options: Any) -> None:
@@ -119,7 +119,7 @@ class RowReader:
     A request's key is the `id` of the runner's state for it: request ids can come again.
     """
 
-    def __init__(self, runner: Any, core: ShimCore) -> None:
+    def __init__(self, runner: Any, core: AdapterCore) -> None:
         self.lock = threading.Lock()  # Hold it while using the core: requests end at any time.
         self._runner = runner  # Not its `input_batch`, which it may replace.
         self._core = core
@@ -174,8 +174,8 @@ class RowReader:
             weakref.finalize(state, self._note_end, key, state.output_token_ids).atexit = False
         self._prompt_lens[key] = state.num_prompt_tokens
         # A row is far quicker to read than a list, but rows move, so only the list can be lent.
-        is_long = state.num_prompt_tokens == len(state.prompt_token_ids or ()) > _LENT_LEN_MIN
-        if is_long and _is_all_tokens(state) and self._core.takes_pieces:
+        is_long = state.num_prompt_tokens == len(state.prompt_token_ids or ()) > _BORROWED_LEN_MIN
+        if is_long and _is_all_tokens(state) and self._core.takes_chunks:
             prompt, borrow = state.prompt_token_ids, True
         else:
             prompt, borrow = self._read_history(row, state.num_prompt_tokens), False

@@ -1,4 +1,4 @@
-"""The shim for vLLM's V2 model runner: `method="ngramd"`. This has not run on a GPU.
+"""The adapter for vLLM's V2 model runner: `method="ngramd"`. This has not run on a GPU.
 
 It imports nothing of vLLM. `v2_speculator` makes it the class that vLLM wants.
 """
@@ -11,9 +11,9 @@ from typing import Any, Final, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ngramd.integration.core.adapter import ShimCore
-from ngramd.integration.core.async_steps import ErrandRing
-from ngramd.integration.core.options import ShimOptions
+from ngramd.integration.core.adapter import AdapterCore
+from ngramd.integration.core.async_steps import AsyncStepRing
+from ngramd.integration.core.options import AdapterOptions
 from ngramd.integration.distributed.broadcast import DraftBroadcast
 from ngramd.integration.distributed.transfers import CACHED_VIEWS_MAX, new_buffer
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling
@@ -48,15 +48,15 @@ class V2Proposer:
         self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
         # No length limit: all k places are filled anyway, and the scheduler cuts them.
         engine = describe_engine(vllm_config, None, can_trim=False)
-        self._core = ShimCore(engine, options, self._broadcast)
-        self._errands: ErrandRing | None = None
+        self._core = AdapterCore(engine, options, self._broadcast)
+        self._async_steps: AsyncStepRing | None = None
         with self._broadcast.shared_failure():
             if self._core.client:
                 depth = getattr(vllm_config, "max_concurrent_batches", _USUAL_STEPS_IN_FLIGHT)
-                self._errands = ErrandRing(
+                self._async_steps = AsyncStepRing(
                     self._core.client, self._broadcast, device, depth, logger
                 )
-                self._errands.choose_ordering(_find_obstacle(options, is_confidential))
+                self._async_steps.choose_ordering(_find_obstacle(options, is_confidential))
                 _log_verification(k_max, is_adaptive)
         # vLLM reads these two.
         self.enable_adaptive_verification = is_adaptive
@@ -72,7 +72,7 @@ class V2Proposer:
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """A new request, one with streamed input, or one that is back from preemption."""
         with self._core.guard("ngramd will not draft for a request"):
-            if not (self._errands and (tracker := self._core.tracker)):
+            if not (self._async_steps and (tracker := self._core.tracker)):
                 return
             request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
             if request is None:
@@ -80,7 +80,7 @@ class V2Proposer:
                     "ngramd cannot see this vLLM's requests, and drafts none. Upgrade both."
                 )
                 return
-            self._errands.make_room()
+            self._async_steps.make_room()
             key, history = request.req_id, request.prefill_token_ids
             if len(history) > request.prompt_len and tracker.is_open(key):
                 tracker.resume(key, history)  # A step that was in flight may have been thrown away.
@@ -92,25 +92,25 @@ class V2Proposer:
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         with self._core.guard("ngramd could not end a request"):
-            if self._errands and (tracker := self._core.tracker):
+            if self._async_steps and (tracker := self._core.tracker):
                 for request_id in finished_req_ids:
-                    self._errands.make_room()
-                    self._errands.astray.discard(request_id)
+                    self._async_steps.make_room()
+                    self._async_steps.out_of_sync.discard(request_id)
                     self._core.finish(request_id)
                 if tracker.is_idle():
-                    self._errands.run_deferred()
+                    self._async_steps.run_deferred()
 
     def reset_state(self) -> None:
         with self._core.guard("ngramd could not end its requests"):
-            if self._errands and (tracker := self._core.tracker):
-                self._errands.settle()
-                self._errands.astray.clear()
+            if self._async_steps and (tracker := self._core.tracker):
+                self._async_steps.settle()
+                self._async_steps.out_of_sync.clear()
                 tracker.finish_all()
 
     def shutdown(self) -> None:
-        if self._errands:
+        if self._async_steps:
             with self._core.guard("ngramd could not wait for its last steps"):
-                self._errands.close()
+                self._async_steps.close()
         self._core.close()
 
     def propose(
@@ -135,8 +135,8 @@ class V2Proposer:
         torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
         k = self._k_max if num_speculative_tokens is None else num_speculative_tokens
         samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
-        if self._errands:
-            self._lead(self._errands, input_batch, num_sampled, k if samples else None)
+        if self._async_steps:
+            self._lead(self._async_steps, input_batch, num_sampled, k if samples else None)
         # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
         if not (k and samples):
             self._broadcast.confidences.zero_()
@@ -148,29 +148,31 @@ class V2Proposer:
         return torch.where(is_empty, last_tokens, drafts, out=drafts)
 
     def _lead(
-        self, errands: ErrandRing, input_batch: Any, counts: torch.Tensor, k: int | None
+        self, async_steps: AsyncStepRing, input_batch: Any, counts: torch.Tensor, k: int | None
     ) -> None:
         """With a `k` of None, no row has sampled anything."""
         client, tracker = self._core.client, self._core.tracker
         try:
             assert client
             assert tracker
-            errands.make_room()
+            async_steps.make_room()
             if k is None:
-                client.tend()
+                client.flush()
                 return
             keys = list(input_batch.req_ids)
-            for row, key in enumerate(keys if errands.astray else ()):
-                if key in errands.astray and tracker.is_open(key):
-                    errands.astray.remove(key)
+            for row, key in enumerate(keys if async_steps.out_of_sync else ()):
+                if key in async_steps.out_of_sync and tracker.is_open(key):
+                    async_steps.out_of_sync.remove(key)
                     tracker.resume(key, self._rows.read_old_history(input_batch, counts, row))
-            errands.step(self._rows.pack(input_batch, counts), keys, tracker.handles_of(keys), k)
+            async_steps.step(
+                self._rows.pack(input_batch, counts), keys, tracker.handles_of(keys), k
+            )
         except Exception:
             logger.exception("ngramd has no drafts for this step")
             self._broadcast.load(None)
 
 
-def _find_obstacle(options: ShimOptions, is_confidential: bool) -> str | None:
+def _find_obstacle(options: AdapterOptions, is_confidential: bool) -> str | None:
     """Return the reason not to draft on the device's stream, if there is one."""
     if is_confidential:
         return "under Confidential Computing, vLLM's copies do not keep the stream's order"
@@ -208,7 +210,7 @@ class _Views(NamedTuple):
 
 
 class RowReader:
-    """Gathers a step's sampled tokens from the runner's tensors, in the layout of an `Errand`."""
+    """Gathers a step's sampled tokens from the runner's tensors, in the layout of an `AsyncStep`."""
 
     def __init__(self, req_states: Any, batch_max: int, k_max: int, device: torch.device) -> None:
         self._states = req_states

@@ -1,4 +1,4 @@
-"""The V2 shim as the `BaseSpeculator` that vLLM builds."""
+"""The V2 adapter as the `BaseSpeculator` that vLLM builds."""
 
 import functools
 from collections.abc import Callable

@@ -141,7 +141,7 @@ def _decode(
         accepted = 0
         if history.length < len(text):
             while uncounted_len(state.index, history.length):
-                extend_table(state.index, space.tally, history, 0, 1 << 40)
+                extend_table(state.index, space.counters, history, 0, 1 << 40)
             accepted = _draft(request, turn, len(text), is_recorded[history.length], recordings)
             steps += 1
         if request.namespace:  # After the draft, as in the daemon.

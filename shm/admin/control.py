@@ -79,14 +79,16 @@ def _stop(name: str, locks: ByteLocks, header: Header) -> None:
 
 def _silent_workers(segment: Segment) -> list[int]:
     """Wake each worker until its heartbeat moves."""
-    stations = segment.control.workers
-    silent = {number: stations[number].counters.heartbeat for number in range(segment.workers)}
+    worker_slots = segment.control.workers
+    silent = {number: worker_slots[number].counters.heartbeat for number in range(segment.workers)}
     deadline = time.monotonic() + PING_TIMEOUT_S
     while silent and time.monotonic() < deadline:
         for number in silent:
             segment.wake_worker(number)
         time.sleep(POLL_S)
-        silent = {n: beat for n, beat in silent.items() if stations[n].counters.heartbeat == beat}
+        silent = {
+            n: beat for n, beat in silent.items() if worker_slots[n].counters.heartbeat == beat
+        }
     return list(silent)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from ngramd.shm.wire.layout import OTHERS, Tallies, Tally
+from ngramd.shm.wire.layout import OTHERS, CounterTable, NamedCounters
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Usage:
         return tuple(max(now - then, 0) for now, then in pairs)
 
 
-def name_of(tally: Tally) -> str:
-    return bytes(tally.name)[: max(tally.name_size, 0)].decode(errors="replace")
+def name_of(counters: NamedCounters) -> str:
+    return bytes(counters.name)[: max(counters.name_size, 0)].decode(errors="replace")
 
 
-def read_tallies(tallies: Tallies) -> dict[str, Usage]:
+def read_counters(table: CounterTable) -> dict[str, Usage]:
     """Those that found no room are under the empty name."""
     return {
         name_of(one): Usage(
@@ -39,13 +39,13 @@ def read_tallies(tallies: Tallies) -> dict[str, Usage]:
             one.shed,
             one.waited_ns / 1e9,
         )
-        for number, one in enumerate(tallies.items)
+        for number, one in enumerate(table.items)
         if one.name_size or (number == OTHERS and one.steps)
     }
 
 
-def free_tallies(tallies: Tallies, is_unwanted: Callable[[str], bool]) -> None:
-    for key, tally in zip(tallies.keys, tallies.items, strict=True):
-        if tally.name_size and is_unwanted(name_of(tally)):
-            ctypes.memset(ctypes.addressof(tally), 0, ctypes.sizeof(tally))
+def free_counters(table: CounterTable, is_unwanted: Callable[[str], bool]) -> None:
+    for key, counters in zip(table.keys, table.items, strict=True):
+        if counters.name_size and is_unwanted(name_of(counters)):
+            ctypes.memset(ctypes.addressof(counters), 0, ctypes.sizeof(counters))
             key.key = 0  # Last: now it may be claimed.

@@ -35,4 +35,4 @@ def try_hand_over(source: PrivateDaemon, target_name: str) -> Imported | None:
 
 
 def _has_clients(segment: Segment) -> bool:
-    return any(seat.pid for seat in segment.control.clients)
+    return any(client_slot.pid for client_slot in segment.control.clients)

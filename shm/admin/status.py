@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from ngramd.shm.admin.counters import Usage, name_of, read_tallies
+from ngramd.shm.admin.counters import Usage, name_of, read_counters
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
-from ngramd.shm.wire.layout import TALLIES_MAX, Control, Seat, read_text
+from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX, ClientSlot, Control, read_text
 
 
 @dataclass(frozen=True)
@@ -95,16 +95,16 @@ def take_status(segment: Segment) -> DaemonStatus:
     control = segment.control
     workers = [
         WorkerStatus(
-            pid=station.pid,
-            restarts=station.restarts,
-            requests=station.counters.requests,
-            unindexed_requests=station.counters.unindexed_requests,
-            memory_bytes=station.counters.memory_bytes,
-            memory_refusals=station.counters.memory_refusals,
-            malformed_records=station.counters.malformed_records,
-            drafts=station.counters.drafts,
+            pid=worker_slot.pid,
+            restarts=worker_slot.restarts,
+            requests=worker_slot.counters.requests,
+            unindexed_requests=worker_slot.counters.unindexed_requests,
+            memory_bytes=worker_slot.counters.memory_bytes,
+            memory_refusals=worker_slot.counters.memory_refusals,
+            malformed_records=worker_slot.counters.malformed_records,
+            drafts=worker_slot.counters.drafts,
         )
-        for station in control.workers[: segment.workers]
+        for worker_slot in control.workers[: segment.workers]
     ]
     buckets = latency_buckets(segment)
     names = [field.name for field in fields(Traffic)]
@@ -123,20 +123,27 @@ def take_status(segment: Segment) -> DaemonStatus:
         fleet=_fleet_status(control),
         latency_us={f"p{percent}": percentile_us(buckets, percent) for percent in (50, 90, 99)},
         workers=workers,
-        by_engine=read_tallies(control.engines),
-        by_namespace=read_tallies(control.namespaces),
-        clients=[_client_status(control, seat, names) for seat in control.clients if seat.pid],
-        **{name: sum(getattr(seat.traffic, name) for seat in control.clients) for name in names},
+        by_engine=read_counters(control.engines),
+        by_namespace=read_counters(control.namespaces),
+        clients=[
+            _client_status(control, client_slot, names)
+            for client_slot in control.clients
+            if client_slot.pid
+        ],
+        **{
+            name: sum(getattr(client_slot.traffic, name) for client_slot in control.clients)
+            for name in names
+        },
     )
 
 
 def count_stored_tokens(segment: Segment) -> int:
-    by_workers = sum(station.counters.stored_tokens for station in segment.control.workers)
+    by_workers = sum(worker_slot.counters.stored_tokens for worker_slot in segment.control.workers)
     return by_workers + segment.control.header.loaded_tokens + segment.control.fleet.received_tokens
 
 
 def latency_buckets(segment: Segment) -> list[int]:
-    histograms = (seat.latency_buckets for seat in segment.control.clients)
+    histograms = (client_slot.latency_buckets for client_slot in segment.control.clients)
     return [sum(bucket) for bucket in zip(*histograms, strict=True)]
 
 
@@ -167,9 +174,11 @@ def _fleet_status(control: Control) -> FleetStatus | None:
     )
 
 
-def _client_status(control: Control, seat: Seat, names: Sequence[str]) -> ClientStatus:
-    now, before = seat.traffic, seat.traffic_before
+def _client_status(control: Control, client_slot: ClientSlot, names: Sequence[str]) -> ClientStatus:
+    now, before = client_slot.traffic, client_slot.traffic_before
     own = {name: getattr(now, name) - getattr(before, name) for name in names}
     return ClientStatus(
-        pid=seat.pid, engine=name_of(control.engines.items[seat.engine % TALLIES_MAX]), **own
+        pid=client_slot.pid,
+        engine=name_of(control.engines.items[client_slot.engine % NAMED_COUNTERS_MAX]),
+        **own,
     )

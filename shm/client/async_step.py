@@ -1,7 +1,7 @@
 """A step whose tokens are not there yet when it is queued: a device's stream runs it later.
 
-`run_errand` is that stream's host function. So it makes no call to the device or to Python, waits
-for nothing past its deadline, and cannot raise. What goes wrong is left in the errand, to be read
+`run_async_step` is that stream's host function. So it makes no call to the device or to Python, waits
+for nothing past its deadline, and cannot raise. What goes wrong is left in the async step, to be read
 later.
 """
 
@@ -11,10 +11,10 @@ from typing import Annotated, Final
 
 from ngramd.shm.client.call_queue import carry_out_next, drain
 from ngramd.shm.client.drafts import (
-    confidence_place,
-    length_place,
+    confidence_index,
+    length_index,
     packed_words,
-    token_place,
+    token_index,
 )
 from ngramd.shm.client.histories import has_ended
 from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
@@ -32,7 +32,7 @@ _RETRY_NS: Final = 20_000
 
 
 @struct
-class Errand(Struct):
+class AsyncStep(Struct):
     """The caller fills the first part, and reads the second once it `is_done`."""
 
     state: int  # The address of the ClientState.
@@ -46,7 +46,7 @@ class Errand(Struct):
     confidences: Span  # Likewise, as float32. It may be empty.
 
     is_done: int
-    rows_astray: int  # Their histories are no longer the engine's. Their handles are negated.
+    rows_out_of_sync: int  # Their histories are no longer the engine's. Their handles are negated.
     rows_missed: int  # This and the next three are as in a Step.
     rows_refused: int
     late_workers: int
@@ -59,37 +59,39 @@ class _Float(Struct):
     value: float
 
 
-def run_errand(address: int) -> None:
-    """Errands must be run in the order in which they were queued."""
-    errand = struct_at(Errand, address)
-    state = struct_at(ClientState, errand.state)
+def run_async_step(address: int) -> None:
+    """Async steps must be run in the order in which they were queued."""
+    async_step = struct_at(AsyncStep, address)
+    state = struct_at(ClientState, async_step.state)
     owner, queue, called_ns = state.owner, state.queue, monotonic_ns()
-    errand.rows_astray = errand.rows_refused = errand.late_workers = errand.workers_wanted = 0
-    errand.rows_missed = errand.batch
-    if errand.k:
-        words(errand.tokens)[: errand.batch * errand.k_max] = PADDING
-        words(errand.confidences)[: errand.batch * errand.k_max] = 0
-    if _become_owner(owner, called_ns + owner.patience.wait_ns_max):
-        while queue.done < errand.position:
+    async_step.rows_out_of_sync = async_step.rows_refused = async_step.late_workers = (
+        async_step.workers_wanted
+    ) = 0
+    async_step.rows_missed = async_step.batch
+    if async_step.k:
+        words(async_step.tokens)[: async_step.batch * async_step.k_max] = PADDING
+        words(async_step.confidences)[: async_step.batch * async_step.k_max] = 0
+    if _become_owner(owner, called_ns + owner.wait_policy.wait_ns_max):
+        while queue.done < async_step.position:
             carry_out_next(owner, queue)
-        if queue.done == errand.position:  # Or it was called off.
+        if queue.done == async_step.position:  # Or it was called off.
             state.step.called_ns = called_ns
-            _run_step(owner, state.step, errand)
-            store_release(queue, "done", errand.position + 1)
+            _run_step(owner, state.step, async_step)
+            store_release(queue, "done", async_step.position + 1)
         store_release(owner, "is_taken", 0)
-    # If it was not carried out, its requests go astray, and are mended after their next step.
-    store_release(queue, "passed", max(queue.passed, errand.position + 1))
+    # If it was not carried out, its requests go out of sync, and are mended after their next step.
+    store_release(queue, "passed", max(queue.passed, async_step.position + 1))
     # The engine may be idle from here on. Twice, for a call that was queued during the first.
     for _ in range(2):
-        if load_acquire(queue, "last_errand") == errand.position:
+        if load_acquire(queue, "last_async_step") == async_step.position:
             drain(owner, queue, NO_WAIT)
-    store_release(errand, "is_done", 1)
+    store_release(async_step, "is_done", 1)
 
 
 @functools.cache
-def compile_errand() -> tuple[Callable[[int], None], int]:
-    """`run_errand`, and its address for C."""
-    return compile_callback(run_errand)
+def compile_async_step() -> tuple[Callable[[int], None], int]:
+    """`run_async_step`, and its address for C."""
+    return compile_callback(run_async_step)
 
 
 @kernel
@@ -102,52 +104,55 @@ def _become_owner(owner: Owner, deadline_ns: int) -> bool:
 
 
 @kernel
-def _run_step(owner: Owner, step: Step, errand: Errand) -> None:
-    has_room = reserve(step.new_tokens, errand.batch * (errand.k_max + 1))
-    if not (has_room and reserve(step.packed_drafts, packed_words(errand.batch, errand.k, SCORED))):
+def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
+    has_room = reserve(step.new_tokens, async_step.batch * (async_step.k_max + 1))
+    if not (
+        has_room
+        and reserve(step.packed_drafts, packed_words(async_step.batch, async_step.k, SCORED))
+    ):
         return
     step.number += 1
-    step.k, step.sections = errand.k, SCORED
-    _read_rows(owner, step, errand)
+    step.k, step.sections = async_step.k, SCORED
+    _read_rows(owner, step, async_step)
     begin_step(owner, address_of(step))
     while not await_drafts(owner, SLEEP):
         pass
-    _write_drafts(step, errand)
-    errand.rows_missed, errand.rows_refused = step.rows_missed, step.rows_refused
-    errand.late_workers, errand.workers_wanted = step.late_workers, step.workers_wanted
+    _write_drafts(step, async_step)
+    async_step.rows_missed, async_step.rows_refused = step.rows_missed, step.rows_refused
+    async_step.late_workers, async_step.workers_wanted = step.late_workers, step.workers_wanted
 
 
 @kernel
-def _read_rows(owner: Owner, step: Step, errand: Errand) -> None:
-    sampled, width = words(errand.sampled), errand.k_max + 1
+def _read_rows(owner: Owner, step: Step, async_step: AsyncStep) -> None:
+    sampled, width = words(async_step.sampled), async_step.k_max + 1
     step.batch = 0
-    for place in range(errand.batch):
-        handle, count = errand.handles[place], min(sampled[errand.batch + place], width)
+    for place in range(async_step.batch):
+        handle, count = async_step.handles[place], min(sampled[async_step.batch + place], width)
         request = owner.requests[handle & SLOT_MASK]
-        if handle == 0 or request.handle != handle or request.is_astray or count <= 0:
+        if handle == 0 or request.handle != handle or request.is_out_of_sync or count <= 0:
             continue
         is_in_step = request.history.length - request.fence_len + count == sampled[place]
         if not (is_in_step or has_ended(request) or request.is_refused):
-            request.is_astray, errand.handles[place] = True, -handle
-            errand.rows_astray += 1
+            request.is_out_of_sync, async_step.handles[place] = True, -handle
+            async_step.rows_out_of_sync += 1
             continue
         row = step.rows[step.batch]
         row.handle, row.place = handle, place
         row.first_token, row.token_count = place * width, count
-        first = 2 * errand.batch + row.first_token
+        first = 2 * async_step.batch + row.first_token
         copy_words(sampled, first, words(step.new_tokens.span), row.first_token, count)
         step.batch += 1
 
 
 @kernel
-def _write_drafts(step: Step, errand: Errand) -> None:
+def _write_drafts(step: Step, async_step: AsyncStep) -> None:
     packed = words(step.packed_drafts.span)
     for row in range(step.batch):
-        length, first = packed[length_place(row)], step.rows[row].place * errand.k_max
+        length, first = packed[length_index(row)], step.rows[row].place * async_step.k_max
         copy_words(
-            packed, token_place(step.batch, step.k, row), words(errand.tokens), first, length
+            packed, token_index(step.batch, step.k, row), words(async_step.tokens), first, length
         )
-        for place in range(length if errand.confidences.size else 0):
-            confidence = packed[confidence_place(step.batch, step.k, row) + place]
-            target = word_address(words(errand.confidences), first + place)
+        for place in range(length if async_step.confidences.size else 0):
+            confidence = packed[confidence_index(step.batch, step.k, row) + place]
+            target = word_address(words(async_step.confidences), first + place)
             struct_at(_Float, target).value = confidence / CONFIDENCE_SCALE

@@ -14,55 +14,55 @@ from ngramd.shm.client.calls import compile_entries
 from ngramd.shm.client.state import (
     ATTACH_CALL,
     CLOSE_CALL,
+    FINISH_SHARING_CALL,
     GREET_CALL,
-    PART_CALL,
     ClientState,
-    Patience,
-    Seating,
+    SlotAddresses,
+    WaitPolicy,
 )
 from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.structs import allocate
 from ngramd.shm.options import digest_drafters
-from ngramd.shm.segment.client_slots import take_seat, vacate_seat
+from ngramd.shm.segment.client_slots import take_client_slot, vacate_client_slot
 from ngramd.shm.segment.mapping import Segment, mismatch
 from ngramd.shm.wire.lane import locate_port
 
 _LIVENESS_CHECK_S: Final = 0.2
 _HANDSHAKE_TIMEOUT_S: Final = 0.25
 _POLL_S: Final = 0.0002
-_PARTING_TIMEOUT_S: Final = 1.0
-_TENDING_INTERVAL_S: Final = 0.25
+_UNACKED_TIMEOUT_S: Final = 1.0
+_FLUSH_INTERVAL_S: Final = 0.25
 
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 
 
-class _Place(NamedTuple):
+class _Binding(NamedTuple):
     segment: Segment
-    seat: int
-    seating: Seating
+    client_slot: int
+    addresses: SlotAddresses
     position: int  # In the queue, of its ATTACH_CALL or of a later call.
 
     def leave(self) -> None:
-        vacate_seat(self.segment, self.seat)
+        vacate_client_slot(self.segment, self.client_slot)
         self.segment.close()
 
 
 class Attachment:
     def __init__(
-        self, segment: Segment, patience: Patience, logger: logging.Logger, engine_name: str
+        self, segment: Segment, wait_policy: WaitPolicy, logger: logging.Logger, engine_name: str
     ) -> None:
         self.name, self.logger, self._engine_name = segment.name, logger, Namespace.of(engine_name)
         self.entries = compile_entries()
         self.state = allocate(ClientState)
-        self.state.owner.patience = patience
+        self.state.owner.wait_policy = wait_policy
         self.address = ctypes.addressof(self.state)
         self._next_check_s = 0.0
-        # A patient step has no deadline to tell it, so its verdict must be fresh.
-        self._check_interval_s = 0 if patience.is_endless else _LIVENESS_CHECK_S
+        # A blocking step has no deadline to tell it, so its verdict must be fresh.
+        self._check_interval_s = 0 if wait_policy.is_blocking else _LIVENESS_CHECK_S
         self._is_daemon_alive = self._has_had_daemon = not segment.is_vacant
-        # Behind an errand, or after an interrupt, the owner may be at any of these.
-        self._places: list[_Place] = []
+        # Behind an async step, or after an interrupt, the owner may be at any of these.
+        self._bindings: list[_Binding] = []
         self._is_watched = False
         self._closing = threading.Event()
         # Held to change segments. A client that another thread may move also holds it to step.
@@ -73,14 +73,14 @@ class Attachment:
 
     @property
     def is_moving(self) -> bool:
-        return len(self._places) > 1
+        return len(self._bindings) > 1
 
     def call(self, entry: Callable[..., int], *arguments: Any) -> int:
         """Queue a call and drain the queue. If that is interrupted, the next call drains it."""
-        while (verdict := entry(self.address, *arguments)) == status_codes.QUEUE_FULL:
+        while (status := entry(self.address, *arguments)) == status_codes.QUEUE_FULL:
             self._drain_shortly()
         self.drain()
-        return verdict
+        return status
 
     def drain(self) -> None:
         self.entries.run(self.address, False)
@@ -89,8 +89,8 @@ class Attachment:
         """Drain the queue, and leave the segments that the owner has left."""
         with self.lock:
             self.drain()
-            while self.is_moving and self.state.queue.done > self._places[1].position:
-                self._places.pop(0).leave()
+            while self.is_moving and self.state.queue.done > self._bindings[1].position:
+                self._bindings.pop(0).leave()
 
     def order(self, kind: int, argument: int = 0) -> int:
         return self.call(self.entries.queue_other, kind, argument)
@@ -109,7 +109,7 @@ class Attachment:
         now_s = time.monotonic()
         if self._is_daemon_alive and now_s >= self._next_check_s:
             self._next_check_s = now_s + self._check_interval_s
-            self._is_daemon_alive = self._places[-1].segment.is_supervised()
+            self._is_daemon_alive = self._bindings[-1].segment.is_supervised()
             if not self._is_daemon_alive:
                 self.logger.warning("daemon %r is gone: no drafts until it is back", self.name)
         return self._is_daemon_alive
@@ -139,7 +139,7 @@ class Attachment:
             self.name = segment.name
             self._is_daemon_alive = self._has_had_daemon = True
 
-    def watch_partings(self) -> None:
+    def watch_unacked(self) -> None:
         """From now on, responses that a worker has missed are sent even if no more steps come."""
         if not self._is_watched:
             self._is_watched = True
@@ -148,30 +148,30 @@ class Attachment:
     def close(self) -> None:
         self._closing.set()
         with self.lock:
-            if self._is_watched and self.order(PART_CALL) == status_codes.QUEUED:
-                self._await_partings()
+            if self._is_watched and self.order(FINISH_SHARING_CALL) == status_codes.QUEUED:
+                self._await_unacked()
             if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == status_codes.QUEUED:
                 while not self.state.owner.is_closed:
                     self._drain_shortly()
-                while self._places:
-                    self._places.pop().leave()
+                while self._bindings:
+                    self._bindings.pop().leave()
 
     def _watch(self) -> None:
-        while not self._closing.wait(_TENDING_INTERVAL_S):
-            if self.state.owner.parted_words and not self.state.owner.is_stepping:
-                self._tend_partings()
+        while not self._closing.wait(_FLUSH_INTERVAL_S):
+            if self.state.owner.unacked_words and not self.state.owner.is_stepping:
+                self._flush_unacked()
 
-    def _tend_partings(self) -> None:
-        self.state.owner.wants_tending = True
+    def _flush_unacked(self) -> None:
+        self.state.owner.wants_flush = True
         self.drain()
 
-    def _await_partings(self) -> None:
-        deadline = time.monotonic() + _PARTING_TIMEOUT_S
-        while self.state.owner.parted_words and time.monotonic() < deadline:
-            if not (self._places[-1].segment.is_supervised() or self.try_reattach()):
+    def _await_unacked(self) -> None:
+        deadline = time.monotonic() + _UNACKED_TIMEOUT_S
+        while self.state.owner.unacked_words and time.monotonic() < deadline:
+            if not (self._bindings[-1].segment.is_supervised() or self.try_reattach()):
                 return
             time.sleep(_POLL_S)
-            self._tend_partings()
+            self._flush_unacked()
 
     def _drain_shortly(self) -> None:
         """For when another thread is the owner, which it never is for long."""
@@ -182,18 +182,20 @@ class Attachment:
         segment.check_trust()
         if segment.control.header.drafters_digest != digest_drafters() and not segment.is_vacant:
             raise mismatch(f"daemon {segment.name!r} has other drafters than this program")
-        seat, control, workers = take_seat(segment), segment.control, segment.workers
-        seating = Seating(ctypes.addressof(control.clients[seat]), workers, seat % workers)
-        seating.lock_fd, seating.engine_name = segment.locks.fileno(), self._engine_name
-        seating.engines = ctypes.addressof(control.engines)
-        seating.namespaces = ctypes.addressof(control.namespaces)
+        client_slot, control, workers = take_client_slot(segment), segment.control, segment.workers
+        addresses = SlotAddresses(
+            ctypes.addressof(control.clients[client_slot]), workers, client_slot % workers
+        )
+        addresses.lock_fd, addresses.engine_name = segment.locks.fileno(), self._engine_name
+        addresses.engines = ctypes.addressof(control.engines)
+        addresses.namespaces = ctypes.addressof(control.namespaces)
         for worker in range(workers):
-            port = locate_port(control, segment.geometry, worker, seat, as_worker=False)
-            seating.ports[worker] = port
-        self._places.append(_Place(segment, seat, seating, self.state.queue.pushed))
-        self.order(ATTACH_CALL, ctypes.addressof(seating))
+            port = locate_port(control, segment.geometry, worker, client_slot, as_worker=False)
+            addresses.ports[worker] = port
+        self._bindings.append(_Binding(segment, client_slot, addresses, self.state.queue.pushed))
+        self.order(ATTACH_CALL, ctypes.addressof(addresses))
         # Each call is queued whole, under the GIL, but another thread's may have come before ours.
-        self._places[-1] = self._places[-1]._replace(position=self.state.queue.pushed - 1)
+        self._bindings[-1] = self._bindings[-1]._replace(position=self.state.queue.pushed - 1)
         self.catch_up()
 
 

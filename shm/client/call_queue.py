@@ -8,35 +8,35 @@ leave it half done.
 import ctypes
 from typing import Final
 
-from ngramd.shm.client.counters import find_tally, name_request
+from ngramd.shm.client.counters import find_counters, name_request
 from ngramd.shm.client.histories import carry_on, release_buffers
 from ngramd.shm.client.lanes import sync_lane, widen
 from ngramd.shm.client.pacing import (
-    place,
+    assign_worker,
 )
-from ngramd.shm.client.responses import drop_partings, owe_again, part, tend_partings
+from ngramd.shm.client.responses import drop_unacked, flush_unacked, hold_response, resend_unacked
 from ngramd.shm.client.state import (
+    ASYNC_STEP_CALL,
     ATTACH_CALL,
     CALLS_MAX,
+    CHUNK_CALL,
     CLOSE_CALL,
-    ERRAND_CALL,
     FINISH_CALL,
+    FINISH_SHARING_CALL,
+    FLUSH_CALL,
     GREET_CALL,
     OPEN_CALL,
-    PART_CALL,
-    PIECE_CALL,
     SLOT_MASK,
     STEP_CALL,
-    TEND_CALL,
     Lane,
     Owner,
     Queue,
     Request,
-    Seating,
+    SlotAddresses,
     Step,
 )
 from ngramd.shm.client.step import NO_WAIT, await_drafts, begin_step, end_step
-from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_owed, take_piece
+from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_owed, take_chunk
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
@@ -49,7 +49,7 @@ from ngramd.shm.native.memory import (
 )
 from ngramd.shm.native.token_buffer import release
 from ngramd.shm.wire.lane import Port
-from ngramd.shm.wire.layout import Seat, Tallies
+from ngramd.shm.wire.layout import ClientSlot, CounterTable
 
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
 _LANE_BYTES: Final = ctypes.sizeof(Lane)
@@ -82,12 +82,12 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
     while waiting == NO_WAIT or not owner.is_stepping or await_drafts(owner, waiting):
         if queue.done == load_acquire(queue, "pushed"):
             break
-        is_errand = queue.calls[queue.done & (CALLS_MAX - 1)].kind == ERRAND_CALL
-        if is_errand and queue.done >= load_acquire(queue, "passed"):
+        is_async_step = queue.calls[queue.done & (CALLS_MAX - 1)].kind == ASYNC_STEP_CALL
+        if is_async_step and queue.done >= load_acquire(queue, "passed"):
             break
         carry_out_next(owner, queue)
-    if owner.wants_tending and not (owner.is_closed or owner.is_stepping):
-        owner.wants_tending = False
+    if owner.wants_flush and not (owner.is_closed or owner.is_stepping):
+        owner.wants_flush = False
         flush_all_unacked(owner)
     # Release, paired with the exchange above: the next owner sees all that this one did.
     store_release(owner, "is_taken", 0)
@@ -95,7 +95,7 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
 
 @kernel
 def carry_out_next(owner: Owner, queue: Queue) -> None:
-    """An errand that gets here was not run in its time, and is passed over."""
+    """An async step that gets here was not run in its time, and is passed over."""
     call = queue.calls[queue.done & (CALLS_MAX - 1)]
     _carry_out(owner, call.kind, call.argument)
     store_release(queue, "done", queue.done + 1)
@@ -109,9 +109,9 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
         _open(owner, argument)
     elif kind == FINISH_CALL:
         _finish(owner, argument & SLOT_MASK)
-    elif kind == PIECE_CALL:
-        take_piece(owner, argument)
-    elif kind == TEND_CALL:
+    elif kind == CHUNK_CALL:
+        take_chunk(owner, argument)
+    elif kind == FLUSH_CALL:
         owner.governor.ended_ns = 0
         send_owed(owner)
     elif kind == GREET_CALL:
@@ -122,9 +122,9 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
         if owner.is_stepping:
             end_step(owner)
         if kind == ATTACH_CALL:
-            _attach(owner, struct_at(Seating, argument))
-        elif kind == PART_CALL:
-            _part_all(owner)
+            _attach(owner, struct_at(SlotAddresses, argument))
+        elif kind == FINISH_SHARING_CALL:
+            _finish_sharing_requests(owner)
         elif kind == CLOSE_CALL:
             _close(owner, struct_at(Step, argument))
 
@@ -142,7 +142,7 @@ def _open(owner: Owner, address: int) -> None:
             _finish(owner, slot)
         copy_bytes(address_of(request), address, _REQUEST_BYTES)
         owner.slots_used = max(owner.slots_used, slot + 1)
-        place(owner, request)
+        assign_worker(owner, request)
         name_request(owner, request)
     free(address)
     widen(owner.lanes[request.worker].backlog, slot)
@@ -154,9 +154,9 @@ def _finish(owner: Owner, slot: int) -> None:
     request = owner.requests[slot]
     lane, is_ended = owner.lanes[request.worker], request.epoch == 0
     if request.shares and request.history.length > request.prompt_len and not request.is_refused:
-        is_ended |= part(owner, request, slot, sync_lane(owner, lane))
+        is_ended |= hold_response(owner, request, slot, sync_lane(owner, lane))
         if lane.is_open:
-            tend_partings(owner, request.worker)
+            flush_unacked(owner, request.worker)
     request.handle = 0
     release_buffers(request)
     lane.load -= request.load
@@ -167,33 +167,36 @@ def _finish(owner: Owner, slot: int) -> None:
 
 
 @kernel
-def _part_all(owner: Owner) -> None:
+def _finish_sharing_requests(owner: Owner) -> None:
     for slot in range(owner.slots_used):
         if owner.requests[slot].handle and owner.requests[slot].shares:
             _finish(owner, slot)
 
 
 @kernel
-def _attach(owner: Owner, seating: Seating) -> None:
-    owner.seat, owner.lock_fd = seating.seat, seating.lock_fd
-    owner.workers, owner.first_worker = seating.workers, seating.first_worker
-    engines, seat = struct_at(Tallies, seating.engines), struct_at(Seat, owner.seat)
-    engine = find_tally(engines, address_of(seating.engine_name.words))
-    owner.engine, owner.namespaces = address_of(engines.items[engine]), seating.namespaces
-    seat.engine, seat.last_pid = engine, seat.pid
-    store_release(seat, "attaches", seat.attaches + 1)
+def _attach(owner: Owner, addresses: SlotAddresses) -> None:
+    owner.client_slot, owner.lock_fd = addresses.client_slot, addresses.lock_fd
+    owner.workers, owner.first_worker = addresses.workers, addresses.first_worker
+    engines, client_slot = (
+        struct_at(CounterTable, addresses.engines),
+        struct_at(ClientSlot, owner.client_slot),
+    )
+    engine = find_counters(engines, address_of(addresses.engine_name.words))
+    owner.engine, owner.namespaces = address_of(engines.items[engine]), addresses.namespaces
+    client_slot.engine, client_slot.last_pid = engine, client_slot.pid
+    store_release(client_slot, "attaches", client_slot.attaches + 1)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
         clear(address_of(lane), _LANE_BYTES)
-        copy_bytes(address_of(lane.port), address_of(seating.ports[worker]), _PORT_BYTES)
+        copy_bytes(address_of(lane.port), address_of(addresses.ports[worker]), _PORT_BYTES)
         lane.worker = worker
     for worker in range(WORKERS_MAX):
-        owe_again(owner, worker, worker % owner.workers)
+        resend_unacked(owner, worker, worker % owner.workers)
     for slot in range(owner.slots_used):
         request = owner.requests[slot]
         request.epoch = owner.finishes_owed[slot] = 0
         if request.handle:
-            place(owner, request)
+            assign_worker(owner, request)
             name_request(owner, request)
 
 
@@ -201,7 +204,7 @@ def _attach(owner: Owner, seating: Seating) -> None:
 def _close(owner: Owner, step: Step) -> None:
     for slot in range(owner.slots_used):
         release_buffers(owner.requests[slot])
-    drop_partings(owner)
+    drop_unacked(owner)
     release(step.new_tokens)
     release(step.packed_drafts)
     owner.is_closed = True

@@ -15,15 +15,15 @@ from ngramd.shm.client.call_queue import drain, is_full, push
 from ngramd.shm.client.drafts import packed_words
 from ngramd.shm.client.histories import release_buffers
 from ngramd.shm.client.state import (
+    CHUNK_CALL,
     CLOSE_CALL,
     FINISH_CALL,
     OPEN_CALL,
-    PIECE_CALL,
     SLOT_MASK,
     STEP_CALL,
     Caller,
+    Chunk,
     ClientState,
-    Piece,
     Request,
     Step,
 )
@@ -72,18 +72,18 @@ from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
 
 _SIGNED_FORMATS: Final = (ord("i"), ord("l"), ord("q"))
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
-_PIECE_BYTES: Final = ctypes.sizeof(Piece)
+_CHUNK_BYTES: Final = ctypes.sizeof(Chunk)
 
 
 def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> Any:
     """A whole step in one call. Return its packed drafts, or None if `Client` has more to do."""
     state = struct_at(ClientState, address)
     step = state.step
-    verdict = _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
-    state.caller.verdict = verdict
-    is_over = verdict == status_codes.QUEUED and _await_step(state)
+    status = _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
+    state.caller.status = status
+    is_over = status == status_codes.QUEUED and _await_step(state)
     has_news = step.rows_missed + step.rows_refused + step.workers_wanted > 0
-    if is_over and not (has_news or state.caller.has_loans):
+    if is_over and not (has_news or state.caller.has_borrowed):
         return to_object(_hand_over(state))
     return to_object(none())
 
@@ -114,7 +114,7 @@ def queue_open(
     end_len: int,
     load: int,
     sections: int,
-    takes_pieces: int,
+    takes_chunks: int,
     shares: int,
     missing_len: int,
 ) -> int:
@@ -126,10 +126,10 @@ def queue_open(
     """
     state = struct_at(ClientState, address)
     caller = state.caller
-    verdict = _admit(state)
-    if verdict != status_codes.QUEUED:
-        return verdict
-    if resumed and caller.tickets[resumed & SLOT_MASK].handle != resumed:
+    status = _admit(state)
+    if status != status_codes.QUEUED:
+        return status
+    if resumed and caller.slots[resumed & SLOT_MASK].handle != resumed:
         return status_codes.UNKNOWN_HANDLE
     if not resumed and caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
         return status_codes.OUT_OF_SLOTS
@@ -139,64 +139,64 @@ def queue_open(
     clear(place, _REQUEST_BYTES)
     request = struct_at(Request, place)
     request.history.length = request.missing_len = missing_len
-    request.takes_pieces, request.shares = takes_pieces != 0, shares != 0
+    request.takes_chunks, request.shares = takes_chunks != 0, shares != 0
     token_sets = request.stop_tokens, request.banned_tokens, request.end_tokens
-    targets = (request.history, request.history) + token_sets + (request.terms,)  # noqa: RUF005
+    targets = (request.history, request.history) + token_sets + (request.encoded_options,)  # noqa: RUF005
     for number in range(len(targets)):
-        verdict = _extend(caller, targets[number], list_item(from_object(parts), number))
-        if verdict != status_codes.QUEUED:
+        status = _extend(caller, targets[number], list_item(from_object(parts), number))
+        if status != status_codes.QUEUED:
             release_buffers(request)
             free(place)
-            return verdict
+            return status
     request.handle = resumed or serial * REQUESTS_MAX + _take_slot(caller)
-    ticket = caller.tickets[request.handle & SLOT_MASK]
-    ticket.handle = request.handle
-    ticket.history_len = request.prompt_len = request.history.length
-    ticket.missing_len = missing_len
+    slot_state = caller.slots[request.handle & SLOT_MASK]
+    slot_state.handle = request.handle
+    slot_state.history_len = request.prompt_len = request.history.length
+    slot_state.missing_len = missing_len
     request.fence_len = list_size(list_item(from_object(parts), 0))
     request.max_model_len = max_model_len + request.fence_len
     request.end_len = end_len + request.fence_len if end_len else 0
     request.vocab_size, request.draft_len_max, request.load = vocab_size, draft_len_max, load
     request.wants_trees, caller.sections = sections == BRANCHED, max(caller.sections, sections)
     push(state.queue, OPEN_CALL, place)
-    return int(ticket.handle)
+    return int(slot_state.handle)
 
 
-def queue_piece(address: int, handle: int, tokens: PyObject) -> int:
+def queue_chunk(address: int, handle: int, tokens: PyObject) -> int:
     """The last of the tokens that the request's history is missing, in a form as above."""
     state = struct_at(ClientState, address)
-    verdict = _admit(state)
-    if verdict != status_codes.QUEUED:
-        return verdict
-    place = malloc(_PIECE_BYTES)
+    status = _admit(state)
+    if status != status_codes.QUEUED:
+        return status
+    place = malloc(_CHUNK_BYTES)
     if place == 0:
         return status_codes.OUT_OF_MEMORY
-    clear(place, _PIECE_BYTES)
-    piece, ticket = struct_at(Piece, place), state.caller.tickets[handle & SLOT_MASK]
-    piece.handle = handle
-    verdict = _extend(state.caller, piece.tokens, from_object(tokens))
-    if ticket.handle != handle or piece.tokens.length > ticket.missing_len:
-        verdict = status_codes.UNKNOWN_HANDLE
-    if verdict == status_codes.QUEUED:
-        ticket.missing_len -= piece.tokens.length
-        push(state.queue, PIECE_CALL, place)
+    clear(place, _CHUNK_BYTES)
+    chunk, slot_state = struct_at(Chunk, place), state.caller.slots[handle & SLOT_MASK]
+    chunk.handle = handle
+    status = _extend(state.caller, chunk.tokens, from_object(tokens))
+    if slot_state.handle != handle or chunk.tokens.length > slot_state.missing_len:
+        status = status_codes.UNKNOWN_HANDLE
+    if status == status_codes.QUEUED:
+        slot_state.missing_len -= chunk.tokens.length
+        push(state.queue, CHUNK_CALL, place)
     else:
-        release(piece.tokens)
+        release(chunk.tokens)
         free(place)
-    return verdict
+    return status
 
 
 def queue_other(address: int, kind: int, argument: int) -> int:
     state = struct_at(ClientState, address)
     caller = state.caller
-    verdict = _admit(state)
-    if verdict != status_codes.QUEUED:
-        return verdict
+    status = _admit(state)
+    if status != status_codes.QUEUED:
+        return status
     if kind == FINISH_CALL:
         slot = argument & SLOT_MASK
-        if argument == 0 or caller.tickets[slot].handle != argument:
+        if argument == 0 or caller.slots[slot].handle != argument:
             return status_codes.UNKNOWN_HANDLE
-        caller.tickets[slot].handle = 0
+        caller.slots[slot].handle = 0
         caller.free_slots[caller.free_count] = slot
         caller.free_count += 1
     caller.is_closed = kind == CLOSE_CALL
@@ -209,7 +209,7 @@ class Entries(NamedTuple):
     run: Callable[[int, bool], bytearray | None]
     queue_step: Callable[[int, Any, Any, Any], int]
     queue_open: Callable[..., int]
-    queue_piece: Callable[[int, int, Any], int]
+    queue_chunk: Callable[[int, int, Any], int]
     queue_other: Callable[[int, int, int], int]
 
 
@@ -220,7 +220,7 @@ def compile_entries() -> Entries:
         compile_entry(run),
         compile_entry(queue_step),
         compile_entry(queue_open),
-        compile_entry(queue_piece),
+        compile_entry(queue_chunk),
         compile_entry(queue_other),
     )
 
@@ -247,9 +247,9 @@ def _hand_over(state: ClientState) -> int:
 @kernel
 def _queue_step(state: ClientState, handles: int, new_tokens: int, k: int) -> int:
     caller, step = state.caller, state.step
-    verdict = _admit(state)
-    if verdict != status_codes.QUEUED:
-        return verdict
+    status = _admit(state)
+    if status != status_codes.QUEUED:
+        return status
     if caller.has_step:
         return status_codes.STEP_UNCOLLECTED
     step.called_ns = monotonic_ns()
@@ -258,15 +258,15 @@ def _queue_step(state: ClientState, handles: int, new_tokens: int, k: int) -> in
         return status_codes.UNCOMMON_FORM
     step.number += 1
     step.batch = list_size(handles)
-    verdict = _read_batch(caller, step, handles, new_tokens)
-    if verdict != status_codes.QUEUED:
-        return verdict
+    status = _read_batch(caller, step, handles, new_tokens)
+    if status != status_codes.QUEUED:
+        return status
     step.sections = max(caller.sections, PLAIN)
     if not reserve(step.packed_drafts, packed_words(step.batch, step.k, step.sections)):
         return status_codes.OUT_OF_MEMORY
     for index in range(step.batch):
         row = step.rows[index]
-        caller.tickets[row.handle & SLOT_MASK].history_len += row.token_count
+        caller.slots[row.handle & SLOT_MASK].history_len += row.token_count
     step.is_over, caller.has_step = 0, True
     push(state.queue, STEP_CALL, address_of(step))
     return status_codes.QUEUED
@@ -292,23 +292,23 @@ def _take_slot(caller: Caller) -> int:
 def _extend(caller: Caller, buffer: TokenBuffer, tokens: int) -> int:
     if is_list(tokens):
         count = list_size(tokens)
-        verdict = _make_room(buffer, buffer.length, count)
-        for index in range(0 if verdict else count):
+        status = _make_room(buffer, buffer.length, count)
+        for index in range(0 if status else count):
             token = read_int(list_item(tokens, index))
             if not TOKEN_MIN <= token <= TOKEN_MAX:
                 return status_codes.UNCOMMON_FORM
             words(buffer.span)[buffer.length + index] = token
     elif try_get_buffer(tokens, address_of(caller.array)):
         count = caller.array.size_bytes // WORD_BYTES
-        verdict = _make_room(buffer, buffer.length, count)
-        if verdict == status_codes.QUEUED:
+        status = _make_room(buffer, buffer.length, count)
+        if status == status_codes.QUEUED:
             target = word_address(words(buffer.span), buffer.length)
             copy_bytes(target, caller.array.data, count * WORD_BYTES)
         release_buffer(address_of(caller.array))
     else:
         return status_codes.UNCOMMON_FORM
     buffer.length += count
-    return verdict
+    return status
 
 
 @kernel
@@ -330,11 +330,11 @@ def _read_batch(caller: Caller, step: Step, handles: int, new_tokens: int) -> in
         return _read_rows(caller, step, handles, new_tokens)
     if not try_get_buffer(new_tokens, address_of(caller.array)):
         return status_codes.UNCOMMON_FORM
-    verdict = status_codes.UNCOMMON_FORM
+    status = status_codes.UNCOMMON_FORM
     if _is_token_matrix(caller.array, step.batch):
-        verdict = _read_rows(caller, step, handles, 0)
+        status = _read_rows(caller, step, handles, 0)
     release_buffer(address_of(caller.array))
-    return verdict
+    return status
 
 
 @kernel
@@ -347,18 +347,18 @@ def _read_rows(caller: Caller, step: Step, handles: int, lists: int) -> int:
         handle = read_int(list_item(handles, index))
         if handle == NOT_AN_INT:
             return status_codes.UNCOMMON_FORM
-        ticket = caller.tickets[handle & SLOT_MASK]
-        if handle == 0 or ticket.handle != handle:
+        slot_state = caller.slots[handle & SLOT_MASK]
+        if handle == 0 or slot_state.handle != handle:
             return status_codes.UNKNOWN_HANDLE
-        if ticket.last_step == step.number:
+        if slot_state.last_step == step.number:
             return status_codes.REPEATED_HANDLE
-        ticket.last_step = step.number
+        slot_state.last_step = step.number
         row = step.rows[index]
         row.handle, row.first_token = handle, new_tokens.length
         items = list_item(lists, index) if lists else 0
-        verdict = _read_row(new_tokens, ticket.history_len, caller.array, items, index)
-        if verdict != status_codes.QUEUED:
-            return verdict
+        status = _read_row(new_tokens, slot_state.history_len, caller.array, items, index)
+        if status != status_codes.QUEUED:
+            return status
         row.token_count = new_tokens.length - row.first_token
     return status_codes.QUEUED
 
@@ -370,9 +370,9 @@ def _read_row(target: TokenBuffer, history_len: int, array: PyBuffer, items: int
     count = list_size(items) if items else read_at(np.int64, array.shape + 8)
     while count and _read_token(array, items, row, count - 1) == PADDING:
         count -= 1
-    verdict = _make_room(target, history_len, count)
-    if verdict != status_codes.QUEUED:
-        return verdict
+    status = _make_room(target, history_len, count)
+    if status != status_codes.QUEUED:
+        return status
     tokens, first = words(target.span), target.length
     for column in range(count):
         token = _read_token(array, items, row, column)

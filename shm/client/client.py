@@ -17,8 +17,8 @@ from ngramd.shm import arguments
 from ngramd.shm.client import status_codes
 from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
-from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Patience, Step
-from ngramd.shm.client.upload import NEWEST_LEN, Loans
+from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Step, WaitPolicy
+from ngramd.shm.client.upload import NEWEST_LEN, BorrowedPrompts
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import (
     BRANCHED,
@@ -36,17 +36,17 @@ from ngramd.shm.log import logger
 from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.options import DRAFTERS, DraftOptions, EngineOptions, load_of
 from ngramd.shm.segment.mapping import DEFAULT_NAME, Segment
-from ngramd.shm.wire.records import encode_terms
+from ngramd.shm.wire.records import encode_options
 
 if TYPE_CHECKING:
-    from ngramd.shm.client.async_step import Errand
+    from ngramd.shm.client.async_step import AsyncStep
 
 Tokens: TypeAlias = Sequence[int] | ArrayLike
 TokenRows: TypeAlias = Sequence[Sequence[int]] | ArrayLike
 _Self = TypeVar("_Self", bound="Client")
 
 UNNAMED: Final = "unnamed"
-PATIENCE_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
+BLOCKING_TIMEOUT_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
 STUCK_S: Final = 1.0  # A lane on which nothing moves for this long starts over.
 _OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it takes time.
 _TOKENS_SENT_PER_MS: Final = 1024  # A step can wait for a prompt this long, and hardly notice.
@@ -64,15 +64,15 @@ class Client:
     def __init__(
         self, segment: Segment, deadline_ms: float | None, engine_name: str = UNNAMED
     ) -> None:
-        self._is_patient = deadline_ms is None
-        wait_ms = PATIENCE_S * 1000 if deadline_ms is None else deadline_ms
+        self._is_blocking = deadline_ms is None
+        wait_ms = BLOCKING_TIMEOUT_S * 1000 if deadline_ms is None else deadline_ms
         wait_ns = int(max(wait_ms - _OVERSLEEP_MS, wait_ms / 2) * 1e6)
         self._whole_len_max = max(NEWEST_LEN, int(wait_ms * _TOKENS_SENT_PER_MS))
         stuck_ns = int(STUCK_S * 1e9)
-        patience = Patience(wait_ns, stuck_ns, self._whole_len_max, self._is_patient, True)
-        self._attachment = attachment = Attachment(segment, patience, self._logger, engine_name)
+        wait_policy = WaitPolicy(wait_ns, stuck_ns, self._whole_len_max, self._is_blocking, True)
+        self._attachment = attachment = Attachment(segment, wait_policy, self._logger, engine_name)
         self._close = weakref.finalize(self, attachment.close)
-        self._loans = Loans(attachment)
+        self._borrowed = BorrowedPrompts(attachment)
         self._owes_collect = False
         self._origin = secrets.randbits(60)  # A response's id is this plus its request's serial.
         # A step takes about a microsecond, so attribute look-ups count.
@@ -122,7 +122,7 @@ class Client:
         arguments.check_history_len(operator.length_hint(prompt_tokens), "prompt_tokens")
         newest: Any = prompt_tokens
         missing_len = 0
-        is_borrowed = borrow and _takes_pieces(options) and arguments.can_slice(newest)
+        is_borrowed = borrow and _takes_chunks(options) and arguments.can_slice(newest)
         if is_borrowed and len(newest) > self._whole_len_max:
             missing_len = len(newest) - NEWEST_LEN
             newest = newest[missing_len:]
@@ -130,7 +130,7 @@ class Client:
         if handle < 0:
             raise self._explain(handle, "the prompt with its prediction")
         if missing_len:
-            self._loans.add(handle, prompt_tokens)
+            self._borrowed.add(handle, prompt_tokens)
         return handle
 
     def propose(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> Drafts:
@@ -141,7 +141,7 @@ class Client:
         """
         packed = self._propose(self._address, requests, new_tokens, k)
         if packed is None:
-            if self._caller.verdict != status_codes.QUEUED:
+            if self._caller.status != status_codes.QUEUED:
                 self._queue_step_slowly(requests, new_tokens, k)
             packed = self._collect()
         drafts = _new_object(Drafts)  # A Python `__init__` would take a tenth of a small step.
@@ -166,12 +166,12 @@ class Client:
         handle = arguments.as_int(request, "a request's handle")
         if not 0 < handle < 1 << 63 or self._attachment.order(FINISH_CALL, handle):
             raise _unknown_handle(handle)
-        self._loans.prompts.pop(handle, None)
+        self._borrowed.prompts.pop(handle, None)
 
     def close(self) -> None:
         """End every request and detach. It waits up to 1 s for responses to be stored."""
         self._close()
-        self._loans.prompts.clear()
+        self._borrowed.prompts.clear()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -200,19 +200,19 @@ class Client:
         serial, began_ms = next(_serials), 0
         if options.namespace:
             began_ms = time.time_ns() // 1_000_000
-            self._attachment.watch_partings()
+            self._attachment.watch_unacked()
         return self._attachment.call(
             self._attachment.entries.queue_open,
             serial,
             resumed,
-            [fenced, prompt, *token_sets, encode_terms(options, self._origin + serial, began_ms)],
+            [fenced, prompt, *token_sets, encode_options(options, self._origin + serial, began_ms)],
             options.max_model_len or TOKEN_MAX,
             options.vocab_size or TOKEN_MAX + 1,
             DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
             end_len,
             load_of(options.drafter, options.tree),
             BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN,
-            _takes_pieces(options),
+            _takes_chunks(options),
             options.namespace is not None,
             missing_len,
         )
@@ -234,17 +234,17 @@ class Client:
             for handle in arguments.as_list(requests, "requests")
         ]
         rows = arguments.as_new_tokens(new_tokens, len(handles))
-        verdict = self._attachment.call(self._queue_step, handles, rows, k)
+        status = self._attachment.call(self._queue_step, handles, rows, k)
         row = self._caller.refused_row
-        if verdict in (
+        if status in (
             status_codes.UNKNOWN_HANDLE,
             status_codes.UNCOMMON_FORM,
         ):  # Too large for a handle.
             raise _unknown_handle(handles[row])
-        if verdict == status_codes.REPEATED_HANDLE:
+        if status == status_codes.REPEATED_HANDLE:
             raise ValueError(f"request {handles[row]} is in the batch twice")
-        if verdict != status_codes.QUEUED:
-            raise self._explain(verdict, f"new_tokens[{row}]")
+        if status != status_codes.QUEUED:
+            raise self._explain(status, f"new_tokens[{row}]")
 
     def _await_drafts(self) -> bytearray:
         while (packed := self._run(self._address, True)) is None:
@@ -256,14 +256,14 @@ class Client:
     def _collect(self) -> bytearray:
         attachment, step = self._attachment, self._step
         packed = self._await_drafts()
-        if self._caller.has_loans:
-            self._loans.read_on()
+        if self._caller.has_borrowed:
+            self._borrowed.read_on()
         self._report(step)
         if not step.rows_missed:
             return packed
         is_alive = attachment.is_daemon_alive()
         has_moved = not is_alive and attachment.try_reattach()
-        if not self._is_patient:
+        if not self._is_blocking:
             return packed
         if has_moved:  # Ask the new daemon for the drafts that its predecessor took with it.
             handles = [row.handle for row in step.rows[: step.batch]]
@@ -273,10 +273,10 @@ class Client:
         return packed
 
     def _give_up(self, is_alive: bool) -> None:
-        fault = f"gave no draft in {PATIENCE_S} s" if is_alive else "is gone"
+        fault = f"gave no draft in {BLOCKING_TIMEOUT_S} s" if is_alive else "is gone"
         raise DaemonError(f"daemon {self._attachment.name!r} {fault}")
 
-    def _report(self, step: "Step | Errand") -> None:
+    def _report(self, step: "Step | AsyncStep") -> None:
         name = self._attachment.name
         if step.workers_wanted:
             self._logger.warning(
@@ -290,9 +290,9 @@ class Client:
             workers = ", ".join(f"worker {n}" for n in range(WORKERS_MAX) if late >> n & 1)
             self._logger.warning("%s of daemon %r missed the deadline", workers, name)
 
-    def _explain(self, verdict: int, what: str) -> Exception:
+    def _explain(self, status: int, what: str) -> Exception:
         self._check_open()
-        match verdict:
+        match status:
             case status_codes.OUT_OF_SLOTS:
                 return ValueError(f"this client has {REQUESTS_MAX} open requests, its limit")
             case status_codes.TOKEN_AFTER_PADDING:
@@ -308,9 +308,9 @@ class Client:
             raise RuntimeError("this client is closed, or was inherited through a fork")
 
 
-def _takes_pieces(options: DraftOptions) -> bool:
+def _takes_chunks(options: DraftOptions) -> bool:
     """A prediction lies before the prompt, and is needed first."""
-    return DRAFTERS[options.drafter].takes_pieces and not options.prediction
+    return DRAFTERS[options.drafter].takes_chunks and not options.prediction
 
 
 def _unknown_handle(handle: int) -> ValueError:

@@ -4,7 +4,7 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.shm.client.drafts import length_place
+from ngramd.shm.client.drafts import length_index
 from ngramd.shm.client.state import SLOT_MASK, WAS_LATE, WAS_SHED, Owner, Request, Step
 from ngramd.shm.namespaces import NAME_SIZE_WORD
 from ngramd.shm.native.arithmetic import highest_bit
@@ -13,25 +13,34 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, copy_bytes, read_at, struct_at, word_address, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
-from ngramd.shm.wire.layout import OTHERS, TALLIES_MAX, Seat, Tallies, Tally
+from ngramd.shm.wire.layout import (
+    NAMED_COUNTERS_MAX,
+    OTHERS,
+    ClientSlot,
+    CounterTable,
+    NamedCounters,
+)
 from ngramd.shm.wire.records import namespace_start
 
 _NAME_OFFSET: Final = (NAME_SIZE_WORD + 1) * WORD_BYTES
 
 
 @kernel
-def find_tally(tallies: Tallies, name: int) -> int:
+def find_counters(table: CounterTable, name: int) -> int:
     """For the address of a name's `namespace_words`. It claims one if there is none."""
     key = read_at(np.int64, name) | 1
-    for number in range(OTHERS + 1, TALLIES_MAX):
-        if tallies.keys[number].key == key:
+    for number in range(OTHERS + 1, NAMED_COUNTERS_MAX):
+        if table.keys[number].key == key:
             return number
-    for number in range(OTHERS + 1, TALLIES_MAX):
-        if tallies.keys[number].key == 0 and replace(tallies.keys[number], "key", 0, key):
-            tally, size = tallies.items[number], read_at(np.int32, name + _NAME_OFFSET - WORD_BYTES)
-            copy_bytes(address_of(tally.name), name + _NAME_OFFSET, size)
-            store_release(tally, "name_size", size)
-        if load_acquire(tallies.keys[number], "key") == key:
+    for number in range(OTHERS + 1, NAMED_COUNTERS_MAX):
+        if table.keys[number].key == 0 and replace(table.keys[number], "key", 0, key):
+            counters, size = (
+                table.items[number],
+                read_at(np.int32, name + _NAME_OFFSET - WORD_BYTES),
+            )
+            copy_bytes(address_of(counters.name), name + _NAME_OFFSET, size)
+            store_release(counters, "name_size", size)
+        if load_acquire(table.keys[number], "key") == key:
             return number
     return OTHERS
 
@@ -39,9 +48,11 @@ def find_tally(tallies: Tallies, name: int) -> int:
 @kernel
 def name_request(owner: Owner, request: Request) -> None:
     if request.shares:
-        name = word_address(words(request.terms.span), namespace_start(request.terms))
-        request.tally = find_tally(struct_at(Tallies, owner.namespaces), name)
-        request.tally_key, owner.has_sharers = read_at(np.int64, name) | 1, True
+        name = word_address(
+            words(request.encoded_options.span), namespace_start(request.encoded_options)
+        )
+        request.counters = find_counters(struct_at(CounterTable, owner.namespaces), name)
+        request.counters_key, owner.has_sharers = read_at(np.int64, name) | 1, True
 
 
 @kernel
@@ -56,13 +67,13 @@ def latency_bucket(latency_ns: int) -> int:
 @kernel
 def count_step(owner: Owner, step: Step) -> None:
     """Into the segment, for `ngramd status` and the metrics."""
-    seat, packed = struct_at(Seat, owner.seat), words(step.packed_drafts.span)
+    client_slot, packed = struct_at(ClientSlot, owner.client_slot), words(step.packed_drafts.span)
     hits = drafted_tokens = 0
     for row in range(step.batch):
-        length = packed[length_place(row)]
+        length = packed[length_index(row)]
         hits += length > 0
         drafted_tokens += length
-    traffic = seat.traffic
+    traffic = client_slot.traffic
     traffic.steps += 1
     traffic.accepted_tokens += owner.accepted_tokens
     if step.k:
@@ -72,25 +83,27 @@ def count_step(owner: Owner, step: Step) -> None:
         traffic.hurried += step.rows_hurried
         traffic.shed += step.rows_shed
         traffic.drafted_tokens += drafted_tokens
-    seat.latency_sum_ns += owner.spent_ns
-    seat.latency_buckets[latency_bucket(owner.spent_ns)] += 1
-    _tally_step(owner, step, drafted_tokens)
+    client_slot.latency_sum_ns += owner.spent_ns
+    client_slot.latency_buckets[latency_bucket(owner.spent_ns)] += 1
+    _count_by_name(owner, step, drafted_tokens)
 
 
 @kernel
-def _tally_step(owner: Owner, step: Step, drafted_tokens: int) -> None:
-    tally = struct_at(Tally, owner.engine)
-    _add_step(tally, owner.spent_ns)
+def _count_by_name(owner: Owner, step: Step, drafted_tokens: int) -> None:
+    counters = struct_at(NamedCounters, owner.engine)
+    _add_step(counters, owner.spent_ns)
     late, shed = step.rows_missed * (step.k > 0), step.rows_shed
-    _add_rows(tally, step.batch * (step.k > 0), drafted_tokens, owner.accepted_tokens, late, shed)
+    _add_rows(
+        counters, step.batch * (step.k > 0), drafted_tokens, owner.accepted_tokens, late, shed
+    )
     if owner.has_sharers and step.batch:
-        _tally_namespaces(owner, step)
+        _count_by_namespace(owner, step)
 
 
 @kernel
-def _tally_namespaces(owner: Owner, step: Step) -> None:
+def _count_by_namespace(owner: Owner, step: Step) -> None:
     """A run of rows with one namespace is added at once."""
-    tallies, packed = struct_at(Tallies, owner.namespaces), words(step.packed_drafts.span)
+    table, packed = struct_at(CounterTable, owner.namespaces), words(step.packed_drafts.span)
     owner.steps += 1
     current, rows, drafted, accepted, late, shed = -1, 0, 0, 0, 0, 0
     for index in range(step.batch + 1):
@@ -98,33 +111,35 @@ def _tally_namespaces(owner: Owner, step: Step) -> None:
         request = owner.requests[row.handle & SLOT_MASK]
         if index < step.batch and request.shares:
             # Its tally is freed if it is forgotten, or long idle.
-            is_own = tallies.keys[request.tally].key == request.tally_key
-            number = request.tally if is_own else OTHERS
+            is_own = table.keys[request.counters].key == request.counters_key
+            number = request.counters if is_own else OTHERS
         if number != current:
             if current >= 0:
-                _add_rows(tallies.items[current], rows, drafted, accepted, late, shed)
-            if number >= 0 and owner.tallied_steps[number] != owner.steps:
-                owner.tallied_steps[number] = owner.steps
-                _add_step(tallies.items[number], owner.spent_ns)
+                _add_rows(table.items[current], rows, drafted, accepted, late, shed)
+            if number >= 0 and owner.counted_steps[number] != owner.steps:
+                owner.counted_steps[number] = owner.steps
+                _add_step(table.items[number], owner.spent_ns)
             current, rows, drafted, accepted, late, shed = number, 0, 0, 0, 0, 0
         accepted += row.accepted
         if step.k and index < step.batch:
-            rows, drafted = rows + 1, drafted + packed[length_place(index)]
+            rows, drafted = rows + 1, drafted + packed[length_index(index)]
             late, shed = late + (row.fate == WAS_LATE), shed + (row.fate == WAS_SHED)
 
 
 @kernel
-def _add_step(tally: Tally, waited_ns: int) -> None:
-    add(tally, "steps", 1)
-    add(tally, "waited_ns", waited_ns)
+def _add_step(counters: NamedCounters, waited_ns: int) -> None:
+    add(counters, "steps", 1)
+    add(counters, "waited_ns", waited_ns)
 
 
 @kernel
-def _add_rows(tally: Tally, rows: int, drafted: int, accepted: int, late: int, shed: int) -> None:
-    add(tally, "rows", rows)
+def _add_rows(
+    counters: NamedCounters, rows: int, drafted: int, accepted: int, late: int, shed: int
+) -> None:
+    add(counters, "rows", rows)
     if drafted or accepted:
-        add(tally, "drafted_tokens", drafted)
-        add(tally, "accepted_tokens", accepted)
+        add(counters, "drafted_tokens", drafted)
+        add(counters, "accepted_tokens", accepted)
     if late or shed:
-        add(tally, "late", late)
-        add(tally, "shed", shed)
+        add(counters, "late", late)
+        add(counters, "shed", shed)

@@ -35,35 +35,35 @@ _HEADER: Final = struct.Struct("ii")
 
 
 @kernel
-def length_place(row: int) -> int:
+def length_index(row: int) -> int:
     return _HEADER_WORDS + row
 
 
 @kernel
-def token_place(batch: int, k: int, row: int) -> int:
-    return length_place(batch) + row * k
+def token_index(batch: int, k: int, row: int) -> int:
+    return length_index(batch) + row * k
 
 
 @kernel
-def confidence_place(batch: int, k: int, row: int) -> int:
-    return token_place(batch, k, batch + row)
+def confidence_index(batch: int, k: int, row: int) -> int:
+    return token_index(batch, k, batch + row)
 
 
 @kernel
-def skip_place(batch: int, k: int, row: int) -> int:
-    return confidence_place(batch, k, batch + row)
+def parent_offset_index(batch: int, k: int, row: int) -> int:
+    return confidence_index(batch, k, batch + row)
 
 
 @kernel
 def packed_words(batch: int, k: int, sections: int) -> int:
-    return token_place(batch, k, sections * batch)
+    return token_index(batch, k, sections * batch)
 
 
 @kernel
 def clear_drafts(buffer: TokenBuffer, batch: int, k: int, sections: int) -> None:
     packed = words(buffer.span)
     packed[0], packed[1] = batch, k
-    first_token, first_confidence = token_place(batch, k, 0), confidence_place(batch, k, 0)
+    first_token, first_confidence = token_index(batch, k, 0), confidence_index(batch, k, 0)
     buffer.length = packed_words(batch, k, sections)
     packed[_HEADER_WORDS:first_token] = 0
     packed[first_token:first_confidence] = PADDING
@@ -83,7 +83,7 @@ class Drafts:
         """int32 `[batch, k]`, padded with -1."""
         packed = np.frombuffer(self._packed, np.int32)
         batch, k = packed[:_HEADER_WORDS].tolist()
-        first = token_place(batch, k, 0)
+        first = token_index(batch, k, 0)
         return packed[first : first + batch * k].reshape(batch, k)
 
     @property
@@ -102,17 +102,19 @@ class Drafts:
 
         It is -1 for a child of the history's end, and for padding. A chain's are -1, 0, 1, ...
         """
-        tokens, skips = self.tokens, self._read_section(BRANCHED)
+        tokens, parent_offsets = self.tokens, self._read_section(BRANCHED)
         before = np.arange(-1, tokens.shape[1] - 1, dtype=np.int32)
         return np.where(
-            tokens == PADDING, np.int32(-1), before if skips is None else before - skips
+            tokens == PADDING,
+            np.int32(-1),
+            before if parent_offsets is None else before - parent_offsets,
         )
 
     @property
     def lengths(self) -> NDArray[np.int32]:
         """int32 `[batch]`."""
         packed = np.frombuffer(self._packed, np.int32)
-        return packed[_HEADER_WORDS : length_place(packed[0])]
+        return packed[_HEADER_WORDS : length_index(packed[0])]
 
     def tolist(self) -> list[list[int]]:
         """The drafts without their padding."""
@@ -145,8 +147,8 @@ def _unpack(packed: PyObject) -> Any:
     drafts = new_list(batch)
     for row in range(batch if drafts else 0):
         # Clamped, because the caller can write to `Drafts.lengths`.
-        length = max(0, min(k, read_at(np.int32, header + length_place(row) * WORD_BYTES)))
-        draft = _to_list(header + token_place(batch, k, row) * WORD_BYTES, length)
+        length = max(0, min(k, read_at(np.int32, header + length_index(row) * WORD_BYTES)))
+        draft = _to_list(header + token_index(batch, k, row) * WORD_BYTES, length)
         if draft == 0:
             release_object(drafts)
             return to_object(0)

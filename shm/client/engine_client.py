@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Final
 
-from ngramd.shm.client.async_step import Errand
+from ngramd.shm.client.async_step import AsyncStep
 from ngramd.shm.client.client import UNNAMED, Client, TokenRows, Tokens
 from ngramd.shm.client.drafts import Drafts
-from ngramd.shm.client.state import CALLS_MAX, ERRAND_CALL, TEND_CALL
+from ngramd.shm.client.state import ASYNC_STEP_CALL, CALLS_MAX, FLUSH_CALL
 from ngramd.shm.errors import MismatchError, NotRunningError
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
@@ -18,7 +18,7 @@ _CROWDED_CALLS: Final = CALLS_MAX // 2
 
 
 class EngineClient(Client):
-    """It never waits in a step whose k is 0. Use either `propose` or errands, and not both."""
+    """It never waits in a step whose k is 0. Use either `propose` or async steps, and not both."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class EngineClient(Client):
         super().__init__(segment, deadline_ms, engine_name)
         self._state = self._attachment.state
         self._state.owner.governor.mode = governing
-        self._state.owner.patience.asks_for_nothing = False
+        self._state.owner.wait_policy.asks_for_nothing = False
 
     @classmethod
     def start(
@@ -65,7 +65,7 @@ class EngineClient(Client):
 
     @property
     def is_crowded(self) -> bool:
-        """Whether so many calls wait behind errands that those should be run first."""
+        """Whether so many calls wait behind async steps that those should be run first."""
         return self._state.queue.pushed - self._state.queue.done > _CROWDED_CALLS
 
     def assume_step_time(self, seconds: float) -> None:
@@ -79,7 +79,7 @@ class EngineClient(Client):
     def switch_daemon(self, segment: Segment) -> None:
         """Move to another daemon between two steps, with all open requests. Any thread may call.
 
-        The former daemon is left once the errands that are queued have run.
+        The former daemon is left once the async steps that are queued have run.
         """
         self._attachment.switch_daemon(segment)
 
@@ -101,42 +101,42 @@ class EngineClient(Client):
         handles = sharing_handles()
         while handles & sharing_handles():
             yield
-        while owner.parted_words:
+        while owner.unacked_words:
             yield
 
     def resume(self, request: int, history: Tokens, options: DraftOptions) -> None:
         """Give an open request its whole history anew. It starts over unless that only adds."""
-        verdict = self._open(history, options, 0, request)
-        if verdict < 0:
-            raise self._explain(verdict, "the history with its prediction")
-        self._loans.prompts.pop(request, None)
+        status = self._open(history, options, 0, request)
+        if status < 0:
+            raise self._explain(status, "the history with its prediction")
+        self._borrowed.prompts.pop(request, None)
 
-    def tend(self) -> None:
+    def flush(self) -> None:
         """Call in a step that holds a prefill: prompts travel on, and the step is not timed."""
-        self._loans.read_on()
-        self._attachment.order(TEND_CALL)
+        self._borrowed.read_on()
+        self._attachment.order(FLUSH_CALL)
         self._find_daemon()
 
-    def queue_errand(self, errand: Errand) -> None:
-        """Later calls wait behind it until `run_errand` has been called."""
+    def queue_async_step(self, async_step: AsyncStep) -> None:
+        """Later calls wait behind it until `run_async_step` has been called."""
         self._check_open()
-        if self._is_patient:  # Its drafts must not depend on how late a report is read.
+        if self._is_blocking:  # Its drafts must not depend on how late a report is read.
             self._find_daemon()
-        errand.state, errand.is_done = self._address, 0
+        async_step.state, async_step.is_done = self._address, 0
         with self._attachment.lock:  # Or a switch of daemons could take this position.
-            errand.position = self._state.queue.last_errand = self._state.queue.pushed
-            self._attachment.order(ERRAND_CALL, ctypes.addressof(errand))
-        if self._caller.has_loans:
-            self._loans.read_on()
+            async_step.position = self._state.queue.last_async_step = self._state.queue.pushed
+            self._attachment.order(ASYNC_STEP_CALL, ctypes.addressof(async_step))
+        if self._caller.has_borrowed:
+            self._borrowed.read_on()
 
-    def retire_errand(self, errand: Errand) -> None:
+    def retire_async_step(self, async_step: AsyncStep) -> None:
         """Log what it met, and look for a new daemon if it found none."""
-        self._report(errand)
-        if errand.rows_missed:
+        self._report(async_step)
+        if async_step.rows_missed:
             self._find_daemon()
         self._attachment.catch_up()
 
-    def call_off_errands(self) -> None:
+    def call_off_async_steps(self) -> None:
         """For when those that are queued will never be run."""
         self._state.queue.passed = self._state.queue.pushed
         self._attachment.catch_up()

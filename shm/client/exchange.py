@@ -4,7 +4,12 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.shm.client.drafts import confidence_place, length_place, skip_place, token_place
+from ngramd.shm.client.drafts import (
+    confidence_index,
+    length_index,
+    parent_offset_index,
+    token_index,
+)
 from ngramd.shm.client.histories import holds, parent_position, useful_depth, useful_draft_len
 from ngramd.shm.client.lanes import reset_lane, shares_cpu, sync_lane, widen
 from ngramd.shm.client.pacing import (
@@ -34,7 +39,7 @@ from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire.lane import (
     Port,
-    peer_head,
+    peer_read,
     publish,
     room,
     wake_peer,
@@ -50,7 +55,7 @@ from ngramd.shm.wire.records import (
     STEP_MASK,
     TREE_DRAFT,
     Received,
-    pack_wish,
+    pack_budget,
     put_ask,
     received_confidence,
     received_parent,
@@ -81,7 +86,7 @@ def advance_lane(owner: Owner, worker: int) -> bool:
     if port.read < port.read_limit and not _receive_replies(owner, worker):
         reset_lane(owner, lane)
         return False
-    if lane.is_behind and lane.asks_in_flight == 0 and peer_head(port) >= lane.behind_until:
+    if lane.is_behind and lane.asks_in_flight == 0 and peer_read(port) >= lane.behind_until:
         lane.is_behind = False
     if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
         _send_asks(owner, lane)
@@ -130,7 +135,7 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
     asks, effort = 0, ASK_BEST
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
         if lane.rows_asked >= ROWS_ALWAYS_ASKED and asks % RECORDS_PER_PUBLISH == 0:
-            effort = ASK_BEST if owner.patience.is_endless else choose_effort(owner, lane)
+            effort = ASK_BEST if owner.wait_policy.is_blocking else choose_effort(owner, lane)
             if effort == SHED:
                 step.rows_shed += drop_rows(owner, lane, lane.unasked_row, WAS_SHED)
             if effort in (HOLD, SHED):
@@ -164,8 +169,8 @@ def _ask(step: Step, lane: Lane, request: Request, effort: int) -> None:
     load = hurried_load(request.load) if effort == HURRY else request.load
     kind = HURRIED_ASK if load < request.load else ASK
     slot, history, row = request.handle & SLOT_MASK, request.history, lane.unasked_row
-    wish = pack_wish(useful_draft_len(request, step.asked_k), step.floor)
-    put_ask(lane.port, kind, slot, step.number, row, wish, history, request.sent)
+    budget = pack_budget(useful_draft_len(request, step.asked_k), step.confidence_min)
+    put_ask(lane.port, kind, slot, step.number, row, budget, history, request.sent)
     request.sent = history.length
     step.rows[row].asked_epoch = lane.epoch
     step.rows_hurried += kind == HURRIED_ASK
@@ -213,7 +218,7 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
 def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> None:
     """Take as much as the request allows. The client cuts, so that it need not trust a worker."""
     packed, history_len = words(step.packed_drafts.span), request.history.length
-    tokens, first = words(request.history.span), token_place(step.batch, step.k, reply.row)
+    tokens, first = words(request.history.span), token_index(step.batch, step.k, reply.row)
     length_max = _depth_max(request, reply)
     length, vocab_size = 0, request.vocab_size
     while length < length_max:
@@ -224,8 +229,8 @@ def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> Non
         length += 1
         if holds(request.stop_tokens, token):
             break
-    packed[length_place(reply.row)] = request.draft_len = length
-    first = confidence_place(step.batch, step.k, reply.row)
+    packed[length_index(reply.row)] = request.draft_len = length
+    first = confidence_index(step.batch, step.k, reply.row)
     for place in range(length if reply.kind == SCORED_DRAFT else 0):
         packed[first + place] = received_confidence(port, reply, place)
     if request.wants_trees:
@@ -240,9 +245,9 @@ def _cut_tree(owner: Owner, request: Request, port: Port, reply: Received) -> bo
         if received_parent(port, reply, place) >= place:
             return False
     packed, history_len = words(step.packed_drafts.span), request.history.length
-    tokens, first = words(request.history.span), token_place(step.batch, step.k, reply.row)
-    first_confidence = confidence_place(step.batch, step.k, reply.row)
-    first_skip = skip_place(step.batch, step.k, reply.row)
+    tokens, first = words(request.history.span), token_index(step.batch, step.k, reply.row)
+    first_confidence = confidence_index(step.batch, step.k, reply.row)
+    first_offset = parent_offset_index(step.batch, step.k, reply.row)
     length, depth_max = 0, _depth_max(request, reply)
     for place in range(min(reply.length, request.draft_len_max)):
         token, parent = received_token(port, reply, place), received_parent(port, reply, place)
@@ -251,10 +256,12 @@ def _cut_tree(owner: Owner, request: Request, port: Port, reply: Received) -> bo
         if room > 0 and 0 <= token < request.vocab_size and not holds(request.banned_tokens, token):
             packed[first + length] = tokens[history_len + length] = token
             packed[first_confidence + length] = received_confidence(port, reply, place)
-            packed[first_skip + length] = length - 1 - nodes[parent].place if has_parent else length
+            packed[first_offset + length] = (
+                length - 1 - nodes[parent].place if has_parent else length
+            )
             nodes[place].place, length = length, length + 1
             nodes[place].room = 0 if holds(request.stop_tokens, token) else room - 1
-    packed[length_place(reply.row)] = request.draft_len = length
+    packed[length_index(reply.row)] = request.draft_len = length
     _note_parents(step, request, reply.row)
     return True
 
@@ -266,7 +273,7 @@ def _depth_max(request: Request, reply: Received) -> int:
 
 @kernel
 def _note_parents(step: Step, request: Request, row: int) -> None:
-    packed, first = words(step.packed_drafts.span), skip_place(step.batch, step.k, row)
+    packed, first = words(step.packed_drafts.span), parent_offset_index(step.batch, step.k, row)
     request.guess_len = request.draft_len
     for place in range(request.guess_len):
         parent = place - 1 - packed[first + place]

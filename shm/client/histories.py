@@ -99,7 +99,7 @@ def carry_on(request: Request, resumed: Request) -> bool:
     for index in range(length):
         if words(request.history.span)[index] != tokens[index]:
             return False
-    request.is_astray = False
+    request.is_out_of_sync = False
     return extend_history(request, tokens, length, resumed.history.length - length, 0)
 
 
@@ -109,4 +109,4 @@ def release_buffers(request: Request) -> None:
     release(request.stop_tokens)
     release(request.banned_tokens)
     release(request.end_tokens)
-    release(request.terms)
+    release(request.encoded_options)

@@ -8,7 +8,7 @@ nothing.
 
 from typing import Final
 
-from ngramd.shm.client.responses import owe_again
+from ngramd.shm.client.responses import resend_unacked
 from ngramd.shm.client.state import (
     Lane,
     Owner,
@@ -46,7 +46,7 @@ def reset_lane(owner: Owner, lane: Lane) -> None:
     lane.epoch = (max(lane.epoch, abs(own_epoch(lane.port))) & _EPOCH_MASK) + 1
     lane.is_open = lane.is_stuck = False
     lane.asks_in_flight = lane.behind_until = 0
-    owe_again(owner, lane.worker, lane.worker)
+    resend_unacked(owner, lane.worker, lane.worker)
     lane.unasked_row = lane.first_row
     lane.backlog.start, lane.backlog.stop = 0, owner.slots_used
     announce_epoch(lane.port, lane.epoch)

@@ -30,7 +30,7 @@ _GOLDEN_TURN: Final = 0x61C8864680B583EB  # 0.38 of 2**64: its multiples spread 
 
 
 @kernel
-def place(owner: Owner, request: Request) -> None:
+def assign_worker(owner: Owner, request: Request) -> None:
     """Pack a small batch onto one worker. Spread a large one so that all end a step together."""
     request.worker = owner.first_worker
     if owner.lanes[request.worker].load >= LOAD_BEFORE_SPILL:
@@ -103,4 +103,4 @@ def _spill(owner: Owner, request: Request) -> None:
 
 @kernel
 def _part_of_deadline(owner: Owner, percent: int) -> int:
-    return max(1, owner.patience.wait_ns_max * percent // 100)
+    return max(1, owner.wait_policy.wait_ns_max * percent // 100)

@@ -7,13 +7,13 @@ before then, the response is sent again, whole. Its id keeps it from being store
 import ctypes
 from typing import Final
 
-from ngramd.shm.client.state import Lane, Owner, Parting, PartingQueue, Request
+from ngramd.shm.client.state import Lane, Owner, Request, ResponseQueue, UnackedResponse
 from ngramd.shm.limits import HISTORY_LEN_MAX, WORKERS_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import address_of, clear, copy_bytes, copy_words, struct_at, words
 from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
-from ngramd.shm.wire.lane import peer_head, publish, room, wake_peer
+from ngramd.shm.wire.lane import peer_read, publish, room, wake_peer
 from ngramd.shm.wire.records import (
     APPEND,
     APPEND_WORDS,
@@ -30,17 +30,17 @@ _HELD_WORDS_MAX: Final = (
     2 * HISTORY_LEN_MAX
 )  # 32 MiB. Past it, as with no daemon, no more are held.
 _UNOPENED: Final = -1
-_PARTING_BYTES: Final = ctypes.sizeof(Parting)
+_RESPONSE_BYTES: Final = ctypes.sizeof(UnackedResponse)
 _BUFFER_BYTES: Final = ctypes.sizeof(TokenBuffer)
 
 
 @kernel
-def part(owner: Owner, request: Request, slot: int, is_lane_open: bool) -> bool:
+def hold_response(owner: Owner, request: Request, slot: int, is_lane_open: bool) -> bool:
     """Take over an ending request's response. Return whether that has ended it in its worker.
 
     It is written even to a lane that is behind: a worker that wakes needs no more from us.
     """
-    lane, partings = owner.lanes[request.worker], owner.partings[request.worker]
+    lane, unacked = owner.lanes[request.worker], owner.unacked[request.worker]
     port, history = lane.port, request.history
     unsent = history.length - request.sent
     is_held = is_lane_open and request.epoch == lane.epoch and not request.is_lost
@@ -53,19 +53,19 @@ def part(owner: Owner, request: Request, slot: int, is_lane_open: bool) -> bool:
         wake_peer(port)
     address = _copy_response(owner, request)
     if address:
-        struct_at(Parting, address).end = port.written
-        _push(partings.sent if is_sent else partings.owed, address)
+        struct_at(UnackedResponse, address).end = port.written
+        _push(unacked.sent if is_sent else unacked.owed, address)
     return is_sent
 
 
 @kernel
-def tend_partings(owner: Owner, worker: int) -> None:
+def flush_unacked(owner: Owner, worker: int) -> None:
     """For a lane that is open: free what has been stored, and send what is owed."""
-    lane, sent, owed = owner.lanes[worker], owner.partings[worker].sent, owner.partings[worker].owed
-    while sent.first and struct_at(Parting, sent.first).end <= peer_head(lane.port):
+    lane, sent, owed = owner.lanes[worker], owner.unacked[worker].sent, owner.unacked[worker].owed
+    while sent.first and struct_at(UnackedResponse, sent.first).end <= peer_read(lane.port):
         _free(owner, _pop(sent))
     written = lane.port.written
-    while owed.first and _send_whole(lane, struct_at(Parting, owed.first)):
+    while owed.first and _send_whole(lane, struct_at(UnackedResponse, owed.first)):
         _push(sent, _pop(owed))
     if lane.port.written != written:
         publish(lane.port)
@@ -73,93 +73,95 @@ def tend_partings(owner: Owner, worker: int) -> None:
 
 
 @kernel
-def has_partings(owner: Owner, worker: int) -> bool:
-    return bool(owner.partings[worker].sent.first or owner.partings[worker].owed.first)
+def has_unacked(owner: Owner, worker: int) -> bool:
+    return bool(owner.unacked[worker].sent.first or owner.unacked[worker].owed.first)
 
 
 @kernel
-def owe_again(owner: Owner, worker: int, heir: int) -> None:
+def resend_unacked(owner: Owner, worker: int, heir: int) -> None:
     """The worker's lane has started over, or is no more. `heir` is to be sent them all."""
-    partings, owed = owner.partings[worker], owner.partings[heir].owed
-    if partings.owed.first:
-        struct_at(Parting, partings.owed.first).sent_len = _UNOPENED
-    while heir != worker and partings.owed.first:
-        _push(owed, _pop(partings.owed))
-    while partings.sent.first:
-        struct_at(Parting, partings.sent.first).sent_len = _UNOPENED
-        _push(owed, _pop(partings.sent))
+    unacked, owed = owner.unacked[worker], owner.unacked[heir].owed
+    if unacked.owed.first:
+        struct_at(UnackedResponse, unacked.owed.first).sent_len = _UNOPENED
+    while heir != worker and unacked.owed.first:
+        _push(owed, _pop(unacked.owed))
+    while unacked.sent.first:
+        struct_at(UnackedResponse, unacked.sent.first).sent_len = _UNOPENED
+        _push(owed, _pop(unacked.sent))
 
 
 @kernel
-def drop_partings(owner: Owner) -> None:
+def drop_unacked(owner: Owner) -> None:
     for worker in range(WORKERS_MAX):
-        owe_again(owner, worker, 0)
-    while owner.partings[0].owed.first:
-        _free(owner, _pop(owner.partings[0].owed))
+        resend_unacked(owner, worker, 0)
+    while owner.unacked[0].owed.first:
+        _free(owner, _pop(owner.unacked[0].owed))
 
 
 @kernel
 def _copy_response(owner: Owner, request: Request) -> int:
     """Return a Parting's address, or 0."""
     length = request.history.length - request.prompt_len
-    address = malloc(_PARTING_BYTES) if owner.parted_words + length < _HELD_WORDS_MAX else 0
+    address = malloc(_RESPONSE_BYTES) if owner.unacked_words + length < _HELD_WORDS_MAX else 0
     if address == 0:
         return 0
-    clear(address, _PARTING_BYTES)
-    parting = struct_at(Parting, address)
-    if not reserve(parting.tokens, length):
+    clear(address, _RESPONSE_BYTES)
+    response = struct_at(UnackedResponse, address)
+    if not reserve(response.tokens, length):
         free(address)
         return 0
-    tokens = words(parting.tokens.span)
+    tokens = words(response.tokens.span)
     copy_words(words(request.history.span), request.prompt_len, tokens, 0, length)
-    parting.tokens.length, parting.sent_len = length, _UNOPENED
-    copy_bytes(address_of(parting.terms), address_of(request.terms), _BUFFER_BYTES)
-    clear(address_of(request.terms), _BUFFER_BYTES)
-    owner.parted_words += parting.tokens.span.size + parting.terms.span.size
+    response.tokens.length, response.sent_len = length, _UNOPENED
+    copy_bytes(
+        address_of(response.encoded_options), address_of(request.encoded_options), _BUFFER_BYTES
+    )
+    clear(address_of(request.encoded_options), _BUFFER_BYTES)
+    owner.unacked_words += response.tokens.span.size + response.encoded_options.span.size
     return int(address)
 
 
 @kernel
-def _send_whole(lane: Lane, parting: Parting) -> bool:
+def _send_whole(lane: Lane, response: UnackedResponse) -> bool:
     """As much as the ring takes. Return whether that was all."""
-    port, tokens = lane.port, parting.tokens
-    if parting.sent_len == _UNOPENED:
-        if room(port) < OPEN_WORDS + parting.terms.length:
+    port, tokens = lane.port, response.tokens
+    if response.sent_len == _UNOPENED:
+        if room(port) < OPEN_WORDS + response.encoded_options.length:
             return False
-        put_open(port, LEFTOVER_SLOT, (tokens.length, 0, 0), False, parting.terms)
-        parting.sent_len = 0
-    count = min(tokens.length - parting.sent_len, room(port) - APPEND_WORDS)
+        put_open(port, LEFTOVER_SLOT, (tokens.length, 0, 0), False, response.encoded_options)
+        response.sent_len = 0
+    count = min(tokens.length - response.sent_len, room(port) - APPEND_WORDS)
     if count > 0:
-        put_tokens(port, APPEND, LEFTOVER_SLOT, tokens, parting.sent_len, count)
-        parting.sent_len += count
-    if parting.sent_len < tokens.length or room(port) < FINISH_WORDS:
+        put_tokens(port, APPEND, LEFTOVER_SLOT, tokens, response.sent_len, count)
+        response.sent_len += count
+    if response.sent_len < tokens.length or room(port) < FINISH_WORDS:
         return False
     put_finish(port, COMPLETE, LEFTOVER_SLOT)
-    parting.end = port.written
+    response.end = port.written
     return True
 
 
 @kernel
 def _free(owner: Owner, address: int) -> None:
-    parting = struct_at(Parting, address)
-    owner.parted_words -= parting.tokens.span.size + parting.terms.span.size
-    release(parting.tokens)
-    release(parting.terms)
+    response = struct_at(UnackedResponse, address)
+    owner.unacked_words -= response.tokens.span.size + response.encoded_options.span.size
+    release(response.tokens)
+    release(response.encoded_options)
     free(address)
 
 
 @kernel
-def _push(queue: PartingQueue, address: int) -> None:
-    struct_at(Parting, address).next = 0
+def _push(queue: ResponseQueue, address: int) -> None:
+    struct_at(UnackedResponse, address).next = 0
     if queue.first:
-        struct_at(Parting, queue.last).next = address
+        struct_at(UnackedResponse, queue.last).next = address
     else:
         queue.first = address
     queue.last = address
 
 
 @kernel
-def _pop(queue: PartingQueue) -> int:
+def _pop(queue: ResponseQueue) -> int:
     address = queue.first
-    queue.first = struct_at(Parting, address).next
+    queue.first = struct_at(UnackedResponse, address).next
     return address

@@ -15,10 +15,10 @@ from ngramd.shm.native.cpython import PyBuffer
 from ngramd.shm.native.structs import Float64, Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
-from ngramd.shm.wire.layout import TALLIES_MAX
+from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX
 from ngramd.shm.wire.records import Received
 
-CALLS_MAX: Final = 4096  # Those of two steps may wait behind an errand.
+CALLS_MAX: Final = 4096  # Those of two steps may wait behind an async step.
 NO_ROW: Final = -1
 SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUESTS_MAX, plus a slot.
 
@@ -30,10 +30,10 @@ ATTACH_CALL: Final = 4  # The address of a Seating.
 GREET_CALL: Final = 5  # Open the lanes now, and count those that are.
 ABANDON_CALL: Final = 6  # End the step with the drafts that it has.
 CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
-PIECE_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
-ERRAND_CALL: Final = 9  # The address of an Errand. Only `run_errand` carries it out.
-TEND_CALL: Final = 10  # Send what is owed, in place of a step.
-PART_CALL: Final = 11  # Finish every request whose response joins the corpus.
+CHUNK_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
+ASYNC_STEP_CALL: Final = 9  # The address of an AsyncStep. Only `run_async_step` carries it out.
+FLUSH_CALL: Final = 10  # Send what is owed, in place of a step.
+FINISH_SHARING_CALL: Final = 11  # Finish every request whose response joins the corpus.
 
 WAS_LATE: Final = 1
 WAS_SHED: Final = 2
@@ -53,14 +53,14 @@ class Call(Struct):
 @struct
 class Queue(Struct):
     pushed: int  # The caller writes.
-    last_errand: int  # Its position. The caller writes.
+    last_async_step: int  # Its position. The caller writes.
     done: int  # The owner writes.
-    passed: int  # No errand before this position is still to be run.
+    passed: int  # No async step before this position is still to be run.
     calls: Annotated[list[Call], CALLS_MAX]
 
 
 @struct
-class Ticket(Struct):
+class SlotState(Struct):
     """The caller's notes on one slot."""
 
     handle: int  # 0 when the slot is free.
@@ -73,14 +73,14 @@ class Ticket(Struct):
 class Caller(Struct):
     is_closed: bool
     has_step: bool  # One was queued, and its drafts have not been handed over.
-    has_loans: bool  # So `Client` has work to do after each step.
+    has_borrowed: bool  # So `Client` has work to do after each step.
     sections: int  # Of the drafts: the most that any of its requests has needed.
-    verdict: int  # Of the last `calls.propose`.
+    status: int  # Of the last `calls.propose`.
     refused_row: int
     slots_used: int  # No slot from here on was ever taken.
     free_count: int
     array: PyBuffer
-    tickets: Annotated[list[Ticket], REQUESTS_MAX]
+    slots: Annotated[list[SlotState], REQUESTS_MAX]
     free_slots: Annotated[list[Int32], REQUESTS_MAX]
 
 
@@ -91,7 +91,7 @@ class Row(Struct):
     handle: int
     first_token: int  # In the step's `new_tokens`.
     token_count: Int32
-    place: Int32  # In its errand, if it has one.
+    place: Int32  # In its async step, if it has one.
     worker: Int32
     next_row: Int32  # On the same lane.
     accepted: Int32  # Of its last draft.
@@ -112,7 +112,7 @@ class Step(Struct):
     new_tokens: TokenBuffer
     packed_drafts: TokenBuffer  # See `drafts.py`.
     asked_k: int  # Less than k while the governor rests.
-    floor: int  # See `pack_wish`.
+    confidence_min: int  # See `pack_budget`.
     is_over: int
     rows_missed: int
     rows_hurried: int
@@ -143,22 +143,22 @@ class Request(Struct):
     stop_tokens: TokenBuffer
     banned_tokens: TokenBuffer  # With the end tokens.
     end_tokens: TokenBuffer
-    is_astray: bool  # An errand found its history to differ from the engine's.
+    is_out_of_sync: bool  # An async step found its history to differ from the engine's.
     is_refused: bool  # Its history found no memory, so it is drafted for no more.
     is_lost: bool  # Its worker found none.
     shares: bool  # Its response joins the corpus.
-    takes_pieces: bool
+    takes_chunks: bool
     wants_trees: bool
     prompt_len: int  # With the prediction, which lies before the prompt in `history`.
     fence_len: int  # Of that prediction, with its fences.
-    terms: TokenBuffer  # See `encode_terms`.
-    tally: int  # Its namespace's number among the segment's,
-    tally_key: int  # while that has this key.
+    encoded_options: TokenBuffer  # See `encode_options`.
+    counters: int  # Its namespace's number among the segment's,
+    counters_key: int  # while that has this key.
     load: int
 
 
 @struct
-class Piece(Struct):
+class Chunk(Struct):
     """The tokens just before those that a request's history has."""
 
     handle: int
@@ -166,26 +166,26 @@ class Piece(Struct):
 
 
 @struct
-class Parting(Struct):
-    """On the C heap: the response of a request that has ended. See `partings.py`."""
+class UnackedResponse(Struct):
+    """On the C heap: the response of a request that has ended. See `unacked.py`."""
 
     next: int  # An address, or 0.
-    terms: TokenBuffer
+    encoded_options: TokenBuffer
     tokens: TokenBuffer
     sent_len: int
     end: int  # The ring's position after its COMPLETE.
 
 
 @struct
-class PartingQueue(Struct):
+class ResponseQueue(Struct):
     first: int  # Addresses, or 0.
     last: int
 
 
 @struct
-class Partings(Struct):
-    sent: PartingQueue
-    owed: PartingQueue
+class UnackedQueues(Struct):
+    sent: ResponseQueue
+    owed: ResponseQueue
 
 
 @struct
@@ -195,10 +195,10 @@ class SlotRange(Struct):
 
 
 @struct
-class Seating(Struct):
+class SlotAddresses(Struct):
     """Where a client's seat and lanes lie in a segment."""
 
-    seat: int  # The address of a Seat.
+    client_slot: int  # The address of a Seat.
     workers: int
     first_worker: int
     lock_fd: int  # To ask whether the daemon lives.
@@ -223,7 +223,7 @@ class Lane(Struct):
     rows_awaited: int
     asks_in_flight: int
     backlog: SlotRange  # Those that may have something unsent,
-    owed_pieces: SlotRange  # or the start of a history.
+    owed_chunks: SlotRange  # or the start of a history.
     load: int  # Of its open requests.
     # Of this step's rows. A hurried one has less load.
     rows_asked: int
@@ -235,13 +235,13 @@ class Lane(Struct):
 
 
 @struct
-class Patience(Struct):
+class WaitPolicy(Struct):
     """Set before the first call."""
 
     wait_ns_max: int  # For one step.
     stuck_ns: int
     whole_len_max: int  # A longer history goes in pieces, if its drafter takes them.
-    is_endless: bool  # It has no deadline, so it waits for lanes that are behind, too.
+    is_blocking: bool  # It has no deadline, so it waits for lanes that are behind, too.
     asks_for_nothing: bool  # A step whose k is 0 still waits for the workers to have its tokens.
 
 
@@ -270,7 +270,9 @@ class Governor(Struct):
     idle_steps: int  # Since one had any.
     busy_steps: int  # Since one had none.
     rest_steps: int  # Still to go.
-    runnings: Annotated[list[Float64], DRAFT_LEN_MAX + 1]  # Scratch: the root's, and each place's.
+    cumulative_probabilities: Annotated[
+        list[Float64], DRAFT_LEN_MAX + 1
+    ]  # Scratch: the root's, and each place's.
     calibration: Calibration
     costs: Costs
 
@@ -286,10 +288,10 @@ class Owner(Struct):
     is_taken: int  # Someone is draining the queue.
     is_closed: bool
     is_stepping: bool
-    wants_tending: bool  # Any thread may set it: the next drain then sees to the partings.
-    parted_words: int  # In all partings.
-    patience: Patience
-    seat: int  # The address of a Seat,
+    wants_flush: bool  # Any thread may set it: the next drain then sees to the partings.
+    unacked_words: int  # In all partings.
+    wait_policy: WaitPolicy
+    client_slot: int  # The address of a Seat,
     engine: int  # of a Tally,
     namespaces: int  # and of Tallies.
     has_sharers: bool
@@ -315,9 +317,9 @@ class Owner(Struct):
     cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # For each node of the tree in that reply.
     governor: Governor
 
-    tallied_steps: Annotated[list[int], TALLIES_MAX]  # The last that each was told of.
+    counted_steps: Annotated[list[int], NAMED_COUNTERS_MAX]  # The last that each was told of.
     lanes: Annotated[list[Lane], WORKERS_MAX]
-    partings: Annotated[list[Partings], WORKERS_MAX]
+    unacked: Annotated[list[UnackedQueues], WORKERS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]
     # For each slot, a bit for each worker that still holds a former request in it.
     finishes_owed: Annotated[list[int], REQUESTS_MAX]

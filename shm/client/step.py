@@ -36,9 +36,9 @@ from ngramd.shm.native.memory import (
     word_address,
     words,
 )
-from ngramd.shm.wire.doorbell import announce_nap, end_nap, note_cpu, sleep
+from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, note_cpu, sleep
 from ngramd.shm.wire.lane import peer_delays
-from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Seat
+from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, ClientSlot
 
 # How `drain` waits for a step's drafts.
 NO_WAIT: Final = 0
@@ -61,9 +61,9 @@ def begin_step(owner: Owner, address: int) -> None:
     step = step_of(owner)
     owner.began_ns = step.called_ns
     step.rows_missed = step.rows_hurried = step.rows_shed = step.rows_refused = 0
-    step.late_workers = step.workers_wanted = step.floor = 0
+    step.late_workers = step.workers_wanted = step.confidence_min = 0
     step.asked_k = step.k
-    owner.cpu = note_cpu(struct_at(Seat, owner.seat).doorbell)
+    owner.cpu = note_cpu(struct_at(ClientSlot, owner.client_slot).doorbell)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
         lane.first_row = NO_ROW
@@ -72,7 +72,7 @@ def begin_step(owner: Owner, address: int) -> None:
         _prefetch_histories(owner, step)
     if owner.governor.mode:
         _consult_governor(owner, step)
-    asks = step.asked_k > 0 or owner.patience.asks_for_nothing
+    asks = step.asked_k > 0 or owner.wait_policy.asks_for_nothing
     index = first_in_turn(step) if step.batch > ROWS_ALWAYS_ASKED else 0
     for _ in range(step.batch):
         index = (index or step.batch) - 1
@@ -107,7 +107,7 @@ def _prefetch_histories(owner: Owner, step: Step) -> None:
     for index in range(step.batch):
         request = owner.requests[step.rows[index].handle & SLOT_MASK]
         prefetch(word_address(words(request.history.span), request.history.length))
-        prefetch(address_of(request.terms))
+        prefetch(address_of(request.encoded_options))
 
 
 @kernel
@@ -158,20 +158,20 @@ def _link_row(owner: Owner, step: Step, index: int, request: Request) -> None:
 @kernel
 def _start_lane(owner: Owner, worker: int) -> None:
     advance_lane(owner, worker)
-    if owner.lanes[worker].is_behind and not owner.patience.is_endless:
+    if owner.lanes[worker].is_behind and not owner.wait_policy.is_blocking:
         _give_up_on(owner, owner.lanes[worker])
 
 
 @kernel
 def await_drafts(owner: Owner, waiting: int) -> bool:
     """Return whether the step is over."""
-    doorbell = struct_at(Seat, owner.seat).doorbell
+    doorbell = struct_at(ClientSlot, owner.client_slot).doorbell
     now_ns = monotonic_ns()
     if owner.progress_ns == 0:
         owner.began_ns, owner.progress_ns = now_ns - owner.spent_ns, now_ns
-    deadline_ns = owner.began_ns + owner.patience.wait_ns_max
+    deadline_ns = owner.began_ns + owner.wait_policy.wait_ns_max
     return_ns = now_ns + (_SLEEP_NS_MAX if waiting == SLEEP else _SPIN_NS_MAX)
-    is_nap_announced, ticket = False, 0
+    is_sleep_announced, wakeups_seen = False, 0
     while True:
         progressed = False
         for worker in range(owner.workers):
@@ -182,20 +182,20 @@ def await_drafts(owner: Owner, waiting: int) -> bool:
         is_over = owner.rows_awaited == 0 or now_ns >= deadline_ns
         if progressed:
             owner.progress_ns = now_ns
-        if is_nap_announced:
+        if is_sleep_announced:
             if not (progressed or is_over) and now_ns < return_ns:
-                sleep(doorbell, ticket, min(deadline_ns, return_ns) - now_ns)
+                sleep(doorbell, wakeups_seen, min(deadline_ns, return_ns) - now_ns)
                 owner.cpu = note_cpu(doorbell)
                 _find_stuck_lanes(owner)
-            end_nap(doorbell)
-            is_nap_announced = False
+            end_sleep(doorbell)
+            is_sleep_announced = False
         elif not (progressed or is_over):
             if now_ns - owner.progress_ns <= _SPIN_NS and not _holds_a_workers_cpu(owner):
                 spin_hint()
             elif _waits_for_nobody(owner, now_ns):
                 is_over = True
             elif waiting == SLEEP and now_ns < return_ns:
-                ticket, is_nap_announced = announce_nap(doorbell), True
+                wakeups_seen, is_sleep_announced = announce_sleep(doorbell), True
                 continue
             else:
                 return False
@@ -207,7 +207,7 @@ def await_drafts(owner: Owner, waiting: int) -> bool:
 
 @kernel
 def _waits_for_nobody(owner: Owner, now_ns: int) -> bool:
-    is_due = owner.patience.is_endless and now_ns - owner.progress_ns > _SPIN_NS
+    is_due = owner.wait_policy.is_blocking and now_ns - owner.progress_ns > _SPIN_NS
     return is_due and not is_locked_elsewhere(owner.lock_fd, SUPERVISOR_LOCK_BYTE)
 
 
@@ -254,7 +254,7 @@ def _find_stuck_lanes(owner: Owner) -> None:
     now_ns = monotonic_ns()
     if now_ns < owner.next_stuck_check_ns:
         return
-    owner.next_stuck_check_ns = now_ns + owner.patience.stuck_ns
+    owner.next_stuck_check_ns = now_ns + owner.wait_policy.stuck_ns
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
         motion = 0

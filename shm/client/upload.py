@@ -11,12 +11,12 @@ import numpy as np
 from ngramd.shm import arguments
 from ngramd.shm.client import status_codes
 from ngramd.shm.client.lanes import sync_lane, widen
-from ngramd.shm.client.responses import has_partings, tend_partings
+from ngramd.shm.client.responses import flush_unacked, has_unacked
 from ngramd.shm.client.state import (
     SLOT_MASK,
+    Chunk,
     Lane,
     Owner,
-    Piece,
     Request,
 )
 from ngramd.shm.limits import PADDING
@@ -61,16 +61,16 @@ def send_history(owner: Owner, lane: Lane, slot: int) -> bool:
     """Return whether the worker has now been sent all of it that a step waits for."""
     port, request = lane.port, owner.requests[slot]
     if request.epoch != lane.epoch:
-        if room(port) < OPEN_WORDS + request.terms.length:
+        if room(port) < OPEN_WORDS + request.encoded_options.length:
             return False
         request.sent = request.first_sent = 0
         # The worker may have none of the response in the corpus, and stores it from its start.
         older_len = request.prompt_len if request.shares else request.history.length
-        if request.takes_pieces and older_len > owner.patience.whole_len_max:
+        if request.takes_chunks and older_len > owner.wait_policy.whole_len_max:
             request.sent = request.first_sent = older_len - NEWEST_LEN
-            widen(lane.owed_pieces, slot)
+            widen(lane.owed_chunks, slot)
         lengths = request.history.length, request.prompt_len, request.sent
-        put_open(port, slot, lengths, owner.patience.is_endless, request.terms)
+        put_open(port, slot, lengths, owner.wait_policy.is_blocking, request.encoded_options)
         request.epoch, request.is_lost = lane.epoch, False
         owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
     while unsent(request):
@@ -109,23 +109,23 @@ def send_backlog(owner: Owner, worker: int) -> None:
 
 
 @kernel
-def take_piece(owner: Owner, address: int) -> None:
+def take_chunk(owner: Owner, address: int) -> None:
     """Of a borrowed prompt. It is sent after the next step."""
-    piece = struct_at(Piece, address)
-    slot, count = piece.handle & SLOT_MASK, piece.tokens.length
+    chunk = struct_at(Chunk, address)
+    slot, count = chunk.handle & SLOT_MASK, chunk.tokens.length
     request = owner.requests[slot]
     request.missing_len -= count
-    copy_words(words(piece.tokens.span), 0, words(request.history.span), request.missing_len, count)
-    release(piece.tokens)
+    copy_words(words(chunk.tokens.span), 0, words(request.history.span), request.missing_len, count)
+    release(chunk.tokens)
     free(address)
-    widen(owner.lanes[request.worker].owed_pieces, slot)
+    widen(owner.lanes[request.worker].owed_chunks, slot)
 
 
 @kernel
-def _send_pieces(owner: Owner, worker: int) -> None:
+def _send_chunks(owner: Owner, worker: int) -> None:
     """One history after another, so that each can be indexed as soon as may be."""
     lane = owner.lanes[worker]
-    port, owed = lane.port, lane.owed_pieces
+    port, owed = lane.port, lane.owed_chunks
     if not sync_lane(owner, lane) or lane.is_behind:
         return
     written = port.written
@@ -150,8 +150,8 @@ def send_owed(owner: Owner) -> None:
         lane = owner.lanes[worker]
         if lane.backlog.start < lane.backlog.stop:
             send_backlog(owner, worker)
-        if lane.owed_pieces.start < lane.owed_pieces.stop:
-            _send_pieces(owner, worker)
+        if lane.owed_chunks.start < lane.owed_chunks.stop:
+            _send_chunks(owner, worker)
     flush_all_unacked(owner)
 
 
@@ -162,12 +162,12 @@ def _chunk_len_max(port: Port) -> int:
 
 @kernel
 def flush_all_unacked(owner: Owner) -> None:
-    for worker in range(owner.workers if owner.parted_words else 0):
-        if has_partings(owner, worker) and sync_lane(owner, owner.lanes[worker]):
-            tend_partings(owner, worker)
+    for worker in range(owner.workers if owner.unacked_words else 0):
+        if has_unacked(owner, worker) and sync_lane(owner, owner.lanes[worker]):
+            flush_unacked(owner, worker)
 
 
-class Loans:
+class BorrowedPrompts:
     """Prompts that the client has borrowed, and reads from their ends, a chunk after each step."""
 
     def __init__(self, attachment: "Attachment") -> None:
@@ -176,7 +176,7 @@ class Loans:
         self.prompts: dict[int, Any] = {}  # By handle.
 
     def add(self, handle: int, prompt: Any) -> None:
-        self._caller.has_loans = True
+        self._caller.has_borrowed = True
         self.prompts[handle] = prompt
 
     def read_on(self) -> None:
@@ -184,13 +184,13 @@ class Loans:
         budget = _READ_LEN_MAX
         while self.prompts and budget:
             handle = next(iter(self.prompts))
-            ticket = self._caller.tickets[handle & SLOT_MASK]
-            stop = ticket.missing_len if ticket.handle == handle else 0
+            slot_state = self._caller.slots[handle & SLOT_MASK]
+            stop = slot_state.missing_len if slot_state.handle == handle else 0
             count = min(stop, budget)
             budget -= count
             try:
                 if count:
-                    self._queue_piece(handle, stop - count, stop)
+                    self._queue_chunk(handle, stop - count, stop)
             except Exception as error:  # The prompt is at fault, so the step must not fail.
                 message = "drafting without the first %d tokens of a prompt: %s"
                 self._attachment.logger.error(message, stop, error)
@@ -199,17 +199,17 @@ class Loans:
                 break
             if count == stop:
                 del self.prompts[handle]
-        self._caller.has_loans = bool(self.prompts)
+        self._caller.has_borrowed = bool(self.prompts)
 
-    def _queue_piece(self, handle: int, start: int, stop: int) -> None:
-        piece, attachment = self.prompts[handle][start:stop], self._attachment
-        if len(piece) != stop - start:
+    def _queue_chunk(self, handle: int, start: int, stop: int) -> None:
+        chunk, attachment = self.prompts[handle][start:stop], self._attachment
+        if len(chunk) != stop - start:
             raise ValueError("it was shortened while it was borrowed")
-        verdict = status_codes.UNCOMMON_FORM
-        if isinstance(piece, list):
-            verdict = attachment.call(attachment.entries.queue_piece, handle, piece)
-        if verdict == status_codes.UNCOMMON_FORM:
-            piece = arguments.as_prompt(piece)
-            verdict = attachment.call(attachment.entries.queue_piece, handle, piece)
-        if verdict != status_codes.QUEUED:
+        status = status_codes.UNCOMMON_FORM
+        if isinstance(chunk, list):
+            status = attachment.call(attachment.entries.queue_chunk, handle, chunk)
+        if status == status_codes.UNCOMMON_FORM:
+            chunk = arguments.as_prompt(chunk)
+            status = attachment.call(attachment.entries.queue_chunk, handle, chunk)
+        if status != status_codes.QUEUED:
             raise MemoryError("there is no memory for them")

@@ -31,8 +31,10 @@ def add_product(
         for offset in range(0, rows.literal_value * _FLOAT_BYTES, _FLOAT_BYTES):
             value = emit_load(builder, builder.add(inputs, inputs.type(offset)), _FLOAT)
             row = emit_load(builder, builder.add(weights, weights.type(offset * width)), row_type)
-            terms = [emit_splat(builder, value, width), row, partial.pop(0)]
-            partial.append(call_llvm(builder, f"llvm.fmuladd.v{width}f32", row_type, terms))
+            encoded_options = [emit_splat(builder, value, width), row, partial.pop(0)]
+            partial.append(
+                call_llvm(builder, f"llvm.fmuladd.v{width}f32", row_type, encoded_options)
+            )
         while len(partial) > 1:
             partial.append(builder.fadd(partial.pop(0), partial.pop(0)))
         emit_store(builder, sums, partial[0])

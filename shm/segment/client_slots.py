@@ -8,17 +8,17 @@ from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import FIRST_CLIENT_LOCK_BYTE, lane_number
 
 
-def take_seat(segment: Segment) -> int:
+def take_client_slot(segment: Segment) -> int:
     for number in range(CLIENTS_MAX):
         if segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + number):
-            seat = segment.control.clients[number]
-            seat.traffic_before = seat.traffic
-            seat.pid = os.getpid()
+            client_slot = segment.control.clients[number]
+            client_slot.traffic_before = client_slot.traffic
+            client_slot.pid = os.getpid()
             return number
     raise DaemonError(f"daemon {segment.name!r} already has {CLIENTS_MAX} clients, its limit")
 
 
-def vacate_seat(segment: Segment, number: int) -> None:
+def vacate_client_slot(segment: Segment, number: int) -> None:
     """Close the seat's lanes, so that the workers free its requests. Its holder calls."""
     for worker in range(segment.workers):
         side = segment.control.lanes[lane_number(worker, number)].client
@@ -27,12 +27,12 @@ def vacate_seat(segment: Segment, number: int) -> None:
     segment.locks.unlock(FIRST_CLIENT_LOCK_BYTE + number)
 
 
-def vacate_abandoned_seats(segment: Segment) -> list[int]:
+def vacate_abandoned_client_slots(segment: Segment) -> list[int]:
     """Vacate the seats of clients that died, and return the pids that they had."""
     pids = []
-    for number, seat in enumerate(segment.control.clients):
-        if seat.pid and segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + number):
-            if seat.pid:  # It may have left in good order meanwhile.
-                pids.append(seat.pid)
-            vacate_seat(segment, number)
+    for number, client_slot in enumerate(segment.control.clients):
+        if client_slot.pid and segment.locks.try_lock(FIRST_CLIENT_LOCK_BYTE + number):
+            if client_slot.pid:  # It may have left in good order meanwhile.
+                pids.append(client_slot.pid)
+            vacate_client_slot(segment, number)
     return pids

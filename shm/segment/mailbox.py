@@ -17,14 +17,14 @@ from typing import Any, Final
 
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.wire.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE, Letter
+from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE, MESSAGE_BYTES, Message
 
 COMMAND_BYTES_MAX: Final = 64 << 20  # Without its data, which are read as they come.
 ANSWER_TIMEOUT_S: Final = 300.0  # A large snapshot may be under way.
 _CALLER_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.0005
 _LAST_SERIAL: Final = 1
-_PART_BYTES: Final = LETTER_BYTES - 1
+_PART_BYTES: Final = MESSAGE_BYTES - 1
 
 # A letter's first byte.
 START: Final = b"S"  # A command's first part. A command is a line of JSON, and then any data.
@@ -45,9 +45,9 @@ def ask(
     timeout_s: float = ANSWER_TIMEOUT_S,
 ) -> Iterator[bytes]:
     """Yield the parts of the answer of the daemon `name`, or raise `DaemonError`."""
-    message = json.dumps(command).encode() + b"\n"
-    if len(message) > COMMAND_BYTES_MAX:
-        raise DaemonError(f"the command has {len(message)} bytes; the limit is {COMMAND_BYTES_MAX}")
+    line = json.dumps(command).encode() + b"\n"
+    if len(line) > COMMAND_BYTES_MAX:
+        raise DaemonError(f"the command has {len(line)} bytes; the limit is {COMMAND_BYTES_MAX}")
     with contextlib.closing(Segment.attach(name)) as segment:
         segment.check_trust()
         mailbox = segment.control.mailbox
@@ -58,16 +58,16 @@ def ask(
             return _read(mailbox.answer, -first_serial) or _read(mailbox.answer, serial)
 
         kinds = itertools.chain([START], itertools.repeat(PART))
-        cut = itertools.chain.from_iterable(map(_cut, itertools.chain([message], data)))
+        cut = itertools.chain.from_iterable(map(_cut, itertools.chain([line], data)))
         parts = (kind + part for kind, part in zip(kinds, cut, strict=False))
-        for letter in itertools.chain(parts, itertools.repeat(NEXT)):
-            _post(mailbox.question, serial, letter)
+        for message in itertools.chain(parts, itertools.repeat(NEXT)):
+            _post(mailbox.question, serial, message)
             answer = _await(segment, read_answer, timeout_s)
             if answer.startswith(FAILURE):
                 raise DaemonError(answer[1:].decode(errors="replace"))
             if answer.startswith(END):
                 return
-            if letter == NEXT:
+            if message == NEXT:
                 yield answer[1:]
             serial += 1
 
@@ -77,15 +77,15 @@ def find_command(segment: Segment, served_serial: int) -> int | None:
     serial = segment.control.mailbox.question.serial
     if serial == served_serial or not segment.locks.is_held_elsewhere(MAILBOX_LOCK_BYTE):
         return None
-    letter = _read(segment.control.mailbox.question, serial)
-    return serial if letter and letter.startswith(START) else None
+    message = _read(segment.control.mailbox.question, serial)
+    return serial if message and message.startswith(START) else None
 
 
 def peek_action(segment: Segment, serial: int) -> object:
     """For the daemon: return the action of a command that waits, if its first letter shows it."""
-    letter = _read(segment.control.mailbox.question, serial) or b""
+    message = _read(segment.control.mailbox.question, serial) or b""
     with contextlib.suppress(ValueError, AttributeError, RecursionError):
-        return json.loads(letter[1:].partition(b"\n")[0]).get("action")
+        return json.loads(message[1:].partition(b"\n")[0]).get("action")
     return None
 
 
@@ -96,7 +96,7 @@ class Conversation:
         self._mailbox = segment.control.mailbox
         self._serial = serial
         self._unread = bytearray()
-        self._letter = b""
+        self._message = b""
 
     def read_command(self) -> dict[str, Any]:
         searched = 0
@@ -117,36 +117,36 @@ class Conversation:
         del self._unread[:size]
         return data
 
-    def answer(self, pieces: Iterable[bytes]) -> None:
+    def answer(self, chunks: Iterable[bytes]) -> None:
         while self._receive():
             self._unread.clear()
-        for piece in pieces:
-            for part in _cut(piece):
+        for chunk in chunks:
+            for part in _cut(chunk):
                 self._reply(part)
         _post(self._mailbox.answer, self._serial, END)
 
     def _receive(self) -> bool:
         """The next part of the command, if there is one."""
-        if self._letter != NEXT:
-            self._letter = self._reply(b"") if self._letter else self._await_letter()
-            self._unread += self._letter[1:]
-        return self._letter != NEXT
+        if self._message != NEXT:
+            self._message = self._reply(b"") if self._message else self._await_message()
+            self._unread += self._message[1:]
+        return self._message != NEXT
 
     def _reply(self, part: bytes) -> bytes:
         """Return the caller's next letter."""
         _post(self._mailbox.answer, self._serial, PART + part)
         self._serial += 1
-        return self._await_letter()
+        return self._await_message()
 
-    def _await_letter(self) -> bytes:
+    def _await_message(self) -> bytes:
         question, deadline = self._mailbox.question, time.monotonic() + _CALLER_TIMEOUT_S
-        while not (letter := _read(question, self._serial)):
+        while not (message := _read(question, self._serial)):
             is_anothers = question.serial not in (self._serial - 1, self._serial)
             if is_anothers or time.monotonic() > deadline:
                 _post(self._mailbox.answer, 0, END)  # Or a part of an export would stay there.
                 raise CallerLeftError
             time.sleep(_POLL_S)
-        return letter
+        return message
 
 
 def refuse(segment: Segment, serial: int, reason: str) -> None:
@@ -161,31 +161,31 @@ def post_last_words(segment: Segment, reason: str) -> None:
 
 
 def read_last_words(segment: Segment) -> str | None:
-    letter = _read(segment.control.mailbox.answer, -_LAST_SERIAL)
-    return letter[1:].decode(errors="replace") if letter else None
+    message = _read(segment.control.mailbox.answer, -_LAST_SERIAL)
+    return message[1:].decode(errors="replace") if message else None
 
 
 def _cut(text: bytes) -> Iterator[bytes]:
     return (text[start : start + _PART_BYTES] for start in range(0, len(text), _PART_BYTES))
 
 
-def _post(letter: Letter, serial: int, text: bytes) -> None:
-    _text_of(letter)[:] = text.ljust(LETTER_BYTES, b"\0")  # No tokens stay behind.
-    letter.size_bytes = len(text)
-    letter.checksum = zlib.crc32(text, serial & 0xFFFFFFFF)
-    letter.serial = serial
+def _post(message: Message, serial: int, text: bytes) -> None:
+    _text_of(message)[:] = text.ljust(MESSAGE_BYTES, b"\0")  # No tokens stay behind.
+    message.size_bytes = len(text)
+    message.checksum = zlib.crc32(text, serial & 0xFFFFFFFF)
+    message.serial = serial
 
 
-def _read(letter: Letter, serial: int) -> bytes | None:
+def _read(message: Message, serial: int) -> bytes | None:
     """Python has no fences, so the checksum is what shows that all of a letter has arrived."""
-    if letter.serial != serial or not 0 <= (size_bytes := letter.size_bytes) <= LETTER_BYTES:
+    if message.serial != serial or not 0 <= (size_bytes := message.size_bytes) <= MESSAGE_BYTES:
         return None
-    text = bytes(_text_of(letter)[:size_bytes])
-    return text if zlib.crc32(text, serial & 0xFFFFFFFF) == letter.checksum else None
+    text = bytes(_text_of(message)[:size_bytes])
+    return text if zlib.crc32(text, serial & 0xFFFFFFFF) == message.checksum else None
 
 
-def _text_of(letter: Letter) -> memoryview:
-    return memoryview(letter.text).cast("B")  # type: ignore[arg-type]
+def _text_of(message: Message) -> memoryview:
+    return memoryview(message.text).cast("B")  # type: ignore[arg-type]
 
 
 def _await(segment: Segment, attempt: Callable[[], Any], timeout_s: float) -> Any:

@@ -1,6 +1,6 @@
 """Sleep and wake without a lost wake-up.
 
-Sleeper: `announce_nap`, look for work once more, `sleep`, `end_nap`. Waker: publish, `wake`.
+Sleeper: `announce_sleep`, look for work once more, `sleep`, `end_sleep`. Waker: publish, `wake`.
 Each has a full fence between its store and its load, so at least one sees the other's store.
 """
 
@@ -12,37 +12,37 @@ from ngramd.shm.wire.layout import WAKEUPS_OFFSET, Doorbell
 
 
 @kernel
-def announce_nap(doorbell: Doorbell) -> int:
+def announce_sleep(doorbell: Doorbell) -> int:
     """Return the ticket for `sleep`. Only the doorbell's sleeper may call."""
-    ticket: int = load_acquire(doorbell, "wakeups")
-    store_release(doorbell, "nap", (doorbell.nap + 2) | 1)
+    wakeups_seen: int = load_acquire(doorbell, "wakeups")
+    store_release(doorbell, "sleeps", (doorbell.sleeps + 2) | 1)
     full_fence()  # Paired with the fence in `wake`.
-    return ticket
+    return wakeups_seen
 
 
 @kernel
-def sleep(doorbell: Doorbell, ticket: int, timeout_ns: int) -> None:
+def sleep(doorbell: Doorbell, wakeups_seen: int, timeout_ns: int) -> None:
     """Returns at once if anyone has woken us since the ticket was taken."""
-    futex_wait(address_of(doorbell) + WAKEUPS_OFFSET, ticket, timeout_ns)
+    futex_wait(address_of(doorbell) + WAKEUPS_OFFSET, wakeups_seen, timeout_ns)
 
 
 @kernel
-def end_nap(doorbell: Doorbell) -> None:
-    store_release(doorbell, "nap", doorbell.nap & ~1)
+def end_sleep(doorbell: Doorbell) -> None:
+    store_release(doorbell, "sleeps", doorbell.sleeps & ~1)
 
 
 @kernel
-def wake(doorbell: Doorbell, nap_woken: int) -> int:
-    """Wake the sleeper if it sleeps, and return the `nap_woken` for the next call.
+def wake(doorbell: Doorbell, sleep_woken: int) -> int:
+    """Wake the sleeper if it sleeps, and return the `sleep_woken` for the next call.
 
     A sleeper takes a while to come round, and one system call for each nap is enough.
     """
-    full_fence()  # Paired with the fence in `announce_nap`.
-    nap: int = load_acquire(doorbell, "nap")
-    if nap & 1 and nap != nap_woken:
+    full_fence()  # Paired with the fence in `announce_sleep`.
+    sleeps: int = load_acquire(doorbell, "sleeps")
+    if sleeps & 1 and sleeps != sleep_woken:
         add(doorbell, "wakeups", 1)
         futex_wake(address_of(doorbell) + WAKEUPS_OFFSET)
-    return nap
+    return sleeps
 
 
 @kernel

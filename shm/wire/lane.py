@@ -30,7 +30,7 @@ class Port(Struct):
     own_side: int  # The address of a LaneSide.
     peer_side: int  # Likewise.
     peer_doorbell: int  # The address of a Doorbell.
-    peer_nap_woken: int
+    peer_sleep_woken: int
     outgoing: Span
     incoming: Span
     written: int
@@ -63,8 +63,8 @@ def announce_epoch(port: Port, epoch: int) -> None:
     port.written = port.read = port.read_limit = port.wiped = 0
     port.write_limit = port.outgoing.size
     side = struct_at(LaneSide, port.own_side)
-    store_release(side, "tail", 0)
-    store_release(side, "head", 0)
+    store_release(side, "written", 0)
+    store_release(side, "read", 0)
     # Release, paired with `peer_epoch`: whoever sees the epoch sees the cleared positions.
     store_release(side, "epoch", epoch)
     wake_peer(port)
@@ -91,14 +91,14 @@ def poll(port: Port) -> bool:
     side = struct_at(LaneSide, port.peer_side)
     # Acquires, paired with the releases in `publish`: no record is seen half written, and no
     # word is written over before it has been read.
-    tail = load_acquire(side, "tail")
-    head = load_acquire(side, "head")
-    if not port.read <= tail <= port.read + port.incoming.size:
+    written = load_acquire(side, "written")
+    read = load_acquire(side, "read")
+    if not port.read <= written <= port.read + port.incoming.size:
         return False
-    if not port.written - port.outgoing.size <= head <= port.written:
+    if not port.written - port.outgoing.size <= read <= port.written:
         return False
-    port.read_limit = tail
-    port.write_limit = head + port.outgoing.size
+    port.read_limit = written
+    port.write_limit = read + port.outgoing.size
     return True
 
 
@@ -113,18 +113,18 @@ def publish(port: Port) -> None:
     """Show the peer what was written and what was read. Call between records, then wake it."""
     side = struct_at(LaneSide, port.own_side)
     # Releases, paired with `poll`. Head goes first: who sees a record sees the room for its reply.
-    store_release(side, "head", port.read)
-    store_release(side, "tail", port.written)
+    store_release(side, "read", port.read)
+    store_release(side, "written", port.written)
 
 
 @kernel
 def publish_and_wipe(port: Port) -> None:
     """As `publish`, but leave nothing of what was read. The peer sees the new records first."""
     side = struct_at(LaneSide, port.own_side)
-    store_release(side, "tail", port.written)
+    store_release(side, "written", port.written)
     wipe(port.incoming, port.wiped, port.read)
     port.wiped = port.read
-    store_release(side, "head", port.read)
+    store_release(side, "read", port.read)
 
 
 @kernel
@@ -138,7 +138,7 @@ def wipe(ring: Span, start: int, stop: int) -> None:
 
 
 @kernel
-def peer_head(port: Port) -> int:
+def peer_read(port: Port) -> int:
     """As of the last `poll`."""
     return port.write_limit - port.outgoing.size
 
@@ -159,7 +159,7 @@ def peer_delays(port: Port) -> int:
 
 @kernel
 def wake_peer(port: Port) -> None:
-    port.peer_nap_woken = wake(struct_at(Doorbell, port.peer_doorbell), port.peer_nap_woken)
+    port.peer_sleep_woken = wake(struct_at(Doorbell, port.peer_doorbell), port.peer_sleep_woken)
 
 
 @kernel

@@ -21,9 +21,9 @@ NO_CPU: Final = -1
 SUPERVISOR_LOCK_BYTE: Final = 0
 MAILBOX_LOCK_BYTE: Final = 1
 FIRST_CLIENT_LOCK_BYTE: Final = 2
-LETTER_BYTES: Final = 32_768
+MESSAGE_BYTES: Final = 32_768
 TEXT_BYTES: Final = 256
-TALLIES_MAX: Final = 256
+NAMED_COUNTERS_MAX: Final = 256
 OTHERS: Final = 0  # The tally of the names that find no room.
 
 
@@ -52,7 +52,7 @@ class Header(Struct):
 class Doorbell(Struct):
     """Where one process sleeps and others wake it."""
 
-    nap: int  # The sleeper writes: odd while it sleeps, and new for each sleep.
+    sleeps: int  # The sleeper writes: odd while it sleeps, and new for each sleep.
     cpu: int  # The sleeper writes: where it last ran.
     _pad0: Annotated[list[int], 14]
     wakeups: int  # The futex word. Wakers add to it atomically.
@@ -79,7 +79,7 @@ class WorkerCounters(Struct):
 
 
 @struct
-class Station(Struct):
+class WorkerSlot(Struct):
     """A worker's place in the segment."""
 
     doorbell: Doorbell
@@ -107,7 +107,7 @@ class TrafficCounters(Struct):
 
 
 @struct
-class Seat(Struct):
+class ClientSlot(Struct):
     """Whoever holds this seat's lock byte writes, here and in its side of its lanes.
 
     The counts go on from one client to the next, so that the daemon's totals never fall.
@@ -130,8 +130,8 @@ class LaneSide(Struct):
     """One party's words of a lane. Positions count words since the epoch began."""
 
     epoch: int
-    tail: int  # Of the ring that this party fills.
-    head: int  # Of the ring that this party drains.
+    written: int  # Of the ring that this party fills.
+    read: int  # Of the ring that this party drains.
     delays: int  # Moves while a worker prepares for a record, so that the lane won't look stuck.
     _pad: Annotated[list[int], 12]
 
@@ -143,18 +143,18 @@ class LaneHeader(Struct):
 
 
 @struct
-class Letter(Struct):
+class Message(Struct):
     serial: int
     size_bytes: int
     checksum: int
-    text: Annotated[list[int], LETTER_BYTES // 8]
+    text: Annotated[list[int], MESSAGE_BYTES // 8]
     _pad: Annotated[list[int], 13]
 
 
 @struct
 class Mailbox(Struct):
-    question: Letter  # Whoever holds the mailbox's lock byte writes.
-    answer: Letter  # The supervisor writes, or its corpus job.
+    question: Message  # Whoever holds the mailbox's lock byte writes.
+    answer: Message  # The supervisor writes, or its corpus job.
 
 
 @struct
@@ -189,8 +189,8 @@ class FleetFigures(Struct):
 
 
 @struct
-class Tally(Struct):
-    """Any client adds to it atomically. See `tallies.Usage`."""
+class NamedCounters(Struct):
+    """Any client adds to it atomically. See `table.Usage`."""
 
     steps: int
     waited_ns: int
@@ -204,27 +204,27 @@ class Tally(Struct):
 
 
 @struct
-class TallyKey(Struct):
+class CounterKey(Struct):
     key: int  # 0 while it is free. A client claims it, and the daemon frees it.
 
 
 @struct
-class Tallies(Struct):
-    keys: Annotated[list[TallyKey], TALLIES_MAX]
-    items: Annotated[list[Tally], TALLIES_MAX]
+class CounterTable(Struct):
+    keys: Annotated[list[CounterKey], NAMED_COUNTERS_MAX]
+    items: Annotated[list[NamedCounters], NAMED_COUNTERS_MAX]
 
 
 @struct
 class Control(Struct):
     header: Header
-    workers: Annotated[list[Station], WORKERS_MAX]
-    clients: Annotated[list[Seat], CLIENTS_MAX]
+    workers: Annotated[list[WorkerSlot], WORKERS_MAX]
+    clients: Annotated[list[ClientSlot], CLIENTS_MAX]
     lanes: Annotated[list[LaneHeader], WORKERS_MAX * CLIENTS_MAX]
     mailbox: Mailbox
     corpus: CorpusFigures
     fleet: FleetFigures
-    engines: Tallies
-    namespaces: Tallies
+    engines: CounterTable
+    namespaces: CounterTable
 
 
 def read_text(field: list[int]) -> str:

@@ -20,14 +20,14 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, words
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
-from ngramd.shm.options import CHANCE_SCALE, DRAFTERS, DraftOptions, options_of
+from ngramd.shm.options import DRAFTERS, PROBABILITY_SCALE, DraftOptions, options_of
 from ngramd.shm.wire.lane import Port, peek, put, put_all, take
 
 MALFORMED: Final = 0
 # To the worker. The second word is a slot.
-OPEN: Final = 1  # The lengths of an `Opening`, is_patient, terms... (see `encode_terms`)
+OPEN: Final = 1  # The lengths of an `Opening`, is_blocking, terms... (see `encode_options`)
 APPEND: Final = 2  # tokens...
-ASK: Final = 3  # step, row, wish (see `pack_wish`), tokens...
+ASK: Final = 3  # step, row, wish (see `pack_budget`), tokens...
 FINISH: Final = 4
 COMPLETE: Final = 12  # As FINISH, for a response of which the worker has had all.
 PREPEND: Final = 9  # tokens..., which go just before those that have come
@@ -55,18 +55,18 @@ TIME_MS_MAX: Final = (1 << 50) - 1
 OPTIONS_MAX: Final = 8  # For one drafter.
 CONFIDENCE_BITS: Final = 16
 CONFIDENCE_SCALE: Final = (1 << CONFIDENCE_BITS) - 1  # Stands for certainty.
-FLOOR_SCALE: Final = 1 << 10  # Stands for certainty too.
+CONFIDENCE_MIN_SCALE: Final = 1 << 10  # Stands for certainty too.
 K_BITS: Final = 16
 STEP_MASK: Final = 0x7FFFFFFF
 # Each party publishes after this many records, so that the two work on a large step at once.
 RECORDS_PER_PUBLISH: Final = 16
 
 _KIND_BITS: Final = 8
-_TERMS_WORDS: Final = 3 + OPTIONS_MAX  # Those that every request has.
+_OPTIONS_WORDS: Final = 3 + OPTIONS_MAX  # Those that every request has.
 _IDENTITY_WORDS: Final = 4
 _DRAFTER_NUMBERS: Final = {name: number for number, name in enumerate(DRAFTERS)}
 _OPTIONS: Final = {name: options_of(name) for name in DRAFTERS}
-_TAKES_PIECES: Final = np.array([traits.takes_pieces for traits in DRAFTERS.values()])
+_TAKES_CHUNKS: Final = np.array([traits.takes_chunks for traits in DRAFTERS.values()])
 
 
 @struct
@@ -76,7 +76,7 @@ class Opening(Struct):
     history_len: int  # So much is about to come.
     prompt_len: int  # With the prediction, which lies before the prompt.
     missing_len: int  # APPENDs start here, and what lies before follows in PREPENDs.
-    is_patient: bool  # Its client would rather wait than have a draft from half an index.
+    is_blocking: bool  # Its client would rather wait than have a draft from half an index.
     has_prediction: bool
     drafter: int
     options: Annotated[list[Int32], OPTIONS_MAX]
@@ -111,26 +111,32 @@ class Received(Struct):
     start: int  # The ring's position of its tokens.
 
 
-def encode_terms(options: DraftOptions, response_id: int = 0, began_ms: int = 0) -> list[int]:
+def encode_options(options: DraftOptions, response_id: int = 0, began_ms: int = 0) -> list[int]:
     """The drafter's number, whether there is a prediction, its options, and whether it has a base.
 
     Any base's key follows. Then, with a namespace, come the response's id and time, and that.
     """
     own = [one.kind.encode(getattr(options, n)) for n, one in _OPTIONS[options.drafter].items()]
-    terms = [_DRAFTER_NUMBERS[options.drafter], int(bool(options.prediction)), *own]
-    terms += [0] * (OPTIONS_MAX - len(own))
+    encoded_options = [_DRAFTER_NUMBERS[options.drafter], int(bool(options.prediction)), *own]
+    encoded_options += [0] * (OPTIONS_MAX - len(own))
     base = options.base_namespace
-    terms += [1, *namespace_words(base)[:KEY_WORDS]] if base else [0]
+    encoded_options += [1, *namespace_words(base)[:KEY_WORDS]] if base else [0]
     if options.namespace:
-        terms += divmod(response_id & ID_MASK, 1 << HALF_BITS) + divmod(began_ms, 1 << HALF_BITS)
-        terms += namespace_words(options.namespace)
-    return terms
+        encoded_options += divmod(response_id & ID_MASK, 1 << HALF_BITS) + divmod(
+            began_ms, 1 << HALF_BITS
+        )
+        encoded_options += namespace_words(options.namespace)
+    return encoded_options
 
 
 @kernel
-def namespace_start(terms: TokenBuffer) -> int:
+def namespace_start(encoded_options: TokenBuffer) -> int:
     """In terms that have a namespace."""
-    return int(_TERMS_WORDS + KEY_WORDS * words(terms.span)[_TERMS_WORDS - 1] + _IDENTITY_WORDS)
+    return int(
+        _OPTIONS_WORDS
+        + KEY_WORDS * words(encoded_options.span)[_OPTIONS_WORDS - 1]
+        + _IDENTITY_WORDS
+    )
 
 
 def _find_option_bounds() -> Int32Array:
@@ -196,15 +202,19 @@ def put_finish(port: Port, kind: int, slot: int) -> None:
 
 @kernel
 def put_open(
-    port: Port, slot: int, lengths: tuple[int, int, int], is_patient: bool, terms: TokenBuffer
+    port: Port,
+    slot: int,
+    lengths: tuple[int, int, int],
+    is_blocking: bool,
+    encoded_options: TokenBuffer,
 ) -> None:
     """`lengths` are the first three of an `Opening`."""
-    put_header(port, OPEN, OPEN_WORDS + terms.length)
+    put_header(port, OPEN, OPEN_WORDS + encoded_options.length)
     put(port, slot)
     for length in lengths:
         put(port, length)
-    put(port, int(is_patient))
-    put_all(port, words(terms.span), 0, terms.length)
+    put(port, int(is_blocking))
+    put_all(port, words(encoded_options.span), 0, encoded_options.length)
 
 
 @kernel
@@ -214,14 +224,14 @@ def take_open(port: Port, size: int, opening: Opening) -> bool:
         take(port),
         take(port),
     )
-    opening.is_patient = take(port) != 0
+    opening.is_blocking = take(port) != 0
     opening.drafter = take(port)
     opening.has_prediction = take(port) != 0
     if not 0 <= opening.prompt_len <= opening.history_len <= HISTORY_LEN_MAX:
         return False
     if not 0 <= opening.drafter < len(_OPTION_BOUNDS):
         return False
-    if not 0 <= opening.missing_len <= opening.history_len * _TAKES_PIECES[opening.drafter]:
+    if not 0 <= opening.missing_len <= opening.history_len * _TAKES_CHUNKS[opening.drafter]:
         return False
     for number in range(OPTIONS_MAX):
         word = opening.options[number] = take(port)
@@ -231,7 +241,7 @@ def take_open(port: Port, size: int, opening: Opening) -> bool:
     opening.has_base = take(port) != 0
     for index in range(KEY_WORDS * opening.has_base):
         opening.base_key[index] = take(port)
-    rest = size - OPEN_WORDS - _TERMS_WORDS - KEY_WORDS * opening.has_base
+    rest = size - OPEN_WORDS - _OPTIONS_WORDS - KEY_WORDS * opening.has_base
     opening.namespace.size = 0
     return rest == 0 or _take_sharing(port, rest - _IDENTITY_WORDS, opening)
 
@@ -254,9 +264,9 @@ def _take_sharing(port: Port, namespace_size: int, opening: Opening) -> bool:
 
 
 @kernel
-def pack_wish(k: int, floor: int) -> int:
-    """The client wants up to `k` tokens, while their running confidence is `floor` or more."""
-    return floor << K_BITS | k
+def pack_budget(k: int, confidence_min: int) -> int:
+    """The client wants up to `k` tokens, while their running confidence is `confidence_min` or more."""
+    return confidence_min << K_BITS | k
 
 
 @kernel
@@ -266,7 +276,7 @@ def put_ask(
     slot: int,
     step: int,
     row: int,
-    wish: int,
+    budget: int,
     history: TokenBuffer,
     start: int,
 ) -> None:
@@ -275,7 +285,7 @@ def put_ask(
     put(port, slot)
     put(port, step & STEP_MASK)
     put(port, row)
-    put(port, wish)
+    put(port, budget)
     put_all(port, words(history.span), start, history.length - start)
 
 
@@ -286,15 +296,17 @@ class Ask(Struct):
     step: int
     row: int
     k: int
-    min_confidence: int  # Out of CHANCE_SCALE.
+    min_confidence: int  # Out of PROBABILITY_SCALE.
 
 
 @kernel
 def take_ask(port: Port, size: int, ask: Ask) -> bool:
-    ask.step, ask.row, wish = take(port), take(port), take(port)
-    ask.k, floor = wish & (1 << K_BITS) - 1, wish >> K_BITS
-    ask.min_confidence = floor * (CHANCE_SCALE // FLOOR_SCALE)
-    return size >= ASK_WORDS and ask.k <= DRAFT_LEN_MAX and 0 <= floor <= FLOOR_SCALE
+    ask.step, ask.row, budget = take(port), take(port), take(port)
+    ask.k, confidence_min = budget & (1 << K_BITS) - 1, budget >> K_BITS
+    ask.min_confidence = confidence_min * (PROBABILITY_SCALE // CONFIDENCE_MIN_SCALE)
+    return (
+        size >= ASK_WORDS and ask.k <= DRAFT_LEN_MAX and 0 <= confidence_min <= CONFIDENCE_MIN_SCALE
+    )
 
 
 @kernel

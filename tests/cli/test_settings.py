@@ -188,18 +188,21 @@ def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(
 @pytest.mark.alone
 def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name):
     start_daemon(1, busy_poll=True)
-    station = Segment.attach(name).control.workers[0]
+    worker_slot = Segment.attach(name).control.workers[0]
     with Client.connect(name, None) as client:
         request = client.open([1, 2, 3])
         client.propose([request], [[]], 1)
 
-        def goes_round_with_no_nap():
+        def goes_round_with_no_sleep():
             client.propose([request], [[]], 1)
-            naps, beats = station.doorbell.nap, station.counters.heartbeat
+            sleeps, beats = worker_slot.doorbell.sleeps, worker_slot.counters.heartbeat
             time.sleep(0.05)
-            return station.doorbell.nap == naps and station.counters.heartbeat > beats + 20
+            return (
+                worker_slot.doorbell.sleeps == sleeps
+                and worker_slot.counters.heartbeat > beats + 20
+            )
 
         if len(os.sched_getaffinity(0)) > 1:  # Or it must sleep, to let its client run.
-            wait_until(goes_round_with_no_nap)
+            wait_until(goes_round_with_no_sleep)
         client.finish(request)
-        wait_until(lambda: station.doorbell.nap & 1)
+        wait_until(lambda: worker_slot.doorbell.sleeps & 1)

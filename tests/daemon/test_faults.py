@@ -53,10 +53,10 @@ def test_a_frozen_worker_costs_one_deadline_and_its_late_replies_are_dropped(
         doorbell = Segment.attach(name).control.clients[0].doorbell
         freeze(worker_pids(name)[0])
         assert not any(traffic.step()[0])
-        naps = doorbell.nap
+        sleeps = doorbell.sleeps
         for _ in range(50):
             assert not any(traffic.step()[0])
-        assert doorbell.nap == naps > 0  # It slept for the first deadline, and never again.
+        assert doorbell.sleeps == sleeps > 0  # It slept for the first deadline, and never again.
         thaw(worker_pids(name)[0])
         wait_until(traffic.step_is_whole)
         assert read_status(name).clients[0].timeouts >= 51
@@ -76,7 +76,7 @@ def test_open_and_finish_do_not_wait_for_a_frozen_worker(name, start_daemon, opt
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-def test_a_patient_client_loses_no_draft_to_a_dead_or_stalled_worker(
+def test_a_blocking_client_loses_no_draft_to_a_dead_or_stalled_worker(
     name, start_daemon, fault, new_traffic
 ):
     start_daemon(2)
@@ -138,7 +138,7 @@ def test_an_interrupted_wait_leaves_the_client_usable(name, start_daemon, option
         assert client.propose([request], [[2]], 3).tolist() == [[3, 1, 2]]
 
 
-def test_a_killed_clients_seat_and_requests_are_reclaimed(name, start_daemon, options, new_traffic):
+def test_a_killed_clients_slot_and_requests_are_reclaimed(name, start_daemon, options, new_traffic):
     start_daemon(1)
     program = f"""
 import os

@@ -12,7 +12,7 @@ from ngramd.shm.admin.control import read_status
 from tests.support.corpus import held
 from tests.support.processes import ROOT, ngramd, run, wait_until
 
-# A stand-in for vLLM's runner around the real shim. For each line it decodes one response.
+# A stand-in for vLLM's runner around the real adapter. For each line it decodes one response.
 ENGINE = """
 import json, logging, sys
 from types import SimpleNamespace

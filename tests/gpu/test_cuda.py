@@ -1,4 +1,4 @@
-"""The V2 shim's tests on a GPU, and what only a device that runs behind its host can show."""
+"""The V2 adapter's tests on a GPU, and what only a device that runs behind its host can show."""
 
 import contextlib
 
@@ -37,7 +37,7 @@ class UnreadEngine(V2Engine):
 
 def test_the_stream_passes_its_self_test_and_a_step_returns_while_it_is_busy(device, daemon):
     with contextlib.closing(UnreadEngine(new_config(name=daemon.name, **LOOKUP), device)) as engine:
-        assert engine.speculator._errands.is_stream_ordered
+        assert engine.speculator._async_steps.is_stream_ordered
         engine.add("a", [1, 2, 3])
         engine.queue(a=[1])  # It loads the kernels.
         engine.queue(busy_cycles=BUSY_CYCLES, a=[2])

@@ -9,7 +9,7 @@ import pytest
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
 from ngramd.integration.core.namespaces import scope_namespace
-from ngramd.integration.core.options import parse_shim_options
+from ngramd.integration.core.options import parse_adapter_options
 from ngramd.integration.core.request_options import RequestOptions
 from ngramd.shm.namespaces import stem_of
 from tests.support.processes import run
@@ -44,7 +44,7 @@ def test_another_vocabulary_has_another_scope(other):
 def choose(salt, extras=None, **options):
     model = Model(3, 64, None, "any", lambda: SimpleNamespace(get_vocab=lambda: VOCABULARY))
     engine = Engine(logging.getLogger("engine"), model, True, 64, 1, 1, None, "any")
-    request_options = RequestOptions(parse_shim_options(options, {}), engine)
+    request_options = RequestOptions(parse_adapter_options(options, {}), engine)
     return request_options.choose(Sampling(extras or {}, (), None, salt), prompt_len=1)
 
 

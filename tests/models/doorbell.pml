@@ -7,7 +7,7 @@
 #define STEPS 2
 
 byte nap, wakeups, tail[CLIENTS];     /* As other processes see them. */
-byte own_nap, own_tail[CLIENTS];      /* As their writers do. */
+byte own_sleep, own_tail[CLIENTS];      /* As their writers do. */
 byte head[CLIENTS];
 bool in_futex;
 bool may_wake_spuriously = true;
@@ -15,7 +15,7 @@ bool may_wake_spuriously = true;
 active proctype memory() {
 end:
     do
-    :: d_step { nap != own_nap -> nap = own_nap }
+    :: d_step { nap != own_sleep -> nap = own_sleep }
     :: d_step { tail[0] != own_tail[0] -> tail[0] = own_tail[0] }
     :: d_step { tail[1] != own_tail[1] -> tail[1] = own_tail[1] }
     od
@@ -27,10 +27,10 @@ active proctype worker() {
     do
     :: head[0] = tail[0];
        head[1] = tail[1];
-       ticket = wakeups;                             /* announce_nap */
-       own_nap = (own_nap + 2) | 1;
+       ticket = wakeups;                             /* announce_sleep */
+       own_sleep = (own_sleep + 2) | 1;
 #ifndef NO_SLEEPER_FENCE
-       nap == own_nap;
+       nap == own_sleep;
 #endif
        news = tail[0] != head[0];
        news = news || tail[1] != head[1];
@@ -43,7 +43,7 @@ end:   if
        :: !in_futex
        :: d_step { in_futex && may_wake_spuriously -> may_wake_spuriously = false; in_futex = false }
        fi;
-       own_nap = own_nap & 254                       /* end_nap */
+       own_sleep = own_sleep & 254                       /* end_sleep */
     od
 }
 
@@ -51,7 +51,7 @@ end:   if
 
 active [CLIENTS] proctype client() {
     byte me = _pid - 2;
-    byte seen, nap_woken;
+    byte seen, sleep_woken;
     do
     :: own_tail[me] == STEPS -> break
     :: else ->
@@ -62,10 +62,10 @@ active [CLIENTS] proctype client() {
 #endif
        seen = nap;
        if
-       :: (seen & 1) && seen != nap_woken -> wakeups++; MAY_DIE; in_futex = false
+       :: (seen & 1) && seen != sleep_woken -> wakeups++; MAY_DIE; in_futex = false
        :: else
        fi;
-       nap_woken = seen;
+       sleep_woken = seen;
        head[me] == own_tail[me]                      /* Blocks for ever if the wake-up was lost. */
     od;
 dead:

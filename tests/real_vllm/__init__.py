@@ -1,1 +1,1 @@
-"""The shims in real vLLM."""
+"""The adapters in real vLLM."""

@@ -147,17 +147,17 @@ def with_bad_values(llm):
 
 def at_temperature_1(llm):
     """The samples, and then the model's own chances at each place of the likeliest response."""
-    prompt, chances = llm.get_tokenizer().encode(SAMPLED_PROMPT), []
+    prompt, probabilities = llm.get_tokenizer().encode(SAMPLED_PROMPT), []
     for _ in range(SAMPLED_TOKENS):  # A first token follows no draft.
         (result,) = llm.generate(
             {"prompt_token_ids": prompt}, greedy(1, logprobs=2), use_tqdm=False
         )
         ranked = sorted(result.outputs[0].logprobs[0].items(), key=lambda one: one[1].rank)
-        chances.append([[token, math.exp(found.logprob)] for token, found in ranked])
+        probabilities.append([[token, math.exp(found.logprob)] for token, found in ranked])
         prompt = [*prompt, ranked[0][0]]
     alone = {"ngramd_namespace": ""}
     sampling = [greedy(SAMPLED_TOKENS, temperature=1, seed=n, extra_args=alone) for n in range(300)]
-    return [generate(llm, [SAMPLED_PROMPT] * len(sampling), sampling), chances]
+    return [generate(llm, [SAMPLED_PROMPT] * len(sampling), sampling), probabilities]
 
 
 def logprobs(llm):

@@ -79,6 +79,6 @@ def process(logits, params, prompt, response):
     if params.top_k > 0:
         logits[logits < logits.topk(params.top_k).values[-1]] = -math.inf
     if params.top_p < 1:
-        chances, ids = logits.double().softmax(0).sort(descending=True)
-        logits[ids[chances.cumsum(0) - chances >= params.top_p]] = -math.inf
+        probabilities, ids = logits.double().softmax(0).sort(descending=True)
+        logits[ids[probabilities.cumsum(0) - probabilities >= params.top_p]] = -math.inf
     return logits

@@ -140,9 +140,9 @@ def test_the_fields_that_the_manual_calls_refused_are(runs):
 def test_at_temperature_1_responses_have_the_models_own_distribution(runs):
     """A response is classed by where it leaves the likeliest, and whether for the runner-up."""
     result = runs.second["at_temperature_1"]
-    responses, chances = result["outputs"]
+    responses, probabilities = result["outputs"]
     expected, remaining = {}, len(responses)
-    for place, ((_, best), (_, second)) in enumerate(chances):
+    for place, ((_, best), (_, second)) in enumerate(probabilities):
         expected[place, True] = remaining * second
         expected[place, False] = remaining * (1 - best - second)
         remaining *= best
@@ -150,7 +150,7 @@ def test_at_temperature_1_responses_have_the_models_own_distribution(runs):
 
     def classify(response):
         for place, (token, ((best, _), (second, _))) in enumerate(
-            zip(response, chances, strict=True)
+            zip(response, probabilities, strict=True)
         ):
             if token != best:
                 return place, token == second

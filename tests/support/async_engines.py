@@ -33,7 +33,7 @@ class AheadEngine(V2Engine):
             wait()
 
     def step(self, k=None, **sampled):
-        """Here the shim may wait."""
+        """Here the adapter may wait."""
         self.land()
         planned = self.plan_step(sampled)
         self._stream.call(self.sample, planned)

@@ -1,4 +1,4 @@
-"""Engines with no model around each shim. A test says what they sample."""
+"""Engines with no model around each adapter. A test says what they sample."""
 
 import functools
 from types import SimpleNamespace

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ngramd.integration.core.engine import Engine, Model
-from ngramd.integration.core.options import parse_shim_options
+from ngramd.integration.core.options import parse_adapter_options
 from ngramd.integration.sglang.proposer import SglangProposer
 from ngramd.shm.log import logger
 
@@ -49,7 +49,7 @@ class Scheduler:
         tokenizer = SimpleNamespace(get_vocab=lambda: VOCABULARY)
         model = Model(1 << 30, 4096, None, "stand-in", lambda: tokenizer)
         engine = Engine(logger, model, False, None, batch_max=8, cpus=1, server=None, name="sglang")
-        options = parse_shim_options({"deadline_ms": None} | options, {"tree": True})
+        options = parse_adapter_options({"deadline_ms": None} | options, {"tree": True})
         self.proposer = SglangProposer(engine, options, group, NODES)
         self.overlap, self.running = overlap, []
 

@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 from ngramd.integration.core import streams
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# These read no tensor's values. Nor does `__getitem__`, as the shim uses it.
+# These read no tensor's values. Nor does `__getitem__`, as the adapter uses it.
 _IMMEDIATE = {
     *("tensor", "zeros", "arange", "view", "unbind", "dim", "numel"),
     *("__get__", "__getitem__", "__len__"),
 }
-_PATIENCE_S = 100
+_TIMEOUT_S = 100
 
 
 class StandInStream(TorchFunctionMode):
@@ -71,7 +71,7 @@ class StandInStream(TorchFunctionMode):
         gates = set(self._gates)
 
         def wait():
-            if gates & self._gates:  # Not an Exception, which the shim would only log.
+            if gates & self._gates:  # Not an Exception, which the adapter would only log.
                 pytest.fail("the host waits for tokens that are not sampled yet")
             _pass(reached)
 
@@ -113,5 +113,5 @@ class _Event:
 
 
 def _pass(gate):
-    assert gate.acquire(timeout=_PATIENCE_S), "the stream and the host wait for each other"
+    assert gate.acquire(timeout=_TIMEOUT_S), "the stream and the host wait for each other"
     gate.release()

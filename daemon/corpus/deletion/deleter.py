@@ -22,7 +22,7 @@ from typing import Final
 
 from ngramd.daemon.corpus.deletion.coverage import record_forget
 from ngramd.daemon.corpus.deletion.folder import attempt_all, count_purged, purge_set_aside
-from ngramd.daemon.corpus.deletion.memory import erase_forgotten, raise_bars
+from ngramd.daemon.corpus.deletion.memory import add_tombstones, erase_forgotten
 from ngramd.daemon.corpus.persistence.state_dir import Settings, StateDir
 from ngramd.daemon.corpus.store.batch import Batch, now_ms
 from ngramd.daemon.corpus.store.corpus import Store
@@ -147,7 +147,7 @@ class Deleter:
     def finish_start(self, state_dir: StateDir, saved_oldest_ms: int, has_forgotten: bool) -> None:
         """Finish what the last daemon owed, given what the snapshot that was just loaded holds."""
         done, count = self._done, len(self._ledger.forgettings)
-        raise_bars(Editor(self._store.corpus), self._ledger.forgettings)
+        add_tombstones(Editor(self._store.corpus), self._ledger.forgettings)
         done.erased_forgets, done.saved_oldest_ms = count, saved_oldest_ms
         done.was_held = has_forgotten and done.purged_forgets < count
         done.set_aside_oldest_ms = -1 if state_dir.set_aside_files() else NEVER_MS  # Not known.

@@ -24,12 +24,12 @@ from ngramd.daemon.corpus.store.eviction import show_life
 from ngramd.daemon.corpus.store.headers import (
     ERASED,
     FINISHED,
-    HEAD_CELLS,
+    HEADER_CELLS,
     IS_PINNED,
     began_ms_at,
     is_live,
     marks_at,
-    write_head,
+    write_header,
 )
 from ngramd.daemon.corpus.store.layout import (
     BLOCK_CELLS,
@@ -61,11 +61,13 @@ def erase_response(writer: Writer, head: int) -> None:
     if not is_live(corpus, head):
         return
     show_life(corpus)
-    position = next_position(corpus, head + HEAD_CELLS - 1)
+    position = next_position(corpus, head + HEADER_CELLS - 1)
     while look_at(corpus, position)[0] == TOKEN:
         write(corpus, position >> BLOCK_SHIFT, position & CELL_MASK, TOKEN, NO_VALUE)
         position = next_position(corpus, position)
-    write_head(corpus, head, 0, 0, ERASED | FINISHED)  # Last, so that a kill leaves it to be found.
+    write_header(
+        corpus, head, 0, 0, ERASED | FINISHED
+    )  # Last, so that a kill leaves it to be found.
     block = first_block_of(corpus, head >> BLOCK_SHIFT)
     if not _has_live_response(corpus, block):
         _wipe_chain(writer, block)

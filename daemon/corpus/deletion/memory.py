@@ -11,7 +11,7 @@ from ngramd.daemon.corpus.deletion.ledger import Forgetting
 from ngramd.daemon.corpus.store.corpus import Store
 from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.reading import Reader
-from ngramd.shm.admin.counters import free_tallies
+from ngramd.shm.admin.counters import free_counters
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.segment.mapping import Segment
 
@@ -22,11 +22,11 @@ _EXPIRING_S: Final = 0.05  # Of each of the supervisor's ticks, at most.
 _BLOCKS_AT_ONCE: Final = 128  # About a millisecond's work, for which no other process can sweep.
 
 
-def raise_bars(editor: Editor, forgettings: Sequence[Forgetting]) -> None:
+def add_tombstones(editor: Editor, forgettings: Sequence[Forgetting]) -> None:
     """Keep the workers from storing any more of the responses that these forgets cover."""
     for forgetting in forgettings:
         for name in forgetting.spellings():
-            editor.raise_bar(name, forgetting.is_recursive, forgetting.until_ms)
+            editor.add_tombstone(name, forgetting.is_recursive, forgetting.until_ms)
 
 
 def erase_forgotten(store: Store, segment: Segment, new: Sequence[Forgetting]) -> int:
@@ -35,9 +35,9 @@ def erase_forgotten(store: Store, segment: Segment, new: Sequence[Forgetting]) -
     It reads the whole corpus, so that drafts afterwards are as if those had never been stored.
     """
     corpus, editor, erased = store.corpus, Editor(store.corpus), 0
-    raise_bars(editor, new)
+    add_tombstones(editor, new)
     _wipe_workers(segment)  # From here on, no worker stores any of it.
-    free_tallies(segment.control.namespaces, lambda name: any(one.covers(name) for one in new))
+    free_counters(segment.control.namespaces, lambda name: any(one.covers(name) for one in new))
     if corpus.is_used:
         with editor.turn():
             for batch, places in Reader(corpus).scan():
@@ -91,9 +91,9 @@ def _ask_for_wipes(segment: Segment, since_ns: int) -> bool:
     A request is a time and not a count, because the supervisor and a job may both make one.
     """
     is_done = True
-    for number, station in enumerate(segment.control.workers[: segment.workers]):
-        if station.counters.wipes_done < since_ns:
-            station.wipes_asked = max(station.wipes_asked, since_ns)
+    for number, worker_slot in enumerate(segment.control.workers[: segment.workers]):
+        if worker_slot.counters.wipes_done < since_ns:
+            worker_slot.wipes_asked = max(worker_slot.wipes_asked, since_ns)
             segment.wake_worker(number)
             is_done = False
     return is_done

@@ -46,7 +46,7 @@ _KINDS: Final = LEVELS + 3
 
 
 @struct
-class Tally(Struct):
+class CountScratch(Struct):
     """Scratch for one slice."""
 
     window: Window
@@ -59,11 +59,16 @@ class Tally(Struct):
 
 @kernel
 def count_slice(
-    table: Table, tally: Tally, tokens: Int32Array, start: int, count: int, earlier_len: int
+    table: Table,
+    count_scratch: CountScratch,
+    tokens: Int32Array,
+    start: int,
+    count: int,
+    earlier_len: int,
 ) -> None:
     """Only the `earlier_len` tokens before `start` may serve as context."""
-    window = tally.window
-    _read_slice(tally, tokens, start, count)
+    window = count_scratch.window
+    _read_slice(count_scratch, tokens, start, count)
     chosen = ~_from_offset(count)
     new = unpaired = 0
     for level in range(LEVELS):
@@ -71,8 +76,8 @@ def count_slice(
         rest = chosen
         while rest:
             offset, rest = _pop(rest)
-            _aim(table, tally, offset, level_hash(window, LEAD_LEN + offset, level))
-        seen, forked = _count(table, tally, chosen)
+            _aim(table, count_scratch, offset, level_hash(window, LEAD_LEN + offset, level))
+        seen, forked = _count(table, count_scratch, chosen)
         unpaired |= chosen ^ seen if level < SHORT_LEVELS else 0
         new = chosen ^ seen if level == 0 else new
         chosen = seen if level + 1 < SHORT_LEVELS else forked
@@ -81,43 +86,52 @@ def count_slice(
     rest = new
     while rest:
         offset, rest = _pop(rest)
-        _aim(table, tally, offset, AFTER_NEW_TOKEN_HASH)
-    _count(table, tally, new)
+        _aim(table, count_scratch, offset, AFTER_NEW_TOKEN_HASH)
+    _count(table, count_scratch, new)
     rest = unpaired = unpaired & _from_offset(GAPPED_LEN - earlier_len)
     while rest:
         offset, rest = _pop(rest)
-        _aim(table, tally, offset, gapped_hash(window, LEAD_LEN + offset))
-    _count(table, tally, unpaired)
+        _aim(table, count_scratch, offset, gapped_hash(window, LEAD_LEN + offset))
+    _count(table, count_scratch, unpaired)
 
 
 @kernel
-def count_response_start(table: Table, tally: Tally, count: int, earlier_len: int) -> None:
+def count_response_start(
+    table: Table, count_scratch: CountScratch, count: int, earlier_len: int
+) -> None:
     """After `count_slice`, for tokens that have only `earlier_len` of their response before."""
     chosen = 0
     for offset in range(max(0, 1 - earlier_len), min(count, START_LEN_MAX + 1 - earlier_len)):
-        context = start_hash(tally.window, LEAD_LEN + offset, earlier_len + offset)
-        _aim(table, tally, offset, context)
+        context = start_hash(count_scratch.window, LEAD_LEN + offset, earlier_len + offset)
+        _aim(table, count_scratch, offset, context)
         chosen |= 1 << offset
-    _count(table, tally, chosen)
+    _count(table, count_scratch, chosen)
 
 
 @kernel
 def uncount_slice(
-    table: Table, tally: Tally, tokens: Int32Array, start: int, count: int, earlier_len: int
+    table: Table,
+    count_scratch: CountScratch,
+    tokens: Int32Array,
+    start: int,
+    count: int,
+    earlier_len: int,
 ) -> None:
     """Remove every entry that counting this slice can have left pointing at its tokens."""
-    _read_slice(tally, tokens, start, count)
+    _read_slice(count_scratch, tokens, start, count)
     for kind in range(_KINDS):
         chosen = 0
         for offset in range(count):
-            has_context, context = _context_of(tally.window, kind, offset, earlier_len + offset)
+            has_context, context = _context_of(
+                count_scratch.window, kind, offset, earlier_len + offset
+            )
             if has_context:
-                _aim(table, tally, offset, context)
+                _aim(table, count_scratch, offset, context)
                 chosen |= 1 << offset
         while chosen:
             offset, chosen = _pop(chosen)
-            address, key = tally.buckets[offset], tally.keys[offset]
-            remove_successor(table, address, key, tally.positions[offset])
+            address, key = count_scratch.buckets[offset], count_scratch.keys[offset]
+            remove_successor(table, address, key, count_scratch.positions[offset])
 
 
 @kernel
@@ -135,30 +149,34 @@ def _context_of(window: Window, kind: int, offset: int, earlier_len: int) -> tup
 
 
 @inlined_kernel
-def _read_slice(tally: Tally, tokens: Int32Array, start: int, count: int) -> None:
-    open_window(tally.window, tokens, start, CONTEXT_LEN_MAX)
+def _read_slice(count_scratch: CountScratch, tokens: Int32Array, start: int, count: int) -> None:
+    open_window(count_scratch.window, tokens, start, CONTEXT_LEN_MAX)
     for offset in range(count):
         token = tokens[start + offset]
-        push(tally.window, token)
-        tally.tags[offset] = token_tag(token)
+        push(count_scratch.window, token)
+        count_scratch.tags[offset] = token_tag(token)
 
 
 @kernel
-def _aim(table: Table, tally: Tally, offset: int, context: int) -> None:
-    key = successor_key(table, context, tally.tags[offset])
+def _aim(table: Table, count_scratch: CountScratch, offset: int, context: int) -> None:
+    key = successor_key(table, context, count_scratch.tags[offset])
     address = bucket_address(table, context)
     prefetch(address)
-    tally.keys[offset], tally.buckets[offset] = key, address
+    count_scratch.keys[offset], count_scratch.buckets[offset] = key, address
 
 
 @inlined_kernel
-def _count(table: Table, tally: Tally, chosen: int) -> tuple[int, int]:
+def _count(table: Table, count_scratch: CountScratch, chosen: int) -> tuple[int, int]:
     """Return those whose context had been seen, and those where it had had another successor."""
     seen, forked, limit, lifetime = 0, 0, table.position_limit, table.lifetime
     increment, is_shared = int(not table.is_recounting), table.is_shared
     while chosen:
         offset, chosen = _pop(chosen)
-        address, key, position = tally.buckets[offset], tally.keys[offset], tally.positions[offset]
+        address, key, position = (
+            count_scratch.buckets[offset],
+            count_scratch.keys[offset],
+            count_scratch.positions[offset],
+        )
         was_seen, is_forked = count_successor(
             address, key, position, limit, lifetime, increment, is_shared
         )

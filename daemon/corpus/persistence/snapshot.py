@@ -99,14 +99,14 @@ def is_snapshot(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """Whatever goes wrong, `path` holds all of the new file or is as it was. The mode is 0600."""
     # The name is chosen before the file exists, so a signal cannot fall between its creation and
     # the `try` that removes it.
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(8)}{PARTIAL_EXTENSION}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.writelines(pieces)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.daemon.corpus.deletion.tombstones import is_barred
+from ngramd.daemon.corpus.deletion.tombstones import was_forgotten
 from ngramd.daemon.corpus.store.ages import flag_block
 from ngramd.daemon.corpus.store.blocks import (
     CELL_MASK,
@@ -19,13 +19,13 @@ from ngramd.daemon.corpus.store.blocks import (
 )
 from ngramd.daemon.corpus.store.headers import (
     FINISHED,
-    HEAD_CELLS,
+    HEADER_CELLS,
     IS_PINNED,
     began_ms_at,
     is_live,
-    list_head,
+    list_header,
     marks_at,
-    write_head,
+    write_header,
 )
 from ngramd.daemon.corpus.store.layout import (
     BLOCK_SHIFT,
@@ -71,7 +71,7 @@ class Response(Struct):
     last_position: int
     length: int  # Of its tokens, so many are stored,
     skipped_len: int  # of which these were under a former id.
-    bars_passed: int
+    tombstones_seen: int
     first_block: int  # 0 if its writer did not begin it.
     blocks: int  # Of its chain.
     is_closed: bool  # It is finished, forgotten or expired.
@@ -86,13 +86,13 @@ def begin_response(writer: Writer, namespace: Namespace, response: Response) -> 
         response.last_position = response.first_block = response.blocks = 0
         for index in range(NAME_SIZE_WORD, namespace.size):
             write_value(writer, namespace, response, NOTE, namespace.words[index])
-    while CELL_MASK - HEAD_CELLS < response.last_position & CELL_MASK < CELL_MASK:
+    while CELL_MASK - HEADER_CELLS < response.last_position & CELL_MASK < CELL_MASK:
         write_value(writer, namespace, response, TOKEN, NO_VALUE)
     _move_on(writer, namespace, response)
     response.head = response.last_position
-    response.last_position += HEAD_CELLS - 1
-    write_head(corpus, response.head, response.id, response.began_ms, response.marks & ~FINISHED)
-    list_head(corpus, response.head, 0)
+    response.last_position += HEADER_CELLS - 1
+    write_header(corpus, response.head, response.id, response.began_ms, response.marks & ~FINISHED)
+    list_header(corpus, response.head, 0)
     _judge_share(corpus, namespace, response)
     flag_block(corpus, response.head >> BLOCK_SHIFT)
 
@@ -102,7 +102,7 @@ def go_to_end(corpus: CorpusView, response: Response) -> None:
     """Of a response whose head was found."""
     response.first_block, response.length = 0, response.skipped_len
     response.marks = response.marks & ~IS_PINNED | marks_at(corpus, response.head) & IS_PINNED
-    response.last_position = response.head + HEAD_CELLS - 1
+    response.last_position = response.head + HEADER_CELLS - 1
     while True:
         position = next_position(corpus, response.last_position)
         kind, token = look_at(corpus, position)
@@ -130,7 +130,7 @@ def leave_spare(writer: Writer, namespace: Namespace, response: Response) -> Non
     writer.spare_count += 1
     key, spare = _spare_key(namespace, response), writer.spares[writer.spare_count % SPARES_MAX]
     spare.serial, spare.below = writer.spare_count, writer.spare_stacks[key % SPARES_MAX]
-    spare.key, spare.head, spare.bars_passed = key, response.head, response.bars_passed
+    spare.key, spare.head, spare.tombstones_seen = key, response.head, response.tombstones_seen
     spare.first_block, spare.blocks = response.first_block, response.blocks
     spare.last_position = response.last_position
     writer.spare_stacks[key % SPARES_MAX] = spare.serial
@@ -143,9 +143,13 @@ def has_expired(corpus: CorpusView, began_ms: int) -> bool:
 
 
 @kernel
-def has_lapsed(corpus: CorpusView, namespace: Namespace, began_ms: int, bars_passed: int) -> bool:
+def has_lapsed(
+    corpus: CorpusView, namespace: Namespace, began_ms: int, tombstones_seen: int
+) -> bool:
     """Whether a response that is not pinned has expired or been forgotten."""
-    return has_expired(corpus, began_ms) or is_barred(corpus, namespace, began_ms, bars_passed)
+    return has_expired(corpus, began_ms) or was_forgotten(
+        corpus, namespace, began_ms, tombstones_seen
+    )
 
 
 @kernel
@@ -174,7 +178,7 @@ def _take_spare(writer: Writer, namespace: Namespace, response: Response) -> boo
             continue
         # A chain whose last response has lapsed is about to be wiped.
         is_doomed = has_lapsed(
-            corpus, namespace, began_ms_at(corpus, spare.head), spare.bars_passed
+            corpus, namespace, began_ms_at(corpus, spare.head), spare.tombstones_seen
         )
         is_ours = has_key(corpus, namespace, spare.last_position >> BLOCK_SHIFT)
         if is_ours and (response.marks & IS_PINNED or not is_doomed):

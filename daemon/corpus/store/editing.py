@@ -16,7 +16,7 @@ from ngramd.daemon.corpus.deletion.erasing import (
     scrub_table,
     wipe_leftovers,
 )
-from ngramd.daemon.corpus.deletion.tombstones import count_bars, raise_bar
+from ngramd.daemon.corpus.deletion.tombstones import add_tombstone, count_tombstones
 from ngramd.daemon.corpus.index.table import Bucket
 from ngramd.daemon.corpus.store.batch import Batch, Record
 from ngramd.daemon.corpus.store.blocks import header_of, refresh
@@ -30,15 +30,15 @@ from ngramd.daemon.corpus.store.eviction import (
 )
 from ngramd.daemon.corpus.store.headers import (
     FINISHED,
-    HEAD_CELLS,
+    HEADER_CELLS,
     IS_PINNED,
     SHARED,
     add_mark,
     began_ms_at,
-    find_head,
+    find_header,
     marks_at,
 )
-from ngramd.daemon.corpus.store.layout import BLOCK_CELLS, FIRST_VALUE, Bar, CorpusMemory
+from ngramd.daemon.corpus.store.layout import BLOCK_CELLS, FIRST_VALUE, CorpusMemory, Tombstone
 from ngramd.daemon.corpus.store.shares import PINNED_PERCENT_MAX
 from ngramd.daemon.corpus.store.storing import finish_response, store_tokens
 from ngramd.daemon.corpus.store.writer import Writer, wipe_scratch
@@ -55,8 +55,10 @@ _SWEPT_AT_ONCE: Final = 1024
 _TURN_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.001
 
-# What `_tend` does.
-_FIND, _MARK_SHARED, _EXPIRE, _ERASE, _WIPE, _SCRUB, _BAR, _HAS_MARGIN, _END_TURN = range(9)
+# What `_run_task` does.
+_FIND, _MARK_SHARED, _EXPIRE, _ERASE, _WIPE, _SCRUB, _ADD_TOMBSTONE, _HAS_MARGIN, _END_TURN = range(
+    9
+)
 
 
 @struct
@@ -78,7 +80,7 @@ class _Editing(Struct):
     tokens: Span
     unpinned: int
     is_being_read: bool
-    bar: Bar
+    tombstone: Tombstone
     bucket: Bucket
     responses: Annotated[list[Response], _OPEN_RESPONSES]
 
@@ -102,13 +104,13 @@ class Editor:
         self._state = allocate(_Editing)
         self._state.writer.corpus, self._state.writer.is_journaled = corpus.view(), is_journaled
         address = ctypes.addressof(self._state)
-        self._store_all, self._sweep, self._tend = (
+        self._store_all, self._sweep, self._run_task = (
             functools.partial(entry, address) for entry in compile_editor()
         )
 
     def find(self, batch: Batch) -> NDArray[Any]:
         """Return the `head`, `marks` and `began_ms` of each record's stored copy, or zeros."""
-        return self._run(batch, lambda: self._tend(_FIND, 0))
+        return self._run(batch, lambda: self._run_task(_FIND, 0))
 
     def store(self, batch: Batch) -> Stored:
         """Store the tokens that the corpus does not have yet."""
@@ -126,7 +128,7 @@ class Editor:
         new = batch.only(is_new)
         chain_cells = new.by_namespace(lambda name: len(namespace_words(name)) - NAME_SIZE_WORD)
         chain_cells += _BLOCK_VALUES - 1  # What its last block may leave unused.
-        cells = new.records["length"] + HEAD_CELLS
+        cells = new.records["length"] + HEADER_CELLS
         chains = np.minimum(cells / ((PACKED_BLOCKS - 1) * _BLOCK_VALUES), 1)
         return int((cells + chains * chain_cells).sum()) // _BLOCK_VALUES + len(new.namespaces)
 
@@ -136,7 +138,7 @@ class Editor:
 
     def free_margin(self) -> None:
         """Return once the sweep has evicted all that it will for what is stored."""
-        while not self._tend(_HAS_MARGIN, 0):
+        while not self._run_task(_HAS_MARGIN, 0):
             if not self.sweep():
                 time.sleep(_POLL_S)
 
@@ -151,39 +153,39 @@ class Editor:
         try:
             yield
         finally:
-            self._tend(_END_TURN, 0)
+            self._run_task(_END_TURN, 0)
 
     def erase(self, heads: NDArray[np.int64]) -> None:
         """In a turn."""
-        self._tend_heads(_ERASE, heads)
+        self._poll_headers(_ERASE, heads)
 
     def wipe_leftovers(self) -> None:
         """In a turn."""
-        self._tend(_WIPE, 0)
+        self._run_task(_WIPE, 0)
 
     def scrub_table(self) -> int:
-        return int(self._tend(_SCRUB, 0))
+        return int(self._run_task(_SCRUB, 0))
 
     def mark_shared(self, heads: NDArray[np.int64]) -> None:
-        self._tend_heads(_MARK_SHARED, heads)
+        self._poll_headers(_MARK_SHARED, heads)
 
-    def raise_bar(self, name: str, is_recursive: bool, until_ms: int) -> None:
-        self._state.bar = Bar(until_ms, is_recursive, Namespace.of(name))
-        self._tend(_BAR, 0)
+    def add_tombstone(self, name: str, is_recursive: bool, until_ms: int) -> None:
+        self._state.tombstone = Tombstone(until_ms, is_recursive, Namespace.of(name))
+        self._run_task(_ADD_TOMBSTONE, 0)
 
     def expire(self, places: NDArray[np.int64], until_ms: int, is_being_read: bool) -> bool:
         """Call `expire_block` for these places, or return False if another process has the turn."""
         if not self._sweep(0):
             return False
         self._state.is_being_read = is_being_read
-        self._tend_heads(_EXPIRE, places, until_ms)
-        self._tend(_END_TURN, 0)
+        self._poll_headers(_EXPIRE, places, until_ms)
+        self._run_task(_END_TURN, 0)
         return True
 
-    def _tend_heads(self, task: int, heads: NDArray[np.int64], argument: int = 0) -> None:
+    def _poll_headers(self, task: int, heads: NDArray[np.int64], argument: int = 0) -> None:
         heads = np.ascontiguousarray(heads, np.int64)
         self._state.heads, self._state.count = heads.ctypes.data, len(heads)
-        self._tend(task, argument)
+        self._run_task(task, argument)
 
     def _run(self, batch: Batch, call: Callable[[], Any]) -> NDArray[Any]:
         names, state = batch.namespaces, self._state
@@ -205,7 +207,7 @@ _namespace_of: Final = functools.lru_cache(maxsize=1024)(Namespace.of)
 
 
 def compile_editor() -> tuple[Callable[..., Any], ...]:
-    return tuple(compile_entry(entry, nogil=True) for entry in (_store_all, _sweep, _tend))
+    return tuple(compile_entry(entry, nogil=True) for entry in (_store_all, _sweep, _run_task))
 
 
 def _store_all(address: int) -> None:
@@ -222,7 +224,9 @@ def _store_all(address: int) -> None:
                 record.began_ms,
                 record.marks,
             )
-        response.bars_passed = count_bars(writer.corpus)  # The caller has read the ledger.
+        response.tombstones_seen = count_tombstones(
+            writer.corpus
+        )  # The caller has read the ledger.
         if record.marks & IS_PINNED and not _has_room_to_pin(writer, namespace, record):
             response.marks &= ~IS_PINNED
             state.unpinned += 1
@@ -246,7 +250,7 @@ def _sweep(address: int, count: int) -> int:
     return not is_done
 
 
-def _tend(address: int, task: int, argument: int) -> int:
+def _run_task(address: int, task: int, argument: int) -> int:
     """One entry for many small tasks, as each would add to the time that a start takes."""
     state = struct_at(_Editing, address)
     writer, corpus = state.writer, state.writer.corpus
@@ -254,7 +258,7 @@ def _tend(address: int, task: int, argument: int) -> int:
     for number in range(state.count if task <= _ERASE else 0):
         if task == _FIND:
             record, outcome = _record_at(state, number), _outcome_at(state, number)
-            outcome.head = find_head(corpus, _namespace_at(state, record.namespace), record.id)
+            outcome.head = find_header(corpus, _namespace_at(state, record.namespace), record.id)
             outcome.marks = marks_at(corpus, outcome.head) if outcome.head else 0
             outcome.began_ms = began_ms_at(corpus, outcome.head) if outcome.head else 0
         elif task == _MARK_SHARED:
@@ -266,8 +270,8 @@ def _tend(address: int, task: int, argument: int) -> int:
             erase_response(writer, read_at(np.int64, state.heads + 8 * number))
     if task == _WIPE:
         wipe_leftovers(writer)
-    elif task == _BAR:
-        raise_bar(corpus, state.bar)
+    elif task == _ADD_TOMBSTONE:
+        add_tombstone(corpus, state.tombstone)
     elif task == _HAS_MARGIN:
         return int(free_blocks(corpus) >= margin_blocks(corpus))
     elif task == _END_TURN:
@@ -300,4 +304,4 @@ def _has_room_to_pin(writer: Writer, namespace: Namespace, record: Record) -> bo
     refresh(corpus)
     blocks = header_of(corpus).pinned_blocks + record.length // _BLOCK_VALUES
     has_room = blocks < corpus.block_count * _PINNED_PERCENT_LOADED_MAX // 100
-    return has_room or find_head(corpus, namespace, record.id) != 0
+    return has_room or find_header(corpus, namespace, record.id) != 0

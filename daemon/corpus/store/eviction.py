@@ -26,7 +26,7 @@ from ngramd.daemon.corpus.store.blocks import (
     take_block,
     write,
 )
-from ngramd.daemon.corpus.store.headers import is_live, list_head
+from ngramd.daemon.corpus.store.headers import is_live, list_header
 from ngramd.daemon.corpus.store.layout import (
     BLOCK_CELLS,
     BLOCK_SHIFT,
@@ -63,7 +63,7 @@ _MARGIN_PARTS: Final = 32  # The margin is one of so many parts of the ring.
 _MARGIN_BLOCKS_MIN: Final = 32
 _SPARE_BLOCKS: Final = 16  # A writer sweeps so many more than it must.
 _STUCK_NS: Final = 100_000_000
-_NAP_NS: Final = 50_000
+_SLEEP_NS: Final = 50_000
 
 
 @kernel
@@ -97,7 +97,7 @@ def make_room(writer: Writer) -> bool:
             writer.stuck_beat = beat + 1
             return False
         else:
-            futex_wait(corpus.header, header.blocks_swept, _NAP_NS)  # Nobody wakes it.
+            futex_wait(corpus.header, header.blocks_swept, _SLEEP_NS)  # Nobody wakes it.
         refresh(corpus)
     return True
 
@@ -213,11 +213,14 @@ def _point_hints_at(writer: Writer, block: int, former_block: int) -> None:
     for cell in range(FIRST_VALUE, BLOCK_CELLS + 1):
         kind, value = look_at(corpus, first + cell if cell < BLOCK_CELLS else 0)
         if kind == TOKEN and value != NO_VALUE:
-            text[CONTEXT_LEN_MAX + count], writer.tally.positions[count] = value, first + cell
+            text[CONTEXT_LEN_MAX + count], writer.count_scratch.positions[count] = (
+                value,
+                first + cell,
+            )
             count += 1
             continue
         if count:
             count_written(writer, writer.namespace, text, CONTEXT_LEN_MAX, count, earlier)
         earlier = count = 0
         if kind == HEAD and is_live(corpus, first + cell):
-            list_head(corpus, first + cell, (former_block << BLOCK_SHIFT) + cell)
+            list_header(corpus, first + cell, (former_block << BLOCK_SHIFT) + cell)

@@ -33,8 +33,8 @@ IS_PINNED: Final = 2
 SHARED: Final = 4  # The fleet's log has had all of it, or it came from there.
 ERASED: Final = 8
 
-HEAD_CELLS: Final = 4  # The halves of the id, the time's low half, and the rest with the marks.
-_LAST: Final = HEAD_CELLS - 1
+HEADER_CELLS: Final = 4  # The halves of the id, the time's low half, and the rest with the marks.
+_LAST: Final = HEADER_CELLS - 1
 _MARK_BITS: Final = 4
 _LINE_WORDS: Final = 16  # An id has two lines of the directory to choose from.
 
@@ -45,7 +45,9 @@ class _Listing(Struct):
 
 
 @kernel
-def write_head(corpus: CorpusView, head: int, response_id: int, began_ms: int, marks: int) -> None:
+def write_header(
+    corpus: CorpusView, head: int, response_id: int, began_ms: int, marks: int
+) -> None:
     _write(corpus, head + _LAST, NOTE, began_ms >> HALF_BITS << _MARK_BITS | marks)
     _write(corpus, head + 2, NOTE, began_ms & HALF_MASK)
     _write(corpus, head + 1, NOTE, response_id >> HALF_BITS)
@@ -90,7 +92,7 @@ def add_mark(corpus: CorpusView, head: int, mark: int, cleared: int) -> bool:
 
 
 @kernel
-def find_head(corpus: CorpusView, namespace: Namespace, response_id: int) -> int:
+def find_header(corpus: CorpusView, namespace: Namespace, response_id: int) -> int:
     """Or 0."""
     prefetch(_line(corpus, response_id, 1))
     for choice in range(2):
@@ -108,7 +110,7 @@ def find_head(corpus: CorpusView, namespace: Namespace, response_id: int) -> int
 
 
 @kernel
-def list_head(corpus: CorpusView, head: int, former_head: int) -> None:
+def list_header(corpus: CorpusView, head: int, former_head: int) -> None:
     """In place of its former position, or in the emptier line, or else in place of the oldest."""
     response_id, target, best_room, oldest = id_at(corpus, head), 0, 0, head + 1
     for choice in range(2):

@@ -39,7 +39,7 @@ HEAD: Final = 1 << 30  # A head's first cell.
 NOTE: Final = 2 << 30  # Its others, and names.
 
 BUCKET_BYTES: Final = 64
-BARS_MAX: Final = 1024
+TOMBSTONES_MAX: Final = 1024
 JOURNAL_LEN: Final = 1 << 16
 NEVER_MS: Final = 1 << 62
 
@@ -50,7 +50,7 @@ _ACCOUNTS_PERCENT: Final = 2
 
 
 @struct
-class Bar(Struct):
+class Tombstone(Struct):
     """Responses that began by this time are not to be stored under this name."""
 
     until_ms: int
@@ -77,9 +77,9 @@ class CorpusHeader(Struct):
     blocks_taken: int
     _pad0: Annotated[list[int], 14]
 
-    bar_count: int  # Ever raised.
-    barred_until_ms: int  # The latest time of any bar,
-    lost_bar_ms: int  # and of any that was written over.
+    tombstone_count: int  # Ever raised.
+    tombstone_time_ms: int  # The latest time of any bar,
+    lost_tombstone_ms: int  # and of any that was written over.
     expired_until_ms: int
     has_journal: int
     ages: int  # The address of a time for each block, or 0. See `ages.py`.
@@ -100,7 +100,7 @@ class CorpusHeader(Struct):
     journal_len: int
     _pad3: Annotated[list[int], 10]
 
-    bars: Annotated[list[Bar], BARS_MAX]
+    tombstones: Annotated[list[Tombstone], TOMBSTONES_MAX]
     journal: Annotated[list[JournalEntry], JOURNAL_LEN]
 
 

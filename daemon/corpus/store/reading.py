@@ -23,7 +23,7 @@ from ngramd.daemon.corpus.store.blocks import (
 )
 from ngramd.daemon.corpus.store.headers import (
     FINISHED,
-    HEAD_CELLS,
+    HEADER_CELLS,
     IS_PINNED,
     SHARED,
     began_ms_at,
@@ -158,7 +158,7 @@ class Reader:
 
 
 def compile_readers() -> tuple[Callable[[int], None], Callable[[int], None]]:
-    return compile_entry(_read_chains, nogil=True), compile_entry(_read_pieces, nogil=True)
+    return compile_entry(_read_chains, nogil=True), compile_entry(_read_chunks, nogil=True)
 
 
 def _read_chains(address: int) -> None:
@@ -176,7 +176,7 @@ def _read_chains(address: int) -> None:
         reading.next += 1
 
 
-def _read_pieces(address: int) -> None:
+def _read_chunks(address: int) -> None:
     reading = struct_at(_Reading, address)
     corpus = reading.corpus
     while reading.next < reading.stop and _has_room(reading):
@@ -244,7 +244,7 @@ def _read_response(reading: _Reading, head: int, after: int, offset: int) -> int
     block = after >> BLOCK_SHIFT
     is_in_place = is_in_use(corpus, block) and has_key(corpus, reading.namespace, block)
     if record.marks & FINISHED or not is_in_place:
-        after, offset = head + HEAD_CELLS - 1, 0
+        after, offset = head + HEADER_CELLS - 1, 0
     position = next_position(corpus, after)
     while reading.token_count < _TOKENS_MAX:
         kind, token = look_at(corpus, position)

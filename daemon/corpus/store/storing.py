@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ngramd.daemon.corpus.deletion.tombstones import count_bars
+from ngramd.daemon.corpus.deletion.tombstones import count_tombstones
 from ngramd.daemon.corpus.index.contexts import CONTEXT_LEN_MAX
 from ngramd.daemon.corpus.index.counting import SLICE_LEN, uncount_slice
 from ngramd.daemon.corpus.store.blocks import (
@@ -29,7 +29,7 @@ from ngramd.daemon.corpus.store.headers import (
     IS_PINNED,
     SHARED,
     add_mark,
-    find_head,
+    find_header,
     is_live,
     marks_at,
 )
@@ -92,10 +92,12 @@ def finish_response(writer: Writer, namespace: Namespace, response: Response, le
 def locate(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
     """Learn how much of the response is stored, and whether it takes any more."""
     refresh(corpus)
-    bars = count_bars(corpus)
+    tombstones = count_tombstones(corpus)
     if not response.marks & IS_PINNED:  # Those come from a loader, which has read the ledger.
-        response.is_closed |= has_lapsed(corpus, namespace, response.began_ms, response.bars_passed)
-    response.bars_passed = bars
+        response.is_closed |= has_lapsed(
+            corpus, namespace, response.began_ms, response.tombstones_seen
+        )
+    response.tombstones_seen = tombstones
     if response.is_closed:
         return
     last_block = response.last_position >> BLOCK_SHIFT
@@ -111,7 +113,7 @@ def locate(corpus: CorpusView, namespace: Namespace, response: Response) -> None
 def _find_again(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
     """One that was dropped while it grew starts over once. After that, its rest is another."""
     was_stored = response.head != 0
-    response.head = find_head(corpus, namespace, response.id)
+    response.head = find_header(corpus, namespace, response.id)
     if response.head:
         go_to_end(corpus, response)
     elif was_stored:
@@ -142,16 +144,16 @@ def _append(
         tokens, start = words(text_of(writer)), CONTEXT_LEN_MAX
     for place in range(count):
         write_value(writer, namespace, response, TOKEN, tokens[start + place])
-        writer.tally.positions[place] = response.last_position
+        writer.count_scratch.positions[place] = response.last_position
     writer.table.is_kept, writer.table.is_recounting = response.is_kept, False
     count_written(writer, namespace, tokens, start, count, earlier)
     _add_to_journal(writer, response, after, response.length)
     response.length += count
     # Expiry waits for no writer, so one that was held up since its check cleans up after itself.
     if has_expired(writer.corpus, response.began_ms) and not response.marks & IS_PINNED:
-        uncount_slice(writer.table, writer.tally, tokens, start, count, earlier)
+        uncount_slice(writer.table, writer.count_scratch, tokens, start, count, earlier)
         for place in range(count):
-            position = writer.tally.positions[place]
+            position = writer.count_scratch.positions[place]
             write(writer.corpus, position >> BLOCK_SHIFT, position & CELL_MASK, TOKEN, NO_VALUE)
 
 

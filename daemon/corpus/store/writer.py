@@ -6,7 +6,7 @@ from typing import Annotated, Final
 from ngramd.daemon.corpus.index.contexts import CONTEXT_LEN_MAX
 from ngramd.daemon.corpus.index.counting import (
     SLICE_LEN,
-    Tally,
+    CountScratch,
     count_response_start,
     count_slice,
     uncount_slice,
@@ -20,7 +20,7 @@ from ngramd.daemon.corpus.store.blocks import (
     read_key,
     refresh,
 )
-from ngramd.daemon.corpus.store.headers import HEAD_CELLS
+from ngramd.daemon.corpus.store.headers import HEADER_CELLS
 from ngramd.daemon.corpus.store.layout import BLOCK_SHIFT, TOKEN, CorpusView
 from ngramd.daemon.corpus.store.shares import short_key
 from ngramd.shm.namespaces import Namespace
@@ -29,7 +29,7 @@ from ngramd.shm.native.memory import Int32Array, Span, address_of, clear, words
 from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
 
 SPARES_MAX: Final = 4096
-_TALLY_BYTES: Final = ctypes.sizeof(Tally)
+_COUNT_SCRATCH_BYTES: Final = ctypes.sizeof(CountScratch)
 
 
 @struct
@@ -40,7 +40,7 @@ class Spare(Struct):
     below: int  # The serial of the next in its stack.
     key: int
     head: int  # Of the chain's last response.
-    bars_passed: int
+    tombstones_seen: int
     first_block: int
     blocks: int
     last_position: int
@@ -50,7 +50,7 @@ class Spare(Struct):
 class Writer(Struct):
     """One process's. Any number may write at once."""
 
-    tally: Tally
+    count_scratch: CountScratch
     corpus: CorpusView
     table: Table
     is_journaled: bool
@@ -98,8 +98,8 @@ def count_written(
 ) -> None:
     """The tally has their positions. `earlier` tokens of their response lie before them."""
     aim_at_corpus(writer.table, writer.corpus, namespace)
-    count_slice(writer.table, writer.tally, tokens, start, count, earlier)
-    count_response_start(writer.table, writer.tally, count, earlier)
+    count_slice(writer.table, writer.count_scratch, tokens, start, count, earlier)
+    count_response_start(writer.table, writer.count_scratch, count, earlier)
 
 
 @kernel
@@ -108,7 +108,7 @@ def uncount_response(writer: Writer, head: int) -> None:
     corpus, text = writer.corpus, words(text_of(writer))
     read_key(corpus, head >> BLOCK_SHIFT, writer.namespace)
     aim_at_corpus(writer.table, corpus, writer.namespace)
-    last_position, count = head + HEAD_CELLS - 1, SLICE_LEN
+    last_position, count = head + HEADER_CELLS - 1, SLICE_LEN
     while count == SLICE_LEN:
         earlier, count = read_context(writer, last_position), 0
         while count < SLICE_LEN:
@@ -116,13 +116,13 @@ def uncount_response(writer: Writer, head: int) -> None:
             kind, token = look_at(corpus, position)
             if kind != TOKEN or token == NO_VALUE:
                 break
-            text[CONTEXT_LEN_MAX + count], writer.tally.positions[count] = token, position
+            text[CONTEXT_LEN_MAX + count], writer.count_scratch.positions[count] = token, position
             last_position, count = position, count + 1
-        uncount_slice(writer.table, writer.tally, text, CONTEXT_LEN_MAX, count, earlier)
+        uncount_slice(writer.table, writer.count_scratch, text, CONTEXT_LEN_MAX, count, earlier)
 
 
 @kernel
 def wipe_scratch(writer: Writer) -> None:
     """Zero the tokens that the writer last had in hand."""
-    clear(address_of(writer.tally), _TALLY_BYTES)
+    clear(address_of(writer.count_scratch), _COUNT_SCRATCH_BYTES)
     clear(address_of(writer.text), len(writer.text) * WORD_BYTES)

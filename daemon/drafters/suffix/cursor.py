@@ -22,7 +22,7 @@ class Copy(Struct):
 
 
 @struct
-class Trail(Struct):
+class CopyCursor(Struct):
     current: Copy
     broken: Copy
     usual_len: float  # A running mean of the current copy's magnitude.
@@ -38,25 +38,25 @@ def set_copy(copy: Copy, source: int, position: int, length: int) -> None:
 
 
 @inlined_kernel
-def prefetch_trail(trail: Trail, sources: Sources) -> None:
-    for copy in trail.current, trail.broken:
+def prefetch_cursor(cursor: CopyCursor, sources: Sources) -> None:
+    for copy in cursor.current, cursor.broken:
         if copy.position:
             prefetch_around(sources, copy.source, copy.position)
             prefetch_around(sources, copy.source, copy.position + VECTOR_LEN)
 
 
 @kernel
-def follow(trail: Trail, sources: Sources, token: int) -> None:
+def follow(cursor: CopyCursor, sources: Sources, token: int) -> None:
     """Move past the response's next token."""
-    current = trail.current
+    current = cursor.current
     is_copied = current.position and token_at(sources, current.source, current.position) == token
-    move_on(trail, sources, bool(is_copied))
+    move_on(cursor, sources, bool(is_copied))
 
 
 @inlined_kernel
-def move_on(trail: Trail, sources: Sources, is_copied: bool) -> None:
+def move_on(cursor: CopyCursor, sources: Sources, is_copied: bool) -> None:
     """As `follow`, for who knows whether the token is the current copy's."""
-    current, broken = trail.current, trail.broken
+    current, broken = cursor.current, cursor.broken
     if is_copied:
         current.position = position_after(sources, current.source, current.position)
         current.length += 1
@@ -64,13 +64,13 @@ def move_on(trail: Trail, sources: Sources, is_copied: bool) -> None:
         needed = max(_COPY_LEN_MIN, min(broken.length, _COPY_LEN_SURE))
         if current.position and current.length >= needed:
             set_copy(broken, current.source, current.position, current.length)
-            trail.edit_len = 0
-            trail.aligned = current.position
+            cursor.edit_len = 0
+            cursor.aligned = current.position
         set_copy(current, 0, 0, 0)
     recent_len = magnitude(min(current.length, _USUAL_SPAN))
-    trail.usual_len += (recent_len - trail.usual_len) / float32(_USUAL_SPAN)
-    if trail.edit_len == EDIT_LEN_MAX:
+    cursor.usual_len += (recent_len - cursor.usual_len) / float32(_USUAL_SPAN)
+    if cursor.edit_len == EDIT_LEN_MAX:
         set_copy(broken, 0, 0, 0)
     if broken.position:
-        trail.edit_len += 1
-        trail.aligned = trail.aligned and position_after(sources, broken.source, trail.aligned)
+        cursor.edit_len += 1
+        cursor.aligned = cursor.aligned and position_after(sources, broken.source, cursor.aligned)

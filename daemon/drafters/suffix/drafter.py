@@ -4,7 +4,7 @@ import ctypes
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index.contexts import LEAD_LEN
-from ngramd.daemon.corpus.index.counting import Tally
+from ngramd.daemon.corpus.index.counting import CountScratch
 from ngramd.daemon.corpus.index.table import Bucket
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Drafter, Request, Turn, options_layout
@@ -35,9 +35,9 @@ class Workspace(Struct):
     scorers: Annotated[list[Scorer], 2]  # For chains and trees. First, to start on a cache line.
     empty_bucket: Bucket
     drafts: Annotated[list[Draft], GROUP_LEN_MAX]
-    tally: Tally
+    count_scratch: CountScratch
     # For rehearsals.
-    understudy: Request
+    scratch_request: Request
     turn: Turn
 
 
@@ -48,7 +48,7 @@ def _open(request: Request, options_address: int) -> bool:
     options = struct_at(_OPTIONS, options_address)
     state.min_confidence, state.wants_trees = options.min_confidence, options.tree
     if request.has_prediction:
-        set_copy(state.trail.current, HISTORY, 1, _PREDICTION_TRUST)
+        set_copy(state.cursor.current, HISTORY, 1, _PREDICTION_TRUST)
     return not (request.has_prediction and request.missing_len)
 
 
@@ -85,13 +85,13 @@ def _write_tree(tree: Tree, reply: Reply) -> int:
 
 
 @kernel
-def _rehearse(request: Request, k: int) -> None:
+def _warm_cache(request: Request, k: int) -> None:
     """Draft for a copy. Its code, the weights, and the places in its texts are then at hand."""
     space = struct_at(Workspace, request.workspace)
-    copy_bytes(address_of(space.understudy), address_of(request), _REQUEST_BYTES)
+    copy_bytes(address_of(space.scratch_request), address_of(request), _REQUEST_BYTES)
     turn = space.turn
     turn.k, turn.place, turn.links = k, (turn.place + 1) % GROUP_LEN_MAX, 0
-    while _prepare(space.understudy, turn):
+    while _prepare(space.scratch_request, turn):
         turn.links += 1
 
 
@@ -110,8 +110,11 @@ def _lag(request: Request) -> int:
 
 @kernel
 def _work(request: Request, granted_bytes: int) -> int:
-    index, tally = state_of(request).index, struct_at(Workspace, request.workspace).tally
-    return extend_table(index, tally, request.history, request.planned_len, granted_bytes)
+    index, count_scratch = (
+        state_of(request).index,
+        struct_at(Workspace, request.workspace).count_scratch,
+    )
+    return extend_table(index, count_scratch, request.history, request.planned_len, granted_bytes)
 
 
 @kernel
@@ -143,7 +146,7 @@ DRAFTER: Final = Drafter(
     _open,
     _draft,
     prepare=_prepare,
-    rehearse=_rehearse,
+    warm_cache=_warm_cache,
     has_work=_has_work,
     lag=_lag,
     work=_work,

@@ -34,10 +34,10 @@ from ngramd.daemon.drafters.suffix.candidates import (
 )
 from ngramd.daemon.drafters.suffix.cursor import (
     Copy,
-    Trail,
+    CopyCursor,
     follow,
     move_on,
-    prefetch_trail,
+    prefetch_cursor,
     set_copy,
 )
 from ngramd.daemon.drafters.suffix.gathering import (
@@ -62,7 +62,7 @@ from ngramd.daemon.drafters.suffix.sources import (
     position_after,
     token_at,
 )
-from ngramd.daemon.drafters.suffix.tree import Tree, node_at, offer, show_path, trail_after
+from ngramd.daemon.drafters.suffix.tree import Tree, cursor_after, node_at, offer, show_path
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
@@ -75,7 +75,7 @@ from ngramd.shm.native.memory import (
     words,
 )
 from ngramd.shm.native.structs import Int32, Struct, struct
-from ngramd.shm.options import CHANCE_SCALE
+from ngramd.shm.options import PROBABILITY_SCALE
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 # What a draft does next.
@@ -85,7 +85,7 @@ _CHECK_HINTS: Final = 2
 _CHOOSE: Final = 3
 _DONE: Final = 4
 
-_TRAIL_BYTES: Final = ctypes.sizeof(Trail)
+_CURSOR_BYTES: Final = ctypes.sizeof(CopyCursor)
 _TABLE_BYTES: Final = ctypes.sizeof(Table)
 _FOLLOWED_LEN_MAX: Final = 1024  # Of the tokens since the last draft.
 # How far back the history is scanned: until it is indexed, for a token that a full bucket may have
@@ -95,9 +95,11 @@ _RESCUE_SCAN_LEN: Final = 1 << 14
 _HURRIED_SCAN_LEN: Final = 1 << 11
 _SCAN_OVERHANG: Final = LEAD_LEN + VECTOR_LEN  # A scan may read so far before its first end.
 # A look-up pays if the draft is likely right so far, and the more so the less likely the copy is.
-_LOOK_UP_CHANCE_MIN: Final = 0.05 * CHANCE_SCALE
-_LOOK_UP_CHANCE_PER_ODDS: Final = 0.1 * CHANCE_SCALE
-_HURRIED_CHANCE_MIN: Final = CHANCE_SCALE // 8  # A hurried draft ends once it is less likely.
+_LOOK_UP_PROBABILITY_MIN: Final = 0.05 * PROBABILITY_SCALE
+_LOOK_UP_PROBABILITY_PER_ODDS: Final = 0.1 * PROBABILITY_SCALE
+_HURRIED_PROBABILITY_MIN: Final = (
+    PROBABILITY_SCALE // 8
+)  # A hurried draft ends once it is less likely.
 _SURE_COPY_LEN: Final = 24
 _COPY_LEN_MAX: Final = 1024  # A longer one is no surer: the fit has seen few.
 
@@ -107,9 +109,9 @@ class State(Struct):
     """For each request. Positions are the history's, which starts with the prediction."""
 
     index: HistoryIndex
-    trail: Trail
+    cursor: CopyCursor
     followed_len: int  # The trail has moved past the tokens up to here.
-    min_confidence: Int32  # Out of CHANCE_SCALE.
+    min_confidence: Int32  # Out of PROBABILITY_SCALE.
     wants_trees: bool
 
 
@@ -122,13 +124,13 @@ class Draft(Struct):
     k: int
     is_hurried: bool
     is_tree: bool  # A hurried draft is a chain, which needs fewer look-ups.
-    running: int  # The chance that it is right so far, out of CHANCE_SCALE.
+    running: int  # The chance that it is right so far, out of PROBABILITY_SCALE.
     min_confidence: int  # Likewise.
     copied_token: int
     copy_odds: float
     prompt_len: int
     response_len: int
-    trail: Trail  # The request's, moved along the draft.
+    cursor: CopyCursor  # The request's, moved along the draft.
     sources: Sources
     copying: Copying
     candidates: Candidates
@@ -147,7 +149,7 @@ def state_of(request: Request) -> State:
 def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> None:
     """`empty_bucket` stands in for a table that is not ready."""
     history, state, sources = request.history, state_of(request), draft.sources
-    draft.stage, draft.length, draft.running = _BEGIN, 0, CHANCE_SCALE
+    draft.stage, draft.length, draft.running = _BEGIN, 0, PROBABILITY_SCALE
     draft.k, draft.is_hurried = turn.k, turn.is_hurried
     draft.is_tree = state.wants_trees and not turn.is_hurried
     if draft.is_tree:
@@ -165,7 +167,7 @@ def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> 
     prefetch(request.namespace)
     for back in range(0, LEAD_LEN + 1, VECTOR_LEN):
         prefetch(word_address(words(history.span), history.length - back))
-    prefetch_trail(state.trail, sources)
+    prefetch_cursor(state.cursor, sources)
 
 
 @inlined_kernel
@@ -202,54 +204,56 @@ def begin(draft: Draft, request: Request) -> None:
         look_at_corpus(sources)
     open_window(draft.window, tokens, length, LEAD_LEN)
     for position in range(max(state.followed_len, length - _FOLLOWED_LEN_MAX), length):
-        follow(state.trail, sources, tokens[position])
+        follow(state.cursor, sources, tokens[position])
     state.followed_len = state.index.settled_len = length
-    if state.trail.current.length < _SURE_COPY_LEN:
+    if state.cursor.current.length < _SURE_COPY_LEN:
         _scan_for_copy(draft, request, min(length - state.index.length, _UNINDEXED_SCAN_LEN))
-    copy_bytes(address_of(draft.trail), address_of(state.trail), _TRAIL_BYTES)
+    copy_bytes(address_of(draft.cursor), address_of(state.cursor), _CURSOR_BYTES)
 
 
 @inlined_kernel
 def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
     """Rather than looking up: there is a token to copy, and a look-up would seldom do better."""
-    copying, trail = draft.copying, draft.trail
-    draft.copied_token = token_at(draft.sources, trail.current.source, trail.current.position)
+    copying, cursor = draft.copying, draft.cursor
+    draft.copied_token = token_at(draft.sources, cursor.current.source, cursor.current.position)
     if draft.copied_token < 0:
         return False
-    copying.copy_len = magnitude(min(trail.current.length, _COPY_LEN_MAX))
-    copying.usual_copy_len = trail.usual_len
-    copying.is_from_corpus = trail.current.source
+    copying.copy_len = magnitude(min(cursor.current.length, _COPY_LEN_MAX))
+    copying.usual_copy_len = cursor.usual_len
+    copying.is_from_corpus = cursor.current.source
     copying.response_len = _response_magnitude(draft)
     last = draft.confidences[draft.length - 1] if draft.length else 0
     copying.last_confidence = float32(last) * float32(1 / CONFIDENCE_SCALE)
     draft.copy_odds = copy_odds(scorer, copying)
-    if draft.is_hurried or trail.current.length >= _SURE_COPY_LEN:
+    if draft.is_hurried or cursor.current.length >= _SURE_COPY_LEN:
         return True
-    return draft.running < _LOOK_UP_CHANCE_MIN + _LOOK_UP_CHANCE_PER_ODDS * draft.copy_odds
+    return (
+        draft.running < _LOOK_UP_PROBABILITY_MIN + _LOOK_UP_PROBABILITY_PER_ODDS * draft.copy_odds
+    )
 
 
 @inlined_kernel
 def take_copy(draft: Draft, state: State) -> bool:
     """After `is_worth_copying`. Return whether the draft wants more tokens."""
-    chance = draft.copy_odds / (draft.copy_odds + float32(1))
+    probability = draft.copy_odds / (draft.copy_odds + float32(1))
     if draft.is_tree:
-        _offer_token(draft, draft.copied_token, chance, draft.trail.current)
+        _offer_token(draft, draft.copied_token, probability, draft.cursor.current)
         return take_offer(draft)
-    move_on(draft.trail, draft.sources, True)
-    return _add_token(draft, draft.copied_token, chance)
+    move_on(draft.cursor, draft.sources, True)
+    return _add_token(draft, draft.copied_token, probability)
 
 
 @inlined_kernel
 def read_tables(draft: Draft, request: Request) -> None:
     candidates, sources, window = draft.candidates, draft.sources, draft.window
     last = token_hash(window.tokens[window.end - 1])
-    is_adrift = draft.length == 0 and draft.trail.current.position == 0
+    is_adrift = draft.length == 0 and draft.cursor.current.position == 0
     if is_adrift and may_have_lost(sources.tables[HISTORY], last):
         _scan_for_copy(draft, request, _RESCUE_SCAN_LEN)
-        copy_bytes(address_of(draft.trail), address_of(state_of(request).trail), _TRAIL_BYTES)
+        copy_bytes(address_of(draft.cursor), address_of(state_of(request).cursor), _CURSOR_BYTES)
     clear_candidates(candidates, draft.is_tree and draft.length == 0)  # A tree is widest there.
-    add_current_copy(candidates, draft.trail, sources)
-    add_resumptions(candidates, draft.trail, sources, window)
+    add_current_copy(candidates, draft.cursor, sources)
+    add_resumptions(candidates, draft.cursor, sources, window)
     add_successors(candidates, sources, window, draft.response_len + draft.length)
 
 
@@ -261,8 +265,8 @@ def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
         return draft.is_tree and take_offer(draft)
     candidate = candidate_at(draft.candidates, number)
     best = candidate.best
-    if draft.length == 0 and best.length >= draft.trail.current.length:  # It rests on no guess.
-        set_copy(state.trail.current, best.source, best.position, best.length)
+    if draft.length == 0 and best.length >= draft.cursor.current.length:  # It rests on no guess.
+        set_copy(state.cursor.current, best.source, best.position, best.length)
     if draft.is_tree:
         _offer_candidates(draft, total_odds)
         return take_offer(draft)
@@ -277,11 +281,13 @@ def take_offer(draft: Draft) -> bool:
     if tree.size == tree.offered:
         return False
     node = node_at(tree, tree.size)
-    copy_bytes(address_of(trail_after(tree, tree.size - 1)), address_of(draft.trail), _TRAIL_BYTES)
+    copy_bytes(
+        address_of(cursor_after(tree, tree.size - 1)), address_of(draft.cursor), _CURSOR_BYTES
+    )
     tree.size += 1
     if tree.size == draft.k:
         return False
-    copy_bytes(address_of(draft.trail), address_of(trail_after(tree, node.parent)), _TRAIL_BYTES)
+    copy_bytes(address_of(draft.cursor), address_of(cursor_after(tree, node.parent)), _CURSOR_BYTES)
     _move_past(draft, node.token, node.occurrence)
     show_path(tree, draft.window)
     draft.length, draft.running = node.depth, node.running
@@ -291,19 +297,19 @@ def take_offer(draft: Draft) -> bool:
 
 @inlined_kernel
 def _move_past(draft: Draft, token: int, occurrence: Copy) -> None:
-    if occurrence.length >= draft.trail.current.length:
-        set_copy(draft.trail.current, occurrence.source, occurrence.position, occurrence.length)
-    follow(draft.trail, draft.sources, token)
-    if draft.is_tree and draft.trail.current.position == 0:  # Or every twig would need a look-up.
+    if occurrence.length >= draft.cursor.current.length:
+        set_copy(draft.cursor.current, occurrence.source, occurrence.position, occurrence.length)
+    follow(draft.cursor, draft.sources, token)
+    if draft.is_tree and draft.cursor.current.position == 0:  # Or every twig would need a look-up.
         position = position_after(draft.sources, occurrence.source, occurrence.position)
-        set_copy(draft.trail.current, occurrence.source, position, occurrence.length + 1)
+        set_copy(draft.cursor.current, occurrence.source, position, occurrence.length + 1)
 
 
 @inlined_kernel
 def score_candidates(draft: Draft, scorer: Scorer) -> tuple[int, float]:
     """Give each its odds. Return the likeliest, and the odds of all, with 1 for none of them."""
     candidates, longest = draft.candidates, magnitude(0)
-    describe_tokens(candidates, draft.sources, draft.trail.broken, draft.prompt_len)
+    describe_tokens(candidates, draft.sources, draft.cursor.broken, draft.prompt_len)
     _describe_situation(draft)
     for number in range(candidates.count):
         longest = max(longest, magnitude(candidate_at(candidates, number).best.length))
@@ -329,28 +335,30 @@ def _offer_candidates(draft: Draft, total_odds: float) -> None:
 
 
 @inlined_kernel
-def _offer_token(draft: Draft, token: int, chance: float, occurrence: Copy) -> None:
-    confidence = _confidence_of(chance)
+def _offer_token(draft: Draft, token: int, probability: float, occurrence: Copy) -> None:
+    confidence = _confidence_of(probability)
     running = draft.running * confidence // CONFIDENCE_SCALE
     if running >= draft.min_confidence:
         offer(draft.tree, draft.k, running, confidence, token, occurrence)
 
 
 @kernel
-def _confidence_of(chance: float) -> int:
-    return max(1, int(chance * float32(CONFIDENCE_SCALE)))
+def _confidence_of(probability: float) -> int:
+    return max(1, int(probability * float32(CONFIDENCE_SCALE)))
 
 
 @kernel
-def _add_token(draft: Draft, token: int, chance: float) -> bool:
-    confidence = _confidence_of(chance)
+def _add_token(draft: Draft, token: int, probability: float) -> bool:
+    confidence = _confidence_of(probability)
     draft.running = draft.running * confidence // CONFIDENCE_SCALE
     if draft.running < draft.min_confidence:
         return False
     push(draft.window, token)
     draft.confidences[draft.length] = confidence
     draft.length += 1
-    return draft.length < draft.k and not (draft.is_hurried and draft.running < _HURRIED_CHANCE_MIN)
+    return draft.length < draft.k and not (
+        draft.is_hurried and draft.running < _HURRIED_PROBABILITY_MIN
+    )
 
 
 @kernel
@@ -364,7 +372,7 @@ def _describe_situation(draft: Draft) -> None:
     situation.candidates = magnitude(draft.candidates.count)
     situation.response_len = _response_magnitude(draft)
     situation.history_len = magnitude(min(sources.history_len, 16384)) / float32(4)
-    situation.usual_copy_len = draft.trail.usual_len
+    situation.usual_copy_len = draft.cursor.usual_len
     situation.has_corpus = sources.count - 1
 
 
@@ -375,7 +383,7 @@ def _scan_for_copy(draft: Draft, request: Request, scan_len: int) -> None:
     first_end = length - (min(scan_len, _HURRIED_SCAN_LEN) if draft.is_hurried else scan_len)
     if request.missing_len:
         first_end = max(first_end, request.missing_len + _SCAN_OVERHANG)
-    current = state_of(request).trail.current
+    current = state_of(request).cursor.current
     len_min = current.length + 1 if current.position else 1
     end = scan_for_latest(tokens, length, first_end, len_min, MATCH_LEN_MAX) if scan_len else 0
     if end:

@@ -37,7 +37,7 @@ from ngramd.daemon.drafters.suffix.candidates import (
     find_candidate,
     note_occurrence,
 )
-from ngramd.daemon.drafters.suffix.cursor import Trail
+from ngramd.daemon.drafters.suffix.cursor import CopyCursor
 from ngramd.daemon.drafters.suffix.sources import (
     CORPUS,
     Sources,
@@ -62,8 +62,8 @@ _HABIT_COUNT: Final = 2  # Less than this says nothing about what follows a new 
 
 
 @inlined_kernel
-def add_current_copy(candidates: Candidates, trail: Trail, sources: Sources) -> None:
-    current = trail.current
+def add_current_copy(candidates: Candidates, cursor: CopyCursor, sources: Sources) -> None:
+    current = cursor.current
     token = token_at(sources, current.source, current.position)
     if token >= 0:
         candidate = candidate_for(candidates, token)
@@ -72,30 +72,32 @@ def add_current_copy(candidates: Candidates, trail: Trail, sources: Sources) -> 
 
 
 @inlined_kernel
-def add_resumptions(candidates: Candidates, trail: Trail, sources: Sources, window: Window) -> None:
-    source, position = trail.broken.source, trail.broken.position
+def add_resumptions(
+    candidates: Candidates, cursor: CopyCursor, sources: Sources, window: Window
+) -> None:
+    source, position = cursor.broken.source, cursor.broken.position
     if position == 0:
         return
-    candidates.situation.broken_copy_len = magnitude(trail.broken.length)
-    candidates.situation.edit_nearness = _nearness(trail.edit_len)
-    if trail.edit_len <= _SHORT_EDIT_LEN:
+    candidates.situation.broken_copy_len = magnitude(cursor.broken.length)
+    candidates.situation.edit_nearness = _nearness(cursor.edit_len)
+    if cursor.edit_len <= _SHORT_EDIT_LEN:
         token = token_at(sources, source, position)
         if token >= 0:
             candidate = candidate_for(candidates, token)
             candidate.evidence.resumes_at_break = 1
             note_occurrence(candidate, source, position, 0)
-        token = token_at(sources, source, trail.aligned)
+        token = token_at(sources, source, cursor.aligned)
         if token >= 0:
             candidate = candidate_for(candidates, token)
             candidate.evidence.resumes_aligned = 1
-            note_occurrence(candidate, source, trail.aligned, 0)
+            note_occurrence(candidate, source, cursor.aligned, 0)
     position, matched, skipped = _best_match_after(sources, source, position, window)
     token = token_at(sources, source, position)
     if token >= 0:
         candidate = candidate_for(candidates, token)
         candidate.evidence.resumed_match_len = magnitude(matched)
         candidate.evidence.resumed_nearness = _nearness(skipped)
-        candidate.evidence.resumes_aligned += position == trail.aligned
+        candidate.evidence.resumes_aligned += position == cursor.aligned
         note_occurrence(candidate, source, position, matched)
 
 

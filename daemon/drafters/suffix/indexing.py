@@ -6,7 +6,7 @@ counted, and in which slices, depends only on the steps, so a draft does not dep
 
 from typing import Final
 
-from ngramd.daemon.corpus.index.counting import SLICE_LEN, Tally, count_slice
+from ngramd.daemon.corpus.index.counting import SLICE_LEN, CountScratch, count_slice
 from ngramd.daemon.corpus.index.table import Table
 from ngramd.daemon.corpus.store.layout import BUCKET_BYTES
 from ngramd.shm.limits import HISTORY_LEN_MAX
@@ -54,7 +54,11 @@ def is_worth_counting(index: HistoryIndex, history_len: int) -> bool:
 
 @kernel
 def extend_table(
-    index: HistoryIndex, tally: Tally, history: TokenBuffer, planned_len: int, granted_bytes: int
+    index: HistoryIndex,
+    count_scratch: CountScratch,
+    history: TokenBuffer,
+    planned_len: int,
+    granted_bytes: int,
 ) -> int:
     """Do a few microseconds' work towards counting the history. Return 0, or the bytes it needs."""
     table, due_len = index.table, _due_len(index, history.length)
@@ -69,9 +73,9 @@ def extend_table(
         return 0
     start, count = index.length, min(due_len - index.length, SLICE_LEN)
     for offset in range(count):
-        tally.positions[offset] = start + offset
+        count_scratch.positions[offset] = start + offset
     table.position_limit = start + count
-    count_slice(table, tally, words(history.span), start, count, start)
+    count_slice(table, count_scratch, words(history.span), start, count, start)
     index.length += count
     return 0
 

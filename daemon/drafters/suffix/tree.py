@@ -10,7 +10,7 @@ from typing import Annotated, Final
 import numpy as np
 
 from ngramd.daemon.corpus.index.contexts import LEAD_LEN, Window, push
-from ngramd.daemon.drafters.suffix.cursor import Copy, Trail, set_copy
+from ngramd.daemon.drafters.suffix.cursor import Copy, CopyCursor, set_copy
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import address_of, copy_bytes
@@ -21,7 +21,7 @@ ROOT: Final = -1  # The history's end.
 
 @struct
 class Node(Struct):
-    running: Int32  # The chance that it is right, with its ancestors. Out of CHANCE_SCALE.
+    running: Int32  # The chance that it is right, with its ancestors. Out of PROBABILITY_SCALE.
     confidence: Int32
     token: Int32
     parent: Int32
@@ -34,7 +34,7 @@ class Tree(Struct):
     size: int  # The nodes that are taken. The last of them is the one whose children are offered.
     offered: int  # With those.
     nodes: Annotated[list[Node], DRAFT_LEN_MAX]
-    trails: Annotated[list[Trail], DRAFT_LEN_MAX + 1]  # After the root, and after each node.
+    cursors: Annotated[list[CopyCursor], DRAFT_LEN_MAX + 1]  # After the root, and after each node.
 
 
 _NODE_BYTES: Final = ctypes.sizeof(Node)
@@ -46,8 +46,8 @@ def node_at(tree: Tree, place: int) -> Node:
 
 
 @kernel
-def trail_after(tree: Tree, place: int) -> Trail:
-    return tree.trails[np.uint64(place - ROOT)]
+def cursor_after(tree: Tree, place: int) -> CopyCursor:
+    return tree.cursors[np.uint64(place - ROOT)]
 
 
 @inlined_kernel

@@ -25,8 +25,8 @@ class Calibration(Struct):
 @kernel
 def calibrated(calibration: Calibration, confidence: int) -> float:
     """The chance of a token that its drafter gives `confidence`, out of CONFIDENCE_SCALE."""
-    chance = confidence / CONFIDENCE_SCALE + _bin_of(calibration, confidence).correction
-    return min(max(chance, 1 / CONFIDENCE_SCALE), 1.0)
+    probability = confidence / CONFIDENCE_SCALE + _bin_of(calibration, confidence).correction
+    return min(max(probability, 1 / CONFIDENCE_SCALE), 1.0)
 
 
 @kernel

@@ -6,7 +6,12 @@ than the engine would make in that time anyway. The step's tokens together must 
 
 from typing import Final
 
-from ngramd.shm.client.drafts import confidence_place, length_place, skip_place, token_place
+from ngramd.shm.client.drafts import (
+    confidence_index,
+    length_index,
+    parent_offset_index,
+    token_index,
+)
 from ngramd.shm.client.governor.calibration import calibrated, learn_outcome
 from ngramd.shm.client.governor.costs import (
     doubt_step_cost,
@@ -22,14 +27,16 @@ from ngramd.shm.client.state import SLOT_MASK, TRIMS, Governor, Owner, Request, 
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
-from ngramd.shm.wire.records import CONFIDENCE_SCALE, FLOOR_SCALE
+from ngramd.shm.wire.records import CONFIDENCE_MIN_SCALE, CONFIDENCE_SCALE
 
 _AVERAGED_STEPS: Final = 64
 _AVERAGED_STEPS_MIN: Final = 8  # A large batch needs few,
 _AVERAGED_ROWS: Final = 512  # once it has seen so many rows.
 _THRESHOLD_MAX: Final = 0.95
 _DRAIN_ROWS: Final = 2  # A batch that has lost so many, and gained none, is taken to be draining.
-_FLOOR_SHARE: Final = 1 / 3  # Workers guess past the threshold, or it could never prove too high.
+_CONFIDENCE_MIN_SHARE: Final = (
+    1 / 3
+)  # Workers guess past the threshold, or it could never prove too high.
 _EXPLORATION: Final = 0.4  # In deviations of the costs' estimates.
 _IDLE_STEPS_MAX: Final = 48  # With no draft. Then a step is tried as if having any were free.
 _BUSY_STEPS_MAX: Final = 96  # With drafts. Then one is tried with none,
@@ -91,7 +98,7 @@ def plan_step(governor: Governor, step: Step) -> None:
     governor.entry_price = (
         governor.tokens_per_step * per_step * (governor.idle_steps < _IDLE_STEPS_MAX)
     )
-    step.floor = int(governor.threshold * _FLOOR_SHARE * FLOOR_SCALE)
+    step.confidence_min = int(governor.threshold * _CONFIDENCE_MIN_SHARE * CONFIDENCE_MIN_SCALE)
     if governor.rest_steps:
         governor.rest_steps -= 1
         step.asked_k = 0
@@ -103,7 +110,7 @@ def govern_drafts(owner: Owner, step: Step) -> None:
     governor, packed = owner.governor, words(step.packed_drafts.span)
     surplus = 0.0
     for row in range(step.batch):
-        if packed[length_place(row)]:
+        if packed[length_index(row)]:
             request = owner.requests[step.rows[row].handle & SLOT_MASK]
             surplus += _weigh(governor, step, row, request)
     if governor.mode != TRIMS:
@@ -111,7 +118,7 @@ def govern_drafts(owner: Owner, step: Step) -> None:
     is_trial = governor.busy_steps >= _BUSY_STEPS_MAX
     pays = surplus > governor.entry_price + is_trial * _TRIAL_LOSS_MAX * governor.tokens_per_step
     for row in range(step.batch):
-        if packed[length_place(row)]:
+        if packed[length_index(row)]:
             request = owner.requests[step.rows[row].handle & SLOT_MASK]
             request.draft_len *= pays
             _shorten(step, row, request)
@@ -139,16 +146,21 @@ def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
 
     A tree's nodes come likeliest first, so its first places are kept too.
     """
-    packed, runnings = words(step.packed_drafts.span), governor.runnings
-    first = confidence_place(step.batch, step.k, row)
-    runnings[0], surplus = 1.0, 0.0
+    packed, cumulative_probabilities = (
+        words(step.packed_drafts.span),
+        governor.cumulative_probabilities,
+    )
+    first = confidence_index(step.batch, step.k, row)
+    cumulative_probabilities[0], surplus = 1.0, 0.0
     request.guess_len, request.draft_len = request.draft_len, 0
     for place in range(request.guess_len):
         confidence = packed[first + place]
         words(request.history.span)[confidence_position(request, place)] = confidence
-        chance = calibrated(governor.calibration, confidence)
-        packed[first + place] = round(chance * CONFIDENCE_SCALE)
-        running = runnings[place + 1] = runnings[guessed_parent(request, place) + 1] * chance
+        probability = calibrated(governor.calibration, confidence)
+        packed[first + place] = round(probability * CONFIDENCE_SCALE)
+        running = cumulative_probabilities[place + 1] = (
+            cumulative_probabilities[guessed_parent(request, place) + 1] * probability
+        )
         if running >= governor.threshold:
             request.draft_len += 1
             surplus += running - governor.threshold
@@ -158,12 +170,12 @@ def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
 @kernel
 def _shorten(step: Step, row: int, request: Request) -> None:
     packed = words(step.packed_drafts.span)
-    for place in range(request.draft_len, packed[length_place(row)]):
-        packed[token_place(step.batch, step.k, row) + place] = PADDING
-        packed[confidence_place(step.batch, step.k, row) + place] = 0
+    for place in range(request.draft_len, packed[length_index(row)]):
+        packed[token_index(step.batch, step.k, row) + place] = PADDING
+        packed[confidence_index(step.batch, step.k, row) + place] = 0
         if request.wants_trees:
-            packed[skip_place(step.batch, step.k, row) + place] = 0
-    packed[length_place(row)] = request.draft_len
+            packed[parent_offset_index(step.batch, step.k, row) + place] = 0
+    packed[length_index(row)] = request.draft_len
 
 
 @kernel

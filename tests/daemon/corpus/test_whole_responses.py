@@ -73,7 +73,7 @@ def test_an_import_that_failed_half_way_is_completed_by_the_next(start_daemon, n
     assert sorted(held(name)) == sorted(responses)
 
 
-def test_an_import_needs_no_seat(start_daemon, name, tmp_path):
+def test_an_import_needs_no_client_slot(start_daemon, name, tmp_path):
     start_daemon(1)
     (path := tmp_path / "file").write_bytes(snapshot_of([("a", TEXTS[0])]))
     with contextlib.ExitStack() as clients:

@@ -23,7 +23,7 @@ from ngramd.shm.limits import DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import address_of, copy_bytes, struct_at, words
 from ngramd.shm.native.token_buffer import release, reserve
-from ngramd.shm.options import CHANCE_SCALE, EngineOptions
+from ngramd.shm.options import PROBABILITY_SCALE, EngineOptions
 from ngramd.shm.wire.records import CONFIDENCE_SCALE, Reply
 from tests.support.suffix_traffic import forked_text, novel_text, paths_of, respond, suffix
 
@@ -39,24 +39,27 @@ def index_history(address, tokens, length):
     copy_bytes(history.span.address, tokens, 4 * length)
     history.length = request.prompt_len = state.followed_len = state.index.settled_len = length
     while uncounted_len(state.index, length):
-        tally = struct_at(Workspace, request.workspace).tally
-        extend_table(state.index, tally, history, 0, 1 << 40)
+        counters = struct_at(Workspace, request.workspace).counters
+        extend_table(state.index, counters, history, 0, 1 << 40)
     return len(words(history.span))
 
 
 def list_children(original, path_address, out_address):
     """Force a draft along a path, and list what it could take next."""
     space = struct_at(Workspace, struct_at(Request, original).workspace)
-    request, draft = space.understudy, space.drafts[0]
+    request, draft = space.scratch_request, space.drafts[0]
     path, out = struct_at(Reply, path_address), struct_at(Reply, out_address)
     copy_bytes(address_of(request), original, REQUEST_BYTES)
     drafting.set_up(draft, request, space.turn, space.empty_bucket)
     drafting.begin(draft, request)
     for depth in range(path.length + 1):
-        out.length, occurrence, chance = 0, draft.trail.current, np.float32(0)
+        out.length, occurrence, probability = 0, draft.cursor.current, np.float32(0)
         if drafting.is_worth_copying(draft, space.scorers[1]):
-            chance = draft.copy_odds / (draft.copy_odds + np.float32(1))
-            out.tokens[0], out.confidences[0] = draft.copied_token, drafting._confidence_of(chance)
+            probability = draft.copy_odds / (draft.copy_odds + np.float32(1))
+            out.tokens[0], out.confidences[0] = (
+                draft.copied_token,
+                drafting._confidence_of(probability),
+            )
             out.length = 1
         else:
             start_probing(draft.candidates, draft.sources, draft.window)
@@ -72,10 +75,10 @@ def list_children(original, path_address, out_address):
                     out.confidences[out.length] = drafting._confidence_of(one.odds / total_odds)
                     out.length += 1
                     if one.token == path.tokens[depth]:
-                        occurrence, chance = one.best, one.odds / total_odds
+                        occurrence, probability = one.best, one.odds / total_odds
         if depth < path.length:
             drafting._move_past(draft, path.tokens[depth], occurrence)
-            drafting._add_token(draft, path.tokens[depth], chance)
+            drafting._add_token(draft, path.tokens[depth], probability)
 
 
 class Oracle:
@@ -100,12 +103,12 @@ class Oracle:
             ctypes.addressof(self.request), tokens.ctypes.data, len(tokens)
         )
         frontier, serials, taken = [], itertools.count(), []
-        path, running = (), CHANCE_SCALE
+        path, running = (), PROBABILITY_SCALE
         while len(taken) < k:
             for token, confidence in self.children(path):
-                chance = running * confidence // CONFIDENCE_SCALE
-                heapq.heappush(frontier, (-chance, next(serials), (*path, token), confidence))
-            if not frontier or -frontier[0][0] < floor * CHANCE_SCALE:
+                probability = running * confidence // CONFIDENCE_SCALE
+                heapq.heappush(frontier, (-probability, next(serials), (*path, token), confidence))
+            if not frontier or -frontier[0][0] < floor * PROBABILITY_SCALE:
                 break
             negative, _, path, confidence = heapq.heappop(frontier)
             running = -negative

@@ -9,13 +9,13 @@ import subprocess
 import psutil
 import pytest
 
-from ngramd.daemon.supervisor.client_monitor import RollCall
+from ngramd.daemon.supervisor.client_monitor import ClientMonitor
 from ngramd.shm import Client, DaemonError, DraftOptions
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import BUCKETS, bucket_limit_ns, percentile_us
-from ngramd.shm.wire.layout import TALLIES_MAX
+from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX
 from tests.support.processes import (
     NGRAMD,
     ROOT,
@@ -203,12 +203,16 @@ def test_namespaces_past_the_limit_share_a_count_until_others_are_idle(
 ):
     start_daemon(1, metrics_port=(port := free_port()), namespace_metrics=False)
     with Client.connect(name, None) as client:
-        for number in range(TALLIES_MAX + 4):
+        for number in range(NAMED_COUNTERS_MAX + 4):
             respond(client, f"user {number}", [1])
         counts = read_status(name).by_namespace
-        assert (len(counts), counts[""].steps, usage(port, "namespace")) == (TALLIES_MAX, 5, {})
+        assert (len(counts), counts[""].steps, usage(port, "namespace")) == (
+            NAMED_COUNTERS_MAX,
+            5,
+            {},
+        )
         monkeypatch.setattr("ngramd.daemon.supervisor.client_monitor._IDLE_S", -1)
-        roll_call = RollCall(Segment.attach(name))
+        roll_call = ClientMonitor(Segment.attach(name))
         for _ in range(2):
             respond(client, "user 7", [1])
             roll_call.take()

@@ -1,1 +1,1 @@
-"""Both shims, under stand-in runners."""
+"""Both adapters, under stand-in runners."""

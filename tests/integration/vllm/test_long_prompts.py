@@ -1,4 +1,4 @@
-"""Both shims lend a long prompt to their client."""
+"""Both adapters lend a long prompt to their client."""
 
 import contextlib
 
@@ -23,10 +23,12 @@ def engine(request, daemon, monkeypatch):
 
 
 def test_a_long_prompt_is_read_after_its_first_step_and_then_drafted_from(engine, monkeypatch):
-    pieces, hand_over = [], loans.Loans._hand_over
-    monkeypatch.setattr(loans.Loans, "_hand_over", lambda *a: pieces.append(a) or hand_over(*a))
+    chunks, hand_over = [], loans.BorrowedPrompts._hand_over
+    monkeypatch.setattr(
+        loans.BorrowedPrompts, "_hand_over", lambda *a: chunks.append(a) or hand_over(*a)
+    )
     engine.add("a", list(range(40_000)))
-    assert not pieces
+    assert not chunks
     assert engine.step(a=[39_900, 39_901, 39_902]) == [[39_903, 39_904, 39_905, 39_906]]
     starts = iter(range(0, 10_000, 10))
 
@@ -35,4 +37,4 @@ def test_a_long_prompt_is_read_after_its_first_step_and_then_drafted_from(engine
         return engine.step(a=[start, start + 1, start + 2]) == [[*range(start + 3, start + 7)]]
 
     wait_until(drafts_from_the_start)
-    assert len(pieces) > 1
+    assert len(chunks) > 1

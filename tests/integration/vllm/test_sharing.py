@@ -1,4 +1,4 @@
-"""What the shims let into the corpus, and under which namespace. The engines are stand-ins."""
+"""What the adapters let into the corpus, and under which namespace. The engines are stand-ins."""
 
 import collections
 import contextlib
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ngramd.integration.core.async_steps import ErrandRing
+from ngramd.integration.core.async_steps import AsyncStepRing
 from ngramd.integration.core.namespaces import scope_namespace
 from ngramd.integration.core.request_options import PREDICTION_CHARACTERS_MAX
 from ngramd.shm import Client, DraftOptions
@@ -65,7 +65,7 @@ def team():
 def stored(monkeypatch):
     """The tokens that each namespace is given: those passed to a step, in order."""
     namespaces, tokens = {}, collections.defaultdict(list)
-    real_open, real_propose, real_step = Client.open, Client.propose, ErrandRing.step
+    real_open, real_propose, real_step = Client.open, Client.propose, AsyncStepRing.step
 
     def open_(client, prompt, options, borrow=False):
         handle = real_open(client, prompt, options, borrow=borrow)
@@ -87,7 +87,7 @@ def stored(monkeypatch):
         note(handles, [row[:count] for row, count in zip(rows, counts, strict=True)])
         real_step(ring, sampled, keys, handles, k)
 
-    monkeypatch.setattr(ErrandRing, "step", step)
+    monkeypatch.setattr(AsyncStepRing, "step", step)
     monkeypatch.setattr(Client, "open", open_)
     monkeypatch.setattr(Client, "propose", propose)
     return tokens

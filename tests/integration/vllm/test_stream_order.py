@@ -118,7 +118,7 @@ def test_the_last_finish_reaches_the_daemon_though_no_step_follows(new_engine, n
     wait_until(lambda: read_status(name).workers[0].requests == 0)
 
 
-def test_an_errand_that_finds_the_client_busy_gives_up_and_its_request_is_mended(
+def test_an_async_step_that_finds_the_client_busy_gives_up_and_its_request_is_mended(
     new_engine, daemon
 ):
     engine = new_engine(name=daemon.name, deadline_ms=500)
@@ -215,7 +215,7 @@ def test_a_launch_that_fails_later_costs_no_draft(new_engine, daemon, caplog):
     engine = new_engine(name=daemon.name)
     engine.add("a", [1, 2, 3])
     engine.queue(a=[1])
-    engine.speculator._errands._launch = refuse
+    engine.speculator._async_steps._launch = refuse
     assert [engine.step(a=[2]), engine.step(a=[3])] == [[[3, 1, 2, 2, 2]], [[1, 2, 3, 3, 3]]]
     assert "wait from now on: error 801" in caplog.text
 

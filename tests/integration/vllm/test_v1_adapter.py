@@ -1,4 +1,4 @@
-"""The V1 shim under a stand-in runner that is rougher with its rows than vLLM."""
+"""The V1 adapter under a stand-in runner that is rougher with its rows than vLLM."""
 
 import contextlib
 import random

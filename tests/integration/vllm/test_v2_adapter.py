@@ -1,4 +1,4 @@
-"""The V2 shim under a stand-in runner. tests/gpu runs these again on a GPU."""
+"""The V2 adapter under a stand-in runner. tests/gpu runs these again on a GPU."""
 
 import contextlib
 import random
@@ -88,7 +88,7 @@ def test_a_request_is_found_where_vllm_passes_only_its_slot(new_engine, caplog):
     assert "Upgrade both" in caplog.text
 
 
-def test_a_shim_built_in_inference_mode_works_outside_it(new_engine):
+def test_a_adapter_built_in_inference_mode_works_outside_it(new_engine):
     with torch.inference_mode():
         engine = new_engine(**LOOKUP)
         engine.add("a", [1, 2, 3])
@@ -149,7 +149,7 @@ def test_no_hook_raises_whatever_the_client_does(new_engine, monkeypatch):
     for request_id in "ab":
         engine.add(request_id, [1, 2, 3])
     with monkeypatch.context() as patches:
-        for method in ("open", "resume", "queue_errand", "tend", "finish"):
+        for method in ("open", "resume", "queue_async_step", "flush", "finish"):
             patches.setattr(EngineClient, method, lambda *_arguments, **_options: 1 / 0)
         engine.add("c", [1, 2, 3])
         engine.add("b", [1, 2, 3], prompt_len=1)
@@ -165,6 +165,6 @@ def test_a_history_that_went_out_of_step_is_mended_a_step_later(new_engine):
     engine = new_engine(**LOOKUP)
     engine.add("a", [1, 2, 3, 4, 5])
     engine.add("b", [6, 7, 8])
-    engine.sample(engine.plan_step({"a": [1]}))  # With no call to the shim.
+    engine.sample(engine.plan_step({"a": [1]}))  # With no call to the adapter.
     assert engine.step(a=[2], b=[6]) == [[2] * K, [7, 8, 6, 6, 6]]
     assert engine.step(a=[3]) == [[4, 5, 1, 2, 3]]

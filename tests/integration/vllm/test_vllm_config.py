@@ -1,4 +1,4 @@
-"""The shims' options, the plug-in's entry point and `ngramd vllm-config`, with no real vLLM."""
+"""The adapters' options, the plug-in's entry point and `ngramd vllm-config`, with no real vLLM."""
 
 import json
 import shlex
@@ -66,7 +66,7 @@ def test_flags_for_a_vllm_that_is_not_the_installed_one(vllm_with, version, meth
         assert flags["--speculative-config"]["method"] == method
 
 
-def test_every_option_of_the_shims_has_a_flag_that_takes_all_its_values():
+def test_every_option_of_the_adapters_has_a_flag_that_takes_all_its_values():
     def options(*arguments):
         flags = printed_flags({}, "--vllm=0.35", *arguments)
         return flags["--speculative-config"]["speculator_options"]

@@ -110,7 +110,7 @@ def test_steps_with_a_prefill_or_after_a_skipped_one_are_not_timed(daemon):
             False,
             True,
         ]
-        client.tend()
+        client.flush()
         assert [is_timed([first]), is_timed([first])] == [False, True]
 
 

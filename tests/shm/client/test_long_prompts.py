@@ -91,9 +91,9 @@ def test_a_drafter_that_needs_the_whole_history_gets_it_in_the_first_step(client
     assert copies(client, client.open(TEXT, options, borrow=True), 0)
 
 
-def test_a_patient_client_drafts_from_all_of_a_lent_prompt_at_once(daemon):
-    with Client.connect(daemon.name, None) as patient:
-        assert copies(patient, patient.open(TEXT, suffix(), borrow=True), 0)
+def test_a_blocking_client_drafts_from_all_of_a_lent_prompt_at_once(daemon):
+    with Client.connect(daemon.name, None) as blocking:
+        assert copies(blocking, blocking.open(TEXT, suffix(), borrow=True), 0)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_lent_prompt_past_the_limit_is_refused_at_once(client):
         client.open(np.zeros(HISTORY_LEN_MAX + 1, np.int32), suffix(), borrow=True)
 
 
-def test_a_slots_next_request_gets_no_piece_of_the_last(client):
+def test_a_slots_next_request_gets_no_chunk_of_the_last(client):
     others = novel_text(len(TEXT), lowest=5_000_000)
     for steps in range(6):
         request = client.open(others, suffix(), borrow=True)
@@ -134,7 +134,7 @@ def test_a_slots_next_request_gets_no_piece_of_the_last(client):
 
 
 @pytest.mark.parametrize("steps", [0, 2, 40])
-def test_a_new_worker_is_sent_the_pieces_again_and_no_prompt_is_stored(
+def test_a_new_worker_is_sent_the_chunks_again_and_no_prompt_is_stored(
     name, start_daemon, connect, steps
 ):
     start_daemon(1)

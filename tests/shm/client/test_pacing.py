@@ -23,7 +23,7 @@ PERIOD = 7
 def new_owner(*paces_ns):
     """Kernels that use no primitive also run as plain Python."""
     owner = allocate(Owner)
-    owner.workers, owner.patience.wait_ns_max = len(paces_ns), 10_000_000
+    owner.workers, owner.wait_policy.wait_ns_max = len(paces_ns), 10_000_000
     for lane, pace_ns in zip(owner.lanes, paces_ns, strict=False):
         lane.pace_ns = pace_ns
     return owner
@@ -41,7 +41,7 @@ def new_owner(*paces_ns):
 def test_a_slower_worker_is_given_fewer_requests(paces_ns, shares):
     owner = new_owner(*paces_ns)
     for _ in range(300 * sum(shares)):
-        pacing.place(owner, Request(load=8))
+        pacing.assign_worker(owner, Request(load=8))
     counts = [lane.load / 8 for lane in owner.lanes[: owner.workers]]
     assert counts == pytest.approx([300 * share for share in shares], abs=1)
 
@@ -163,7 +163,7 @@ def test_the_tokens_of_shed_rows_reach_the_corpus(name, start_daemon, short_dead
     assert read_status(name).stored_tokens == ROWS * loops.place
 
 
-def test_a_patient_client_is_never_hurried_or_shed(name, start_daemon):
+def test_a_blocking_client_is_never_hurried_or_shed(name, start_daemon):
     start_daemon(1)
     with Client.connect(name, None) as client:
         loops = Loops(client, ROWS)

@@ -10,7 +10,7 @@ from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.corpus import export_corpus
 from ngramd.shm.segment import mailbox
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.wire.layout import LETTER_BYTES, MAILBOX_LOCK_BYTE
+from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE, MESSAGE_BYTES
 from tests.support.corpus import list_sizes
 from tests.support.suffix_traffic import respond
 from tests.support.traffic import check_it_drafts
@@ -24,9 +24,9 @@ def stored(name, start_daemon):
     return b"".join(export_corpus(name))
 
 
-def test_a_command_of_many_letters_arrives_whole_and_writes_over_nothing(name, stored):
+def test_a_command_of_many_messages_arrives_whole_and_writes_over_nothing(name, stored):
     bare = len(json.dumps({"action": "export", "namespaces": ["", "kept"], "uid": os.getuid()})) + 1
-    for size in (*range(LETTER_BYTES - 2, LETTER_BYTES + 2), 10 * LETTER_BYTES):
+    for size in (*range(MESSAGE_BYTES - 2, MESSAGE_BYTES + 2), 10 * MESSAGE_BYTES):
         assert b"".join(export_corpus(name, ["x" * (size - bare), "kept"])) == stored
     check_it_drafts(name)
 
@@ -40,19 +40,19 @@ def test_a_command_past_the_limit_is_refused_by_the_daemon_too(name, stored, mon
     size = mailbox.COMMAND_BYTES_MAX
     monkeypatch.setattr(mailbox, "COMMAND_BYTES_MAX", 2 * size)
     with pytest.raises(DaemonError, match=f"longer than {size} bytes"):
-        list(mailbox.ask(name, {"action": "list", "": "x" * (size + LETTER_BYTES)}))
+        list(mailbox.ask(name, {"action": "list", "": "x" * (size + MESSAGE_BYTES)}))
 
 
-@pytest.mark.parametrize("size_bytes", [-1, LETTER_BYTES + 1, 1 << 62])
-def test_a_letter_that_claims_another_size_is_passed_over(name, size_bytes):
+@pytest.mark.parametrize("size_bytes", [-1, MESSAGE_BYTES + 1, 1 << 62])
+def test_a_message_that_claims_another_size_is_passed_over(name, size_bytes):
     segment = Segment.create(name, 1)
     caller = Segment.attach(name, ready=False)
     assert caller.locks.try_lock(MAILBOX_LOCK_BYTE)
-    letter = segment.control.mailbox.question
-    letter.text[0], letter.size_bytes, letter.serial = ord("S"), LETTER_BYTES, 7
-    letter.checksum = zlib.crc32(bytes(letter.text), 7)
+    message = segment.control.mailbox.question
+    message.text[0], message.size_bytes, message.serial = ord("S"), MESSAGE_BYTES, 7
+    message.checksum = zlib.crc32(bytes(message.text), 7)
     assert mailbox.find_command(segment, 0) == 7
-    letter.size_bytes = size_bytes
+    message.size_bytes = size_bytes
     assert mailbox.find_command(segment, 0) is None
     segment.close()
 

@@ -7,7 +7,7 @@ import numba
 import pytest
 
 from ngramd.shm.native.memory import struct_at
-from ngramd.shm.wire.doorbell import announce_nap, wake
+from ngramd.shm.wire.doorbell import announce_sleep, wake
 from ngramd.shm.wire.lane import Port, poll, publish
 from ngramd.shm.wire.layout import Doorbell
 
@@ -31,13 +31,13 @@ def aarch64_barriers(function):
     [
         (lambda address: poll(struct_at(Port, address)), ["ldar", "ldar"]),
         (lambda address: publish(struct_at(Port, address)), ["stlr", "stlr"]),
-        (lambda address: announce_nap(struct_at(Doorbell, address)), ["ldar", "stlr", "dmb ish"]),
+        (lambda address: announce_sleep(struct_at(Doorbell, address)), ["ldar", "stlr", "dmb ish"]),
         (
             lambda address: wake(struct_at(Doorbell, address), 0),
             ["dmb ish", "ldar", "ldaxr", "stlxr"],
         ),
     ],
-    ids=["poll", "publish", "announce_nap", "wake"],
+    ids=["poll", "publish", "announce_sleep", "wake"],
 )
 def test_the_handshakes_have_their_barriers_on_aarch64(function, barriers):
     assert aarch64_barriers(function) == barriers

@@ -14,7 +14,7 @@ from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.drafters.ngram.index import Index
 from ngramd.daemon.worker.deferred import do_chore
-from ngramd.daemon.worker.serving import has_news, rehearse, serve_lane
+from ngramd.daemon.worker.serving import has_news, serve_lane, warm_cache
 from ngramd.daemon.worker.state import Limits, WorkerState, assign, new_worker_state
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.limits import HISTORY_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
@@ -36,7 +36,7 @@ from ngramd.shm.wire.records import (
     RESEND,
     SCORED_DRAFT,
     TREE_DRAFT,
-    encode_terms,
+    encode_options,
 )
 from tests.support.processes import run
 from tests.support.suffix_traffic import paths_of
@@ -58,7 +58,7 @@ class Forger:
         )
 
     def restart(self, epoch):
-        self.own.tail = self.own.head = 0
+        self.own.written = self.own.read = 0
         self.own.epoch = epoch
 
     def write(self, kind, *fields):
@@ -69,9 +69,9 @@ class Forger:
             nearby = record[position] + rng.choice([-256, -1, 1, 256])
             odd = [nearby, rng.choice(ODD_WORDS), -(2**31), rng.randrange(-(2**31), 2**31)]
             record[position] = rng.choice(odd)
-        self.ring.put(range(self.own.tail, self.own.tail + len(record)), record, mode="wrap")
-        self.own.tail += len(record) + (rng.randint(-9, 999) if rng.random() < 0.002 else 0)
-        self.own.head = self.peer.tail + (rng.randint(-999, 9) if rng.random() < 0.002 else 0)
+        self.ring.put(range(self.own.written, self.own.written + len(record)), record, mode="wrap")
+        self.own.written += len(record) + (rng.randint(-9, 999) if rng.random() < 0.002 else 0)
+        self.own.read = self.peer.written + (rng.randint(-999, 9) if rng.random() < 0.002 else 0)
 
     def tokens(self, count_max):
         return self.rng.choices(
@@ -85,7 +85,7 @@ def serve_once(address):
         serve_lane(state, 0)
     for _ in range(8):
         do_chore(state)
-    rehearse(state, 0)
+    warm_cache(state, 0)
 
 
 def read_past_the_ring(address):
@@ -112,10 +112,10 @@ def opening(slot, rng):
         ]
     )
     prompt_len, history_len = sorted(rng.choices([0, 5, 2000], k=2))
-    takes_pieces = options.drafter == "suffix" and not options.prediction
-    missing_len = rng.choice([0, prompt_len]) if takes_pieces else 0
-    terms = encode_terms(options, rng.randrange(50), 1)
-    fields = history_len, prompt_len, missing_len, rng.randrange(2), *terms
+    takes_chunks = options.drafter == "suffix" and not options.prediction
+    missing_len = rng.choice([0, prompt_len]) if takes_chunks else 0
+    encoded_options = encode_options(options, rng.randrange(50), 1)
+    fields = history_len, prompt_len, missing_len, rng.randrange(2), *encoded_options
     return (OPEN, slot, *fields), missing_len
 
 
@@ -129,7 +129,7 @@ def fuzz_worker(segment, rng):
         compile_entry(read_past_the_ring)(address)
     serve, forger = compile_entry(serve_once), Forger(segment, False, rng)
     counters = segment.control.workers[0].counters
-    missing_lens, indexed, pieces = {}, 0, 0
+    missing_lens, indexed, chunks = {}, 0, 0
     for _ in range(ROUNDS):
         if forger.peer.epoch <= 0:
             forger.restart(forger.own.epoch + 1)
@@ -144,22 +144,22 @@ def fuzz_worker(segment, rng):
                 forger.write(rng.choice([FINISH, COMPLETE]), slot)
                 del missing_lens[slot]
             elif missing_lens[slot] and rng.random() < 0.5:
-                piece = forger.tokens(min(missing_lens[slot], 600))
-                forger.write(PREPEND, slot, *piece)
-                missing_lens[slot] -= len(piece)
-                pieces += 1
+                chunk = forger.tokens(min(missing_lens[slot], 600))
+                forger.write(PREPEND, slot, *chunk)
+                missing_lens[slot] -= len(chunk)
+                chunks += 1
             elif rng.random() < 0.5:
                 forger.write(APPEND, slot, *forger.tokens(300))
             else:
                 kind = rng.choice([ASK, ASK, HURRIED_ASK])
                 forger.write(kind, slot, 1, 0, rng.randint(0, 20), *forger.tokens(5))
         serve(address)
-        for _ in range(100):  # A patient request's ASK waits for the indexer.
-            if forger.peer.head < forger.own.tail:
+        for _ in range(100):  # A blocking request's ASK waits for the indexer.
+            if forger.peer.read < forger.own.written:
                 serve(address)
         shown = state.requests[0].shown
         indexed += shown.drafter == 0 and Index.from_buffer(shown.own).ends_indexed > 0
-    assert min(counters.drafts, counters.malformed_records, indexed, pieces) > 200
+    assert min(counters.drafts, counters.malformed_records, indexed, chunks) > 200
     assert corpus.header.blocks_taken > 3 * corpus.block_count
     forger.restart(forger.own.epoch + 1)
     serve(address)
@@ -178,7 +178,7 @@ def fuzz_client(segment, rng):
         if forger.own.epoch != forger.peer.epoch:
             forger.restart(forger.peer.epoch)
             resets += 1
-        forger.own.head = forger.peer.tail
+        forger.own.read = forger.peer.written
         k = rng.randint(0, 9)
         client.submit(requests, [[]] * 3, k)
         for row in rng.sample(range(3), 3):

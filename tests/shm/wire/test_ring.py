@@ -10,7 +10,7 @@ import numpy as np
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.segment.mapping import Segment
-from ngramd.shm.wire.doorbell import announce_nap, end_nap, sleep
+from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, sleep
 from ngramd.shm.wire.lane import (
     Port,
     locate_port,
@@ -27,7 +27,7 @@ from tests.support.processes import kill, run
 
 RECORDS = 10_000_000
 PAYLOAD_WORDS_MAX = 64
-NAP_NS = 10**9
+SLEEP_NS = 10**9
 
 
 @numba.njit
@@ -44,12 +44,12 @@ def await_peer(port, doorbell, words_free, words_waiting):
     publish(port)
     wake_peer(port)
     for attempt in range(10**9):
-        ticket = announce_nap(doorbell)
+        wakeups_seen = announce_sleep(doorbell)
         assert poll(port)
         is_ready = room(port) >= words_free and port.read_limit - port.read >= words_waiting
         if not is_ready and attempt > 200:
-            sleep(doorbell, ticket, NAP_NS)
-        end_nap(doorbell)
+            sleep(doorbell, wakeups_seen, SLEEP_NS)
+        end_sleep(doorbell)
         if is_ready:
             return
 
