@@ -23,7 +23,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
+.PHONY: demo install test test-long test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -34,10 +34,15 @@ install: $(LINKED) $(VENV)/extras
 test: install
 	$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/ngramd demo > /dev/null
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not alone'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
 		| grep 'successfully passed!'
+
+# Full-length soaks, and the engine releases and set-ups that CI has only a short form of.
+test-long: install $(VALKEY) $(VLLM_VENV)/ngramd
+	$(BIN)/pytest -m long -n 2
+	$(BIN)/pytest -m long tests/fleet tests/install
+	$(BIN)/pytest -m long -n 2 --dist loadgroup --durations 30 tests/real_vllm
 
 test-models: install
 	$(BIN)/pytest tests/models

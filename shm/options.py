@@ -18,6 +18,7 @@ from ngramd.shm.arguments import as_int_in_range, as_token_list, check_history_l
 from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, TOKEN_MAX
 from ngramd.shm.namespaces import check_namespace
 
+DEFAULT_DRAFTER: Final = "suffix"
 STOP_TOKENS_MAX: Final = 1024  # And banned ones.
 PROBABILITY_SCALE: Final = 1 << 30  # The word for a chance of 1.
 
@@ -121,7 +122,8 @@ class OwnOption(NamedTuple):
 
 
 def _own(drafter: str, default: Any, kind: OptionKind, meaning: str) -> Any:
-    return field(default=default, metadata={"own": OwnOption(drafter, default, kind, meaning)})
+    """Declare a drafter's option. It is None unless given, so that it can select its drafter."""
+    return field(default=None, metadata={"own": OwnOption(drafter, default, kind, meaning)})
 
 
 _LOOKUP_LEN: Final = Count(LOOKUP_LEN_MAX)
@@ -138,6 +140,8 @@ _TRAITS_NEEDED: Final = {
 class DraftOptions:
     """Options for one request, checked when they are made.
 
+    `drafter` is by default `suffix`, or `ngram` if one of that drafter's options is given.
+
     The `ngram` drafter finds the longest run of the history's last tokens, `prompt_lookup_min` to
     `prompt_lookup_max` of them, that also occurs earlier, and copies what followed it. `tie` picks
     the earliest occurrence (as vLLM's CPU proposer does) or the latest (as its Triton one does).
@@ -153,7 +157,7 @@ class DraftOptions:
     `banned_tokens`, and with the first of `stop_tokens`.
     """
 
-    drafter: str = "ngram"
+    drafter: str = ""
     prompt_lookup_min: int = _own("ngram", 5, _LOOKUP_LEN, "the shortest n-gram to look up")
     prompt_lookup_max: int = _own("ngram", 15, _LOOKUP_LEN, "the longest n-gram to look up")
     tie: str = _own("ngram", "earliest", Choice(TIES), "which occurrence to copy from")
@@ -169,9 +173,12 @@ class DraftOptions:
     base_namespace: str | None = None
 
     def __post_init__(self) -> None:
+        given = {name: value for name in OWN_OPTIONS if (value := getattr(self, name)) is not None}
+        if self.drafter == "":
+            self._set("drafter", choose_drafter(given))
         traits = DRAFTERS[Choice(tuple(DRAFTERS)).check(self.drafter, "drafter")]
         for name, option in OWN_OPTIONS.items():
-            self._set(name, option.kind.check(getattr(self, name), name))
+            self._set(name, option.kind.check(given.get(name, option.default), name))
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError(
                 f"prompt_lookup_min ({self.prompt_lookup_min}) is above "
@@ -232,6 +239,12 @@ class EngineOptions(DraftOptions):
 OWN_OPTIONS: Final[dict[str, OwnOption]] = {
     one.name: one.metadata["own"] for one in fields(DraftOptions) if one.metadata
 }
+
+
+def choose_drafter(given: Collection[str]) -> str:
+    """Return the default drafter, unless one of these options belongs to another."""
+    owners = (option.drafter for name, option in OWN_OPTIONS.items() if name in given)
+    return next((owner for owner in owners if owner != DEFAULT_DRAFTER), DEFAULT_DRAFTER)
 
 
 def options_of(drafter: str) -> dict[str, OwnOption]:

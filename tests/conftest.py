@@ -90,6 +90,17 @@ def options(drafter):
 
 
 @pytest.fixture
+def two_cpus():
+    """Run the test on one CPU, and give it and another."""
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) < 2:
+        pytest.skip("this needs two CPUs")
+    os.sched_setaffinity(0, allowed[:1])
+    yield allowed[:2]
+    os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture
 def name():
     """A name that no daemon has."""
     unused = unique_name()
@@ -133,7 +144,7 @@ def _logs_start_unlimited():
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, or one core would be left alone with them at the end."""
-    slowest = {"test_stream_order", "test_isolation", "test_another_release", "test_fuzz"}
+    slowest = {"test_another_release", "test_fuzz"}
     items.sort(key=lambda item: item.path.stem not in slowest)
 
 

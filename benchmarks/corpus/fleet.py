@@ -97,7 +97,7 @@ def compare(title: str, fleet: str, requests: Requests, concurrency: int) -> Ite
         )
         yield Figure("s until each is seen to have one daemon's listing", agree_s, 3)
         began_s = time.monotonic()
-        forget_namespace(names[0], listing[0].namespace)
+        forget_namespace(names[0], listing[0][0])
         forget_s = seconds_until(
             lambda: not any(read_status(name).corpus.held_bytes for name in names), began_s
         )

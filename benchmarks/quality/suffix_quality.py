@@ -19,13 +19,7 @@ from benchmarks.support.common import (
     running_daemon,
     traces_argument,
 )
-from benchmarks.support.decoding import (
-    DEFAULT,
-    FULL,
-    decode,
-    new_daemon_client,
-    tokens_per_step,
-)
+from benchmarks.support.decoding import DEFAULT, FULL, decode, new_daemon_client, tokens_per_step
 from benchmarks.support.workloads import Workloads, load_workloads
 from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.cli.replay.figures import Counts

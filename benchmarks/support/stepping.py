@@ -12,7 +12,7 @@ from benchmarks.support.common import await_indexing, cut_windows
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.segment.mapping import Segment
 
-NGRAM: Final = DraftOptions()
+NGRAM: Final = DraftOptions(drafter="ngram")
 PAUSE_S: Final = 0.005
 
 

@@ -9,16 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ngramd.cli.commands import parameters
 from ngramd.cli.commands.forget import forget, no_such_namespace
 from ngramd.cli.commands.log_options import log_options, read_log, scope_to_log
-from ngramd.cli.commands.parameters import (
-    GivenPath,
-    json_option,
-    name_option,
-    parse_namespace,
-    parsed_by,
-    warn_unused,
-)
 from ngramd.cli.output import format_corpus, format_namespaces, note, progress_bar
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import (
@@ -40,8 +33,8 @@ def corpus() -> None:
 
 
 @corpus.command("list")
-@name_option
-@json_option
+@parameters.name_option
+@parameters.json_option
 def list_command(name: str, as_json: bool) -> None:
     """Show each namespace, and how much of it the corpus holds."""
     holdings = list_holdings(name)
@@ -55,10 +48,10 @@ def list_command(name: str, as_json: bool) -> None:
 
 @corpus.command("import")
 @log_options
-@name_option
+@parameters.name_option
 @click.option(
     "--namespace",
-    callback=parsed_by(parse_namespace),
+    callback=parameters.parsed_by(parameters.parse_namespace),
     help="Where a log's responses go. A snapshot's keep their own.",
 )
 @click.option(
@@ -80,21 +73,23 @@ def import_command(
         raise click.UsageError("import snapshots with no log and no --namespace")
     if snapshots:
         context = click.get_current_context()
-        warn_unused(context.params.keys() - {"paths", "name", "pin", "restore"}, "it is for logs")
+        parameters.warn_unused(
+            context.params.keys() - {"paths", "name", "pin", "restore"}, "it is for logs"
+        )
         _import_snapshots(name, snapshots, pin, restore)
     elif namespace is None:
         raise click.UsageError(f"{log.name} is not a snapshot, so it needs a --namespace")
     else:
-        warn_unused(["restore"], "a log is imported whatever was forgotten")
+        parameters.warn_unused(["restore"], "a log is imported whatever was forgotten")
         _import_log(name, log, namespace, unscoped, pin)
 
 
 @corpus.command()
-@click.argument("path", metavar="FILE", type=GivenPath(dir_okay=False, path_type=Path))
-@name_option
+@click.argument("path", metavar="FILE", type=parameters.GivenPath(dir_okay=False, path_type=Path))
+@parameters.name_option
 @click.option(
     "--namespace",
-    callback=parsed_by(parse_namespace),
+    callback=parameters.parsed_by(parameters.parse_namespace),
     help="Export only what `forget` of this name would erase.",
 )
 @click.option("--recursive", is_flag=True, help="Also those below it, such as NAMESPACE/ada.")
@@ -106,7 +101,7 @@ def export(path: Path, name: str, namespace: str | None, recursive: bool) -> Non
 
     if path.exists() and not path.is_file():
         raise click.BadParameter(f"{str(path)!a} is not a regular file", param_hint="FILE")
-    warn_unused(["recursive"] * (namespace is None), "there is no --namespace")
+    parameters.warn_unused(["recursive"] * (namespace is None), "there is no --namespace")
     only = None
     if namespace is not None:
         held = [size.namespace for size in list_holdings(name)]

@@ -7,14 +7,7 @@ from typing import Final
 
 import click
 
-from ngramd.cli.commands.parameters import (
-    GivenPath,
-    is_given,
-    parse_name,
-    parse_namespace,
-    parsed_by,
-    warn_unused,
-)
+from ngramd.cli.commands import parameters
 from ngramd.cli.output import note, printable
 from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.admin.discovery import find_daemons
@@ -25,17 +18,17 @@ _NAMES_SHOWN: Final = 10
 
 
 @click.command()
-@click.argument("namespace", callback=parsed_by(parse_namespace))
+@click.argument("namespace", callback=parameters.parsed_by(parameters.parse_namespace))
 @click.option(
     "--name",
-    callback=parsed_by(parse_name),
+    callback=parameters.parsed_by(parameters.parse_name),
     show_default="every daemon of `ngramd list`",
     help="Forget only in this daemon.",
 )
 @click.option("--recursive", is_flag=True, help="Also those below it, such as NAMESPACE/ada.")
 @click.option(
     "--state-dir",
-    type=GivenPath(path_type=Path),
+    type=parameters.GivenPath(path_type=Path),
     help="Erase it from this folder of a stopped daemon.",
 )
 def forget(namespace: str, name: str | None, recursive: bool, state_dir: Path | None) -> None:
@@ -51,8 +44,8 @@ def forget(namespace: str, name: str | None, recursive: bool, state_dir: Path | 
             failures.append(f"in {place}: {error}")
 
     asked: set[str] = set()
-    if is_given("state_dir", as_flag=True):
-        warn_unused(["name"], "it forgets in a folder")
+    if parameters.is_given("state_dir", as_flag=True):
+        parameters.warn_unused(["name"], "it forgets in a folder")
     else:
         # An engine may move to a new daemon meanwhile, and take its responses there.
         while waiting := [

@@ -10,13 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import click
 
-from ngramd.cli.commands.parameters import (
-    GivenPath,
-    parse_namespace,
-    parsed_by,
-    stacked,
-    warn_unused,
-)
+from ngramd.cli.commands import parameters
 from ngramd.cli.logs.errors import BadRecordError, ReplayError
 from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 from ngramd.cli.output import note, progress_bar
@@ -38,13 +32,13 @@ def _parse_encoding(name: str) -> str:
     return name
 
 
-_parameters: Final = stacked(
+_parameters: Final = parameters.stacked(
     click.argument(
         "paths",
         metavar="LOG...",
         nargs=-1,
         required=True,
-        type=GivenPath(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+        type=parameters.GivenPath(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
     ),
     click.option(
         "--tokenizer",
@@ -69,7 +63,7 @@ _parameters: Final = stacked(
     ),
     click.option(
         "--encoding",
-        callback=parsed_by(_parse_encoding),
+        callback=parameters.parsed_by(_parse_encoding),
         help="For a file that is not in UTF-8, UTF-16 or UTF-32.",
     ),
     click.option("--skip-bad", is_flag=True, help="Go on past bad records, and count them."),
@@ -126,8 +120,8 @@ def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
         prompt, response = log.first_exchange or ("", "")
         note(f"first prompt ends: {prompt[-_SHOWN_CHARS:]!r}")
         note(f"first response: {response[:_SHOWN_CHARS]!r}")
-        warn_unused(["chat_template"] * (not log.has_chats), "the log holds no messages")
-        warn_unused(
+        parameters.warn_unused(["chat_template"] * (not log.has_chats), "the log holds no messages")
+        parameters.warn_unused(
             ["tokenizer"] * (not (needs_text or log.tokenizer.is_loaded)), "the log holds token ids"
         )
         yield spool
@@ -139,7 +133,7 @@ def scope_to_log(namespace: str, log: "Log") -> str:
         note("the log has only token ids: give --tokenizer to share the namespace with vLLM")
         return namespace
     try:
-        return parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
+        return parameters.parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
     except ValueError as error:
         raise click.UsageError(f"with its tokenizer's digest, {error}") from None
 

@@ -7,25 +7,11 @@ from pathlib import Path
 from typing import Any, Final
 
 import click
+from tabulate import tabulate
 
+from ngramd.cli.commands import parameters, replaying
 from ngramd.cli.commands.drafter_flags import drafter_flags
 from ngramd.cli.commands.log_options import log_options, read_log, scope_to_log
-from ngramd.cli.commands.parameters import (
-    DEFAULT_K,
-    WORKERS,
-    K,
-    is_given,
-    json_option,
-    parse_name,
-    parsed_by,
-    warn_unused,
-)
-from ngramd.cli.commands.replaying import (
-    check_report_path,
-    describe_users,
-    private_daemon,
-    replay_options,
-)
 from ngramd.cli.logs.errors import import_extra
 from ngramd.cli.logs.spool import Spool, spooled
 from ngramd.cli.logs.traces import Log, read_trace
@@ -37,10 +23,16 @@ from ngramd.cli.replay.settings import ReplaySettings
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
-from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, drafters_with
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, choose_drafter
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
 _DEMO_TRACE: Final = Path(__file__).parents[1] / "demo_trace.jsonl"
+_DEMO_DRAFTERS: Final = {
+    "vLLM's ngram rule, its default lookup of 5": DraftOptions(prompt_lookup_max=5),
+    "vLLM's ngram rule, lookup 2 to 8": DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8),
+    "ngramd's suffix, the default": DraftOptions(),
+    "ngramd's suffix, with a namespace": DraftOptions(namespace="demo"),
+}
 _POOLED: Final = (
     " They draft from each other's responses here, which overstates the gain if they must be kept "
     "apart: see --namespace-field."
@@ -49,23 +41,27 @@ _POOLED: Final = (
 
 @click.command()
 @log_options
-@click.option("--drafter", type=click.Choice(list(DRAFTERS)), default=DraftOptions.drafter)
+@click.option(
+    "--drafter",
+    type=click.Choice(list(DRAFTERS)),
+    show_default="suffix, or ngram if one of its options is given",
+)
 @drafter_flags(with_defaults=True)
 @click.option(
     "--namespace",
     allow_from_autoenv=False,
     help="Read and feed this part of a running daemon's corpus.",
 )
-@click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
+@click.option("-k", type=parameters.K, default=parameters.DEFAULT_K, help="The longest draft.")
 @click.option("--tp", type=click.IntRange(1, 64), default=1, help="Ranks; more than 1 needs torch.")
 @click.option(
     "--name",
-    callback=parsed_by(parse_name),
+    callback=parameters.parsed_by(parameters.parse_name),
     help="Use the running daemon of this name. Its variable counts only with --namespace.",
 )
-@click.option("--workers", type=WORKERS, help="The private daemon's workers.")
-@replay_options
-@json_option
+@click.option("--workers", type=parameters.WORKERS, help="The private daemon's workers.")
+@replaying.replay_options
+@parameters.json_option
 def replay(
     log: Log,
     no_corpus: bool,
@@ -87,11 +83,11 @@ def replay(
     """
     name = _choose_daemon(name, draft_options["namespace"])
     options = _check_options(draft_options, no_corpus, name, log)
-    check_report_path(report, log)
+    replaying.check_report_path(report, log)
     if tp > 1:
         import_extra("torch", "torch", f"--tp {tp}")
     with read_log(log, needs_text=bool(report or options.namespace)) as requests:
-        if users := describe_users(log, requests):
+        if users := replaying.describe_users(log, requests):
             is_pooled = DRAFTERS[options.drafter].takes_namespace and not no_corpus
             note(users + _POOLED * is_pooled)
         settings = ReplaySettings(options, k, concurrency)
@@ -103,7 +99,9 @@ def replay(
         with contextlib.ExitStack() as resources:
             if name:
                 note(f"using the daemon {name!r}")
-            name = name or resources.enter_context(private_daemon(workers or PRIVATE_WORKERS))
+            name = name or resources.enter_context(
+                replaying.private_daemon(workers or PRIVATE_WORKERS)
+            )
             if options.namespace:
                 settings = settings.with_namespace(scope_to_log(options.namespace, log))
             elif DRAFTERS[options.drafter].takes_namespace and not no_corpus:
@@ -113,7 +111,9 @@ def replay(
         click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
         if report:
             target = Generation.V1 if options.tie == "earliest" else Generation.V2
-            with private_daemon() as name:  # The comparison must not load a daemon that is in use.
+            with (
+                replaying.private_daemon() as name
+            ):  # The comparison must not load a daemon that is in use.
                 surveys = Trials(name, requests, progress_bar).survey(
                     [target], k, concurrency, not no_corpus
                 )
@@ -123,13 +123,21 @@ def replay(
 
 @click.command()
 def demo() -> None:
-    """Replay a small model's recorded answers through a private daemon."""
-    settings = ReplaySettings(DraftOptions(prompt_lookup_min=2, prompt_lookup_max=8), DEFAULT_K, 1)
-    with spooled(read_trace(_DEMO_TRACE)) as requests, private_daemon(PRIVATE_WORKERS) as name:
-        figures = _replay(name, requests, settings).figures()
+    """Replay a small model's recorded answers with the default drafter, and with vLLM's rule."""
+    rows = []
+    with (
+        spooled(read_trace(_DEMO_TRACE)) as requests,
+        replaying.private_daemon(PRIVATE_WORKERS) as name,
+    ):
+        for title, options in _DEMO_DRAFTERS.items():
+            figures = _replay(
+                name, requests, ReplaySettings(options, parameters.DEFAULT_K, 1)
+            ).figures()
+            rows.append((title, figures["steps"], f"{figures['tokens_per_step']:.2f}"))
     click.echo(
-        f"{format_figures(figures)}\n\nWith these drafts, SmolLM2-135M-Instruct writes its "
-        f"{figures['tokens']} tokens in {figures['steps']} forward passes.\n"
+        f"SmolLM2-135M-Instruct wrote {figures['tokens']} tokens for {requests.requests} requests. "
+        f"With drafts of up to {parameters.DEFAULT_K} tokens, that takes:\n\n"
+        f"{tabulate(rows, ['drafter', 'forward passes', 'tokens per step'], floatfmt='.2f')}\n\n"
         "For your own traffic, see `ngramd replay --help`."
     )
 
@@ -140,7 +148,9 @@ def _choose_daemon(name: str | None, namespace: str | None) -> str | None:
     A replay pushes other responses out of a corpus, so only a flag sends it to a running daemon.
     NGRAMD_NAME and NGRAMD_WORKERS may have been set for the service.
     """
-    has_name, has_workers = (is_given(flag, as_flag=True) for flag in ("name", "workers"))
+    has_name, has_workers = (
+        parameters.is_given(flag, as_flag=True) for flag in ("name", "workers")
+    )
     if has_name and has_workers:
         raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
     return (name or DEFAULT_NAME) if has_name or (namespace and not has_workers) else None
@@ -149,11 +159,10 @@ def _choose_daemon(name: str | None, namespace: str | None) -> str | None:
 def _check_options(
     given: dict[str, Any], no_corpus: bool, daemon: str | None, log: Log
 ) -> DraftOptions:
-    if given["tree"] and not is_given("drafter"):
-        given["drafter"] = drafters_with("takes_tree")[0]
-    elif not is_given("drafter"):
-        note("replaying with ngram, while an engine's default is suffix: see --drafter")
-    if not is_given("prompt_lookup_min"):
+    given["drafter"] = given["drafter"] or choose_drafter(
+        list(filter(parameters.is_given, OWN_OPTIONS))
+    )
+    if not parameters.is_given("prompt_lookup_min"):
         given["prompt_lookup_min"] = min(given["prompt_lookup_min"], given["prompt_lookup_max"])
     try:
         options = DraftOptions(**given)
@@ -161,8 +170,8 @@ def _check_options(
         raise click.UsageError(str(error)) from None
     unused = [name for name, option in OWN_OPTIONS.items() if option.drafter != options.drafter]
     unused += ["no_corpus", "namespace_field"] * (not DRAFTERS[options.drafter].takes_namespace)
-    warn_unused(unused, f"the drafter is {options.drafter}")
-    warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
+    parameters.warn_unused(unused, f"the drafter is {options.drafter}")
+    parameters.warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
     if options.namespace and (no_corpus or log.namespace_field):
         other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
         raise click.UsageError(f"--namespace picks a corpus and {other}: give one")

@@ -9,19 +9,7 @@ from typing import Any
 
 import click
 
-from ngramd.cli.commands.parameters import (
-    WORKERS,
-    GivenPath,
-    is_given,
-    name_option,
-    parse_corpus_size,
-    parse_cpus,
-    parse_duration,
-    parse_group,
-    parse_size,
-    parsed_by,
-    warn_unused,
-)
+from ngramd.cli.commands import parameters
 from ngramd.cli.output import note
 from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.supervisor.log_output import log_to, logging_fatal_error
@@ -39,7 +27,7 @@ from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.shm.admin.log_file import DEFAULT_LOG_BYTES_MAX, open_default_log_file, open_log_file
 
 
-class _LogPath(GivenPath):
+class _LogPath(parameters.GivenPath):
     def __init__(self) -> None:
         super().__init__(dir_okay=False, readable=False, allow_dash=True)
         self.name = "filename"
@@ -85,14 +73,18 @@ def _open_log(
 
 
 @click.command()
-@name_option
+@parameters.name_option
 @click.option(
     "--workers",
-    type=WORKERS,
+    type=parameters.WORKERS,
     show_default=f"one for each core it may use, up to {DEFAULT_WORKERS_MAX}",
     help="Worker processes.",
 )
-@click.option("--cpus", callback=parsed_by(parse_cpus), help="Run only on these, as in 0-3,8.")
+@click.option(
+    "--cpus",
+    callback=parameters.parsed_by(parameters.parse_cpus),
+    help="Run only on these, as in 0-3,8.",
+)
 @click.option(
     "--busy-poll",
     is_flag=True,
@@ -102,7 +94,7 @@ def _open_log(
     "--memory-limit",
     "memory_limit_bytes",
     metavar="SIZE",
-    callback=parsed_by(parse_size),
+    callback=parameters.parsed_by(parameters.parse_size),
     show_default="half of the memory that the corpus leaves, up to 8GiB",
     help="For histories and indexes.",
 )
@@ -111,12 +103,12 @@ def _open_log(
     "corpus_bytes",
     metavar="SIZE",
     default=f"{DEFAULT_CORPUS_BYTES >> 20}MiB",
-    callback=parsed_by(parse_corpus_size),
+    callback=parameters.parsed_by(parameters.parse_corpus_size),
     help="For earlier responses. It is taken only once a request names a namespace.",
 )
 @click.option(
     "--state-dir",
-    type=GivenPath(file_okay=False, resolve_path=True),
+    type=parameters.GivenPath(file_okay=False, resolve_path=True),
     help="Keep a snapshot of the corpus here, and load it at the start.",
 )
 @click.option(
@@ -131,7 +123,7 @@ def _open_log(
     "--retention",
     "retention_s",
     metavar="DURATION",
-    callback=parsed_by(parse_duration),
+    callback=parameters.parsed_by(parameters.parse_duration),
     help="Erase responses once they are this old, as in 7d or 12h. Pinned ones stay.",
 )
 @click.option(
@@ -142,7 +134,7 @@ def _open_log(
 @click.option(
     "--fleet",
     metavar="URL",
-    callback=parsed_by(_parse_fleet),
+    callback=parameters.parsed_by(_parse_fleet),
     help="Share the corpus through redis://HOST, rediss://HOST or ray://auto. "
     "Give one with a password in the variable.",
 )
@@ -157,14 +149,14 @@ def _open_log(
 @click.option(
     "--group",
     "group_id",
-    callback=parsed_by(parse_group),
+    callback=parameters.parsed_by(parameters.parse_group),
     help="Let this group's members attach. They can read each other's tokens.",
 )
 @click.option("--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics.")
 @click.option(
     "--metrics-host",
     default=DEFAULT_METRICS_HOST,
-    callback=parsed_by(parse_metrics_host),
+    callback=parameters.parsed_by(parse_metrics_host),
     help="The address for the metrics. 0.0.0.0 or :: is every interface.",
 )
 @click.option(
@@ -183,16 +175,18 @@ def _open_log(
 def start(workers: int | None, detach: bool, log_file: str | None, **settings: Any) -> None:
     """Run a daemon, until Ctrl-C, SIGTERM or `ngramd stop`."""
     config = DaemonConfig(workers=workers or default_workers(settings["cpus"]), **settings)
-    warn_unused(
+    parameters.warn_unused(
         ["snapshot_interval_s", "discard_excess"] * (not config.state_dir),
         "there is no --state-dir",
     )
-    warn_unused(
+    parameters.warn_unused(
         ["metrics_host", "namespace_metrics"] * (not config.metrics_port),
         "there is no --metrics-port",
     )
     # click takes an empty variable for an unset one.
-    is_host_empty = os.environ.get("NGRAMD_METRICS_HOST") == "" and not is_given("metrics_host")
+    is_host_empty = os.environ.get("NGRAMD_METRICS_HOST") == "" and not parameters.is_given(
+        "metrics_host"
+    )
     if config.metrics_port and is_host_empty:
         raise click.UsageError("NGRAMD_METRICS_HOST is empty. Give it an address, or unset it.")
     config, log = _open_log(config, log_file, detach)
@@ -217,7 +211,7 @@ def start(workers: int | None, detach: bool, log_file: str | None, **settings: A
 
 
 @click.command()
-@name_option
+@parameters.name_option
 def stop(name: str) -> None:
     """Stop a daemon, and wait until it has ended."""
     stop_daemon(name)

@@ -8,21 +8,8 @@ from typing import Any, Final
 
 import click
 
+from ngramd.cli.commands import parameters, replaying
 from ngramd.cli.commands.log_options import log_options, read_log
-from ngramd.cli.commands.parameters import (
-    K,
-    is_given,
-    json_option,
-    number_from,
-    parsed_by,
-    warn_unused,
-)
-from ngramd.cli.commands.replaying import (
-    check_report_path,
-    describe_users,
-    private_daemon,
-    replay_options,
-)
 from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.spool import Spool
 from ngramd.cli.logs.traces import Log
@@ -51,30 +38,34 @@ def _parse_namespace(text: str) -> str:
 @click.option("--server", metavar="URL", help="Measure the next three on this idle server.")
 @click.option(
     "--verify-cost",
-    **number_from(0, 10, "0.05"),
+    **parameters.number_from(0, 10, "0.05"),
     help="What one more token for each request adds to a step, as a share of one without drafts.",
 )
 @click.option(
-    "--step-ms", **number_from(0.01, 10**6, f"{ASSUMED_STEP_MS:g}"), help="That step's time."
+    "--step-ms",
+    **parameters.number_from(0.01, 10**6, f"{ASSUMED_STEP_MS:g}"),
+    help="That step's time.",
 )
-@click.option("--prefill-ms", **number_from(0, 10**6, "0"), help="For 1,000 tokens of a prompt.")
+@click.option(
+    "--prefill-ms", **parameters.number_from(0, 10**6, "0"), help="For 1,000 tokens of a prompt."
+)
 @click.option(
     "--vllm",
     "generation",
     metavar="VERSION",
-    callback=parsed_by(generations.parse_version),
+    callback=parameters.parsed_by(generations.parse_version),
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
 @click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
-@click.option("--k-max", type=K, default=16, help="The longest draft to try.")
+@click.option("--k-max", type=parameters.K, default=16, help="The longest draft to try.")
 @click.option(
     "--namespace",
-    callback=parsed_by(_parse_namespace),
+    callback=parameters.parsed_by(_parse_namespace),
     allow_from_autoenv=False,
     help="Advise that all of the log's users share this one. By default a new name.",
 )
-@replay_options
-@json_option
+@replaying.replay_options
+@parameters.json_option
 def tune(
     log: Log,
     server: str | None,
@@ -102,16 +93,18 @@ def tune(
     if namespace and (no_corpus or log.namespace_field):
         other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
         raise click.UsageError(f"--namespace names one corpus and {other}: give one")
-    check_report_path(report, log)
-    warn_unused(given if server else (), "--server measures it")
-    warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
-    assumed = [f"--{name.replace('_', '-')}" for name in given if not (server or is_given(name))]
+    replaying.check_report_path(report, log)
+    parameters.warn_unused(given if server else (), "--server measures it")
+    parameters.warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
+    assumed = [
+        f"--{name.replace('_', '-')}" for name in given if not (server or parameters.is_given(name))
+    ]
     targets: list[Any] = [SGLANG] if tree else [generation] if generation else likely_targets()
     with read_log(log, needs_text=bool(report)) as requests:
         if requests.response_tokens == requests.requests:
             raise ReplayError(f"every response in {log.name} is one token: there is none to draft")
         user_count, remarks = requests.user_count, []
-        if users := describe_users(log, requests):
+        if users := replaying.describe_users(log, requests):
             remarks.append(f"{users} {_POOLED if namespace else _APART}")
             if as_json:
                 note(remarks[0])
@@ -121,7 +114,7 @@ def tune(
         costs = dataclasses.replace(
             costs, prompt_ratio=requests.new_prompt_tokens / requests.response_tokens
         )
-        with private_daemon() as daemon_name:
+        with replaying.private_daemon() as daemon_name:
             trials = Trials(daemon_name, requests, progress_bar)
             surveys = trials.survey(targets, k_max, concurrency, not no_corpus)
             advice = [trials.advise(surveys, target, costs) for target in targets]

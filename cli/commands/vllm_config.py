@@ -9,13 +9,8 @@ import click
 from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
 from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by, warn_unused
 from ngramd.integration.core.options import AUTO
+from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
-from ngramd.integration.vllm.generations import (
-    Generation,
-    UnsupportedVllmError,
-    installed_generation,
-    parse_version,
-)
 from ngramd.integration.vllm.options import parse_options
 from ngramd.shm.options import DRAFTERS, Choice, OptionKind, Probability
 
@@ -83,10 +78,12 @@ def _adapter_type(kind: OptionKind) -> Any:
     "--vllm",
     "generation",
     metavar="VERSION",
-    callback=parsed_by(parse_version),
+    callback=parsed_by(generations.parse_version),
     help="By default the one that is installed.",
 )
-def vllm_config(k: int, predictions: bool, generation: Generation | None, **options: Any) -> None:
+def vllm_config(
+    k: int, predictions: bool, generation: generations.Generation | None, **options: Any
+) -> None:
     """Print the flags that make vLLM draft with ngramd."""
     warn_unused(["workers"] * bool(options["name"]), "an engine with a --name starts no daemon")
     given = {
@@ -95,9 +92,9 @@ def vllm_config(k: int, predictions: bool, generation: Generation | None, **opti
         if value is not None
     }
     try:
-        generation = generation or installed_generation()
+        generation = generation or generations.installed_generation()
         arguments = engine_arguments(generation, k, given)
-    except (UnsupportedVllmError, ValueError) as error:
+    except (generations.UnsupportedVllmError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     flags = [
         (f"--{name.replace('_', '-')}", json.dumps(value)) for name, value in arguments.items()

@@ -3,15 +3,9 @@
 import re
 from typing import Any, Final
 
+from ngramd.cli.logs import messages
 from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.fields import Fields, names_in
-from ngramd.cli.logs.messages import (
-    is_conversation,
-    is_message,
-    parse_content,
-    parse_message,
-    parse_messages,
-)
 from ngramd.cli.logs.stream_chunks import unstreamed
 from ngramd.cli.logs.values import as_ids, as_list, as_text, embedded, is_ids
 
@@ -34,10 +28,10 @@ def is_response_body(value: Any) -> bool:
     body = body_of(unstreamed(value))
     choices = embedded(body.first("choices", "candidates"))
     if not isinstance(choices, list):
-        return body["object"] == "response" or is_conversation(body["output"])
+        return body["object"] == "response" or messages.is_conversation(body["output"])
     # A quiz has choices too, and a model may have written one.
     is_text, choice = isinstance(value, str), Fields(choices[0] if choices else None)
-    if choice.has_any(_CHOICE) or is_message(choice["content"]):
+    if choice.has_any(_CHOICE) or messages.is_message(choice["content"]):
         return True
     return not is_text and (not choices or "text" in choice)
 
@@ -63,7 +57,7 @@ def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat
     system = embedded(system) if "gen_ai.system_instructions" in request else system
     is_text = isinstance(system, str | list) or Fields(system).has_any(("parts", "text", "content"))
     if system and is_text and not (sent and sent[0].role == "system"):
-        sent = [Message("system", parse_content(system).content), *sent]
+        sent = [Message("system", messages.parse_content(system).content), *sent]
     tools = embedded(request.first(*_TOOLS) or config["tools"])
     return Chat(
         sent + generated, tools if isinstance(tools, list) else [], len(sent) if generated else 0
@@ -72,18 +66,18 @@ def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat
 
 def sent_messages(request: Fields) -> list[Message]:
     sent = request.first(*SENT)
-    if request["messages"] is not None or is_conversation(embedded(sent)):
-        return parse_messages(sent)
+    if request["messages"] is not None or messages.is_conversation(embedded(sent)):
+        return messages.parse_messages(sent)
     if sent is None:
         raise ValueError('the request has no "messages", "contents", "input" or "prompt"')
-    return [Message("user", parse_content(sent).content)]
+    return [Message("user", messages.parse_content(sent).content)]
 
 
 def parse_call(request: Fields, response: Any) -> list[Exchange]:
     """One exchange for each choice."""
     answer = body_of(unstreamed(response))
     if answer.first("choices", "candidates") is None:
-        generated = parse_messages(answer["output"])
+        generated = messages.parse_messages(answer["output"])
         return [chat(sent_messages(request), generated, request)] if generated else []
     choices = as_list(answer.first("choices", "candidates"), "the choices")
     if not all(isinstance(choice, dict) for choice in choices):
@@ -105,7 +99,7 @@ def _parse_choice(
         reply = choice["content"] or {} if "candidates" in answer else choice["message"]
         if not isinstance(reply, dict):
             raise ValueError('a choice of a chat must have a "message"')
-        return chat(sent_messages(request), [parse_message(reply, "assistant")], request)
+        return chat(sent_messages(request), [messages.parse_message(reply, "assistant")], request)
     if "text" not in choice:
         raise ValueError('a choice of a completion must have a "text"')
     index = choice["index"] if type(choice["index"]) is int else index

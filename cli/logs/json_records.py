@@ -3,18 +3,11 @@
 import json
 from collections.abc import Iterator
 
+from ngramd.cli.logs import records
 from ngramd.cli.logs.errors import ReplayError, import_extra
-from ngramd.cli.logs.records import (
-    RECORD_CHARS_MAX,
-    TOO_LONG,
-    BadRecord,
-    Record,
-    Records,
-    whole_lines,
-)
 
 
-def read_json(pieces: Iterator[str], start: str, name: str) -> Records:
+def read_json(pieces: Iterator[str], start: str, name: str) -> records.Records:
     first_line = start.lstrip().replace("\r", "\n").partition("\n")[0].rstrip()
     try:
         json.loads(first_line)
@@ -24,24 +17,26 @@ def read_json(pieces: Iterator[str], start: str, name: str) -> Records:
     return _read_lines(pieces, name)
 
 
-def _read_lines(pieces: Iterator[str], name: str) -> Records:
-    for number, line in enumerate(whole_lines(pieces), start=1):
+def _read_lines(pieces: Iterator[str], name: str) -> records.Records:
+    for number, line in enumerate(records.whole_lines(pieces), start=1):
         try:
-            if len(line) > RECORD_CHARS_MAX:
-                yield BadRecord(f"{name}:{number}", TOO_LONG)
+            if len(line) > records.RECORD_CHARS_MAX:
+                yield records.BadRecord(f"{name}:{number}", records.TOO_LONG)
             elif line.strip():
-                yield Record(f"{name}:{number}", json.loads(line.strip()))
+                yield records.Record(f"{name}:{number}", json.loads(line.strip()))
         except (ValueError, RecursionError) as error:
-            yield BadRecord(f"{name}:{number}", f"not JSON ({str(error).replace('line 1 ', '')})")
+            yield records.BadRecord(
+                f"{name}:{number}", f"not JSON ({str(error).replace('line 1 ', '')})"
+            )
 
 
-def _read_values(pieces: Iterator[str], name: str) -> Records:
+def _read_values(pieces: Iterator[str], name: str) -> records.Records:
     json_stream = import_extra("json_stream", "logs", f"{name} is not JSON Lines, so it")
     number, size = 1, 0
 
     def fed() -> Iterator[str]:
         nonlocal size
-        while size <= RECORD_CHARS_MAX and (piece := next(pieces, "")):
+        while size <= records.RECORD_CHARS_MAX and (piece := next(pieces, "")):
             size += len(piece)
             yield piece
 
@@ -54,13 +49,15 @@ def _read_values(pieces: Iterator[str], name: str) -> Records:
     try:
         for value in json_stream.load_many(fed(), tokenizer=without_commas):
             for item in value if isinstance(value, json_stream.base.StreamingJSONList) else [value]:
-                yield Record(f"{name}: record {number}", json_stream.to_standard_types(item))
+                yield records.Record(
+                    f"{name}: record {number}", json_stream.to_standard_types(item)
+                )
                 number, size = number + 1, 0
     except (ValueError, OSError, RecursionError) as error:
         place = f"{name}: record {number}"
-        cause = TOO_LONG if size > RECORD_CHARS_MAX else f"not JSON ({error})"
+        cause = records.TOO_LONG if size > records.RECORD_CHARS_MAX else f"not JSON ({error})"
         if next(pieces, "").strip() or "nterminated" not in cause:
             raise ReplayError(
                 f"{place}: {cause}; the records after it cannot be told apart"
             ) from None
-        yield BadRecord(place, "the file ends too soon")
+        yield records.BadRecord(place, "the file ends too soon")

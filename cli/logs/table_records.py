@@ -7,14 +7,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ngramd.cli.logs import records
 from ngramd.cli.logs.fields import FieldNames, plain_name
-from ngramd.cli.logs.records import (
-    RECORD_CHARS_MAX,
-    BadRecord,
-    Record,
-    Records,
-    whole_lines,
-)
 
 
 class Header(NamedTuple):
@@ -37,10 +31,12 @@ def find_header(lines: list[str], names: FieldNames) -> Header | None:
     return None
 
 
-def read_table(pieces: Iterator[str], header: Header, name: str, text: io.TextIOBase) -> Records:
-    csv.field_size_limit(RECORD_CHARS_MAX)
+def read_table(
+    pieces: Iterator[str], header: Header, name: str, text: io.TextIOBase
+) -> records.Records:
+    csv.field_size_limit(records.RECORD_CHARS_MAX)
     number, separator, is_spaced, columns = header
-    lines: Iterator[str] = itertools.islice(whole_lines(pieces), number, None)
+    lines: Iterator[str] = itertools.islice(records.whole_lines(pieces), number, None)
     # Two columns of one name are both kept, so that a needed one is seen to be ambiguous.
     keys = [column + " " * columns[:place].count(column) for place, column in enumerate(columns)]
     names = list(map(plain_name, columns))
@@ -58,7 +54,7 @@ def read_table(pieces: Iterator[str], header: Header, name: str, text: io.TextIO
             cells = next(row_lines).rstrip("\r\n").split("\t")
             if separator != "\t" or len(cells) != len(columns):
                 number += rows.line_num
-                yield BadRecord(place, f"a quote is not closed, or not doubled ({error})")
+                yield records.BadRecord(place, f"a quote is not closed, or not doubled ({error})")
                 continue
             lines, number = row_lines, number + 1
         if isinstance(text.newlines, str):  # An editor made all alike, and so in the cells too.
@@ -67,6 +63,6 @@ def read_table(pieces: Iterator[str], header: Header, name: str, text: io.TextIO
         if is_header or not any(map(str.strip, cells)):
             continue
         if any(map(str.strip, columns[len(cells) :] + cells[len(columns) :])):
-            yield BadRecord(place, f"the row has {len(cells)} cell(s), not {len(columns)}")
+            yield records.BadRecord(place, f"the row has {len(cells)} cell(s), not {len(columns)}")
         else:
-            yield Record(place, dict(zip(keys, cells, strict=False)), is_row_of_text=True)
+            yield records.Record(place, dict(zip(keys, cells, strict=False)), is_row_of_text=True)

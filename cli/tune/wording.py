@@ -5,12 +5,7 @@ from collections.abc import Iterator, Sequence
 from json import dumps
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from ngramd.cli.tune.advice import (
-    WAIT_GAIN_MIN,
-    WORTHWHILE_SPEEDUP,
-    Advice,
-    Estimate,
-)
+from ngramd.cli.tune.advice import WAIT_GAIN_MIN, WORTHWHILE_SPEEDUP, Advice, Estimate
 from ngramd.cli.tune.costs import Costs
 from ngramd.cli.tune.sharing import Sharing
 from ngramd.cli.tune.survey import Survey, compare_with_tree

@@ -7,14 +7,7 @@ prompts do not hold up another's.
 from typing import Final
 
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.worker.requests import (
-    CATCH_UP_LEN_MAX,
-    counters_of,
-    has_work,
-    store_response,
-    unstored_len,
-    work,
-)
+from ngramd.daemon.worker import requests
 from ngramd.daemon.worker.state import ServedLane, ServedRequest, WorkerState
 from ngramd.shm.native.arithmetic import lowest_bit
 from ngramd.shm.native.compiler import kernel
@@ -29,10 +22,12 @@ _RECENT_AT_ONCE: Final = 16
 @kernel
 def defer_work(state: WorkerState, client: int, request: ServedRequest) -> None:
     """Call after any record that brought the request tokens."""
-    if unstored_len(request):
+    if requests.unstored_len(request):
         _queue(state, client, request, _RECENT)
-    if has_work(request):
-        is_recent = 0 < dispatch.lag(request.shown.drafter, request.shown) <= CATCH_UP_LEN_MAX
+    if requests.has_work(request):
+        is_recent = (
+            0 < dispatch.lag(request.shown.drafter, request.shown) <= requests.CATCH_UP_LEN_MAX
+        )
         _queue(state, client, request, _RECENT if is_recent else _BACKLOG)
 
 
@@ -64,8 +59,8 @@ def _do_recent(state: WorkerState, client: int) -> bool:
     if lane.deferred[_RECENT].first == 0:
         return False
     request = struct_at(ServedRequest, lane.deferred[_RECENT].first)
-    store_response(state, request)
-    if has_work(request) and work(state, request) and has_work(request):
+    requests.store_response(state, request)
+    if requests.has_work(request) and requests.work(state, request) and requests.has_work(request):
         _queue(state, client, request, _BACKLOG)
     _drop_first(lane, _RECENT)
     return True
@@ -76,9 +71,11 @@ def _do_backlog(state: WorkerState, lane: ServedLane) -> bool:
     if lane.deferred[_BACKLOG].first == 0:
         return False
     request = struct_at(ServedRequest, lane.deferred[_BACKLOG].first)
-    if not (has_work(request) and work(state, request) and has_work(request)):
+    if not (
+        requests.has_work(request) and requests.work(state, request) and requests.has_work(request)
+    ):
         _drop_first(lane, _BACKLOG)
-        counters_of(state).unindexed_requests -= 1
+        requests.counters_of(state).unindexed_requests -= 1
     return True
 
 
@@ -96,7 +93,7 @@ def _queue(state: WorkerState, client: int, request: ServedRequest, kind: int) -
     queue.last = address_of(request)
     state.clients_with_work |= 1 << client
     if kind == _BACKLOG:
-        counters_of(state).unindexed_requests += 1
+        requests.counters_of(state).unindexed_requests += 1
 
 
 @kernel

@@ -7,20 +7,11 @@ core that no peer needs, and sleeps otherwise.
 from collections.abc import Callable
 from typing import Final
 
+from ngramd.daemon.worker import serving
 from ngramd.daemon.worker.cores import is_crowded, meets_worker, move_aside, roam
 from ngramd.daemon.worker.deferred import do_deferred_work
 from ngramd.daemon.worker.requests import counters_of, map_corpus_slice
 from ngramd.daemon.worker.rhythm import give_up_ns, note_answer, wake_ns
-from ngramd.daemon.worker.serving import (
-    any_news,
-    close_quiet_lanes,
-    disown_lane,
-    has_news,
-    serve_lane,
-    warm_cache,
-    wipe_lanes,
-    wipe_workspaces,
-)
 from ngramd.daemon.worker.state import WorkerState
 from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.atomics import load_acquire, spin_hint, store_release
@@ -50,21 +41,21 @@ def _serve_forever(address: int) -> None:
     worker_slot = struct_at(Control, state.control).workers[state.number]
     end_sleep(worker_slot.doorbell)  # Our predecessor may have died in its sleep.
     for client in range(CLIENTS_MAX):
-        disown_lane(state.lanes[client])
+        serving.disown_lane(state.lanes[client])
     last_client = 0
     while True:
         store_release(worker_slot.counters, "heartbeat", worker_slot.counters.heartbeat + 1)
         note_cpu(worker_slot.doorbell)
         for client in range(CLIENTS_MAX):
-            if has_news(state.lanes[client]):
+            if serving.has_news(state.lanes[client]):
                 asked_ns = monotonic_ns()
-                if serve_lane(state, client):
+                if serving.serve_lane(state, client):
                     _note_answer(state, client, asked_ns)
                 last_client = client
         wipes = load_acquire(worker_slot, "wipes_asked")
         if wipes != worker_slot.counters.wipes_done:
-            wipe_lanes(state)
-            wipe_workspaces(state)
+            serving.wipe_lanes(state)
+            serving.wipe_workspaces(state)
             store_release(worker_slot.counters, "wipes_done", wipes)
         has_requests = worker_slot.counters.requests > 0
         if worker_slot.has_requests != has_requests:
@@ -100,7 +91,7 @@ def _idle(state: WorkerState, doorbell: Doorbell, last_client: int) -> None:
     now_ns = monotonic_ns()
     if now_ns >= state.next_idle_check_ns:
         state.next_idle_check_ns = now_ns + SLEEP_NS_MAX // 2
-        close_quiet_lanes(state, now_ns)
+        serving.close_quiet_lanes(state, now_ns)
         roam(state.cores)
     has_requests = counters_of(state).requests > 0
     is_polling = state.limits.busy_poll and has_requests
@@ -124,7 +115,7 @@ def _idle(state: WorkerState, doorbell: Doorbell, last_client: int) -> None:
         woken = _sleep(state, doorbell, min(wake_ns(rhythm), stop_ns))
         if not woken and monotonic_ns() >= wake_ns(rhythm):
             if not is_crowded(state, client, note_cpu(doorbell)):
-                warm_cache(state, client)
+                serving.warm_cache(state, client)
             _spin(state, doorbell, client, give_up_ns(rhythm))
             rhythm.late_ns = 0
     is_short = woken and monotonic_ns() < now_ns + SPIN_NS
@@ -136,7 +127,7 @@ def _spin(state: WorkerState, doorbell: Doorbell, client: int, stop_ns: int) -> 
     """Return whether work came."""
     if is_crowded(state, client, note_cpu(doorbell)):
         return False
-    while not any_news(state):
+    while not serving.any_news(state):
         if monotonic_ns() > stop_ns:
             return False
         spin_hint()
@@ -148,10 +139,10 @@ def _sleep(state: WorkerState, doorbell: Doorbell, stop_ns: int) -> bool:
     """Return whether work came."""
     wakeups_seen = announce_sleep(doorbell)
     timeout_ns = stop_ns - monotonic_ns()
-    if timeout_ns > 0 and not any_news(state):
+    if timeout_ns > 0 and not serving.any_news(state):
         sleep(doorbell, wakeups_seen, timeout_ns)
     end_sleep(doorbell)
-    return any_news(state)
+    return serving.any_news(state)
 
 
 @kernel

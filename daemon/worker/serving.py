@@ -5,18 +5,8 @@ from typing import Final
 
 from ngramd.daemon.corpus.store.writer import wipe_scratch
 from ngramd.daemon.drafters import dispatch
+from ngramd.daemon.worker import requests
 from ngramd.daemon.worker.deferred import clear_recent, defer_work
-from ngramd.daemon.worker.requests import (
-    append_tokens,
-    catch_up,
-    close_request,
-    complete_request,
-    counters_of,
-    draft,
-    open_request,
-    prepare_slice,
-    prepend_tokens,
-)
 from ngramd.daemon.worker.state import SLOTS, ServedLane, ServedRequest, WorkerState
 from ngramd.shm.limits import CLIENTS_MAX
 from ngramd.shm.native.arithmetic import lowest_bit
@@ -31,6 +21,7 @@ from ngramd.shm.native.memory import (
     word_address,
     words,
 )
+from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import (
     announce_epoch,
     own_epoch,
@@ -43,32 +34,10 @@ from ngramd.shm.wire.lane import (
     wake_peer,
     wipe,
 )
-from ngramd.shm.wire.records import (
-    APPEND,
-    APPEND_WORDS,
-    ASK,
-    ASK_WORDS,
-    COMPLETE,
-    FINISH,
-    HURRIED_ASK,
-    LEFTOVER_SLOT,
-    MALFORMED,
-    OPEN,
-    PREPEND,
-    RECORDS_PER_PUBLISH,
-    Opening,
-    Reply,
-    glance,
-    put_reply,
-    reply_words,
-    take_ask,
-    take_open,
-    take_slot,
-)
 
 _LANE_TURN_NS: Final = 100_000  # After so long with one lane, the others have their turns.
 _REQUEST_BYTES: Final = ctypes.sizeof(ServedRequest)
-_REPLY_BYTES, _OPENING_BYTES = map(ctypes.sizeof, (Reply, Opening))
+_REPLY_BYTES, _OPENING_BYTES = map(ctypes.sizeof, (records.Reply, records.Opening))
 _CACHE_LINE_BYTES: Final = 64
 _WARMED_REQUESTS_MAX: Final = 24
 _WARMED_SLOTS_MAX: Final = 64
@@ -112,7 +81,7 @@ def serve_lane(state: WorkerState, client: int) -> bool:
     elif not poll(lane.port):  # Also when the client is clearing its positions to start over.
         _start_over(state, client, -epoch)
     elif not _serve_records(state, client):
-        counters_of(state).malformed_records += 1
+        requests.counters_of(state).malformed_records += 1
         _start_over(state, client, -epoch)
     return lane.port.written > written
 
@@ -175,14 +144,15 @@ def warm_cache(state: WorkerState, client: int) -> None:
                 return
             dispatch.warm_cache(request.shown.drafter, request.shown, lane.k)
             count += 1
+            requests.counters_of(state).warming_drafts += 1
 
 
 @kernel
 def _start_over(state: WorkerState, client: int, answer: int) -> None:
     lane = state.lanes[client]
     for slot in range(lane.slots_used):
-        close_request(state, state.requests[client * SLOTS + slot])
-    close_request(state, state.requests[client * SLOTS + LEFTOVER_SLOT])
+        requests.close_request(state, state.requests[client * SLOTS + slot])
+    requests.close_request(state, state.requests[client * SLOTS + records.LEFTOVER_SLOT])
     lane.slots_used = lane.read_at_check = lane.written_at_wipe = 0
     lane.is_open = answer > 0
     announce_epoch(lane.port, answer)
@@ -195,7 +165,7 @@ def _serve_records(state: WorkerState, client: int) -> bool:
     state.asks_held = stop_ns = 0
     while port.read < port.read_limit:
         _prefetch_requests(state, client)
-        for _ in range(RECORDS_PER_PUBLISH):
+        for _ in range(records.RECORDS_PER_PUBLISH):
             if not _serve_record(state, client):
                 return False
             if port.read == port.read_limit:
@@ -203,7 +173,7 @@ def _serve_records(state: WorkerState, client: int) -> bool:
         if not _answer_asks(state, client):
             return False
         publish_and_wipe(port)
-        counters_of(state).heartbeat += 1
+        requests.counters_of(state).heartbeat += 1
         if port.read < port.read_limit:
             now_ns = monotonic_ns()
             stop_ns = stop_ns or now_ns + _LANE_TURN_NS
@@ -218,8 +188,8 @@ def _prefetch_requests(state: WorkerState, client: int) -> None:
     """Those of the next group of records. Nothing is checked yet, and any address is safe."""
     port = state.lanes[client].port
     position = port.read
-    for _ in range(RECORDS_PER_PUBLISH):
-        size, slot = glance(port, position)
+    for _ in range(records.RECORDS_PER_PUBLISH):
+        size, slot = records.glance(port, position)
         request = state.requests[client * SLOTS + slot]
         for offset in range(0, _REQUEST_BYTES, _CACHE_LINE_BYTES):
             prefetch(address_of(request) + offset)
@@ -234,27 +204,31 @@ def _prefetch_requests(state: WorkerState, client: int) -> None:
 def _serve_record(state: WorkerState, client: int) -> bool:
     lane = state.lanes[client]
     port = lane.port
-    kind, size, slot = take_slot(port)
-    if kind == MALFORMED:
+    kind, size, slot = records.take_slot(port)
+    if kind == records.MALFORMED:
         return False
     request = state.requests[client * SLOTS + slot]
-    if kind in (ASK, HURRIED_ASK):
-        return _hold_ask(state, client, request, size, kind == HURRIED_ASK)
+    if kind in (records.ASK, records.HURRIED_ASK):
+        return _hold_ask(state, client, request, size, kind == records.HURRIED_ASK)
     if not _answer_asks(state, client):  # This record may change a history that was asked about.
         return False
-    if kind == OPEN:
-        lane.slots_used = max(lane.slots_used, slot % LEFTOVER_SLOT + 1)
-        return take_open(port, size, state.opening) and open_request(state, request, state.opening)
-    if kind == FINISH:
-        close_request(state, request)
+    if kind == records.OPEN:
+        lane.slots_used = max(lane.slots_used, slot % records.LEFTOVER_SLOT + 1)
+        return records.take_open(port, size, state.opening) and requests.open_request(
+            state, request, state.opening
+        )
+    if kind == records.FINISH:
+        requests.close_request(state, request)
         return True
-    if kind == COMPLETE:
-        complete_request(state, request)
+    if kind == records.COMPLETE:
+        requests.complete_request(state, request)
         return True
-    if kind == APPEND:
-        is_sound = append_tokens(state, request, port, size - APPEND_WORDS, False)
+    if kind == records.APPEND:
+        is_sound = requests.append_tokens(state, request, port, size - records.APPEND_WORDS, False)
     else:
-        is_sound = kind == PREPEND and prepend_tokens(request, port, size - APPEND_WORDS)
+        is_sound = kind == records.PREPEND and requests.prepend_tokens(
+            request, port, size - records.APPEND_WORDS
+        )
     defer_work(state, client, request)
     return is_sound
 
@@ -265,19 +239,19 @@ def _hold_ask(
 ) -> bool:
     lane, held = state.lanes[client], state.asks[state.asks_held]
     port, ask, turn = lane.port, held.ask, held.turn
-    if not take_ask(port, size, ask) or not request.is_open:
+    if not records.take_ask(port, size, ask) or not request.is_open:
         return False
     if request.is_blocking:  # It drafts from all that earlier steps brought.
         if ask.step != lane.step and clear_recent(state, client):
             lane.step = ask.step
-        if ask.step != lane.step or prepare_slice(state, request, ask.k):
-            put_off(port, ASK_WORDS)  # The other lanes go first.
+        if ask.step != lane.step or requests.prepare_slice(state, request, ask.k):
+            put_off(port, records.ASK_WORDS)  # The other lanes go first.
             return True
     held.request, lane.k = address_of(request), ask.k
     turn.k, turn.is_hurried, turn.place, turn.links = ask.k, is_hurried, state.asks_held, 0
     turn.min_confidence = ask.min_confidence
     state.asks_held += 1
-    return append_tokens(state, request, port, size - ASK_WORDS, is_hurried)
+    return requests.append_tokens(state, request, port, size - records.ASK_WORDS, is_hurried)
 
 
 @kernel
@@ -291,7 +265,9 @@ def _answer_asks(state: WorkerState, client: int) -> bool:
     state.asks_held = unprepared = 0
     for place in range(count):
         held = state.asks[place]
-        unprepared |= catch_up(state, struct_at(ServedRequest, held.request), held.turn) << place
+        unprepared |= (
+            requests.catch_up(state, struct_at(ServedRequest, held.request), held.turn) << place
+        )
     while unprepared and count > 1:
         rest = unprepared
         while rest:
@@ -305,10 +281,10 @@ def _answer_asks(state: WorkerState, client: int) -> bool:
         held = state.asks[place]
         request = struct_at(ServedRequest, held.request)
         reply.step, reply.row = held.ask.step, held.ask.row
-        draft(state, request, held.turn, reply)
-        if room(port) < reply_words(reply.kind, held.ask.k):
+        requests.draft(state, request, held.turn, reply)
+        if room(port) < records.reply_words(reply.kind, held.ask.k):
             return False
-        put_reply(port, reply)
+        records.put_reply(port, reply)
         defer_work(state, client, request)
-    counters_of(state).drafts += count
+    requests.counters_of(state).drafts += count
     return True

@@ -10,7 +10,7 @@ from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
 from ngramd.shm.limits import DEFAULT_DEADLINE_MS, WORKERS_MAX
 from ngramd.shm.namespaces import NESTING
-from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Switch, options_of
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Switch, choose_drafter, options_of
 from ngramd.shm.segment.file import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
@@ -25,7 +25,6 @@ AUTO: Final = "auto"  # For `min_confidence`.
 _NAMESPACES: Final = ("namespace", "base_namespace")
 _NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
 
-_DEFAULT_DRAFTER: Final = "suffix"
 _LOOKUP_DEFAULTS: Final = dict.fromkeys(LOOKUP_OPTIONS, 5)  # As in vLLM's own `ngram`.
 
 
@@ -96,8 +95,8 @@ def _wants_governor(given: dict[str, Any]) -> bool:
 
 def _parse_drafter(given: dict[str, Any], defaults: Mapping[str, Any]) -> DraftOptions:
     owners = {name: option.drafter for name, option in OWN_OPTIONS.items() if name in given}
-    reason = next((name for name, owner in owners.items() if owner != _DEFAULT_DRAFTER), None)
-    drafter = owners[reason] if reason else _DEFAULT_DRAFTER
+    drafter = choose_drafter(given)
+    reason = next((name for name, owner in owners.items() if owner == drafter), None)
     if "drafter" in given:
         drafter, reason = DraftOptions(drafter=given["drafter"]).drafter, "drafter"
     misplaced = [name for name, owner in owners.items() if owner != drafter]

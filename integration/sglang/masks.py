@@ -15,14 +15,8 @@ import numpy as np
 
 from ngramd.shm.client.drafts import Drafts, packed_words, parent_offset_index, token_index
 from ngramd.shm.limits import BRANCHED
+from ngramd.shm.native import cpython
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.cpython import (
-    PyObject,
-    bytearray_data,
-    from_object,
-    new_bytearray,
-    to_object,
-)
 from ngramd.shm.native.memory import clear, copy_bytes, read_at, struct_at
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
@@ -48,20 +42,20 @@ def compile_masks() -> Callable[[bytearray, int], bytearray]:
     return compile_entry(_unpack_masked)
 
 
-def _unpack_masked(drafts: PyObject, size_bytes: int) -> Any:
-    packed = bytearray_data(from_object(drafts))
+def _unpack_masked(drafts: cpython.PyObject, size_bytes: int) -> Any:
+    packed = cpython.bytearray_data(cpython.from_object(drafts))
     batch, k = read_at(np.int32, packed), read_at(np.int32, packed + WORD_BYTES)
     nodes, has_parent_offsets = k + 1, size_bytes == packed_words(batch, k, BRANCHED) * WORD_BYTES
-    unpacked = new_bytearray(0, batch * nodes * (_TOKEN_BYTES + nodes))
+    unpacked = cpython.new_bytearray(0, batch * nodes * (_TOKEN_BYTES + nodes))
     for row in range(batch if unpacked else 0):
-        tokens = bytearray_data(unpacked) + row * nodes * _TOKEN_BYTES
-        mask = bytearray_data(unpacked) + (batch * _TOKEN_BYTES + row * nodes) * nodes
+        tokens = cpython.bytearray_data(unpacked) + row * nodes * _TOKEN_BYTES
+        mask = cpython.bytearray_data(unpacked) + (batch * _TOKEN_BYTES + row * nodes) * nodes
         drafted = packed + token_index(batch, k, row) * WORD_BYTES
         parent_offsets = (
             packed + parent_offset_index(batch, k, row) * WORD_BYTES if has_parent_offsets else 0
         )
         _write_tree(tokens, mask, nodes, drafted, parent_offsets)
-    return to_object(unpacked)
+    return cpython.to_object(unpacked)
 
 
 @kernel

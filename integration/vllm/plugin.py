@@ -2,20 +2,15 @@
 
 import contextlib
 
-from ngramd.integration.vllm.generations import (
-    METHOD,
-    Generation,
-    UnsupportedVllmError,
-    installed_generation,
-)
+from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.refusals import check_v1_configs
 from ngramd.integration.vllm.salts import send_salts
 
 
 def register() -> None:
     # A vLLM that lacks a hook must start as ever, since it may not use ngramd at all.
-    with contextlib.suppress(UnsupportedVllmError, ImportError, AttributeError):
-        if installed_generation() is Generation.V2:
+    with contextlib.suppress(generations.UnsupportedVllmError, ImportError, AttributeError):
+        if generations.installed_generation() is generations.Generation.V2:
             _register_v2_method()
         else:
             check_v1_configs()
@@ -25,4 +20,6 @@ def register() -> None:
 def _register_v2_method() -> None:
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-    register_speculative_method(METHOD, "ngramd.integration.vllm.v2_config.NgramdConfig")
+    register_speculative_method(
+        generations.METHOD, "ngramd.integration.vllm.v2_config.NgramdConfig"
+    )

@@ -9,13 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Final
 
+from ngramd.shm.client import drafts
 from ngramd.shm.client.call_queue import carry_out_next, drain
-from ngramd.shm.client.drafts import (
-    confidence_index,
-    length_index,
-    packed_words,
-    token_index,
-)
 from ngramd.shm.client.histories import has_ended
 from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
 from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step
@@ -108,7 +103,7 @@ def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     has_room = reserve(step.new_tokens, async_step.batch * (async_step.k_max + 1))
     if not (
         has_room
-        and reserve(step.packed_drafts, packed_words(async_step.batch, async_step.k, SCORED))
+        and reserve(step.packed_drafts, drafts.packed_words(async_step.batch, async_step.k, SCORED))
     ):
         return
     step.number += 1
@@ -148,11 +143,15 @@ def _read_rows(owner: Owner, step: Step, async_step: AsyncStep) -> None:
 def _write_drafts(step: Step, async_step: AsyncStep) -> None:
     packed = words(step.packed_drafts.span)
     for row in range(step.batch):
-        length, first = packed[length_index(row)], step.rows[row].place * async_step.k_max
+        length, first = packed[drafts.length_index(row)], step.rows[row].place * async_step.k_max
         copy_words(
-            packed, token_index(step.batch, step.k, row), words(async_step.tokens), first, length
+            packed,
+            drafts.token_index(step.batch, step.k, row),
+            words(async_step.tokens),
+            first,
+            length,
         )
         for place in range(length if async_step.confidences.size else 0):
-            confidence = packed[confidence_index(step.batch, step.k, row) + place]
+            confidence = packed[drafts.confidence_index(step.batch, step.k, row) + place]
             target = word_address(words(async_step.confidences), first + place)
             struct_at(_Float, target).value = confidence / CONFIDENCE_SCALE

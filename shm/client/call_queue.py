@@ -11,9 +11,7 @@ from typing import Final
 from ngramd.shm.client.counters import find_counters, name_request
 from ngramd.shm.client.histories import carry_on, release_buffers
 from ngramd.shm.client.lanes import sync_lane, widen
-from ngramd.shm.client.pacing import (
-    assign_worker,
-)
+from ngramd.shm.client.pacing import assign_worker
 from ngramd.shm.client.responses import drop_unacked, flush_unacked, hold_response, resend_unacked
 from ngramd.shm.client.state import (
     ASYNC_STEP_CALL,
@@ -41,12 +39,7 @@ from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free
-from ngramd.shm.native.memory import (
-    address_of,
-    clear,
-    copy_bytes,
-    struct_at,
-)
+from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at
 from ngramd.shm.native.token_buffer import release
 from ngramd.shm.wire.lane import Port
 from ngramd.shm.wire.layout import ClientSlot, CounterTable

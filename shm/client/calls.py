@@ -38,25 +38,9 @@ from ngramd.shm.limits import (
     TOKEN_MAX,
     TOKEN_MIN,
 )
+from ngramd.shm.native import cpython
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.cpython import (
-    NOT_AN_INT,
-    PyBuffer,
-    PyObject,
-    drop_gil,
-    from_object,
-    is_list,
-    list_item,
-    list_size,
-    new_bytearray,
-    none,
-    read_int,
-    release_buffer,
-    take_gil,
-    to_object,
-    try_get_buffer,
-)
 from ngramd.shm.native.libc import free, malloc, monotonic_ns
 from ngramd.shm.native.memory import (
     address_of,
@@ -75,17 +59,21 @@ _REQUEST_BYTES: Final = ctypes.sizeof(Request)
 _CHUNK_BYTES: Final = ctypes.sizeof(Chunk)
 
 
-def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> Any:
+def propose(
+    address: int, handles: cpython.PyObject, new_tokens: cpython.PyObject, k: cpython.PyObject
+) -> Any:
     """A whole step in one call. Return its packed drafts, or None if `Client` has more to do."""
     state = struct_at(ClientState, address)
     step = state.step
-    status = _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
+    status = _queue_step(
+        state, cpython.from_object(handles), cpython.from_object(new_tokens), cpython.from_object(k)
+    )
     state.caller.status = status
     is_over = status == status_codes.QUEUED and _await_step(state)
     has_news = step.rows_missed + step.rows_refused + step.workers_wanted > 0
     if is_over and not (has_news or state.caller.has_borrowed):
-        return to_object(_hand_over(state))
-    return to_object(none())
+        return cpython.to_object(_hand_over(state))
+    return cpython.to_object(cpython.none())
 
 
 def run(address: int, collects: int) -> Any:
@@ -94,20 +82,24 @@ def run(address: int, collects: int) -> Any:
     if not collects:
         drain(state.owner, state.queue, NO_WAIT)
     elif state.caller.has_step and not state.caller.is_closed and _await_step(state):
-        return to_object(_hand_over(state))
-    return to_object(none())
+        return cpython.to_object(_hand_over(state))
+    return cpython.to_object(cpython.none())
 
 
-def queue_step(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> int:
+def queue_step(
+    address: int, handles: cpython.PyObject, new_tokens: cpython.PyObject, k: cpython.PyObject
+) -> int:
     state = struct_at(ClientState, address)
-    return _queue_step(state, from_object(handles), from_object(new_tokens), from_object(k))
+    return _queue_step(
+        state, cpython.from_object(handles), cpython.from_object(new_tokens), cpython.from_object(k)
+    )
 
 
 def queue_open(
     address: int,
     serial: int,
     resumed: int,
-    parts: PyObject,
+    parts: cpython.PyObject,
     max_model_len: int,
     vocab_size: int,
     draft_len_max: int,
@@ -143,7 +135,9 @@ def queue_open(
     token_sets = request.stop_tokens, request.banned_tokens, request.end_tokens
     targets = (request.history, request.history) + token_sets + (request.encoded_options,)  # noqa: RUF005
     for number in range(len(targets)):
-        status = _extend(caller, targets[number], list_item(from_object(parts), number))
+        status = _extend(
+            caller, targets[number], cpython.list_item(cpython.from_object(parts), number)
+        )
         if status != status_codes.QUEUED:
             release_buffers(request)
             free(place)
@@ -153,7 +147,7 @@ def queue_open(
     slot_state.handle = request.handle
     slot_state.history_len = request.prompt_len = request.history.length
     slot_state.missing_len = missing_len
-    request.fence_len = list_size(list_item(from_object(parts), 0))
+    request.fence_len = cpython.list_size(cpython.list_item(cpython.from_object(parts), 0))
     request.max_model_len = max_model_len + request.fence_len
     request.end_len = end_len + request.fence_len if end_len else 0
     request.vocab_size, request.draft_len_max, request.load = vocab_size, draft_len_max, load
@@ -162,7 +156,7 @@ def queue_open(
     return int(slot_state.handle)
 
 
-def queue_chunk(address: int, handle: int, tokens: PyObject) -> int:
+def queue_chunk(address: int, handle: int, tokens: cpython.PyObject) -> int:
     """The last of the tokens that the request's history is missing, in a form as above."""
     state = struct_at(ClientState, address)
     status = _admit(state)
@@ -174,7 +168,7 @@ def queue_chunk(address: int, handle: int, tokens: PyObject) -> int:
     clear(place, _CHUNK_BYTES)
     chunk, slot_state = struct_at(Chunk, place), state.caller.slots[handle & SLOT_MASK]
     chunk.handle = handle
-    status = _extend(state.caller, chunk.tokens, from_object(tokens))
+    status = _extend(state.caller, chunk.tokens, cpython.from_object(tokens))
     if slot_state.handle != handle or chunk.tokens.length > slot_state.missing_len:
         status = status_codes.UNKNOWN_HANDLE
     if status == status_codes.QUEUED:
@@ -231,9 +225,9 @@ def _await_step(state: ClientState) -> bool:
     drain(state.owner, state.queue, SPIN)
     # Acquires, paired with the release in `step._end_step`.
     if not load_acquire(state.step, "is_over"):
-        thread = drop_gil()
+        thread = cpython.drop_gil()
         drain(state.owner, state.queue, SLEEP)
-        take_gil(thread)
+        cpython.take_gil(thread)
     return bool(load_acquire(state.step, "is_over")) and not state.caller.is_closed
 
 
@@ -241,7 +235,7 @@ def _await_step(state: ClientState) -> bool:
 def _hand_over(state: ClientState) -> int:
     state.caller.has_step = False
     drafts = state.step.packed_drafts
-    return int(new_bytearray(drafts.span.address, drafts.length * WORD_BYTES))
+    return int(cpython.new_bytearray(drafts.span.address, drafts.length * WORD_BYTES))
 
 
 @kernel
@@ -253,11 +247,11 @@ def _queue_step(state: ClientState, handles: int, new_tokens: int, k: int) -> in
     if caller.has_step:
         return status_codes.STEP_UNCOLLECTED
     step.called_ns = monotonic_ns()
-    step.k = read_int(k)
-    if not is_list(handles) or not 0 <= step.k <= DRAFT_LEN_MAX:
+    step.k = cpython.read_int(k)
+    if not cpython.is_list(handles) or not 0 <= step.k <= DRAFT_LEN_MAX:
         return status_codes.UNCOMMON_FORM
     step.number += 1
-    step.batch = list_size(handles)
+    step.batch = cpython.list_size(handles)
     status = _read_batch(caller, step, handles, new_tokens)
     if status != status_codes.QUEUED:
         return status
@@ -290,21 +284,21 @@ def _take_slot(caller: Caller) -> int:
 
 @kernel
 def _extend(caller: Caller, buffer: TokenBuffer, tokens: int) -> int:
-    if is_list(tokens):
-        count = list_size(tokens)
+    if cpython.is_list(tokens):
+        count = cpython.list_size(tokens)
         status = _make_room(buffer, buffer.length, count)
         for index in range(0 if status else count):
-            token = read_int(list_item(tokens, index))
+            token = cpython.read_int(cpython.list_item(tokens, index))
             if not TOKEN_MIN <= token <= TOKEN_MAX:
                 return status_codes.UNCOMMON_FORM
             words(buffer.span)[buffer.length + index] = token
-    elif try_get_buffer(tokens, address_of(caller.array)):
+    elif cpython.try_get_buffer(tokens, address_of(caller.array)):
         count = caller.array.size_bytes // WORD_BYTES
         status = _make_room(buffer, buffer.length, count)
         if status == status_codes.QUEUED:
             target = word_address(words(buffer.span), buffer.length)
             copy_bytes(target, caller.array.data, count * WORD_BYTES)
-        release_buffer(address_of(caller.array))
+        cpython.release_buffer(address_of(caller.array))
     else:
         return status_codes.UNCOMMON_FORM
     buffer.length += count
@@ -324,16 +318,16 @@ def _make_room(buffer: TokenBuffer, history_len: int, count: int) -> int:
 
 @kernel
 def _read_batch(caller: Caller, step: Step, handles: int, new_tokens: int) -> int:
-    if is_list(new_tokens):
-        if list_size(new_tokens) != step.batch:
+    if cpython.is_list(new_tokens):
+        if cpython.list_size(new_tokens) != step.batch:
             return status_codes.UNCOMMON_FORM
         return _read_rows(caller, step, handles, new_tokens)
-    if not try_get_buffer(new_tokens, address_of(caller.array)):
+    if not cpython.try_get_buffer(new_tokens, address_of(caller.array)):
         return status_codes.UNCOMMON_FORM
     status = status_codes.UNCOMMON_FORM
     if _is_token_matrix(caller.array, step.batch):
         status = _read_rows(caller, step, handles, 0)
-    release_buffer(address_of(caller.array))
+    cpython.release_buffer(address_of(caller.array))
     return status
 
 
@@ -344,8 +338,8 @@ def _read_rows(caller: Caller, step: Step, handles: int, lists: int) -> int:
     new_tokens.length = 0
     for index in range(step.batch):
         caller.refused_row = index
-        handle = read_int(list_item(handles, index))
-        if handle == NOT_AN_INT:
+        handle = cpython.read_int(cpython.list_item(handles, index))
+        if handle == cpython.NOT_AN_INT:
             return status_codes.UNCOMMON_FORM
         slot_state = caller.slots[handle & SLOT_MASK]
         if handle == 0 or slot_state.handle != handle:
@@ -355,7 +349,7 @@ def _read_rows(caller: Caller, step: Step, handles: int, lists: int) -> int:
         slot_state.last_step = step.number
         row = step.rows[index]
         row.handle, row.first_token = handle, new_tokens.length
-        items = list_item(lists, index) if lists else 0
+        items = cpython.list_item(lists, index) if lists else 0
         status = _read_row(new_tokens, slot_state.history_len, caller.array, items, index)
         if status != status_codes.QUEUED:
             return status
@@ -364,10 +358,12 @@ def _read_rows(caller: Caller, step: Step, handles: int, lists: int) -> int:
 
 
 @kernel
-def _read_row(target: TokenBuffer, history_len: int, array: PyBuffer, items: int, row: int) -> int:
-    if items and not is_list(items):
+def _read_row(
+    target: TokenBuffer, history_len: int, array: cpython.PyBuffer, items: int, row: int
+) -> int:
+    if items and not cpython.is_list(items):
         return status_codes.UNCOMMON_FORM
-    count = list_size(items) if items else read_at(np.int64, array.shape + 8)
+    count = cpython.list_size(items) if items else read_at(np.int64, array.shape + 8)
     while count and _read_token(array, items, row, count - 1) == PADDING:
         count -= 1
     status = _make_room(target, history_len, count)
@@ -386,10 +382,10 @@ def _read_row(target: TokenBuffer, history_len: int, array: PyBuffer, items: int
 
 
 @kernel
-def _read_token(array: PyBuffer, items: int, row: int, column: int) -> int:
+def _read_token(array: cpython.PyBuffer, items: int, row: int, column: int) -> int:
     """From the list `items`, or from the array's row if that is 0."""
     if items:
-        return read_int(list_item(items, column))
+        return cpython.read_int(cpython.list_item(items, column))
     place = array.data + row * read_at(np.int64, array.strides)
     place += column * read_at(np.int64, array.strides + 8)
     token: int = read_at(np.int32, place) if array.item_bytes == 4 else read_at(np.int64, place)
@@ -397,7 +393,7 @@ def _read_token(array: PyBuffer, items: int, row: int, column: int) -> int:
 
 
 @kernel
-def _is_token_matrix(array: PyBuffer, batch: int) -> bool:
+def _is_token_matrix(array: cpython.PyBuffer, batch: int) -> bool:
     """Whether it has `batch` rows of int32 or int64, in this machine's byte order."""
     if array.dimensions != 2 or array.strides == 0 or array.format == 0:
         return False

@@ -14,17 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.shm.limits import BRANCHED, PADDING, SCORED
+from ngramd.shm.native import cpython
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.cpython import (
-    PyObject,
-    bytearray_data,
-    from_object,
-    new_int,
-    new_list,
-    release_object,
-    set_list_item,
-    to_object,
-)
 from ngramd.shm.native.memory import read_at, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import TokenBuffer
@@ -140,30 +131,30 @@ def compile_unpack() -> Callable[[bytearray], list[list[int]]]:
     return compile_entry(_unpack)
 
 
-def _unpack(packed: PyObject) -> Any:
-    header = bytearray_data(from_object(packed))
+def _unpack(packed: cpython.PyObject) -> Any:
+    header = cpython.bytearray_data(cpython.from_object(packed))
     batch = read_at(np.int32, header)
     k = read_at(np.int32, header + WORD_BYTES)
-    drafts = new_list(batch)
+    drafts = cpython.new_list(batch)
     for row in range(batch if drafts else 0):
         # Clamped, because the caller can write to `Drafts.lengths`.
         length = max(0, min(k, read_at(np.int32, header + length_index(row) * WORD_BYTES)))
         draft = _to_list(header + token_index(batch, k, row) * WORD_BYTES, length)
         if draft == 0:
-            release_object(drafts)
-            return to_object(0)
-        set_list_item(drafts, row, draft)
-    return to_object(drafts)
+            cpython.release_object(drafts)
+            return cpython.to_object(0)
+        cpython.set_list_item(drafts, row, draft)
+    return cpython.to_object(drafts)
 
 
 @kernel
 def _to_list(tokens: int, length: int) -> int:
     """Return 0 if memory ran out."""
-    draft: int = new_list(length)
+    draft: int = cpython.new_list(length)
     for index in range(length if draft else 0):
-        token = new_int(read_at(np.int32, tokens + index * WORD_BYTES))
+        token = cpython.new_int(read_at(np.int32, tokens + index * WORD_BYTES))
         if token == 0:
-            release_object(draft)
+            cpython.release_object(draft)
             return 0
-        set_list_item(draft, index, token)
+        cpython.set_list_item(draft, index, token)
     return draft

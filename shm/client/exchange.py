@@ -4,65 +4,17 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.shm.client.drafts import (
-    confidence_index,
-    length_index,
-    parent_offset_index,
-    token_index,
-)
+from ngramd.shm.client import drafts, pacing
 from ngramd.shm.client.histories import holds, parent_position, useful_depth, useful_draft_len
 from ngramd.shm.client.lanes import reset_lane, shares_cpu, sync_lane, widen
-from ngramd.shm.client.pacing import (
-    ASK_BEST,
-    HOLD,
-    HURRY,
-    LOAD_BEFORE_SPILL,
-    ROWS_ALWAYS_ASKED,
-    SHED,
-    choose_effort,
-    hurried_load,
-)
-from ngramd.shm.client.state import (
-    NO_ROW,
-    SLOT_MASK,
-    WAS_SHED,
-    Lane,
-    Owner,
-    Request,
-    Row,
-    Step,
-)
+from ngramd.shm.client.state import NO_ROW, SLOT_MASK, WAS_SHED, Lane, Owner, Request, Row, Step
 from ngramd.shm.client.upload import send_history, unsent
 from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import struct_at, words
-from ngramd.shm.wire.lane import (
-    Port,
-    peer_read,
-    publish,
-    room,
-    wake_peer,
-)
-from ngramd.shm.wire.records import (
-    ASK,
-    ASK_WORDS,
-    HURRIED_ASK,
-    LOST,
-    RECORDS_PER_PUBLISH,
-    RESEND,
-    SCORED_DRAFT,
-    STEP_MASK,
-    TREE_DRAFT,
-    Received,
-    pack_budget,
-    put_ask,
-    received_confidence,
-    received_parent,
-    received_token,
-    reply_words,
-    take_reply,
-)
+from ngramd.shm.wire import records
+from ngramd.shm.wire.lane import Port, peer_read, publish, room, wake_peer
 
 ASK_TOKENS_MAX: Final = 128  # More go ahead of the ASK, in chunks.
 _SHED_LEN_MAX: Final = 16  # Sending fewer tokens on their own costs more than it saves.
@@ -90,7 +42,7 @@ def advance_lane(owner: Owner, worker: int) -> bool:
         lane.is_behind = False
     if lane.rows_awaited and lane.unasked_row != NO_ROW and not lane.is_behind:
         _send_asks(owner, lane)
-    if lane.rows_awaited == 0 and owner.load > LOAD_BEFORE_SPILL:
+    if lane.rows_awaited == 0 and owner.load > pacing.LOAD_BEFORE_SPILL:
         lane.done_ns = monotonic_ns() - owner.began_ns
     return port.read + port.written != before
 
@@ -130,15 +82,19 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
     # On another core the worker can start on the first rows. On ours it would only interrupt.
     is_parallel = not shares_cpu(owner, lane)
     # Every reply has its room beforehand, so a worker never waits for a client.
-    largest_kind = TREE_DRAFT if step.sections == BRANCHED else SCORED_DRAFT
-    asks_max = port.incoming.size // reply_words(largest_kind, step.k)
-    asks, effort = 0, ASK_BEST
+    largest_kind = records.TREE_DRAFT if step.sections == BRANCHED else records.SCORED_DRAFT
+    asks_max = port.incoming.size // records.reply_words(largest_kind, step.k)
+    asks, effort = 0, pacing.ASK_BEST
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
-        if lane.rows_asked >= ROWS_ALWAYS_ASKED and asks % RECORDS_PER_PUBLISH == 0:
-            effort = ASK_BEST if owner.wait_policy.is_blocking else choose_effort(owner, lane)
-            if effort == SHED:
+        if lane.rows_asked >= pacing.ROWS_ALWAYS_ASKED and asks % records.RECORDS_PER_PUBLISH == 0:
+            effort = (
+                pacing.ASK_BEST
+                if owner.wait_policy.is_blocking
+                else pacing.choose_effort(owner, lane)
+            )
+            if effort == pacing.SHED:
                 step.rows_shed += drop_rows(owner, lane, lane.unasked_row, WAS_SHED)
-            if effort in (HOLD, SHED):
+            if effort in (pacing.HOLD, pacing.SHED):
                 break
         row = step.rows[lane.unasked_row]
         slot = row.handle & SLOT_MASK
@@ -150,11 +106,11 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
             is_far_ahead = request.epoch != lane.epoch or unsent(request) > ASK_TOKENS_MAX
             if is_far_ahead and not send_history(owner, lane, slot):
                 break
-            if room(port) < ASK_WORDS + unsent(request):
+            if room(port) < records.ASK_WORDS + unsent(request):
                 break
             _ask(step, lane, request, effort)
             asks += 1
-            if asks % RECORDS_PER_PUBLISH == 1 and is_parallel:
+            if asks % records.RECORDS_PER_PUBLISH == 1 and is_parallel:
                 publish(port)
                 if asks == 1:
                     wake_peer(port)
@@ -166,14 +122,14 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
 
 @kernel
 def _ask(step: Step, lane: Lane, request: Request, effort: int) -> None:
-    load = hurried_load(request.load) if effort == HURRY else request.load
-    kind = HURRIED_ASK if load < request.load else ASK
+    load = pacing.hurried_load(request.load) if effort == pacing.HURRY else request.load
+    kind = records.HURRIED_ASK if load < request.load else records.ASK
     slot, history, row = request.handle & SLOT_MASK, request.history, lane.unasked_row
-    budget = pack_budget(useful_draft_len(request, step.asked_k), step.confidence_min)
-    put_ask(lane.port, kind, slot, step.number, row, budget, history, request.sent)
+    budget = records.pack_budget(useful_draft_len(request, step.asked_k), step.confidence_min)
+    records.put_ask(lane.port, kind, slot, step.number, row, budget, history, request.sent)
     request.sent = history.length
     step.rows[row].asked_epoch = lane.epoch
-    step.rows_hurried += kind == HURRIED_ASK
+    step.rows_hurried += kind == records.HURRIED_ASK
     lane.asks_in_flight += 1
     lane.rows_asked += 1
     lane.load_asked += load
@@ -185,12 +141,12 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
     """Read every reply that has come. False if one is malformed."""
     step, lane, reply = step_of(owner), owner.lanes[worker], owner.reply
     while lane.port.read < lane.port.read_limit:
-        if not take_reply(lane.port, reply) or lane.asks_in_flight == 0:
+        if not records.take_reply(lane.port, reply) or lane.asks_in_flight == 0:
             return False
         lane.asks_in_flight -= 1
         if lane.is_behind:  # It comes too late.
             continue
-        if reply.step != step.number & STEP_MASK or not 0 <= reply.row < step.batch:
+        if reply.step != step.number & records.STEP_MASK or not 0 <= reply.row < step.batch:
             return False
         row = step.rows[reply.row]
         if row.worker != worker or reply.length > step.k:
@@ -199,14 +155,14 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
             continue
         request = owner.requests[row.handle & SLOT_MASK]
         is_wanted = request.handle == row.handle  # Or it was finished in mid-step.
-        if is_wanted and reply.kind == RESEND:
+        if is_wanted and reply.kind == records.RESEND:
             request.epoch, row.asked_epoch = _NO_LANES_EPOCH, 0
             lane.unasked_row = lane.first_row
             continue
-        if is_wanted and reply.kind == TREE_DRAFT:
+        if is_wanted and reply.kind == records.TREE_DRAFT:
             if not (request.wants_trees and _cut_tree(owner, request, lane.port, reply)):
                 return False
-        elif is_wanted and reply.kind != LOST:
+        elif is_wanted and reply.kind != records.LOST:
             _cut_draft(step, request, lane.port, reply)
         elif is_wanted:
             request.is_lost = True
@@ -215,65 +171,71 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
 
 
 @kernel
-def _cut_draft(step: Step, request: Request, port: Port, reply: Received) -> None:
+def _cut_draft(step: Step, request: Request, port: Port, reply: records.Received) -> None:
     """Take as much as the request allows. The client cuts, so that it need not trust a worker."""
     packed, history_len = words(step.packed_drafts.span), request.history.length
-    tokens, first = words(request.history.span), token_index(step.batch, step.k, reply.row)
+    tokens, first = words(request.history.span), drafts.token_index(step.batch, step.k, reply.row)
     length_max = _depth_max(request, reply)
     length, vocab_size = 0, request.vocab_size
     while length < length_max:
-        token = received_token(port, reply, length)
+        token = records.received_token(port, reply, length)
         if not 0 <= token < vocab_size or holds(request.banned_tokens, token):
             break
         packed[np.uint64(first + length)] = tokens[np.uint64(history_len + length)] = token
         length += 1
         if holds(request.stop_tokens, token):
             break
-    packed[length_index(reply.row)] = request.draft_len = length
-    first = confidence_index(step.batch, step.k, reply.row)
-    for place in range(length if reply.kind == SCORED_DRAFT else 0):
-        packed[first + place] = received_confidence(port, reply, place)
+    packed[drafts.length_index(reply.row)] = request.draft_len = length
+    first = drafts.confidence_index(step.batch, step.k, reply.row)
+    for place in range(length if reply.kind == records.SCORED_DRAFT else 0):
+        packed[first + place] = records.received_confidence(port, reply, place)
     if request.wants_trees:
         _note_parents(step, request, reply.row)
 
 
 @kernel
-def _cut_tree(owner: Owner, request: Request, port: Port, reply: Received) -> bool:
+def _cut_tree(owner: Owner, request: Request, port: Port, reply: records.Received) -> bool:
     """As `_cut_draft`. A node that is cut takes its descendants along. False if it is no tree."""
     step, nodes = step_of(owner), owner.cut_nodes
     for place in range(reply.length):
-        if received_parent(port, reply, place) >= place:
+        if records.received_parent(port, reply, place) >= place:
             return False
     packed, history_len = words(step.packed_drafts.span), request.history.length
-    tokens, first = words(request.history.span), token_index(step.batch, step.k, reply.row)
-    first_confidence = confidence_index(step.batch, step.k, reply.row)
-    first_offset = parent_offset_index(step.batch, step.k, reply.row)
+    tokens, first = words(request.history.span), drafts.token_index(step.batch, step.k, reply.row)
+    first_confidence = drafts.confidence_index(step.batch, step.k, reply.row)
+    first_offset = drafts.parent_offset_index(step.batch, step.k, reply.row)
     length, depth_max = 0, _depth_max(request, reply)
     for place in range(min(reply.length, request.draft_len_max)):
-        token, parent = received_token(port, reply, place), received_parent(port, reply, place)
+        token, parent = (
+            records.received_token(port, reply, place),
+            records.received_parent(port, reply, place),
+        )
         has_parent = 0 <= parent < place  # The ring may have changed since the check.
         room, nodes[place].room = nodes[parent].room if has_parent else depth_max, 0
         if room > 0 and 0 <= token < request.vocab_size and not holds(request.banned_tokens, token):
             packed[first + length] = tokens[history_len + length] = token
-            packed[first_confidence + length] = received_confidence(port, reply, place)
+            packed[first_confidence + length] = records.received_confidence(port, reply, place)
             packed[first_offset + length] = (
                 length - 1 - nodes[parent].place if has_parent else length
             )
             nodes[place].place, length = length, length + 1
             nodes[place].room = 0 if holds(request.stop_tokens, token) else room - 1
-    packed[length_index(reply.row)] = request.draft_len = length
+    packed[drafts.length_index(reply.row)] = request.draft_len = length
     _note_parents(step, request, reply.row)
     return True
 
 
 @kernel
-def _depth_max(request: Request, reply: Received) -> int:
+def _depth_max(request: Request, reply: records.Received) -> int:
     return min(useful_depth(request, reply.length), request.max_model_len - request.history.length)
 
 
 @kernel
 def _note_parents(step: Step, request: Request, row: int) -> None:
-    packed, first = words(step.packed_drafts.span), parent_offset_index(step.batch, step.k, row)
+    packed, first = (
+        words(step.packed_drafts.span),
+        drafts.parent_offset_index(step.batch, step.k, row),
+    )
     request.guess_len = request.draft_len
     for place in range(request.guess_len):
         parent = place - 1 - packed[first + place]

@@ -9,19 +9,9 @@ nothing.
 from typing import Final
 
 from ngramd.shm.client.responses import resend_unacked
-from ngramd.shm.client.state import (
-    Lane,
-    Owner,
-    SlotRange,
-)
+from ngramd.shm.client.state import Lane, Owner, SlotRange
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.wire.lane import (
-    announce_epoch,
-    own_epoch,
-    peer_cpu,
-    peer_epoch,
-    poll,
-)
+from ngramd.shm.wire.lane import announce_epoch, own_epoch, peer_cpu, peer_epoch, poll
 
 _EPOCH_MASK: Final = (1 << 62) - 1
 

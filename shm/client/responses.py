@@ -13,18 +13,8 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free, malloc
 from ngramd.shm.native.memory import address_of, clear, copy_bytes, copy_words, struct_at, words
 from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import peer_read, publish, room, wake_peer
-from ngramd.shm.wire.records import (
-    APPEND,
-    APPEND_WORDS,
-    COMPLETE,
-    FINISH_WORDS,
-    LEFTOVER_SLOT,
-    OPEN_WORDS,
-    put_finish,
-    put_open,
-    put_tokens,
-)
 
 _HELD_WORDS_MAX: Final = (
     2 * HISTORY_LEN_MAX
@@ -44,11 +34,11 @@ def hold_response(owner: Owner, request: Request, slot: int, is_lane_open: bool)
     port, history = lane.port, request.history
     unsent = history.length - request.sent
     is_held = is_lane_open and request.epoch == lane.epoch and not request.is_lost
-    is_sent = is_held and room(port) >= APPEND_WORDS + unsent + FINISH_WORDS
+    is_sent = is_held and room(port) >= records.APPEND_WORDS + unsent + records.FINISH_WORDS
     if is_sent:
         if unsent:
-            put_tokens(port, APPEND, slot, history, request.sent, unsent)
-        put_finish(port, COMPLETE, slot)
+            records.put_tokens(port, records.APPEND, slot, history, request.sent, unsent)
+        records.put_finish(port, records.COMPLETE, slot)
         publish(port)
         wake_peer(port)
     address = _copy_response(owner, request)
@@ -126,17 +116,21 @@ def _send_whole(lane: Lane, response: UnackedResponse) -> bool:
     """As much as the ring takes. Return whether that was all."""
     port, tokens = lane.port, response.tokens
     if response.sent_len == _UNOPENED:
-        if room(port) < OPEN_WORDS + response.encoded_options.length:
+        if room(port) < records.OPEN_WORDS + response.encoded_options.length:
             return False
-        put_open(port, LEFTOVER_SLOT, (tokens.length, 0, 0), False, response.encoded_options)
+        records.put_open(
+            port, records.LEFTOVER_SLOT, (tokens.length, 0, 0), False, response.encoded_options
+        )
         response.sent_len = 0
-    count = min(tokens.length - response.sent_len, room(port) - APPEND_WORDS)
+    count = min(tokens.length - response.sent_len, room(port) - records.APPEND_WORDS)
     if count > 0:
-        put_tokens(port, APPEND, LEFTOVER_SLOT, tokens, response.sent_len, count)
+        records.put_tokens(
+            port, records.APPEND, records.LEFTOVER_SLOT, tokens, response.sent_len, count
+        )
         response.sent_len += count
-    if response.sent_len < tokens.length or room(port) < FINISH_WORDS:
+    if response.sent_len < tokens.length or room(port) < records.FINISH_WORDS:
         return False
-    put_finish(port, COMPLETE, LEFTOVER_SLOT)
+    records.put_finish(port, records.COMPLETE, records.LEFTOVER_SLOT)
     response.end = port.written
     return True
 

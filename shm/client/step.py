@@ -2,18 +2,13 @@
 
 from typing import Final
 
+from ngramd.shm.client import pacing
 from ngramd.shm.client.counters import count_step
 from ngramd.shm.client.drafts import clear_drafts
 from ngramd.shm.client.exchange import ASK_TOKENS_MAX, advance_lane, drop_rows, step_of
 from ngramd.shm.client.governor.policy import govern_drafts, judge_guess, plan_step
 from ngramd.shm.client.histories import count_accepted, extend_history
 from ngramd.shm.client.lanes import shares_cpu, widen
-from ngramd.shm.client.pacing import (
-    LOAD_BEFORE_SPILL,
-    ROWS_ALWAYS_ASKED,
-    first_in_turn,
-    learn_paces,
-)
 from ngramd.shm.client.state import (
     NO_ROW,
     SLOT_MASK,
@@ -29,13 +24,7 @@ from ngramd.shm.client.upload import send_owed, unsent
 from ngramd.shm.native.atomics import spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import is_locked_elsewhere, monotonic_ns
-from ngramd.shm.native.memory import (
-    address_of,
-    prefetch,
-    struct_at,
-    word_address,
-    words,
-)
+from ngramd.shm.native.memory import address_of, prefetch, struct_at, word_address, words
 from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, note_cpu, sleep
 from ngramd.shm.wire.lane import peer_delays
 from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, ClientSlot
@@ -73,7 +62,7 @@ def begin_step(owner: Owner, address: int) -> None:
     if owner.governor.mode:
         _consult_governor(owner, step)
     asks = step.asked_k > 0 or owner.wait_policy.asks_for_nothing
-    index = first_in_turn(step) if step.batch > ROWS_ALWAYS_ASKED else 0
+    index = pacing.first_in_turn(step) if step.batch > pacing.ROWS_ALWAYS_ASKED else 0
     for _ in range(step.batch):
         index = (index or step.batch) - 1
         row = step.rows[index]
@@ -231,8 +220,8 @@ def end_step(owner: Owner) -> None:
     send_owed(owner)
     if owner.governor.mode and step.k and step.batch:
         govern_drafts(owner, step)
-    if owner.load > LOAD_BEFORE_SPILL and step.k:
-        learn_paces(owner, step)
+    if owner.load > pacing.LOAD_BEFORE_SPILL and step.k:
+        pacing.learn_paces(owner, step)
     if step.rows_missed:
         _find_stuck_lanes(owner)
     count_step(owner, step)

@@ -12,36 +12,15 @@ from ngramd.shm import arguments
 from ngramd.shm.client import status_codes
 from ngramd.shm.client.lanes import sync_lane, widen
 from ngramd.shm.client.responses import flush_unacked, has_unacked
-from ngramd.shm.client.state import (
-    SLOT_MASK,
-    Chunk,
-    Lane,
-    Owner,
-    Request,
-)
+from ngramd.shm.client.state import SLOT_MASK, Chunk, Lane, Owner, Request
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free
 from ngramd.shm.native.memory import copy_words, struct_at, words
 from ngramd.shm.native.token_buffer import release
-from ngramd.shm.wire.lane import (
-    Port,
-    publish,
-    room,
-    wake_peer,
-)
+from ngramd.shm.wire import records
+from ngramd.shm.wire.lane import Port, publish, room, wake_peer
 from ngramd.shm.wire.layout import TOKEN_RING_WORDS_MAX
-from ngramd.shm.wire.records import (
-    APPEND,
-    APPEND_WORDS,
-    FINISH,
-    FINISH_WORDS,
-    OPEN_WORDS,
-    PREPEND,
-    put_finish,
-    put_open,
-    put_tokens,
-)
 
 if TYPE_CHECKING:
     from ngramd.shm.client.attachment import Attachment
@@ -61,7 +40,7 @@ def send_history(owner: Owner, lane: Lane, slot: int) -> bool:
     """Return whether the worker has now been sent all of it that a step waits for."""
     port, request = lane.port, owner.requests[slot]
     if request.epoch != lane.epoch:
-        if room(port) < OPEN_WORDS + request.encoded_options.length:
+        if room(port) < records.OPEN_WORDS + request.encoded_options.length:
             return False
         request.sent = request.first_sent = 0
         # The worker may have none of the response in the corpus, and stores it from its start.
@@ -70,14 +49,16 @@ def send_history(owner: Owner, lane: Lane, slot: int) -> bool:
             request.sent = request.first_sent = older_len - NEWEST_LEN
             widen(lane.owed_chunks, slot)
         lengths = request.history.length, request.prompt_len, request.sent
-        put_open(port, slot, lengths, owner.wait_policy.is_blocking, request.encoded_options)
+        records.put_open(
+            port, slot, lengths, owner.wait_policy.is_blocking, request.encoded_options
+        )
         request.epoch, request.is_lost = lane.epoch, False
         owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
     while unsent(request):
         count = min(unsent(request), _chunk_len_max(port))
-        if room(port) < APPEND_WORDS + count:
+        if room(port) < records.APPEND_WORDS + count:
             return False
-        put_tokens(port, APPEND, slot, request.history, request.sent, count)
+        records.put_tokens(port, records.APPEND, slot, request.history, request.sent, count)
         request.sent += count
         if unsent(request):
             publish(port)
@@ -96,9 +77,9 @@ def send_backlog(owner: Owner, worker: int) -> None:
         slot = backlog.start
         request = owner.requests[slot]
         if owner.finishes_owed[slot] >> worker & 1:
-            if room(lane.port) < FINISH_WORDS:
+            if room(lane.port) < records.FINISH_WORDS:
                 break
-            put_finish(lane.port, FINISH, slot)
+            records.put_finish(lane.port, records.FINISH, slot)
             owner.finishes_owed[slot] &= ~(1 << worker)
         if request.handle and request.worker == worker and not send_history(owner, lane, slot):
             break
@@ -129,14 +110,16 @@ def _send_chunks(owner: Owner, worker: int) -> None:
     if not sync_lane(owner, lane) or lane.is_behind:
         return
     written = port.written
-    while owed.start < owed.stop and room(port) > APPEND_WORDS:
+    while owed.start < owed.stop and room(port) > records.APPEND_WORDS:
         request = owner.requests[owed.start]
         is_held = request.handle and request.worker == worker and request.epoch == lane.epoch
         owed_len = request.first_sent - request.missing_len if is_held else 0
-        count = min(owed_len, _chunk_len_max(port), room(port) - APPEND_WORDS)
+        count = min(owed_len, _chunk_len_max(port), room(port) - records.APPEND_WORDS)
         if count:
             request.first_sent -= count
-            put_tokens(port, PREPEND, owed.start, request.history, request.first_sent, count)
+            records.put_tokens(
+                port, records.PREPEND, owed.start, request.history, request.first_sent, count
+            )
         else:
             owed.start += 1
     if port.written != written:
@@ -157,7 +140,7 @@ def send_owed(owner: Owner) -> None:
 
 @kernel
 def _chunk_len_max(port: Port) -> int:
-    return port.outgoing.size // _CHUNKS_PER_RING - APPEND_WORDS
+    return port.outgoing.size // _CHUNKS_PER_RING - records.APPEND_WORDS
 
 
 @kernel

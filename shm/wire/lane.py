@@ -10,14 +10,7 @@ import numpy as np
 
 from ngramd.shm.native.atomics import load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import (
-    Span,
-    Words,
-    clear,
-    copy_words,
-    struct_at,
-    words,
-)
+from ngramd.shm.native.memory import Span, Words, clear, copy_words, struct_at, words
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.wire.doorbell import wake
 from ngramd.shm.wire.layout import Control, Doorbell, Geometry, LaneSide, lane_number

@@ -75,7 +75,8 @@ class WorkerCounters(Struct):
     malformed_records: int
     stored_tokens: int  # Ever put into the corpus.
     wipes_done: int
-    _pad: Annotated[list[int], 7]
+    warming_drafts: int  # Ever made only to warm the CPU's caches.
+    _pad: Annotated[list[int], 6]
 
 
 @struct

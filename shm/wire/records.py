@@ -8,14 +8,8 @@ from typing import Annotated, Final
 
 import numpy as np
 
+from ngramd.shm import namespaces
 from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, REQUESTS_MAX
-from ngramd.shm.namespaces import (
-    KEY_WORDS,
-    NAME_SIZE_WORD,
-    NAMESPACE_BYTES_MAX,
-    Namespace,
-    namespace_words,
-)
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Int32Array, words
 from ngramd.shm.native.structs import Int32, Struct, struct
@@ -81,10 +75,10 @@ class Opening(Struct):
     drafter: int
     options: Annotated[list[Int32], OPTIONS_MAX]
     has_base: bool
-    base_key: Annotated[list[Int32], KEY_WORDS]
+    base_key: Annotated[list[Int32], namespaces.KEY_WORDS]
     response_id: int  # This and the next are there only with a namespace.
     began_ms: int
-    namespace: Namespace
+    namespace: namespaces.Namespace
 
 
 @struct
@@ -120,12 +114,14 @@ def encode_options(options: DraftOptions, response_id: int = 0, began_ms: int = 
     encoded_options = [_DRAFTER_NUMBERS[options.drafter], int(bool(options.prediction)), *own]
     encoded_options += [0] * (OPTIONS_MAX - len(own))
     base = options.base_namespace
-    encoded_options += [1, *namespace_words(base)[:KEY_WORDS]] if base else [0]
+    encoded_options += (
+        [1, *namespaces.namespace_words(base)[: namespaces.KEY_WORDS]] if base else [0]
+    )
     if options.namespace:
         encoded_options += divmod(response_id & ID_MASK, 1 << HALF_BITS) + divmod(
             began_ms, 1 << HALF_BITS
         )
-        encoded_options += namespace_words(options.namespace)
+        encoded_options += namespaces.namespace_words(options.namespace)
     return encoded_options
 
 
@@ -134,7 +130,7 @@ def namespace_start(encoded_options: TokenBuffer) -> int:
     """In terms that have a namespace."""
     return int(
         _OPTIONS_WORDS
-        + KEY_WORDS * words(encoded_options.span)[_OPTIONS_WORDS - 1]
+        + namespaces.KEY_WORDS * words(encoded_options.span)[_OPTIONS_WORDS - 1]
         + _IDENTITY_WORDS
     )
 
@@ -239,9 +235,9 @@ def take_open(port: Port, size: int, opening: Opening) -> bool:
         if not bounds[0] <= word <= bounds[1]:
             return False
     opening.has_base = take(port) != 0
-    for index in range(KEY_WORDS * opening.has_base):
+    for index in range(namespaces.KEY_WORDS * opening.has_base):
         opening.base_key[index] = take(port)
-    rest = size - OPEN_WORDS - _OPTIONS_WORDS - KEY_WORDS * opening.has_base
+    rest = size - OPEN_WORDS - _OPTIONS_WORDS - namespaces.KEY_WORDS * opening.has_base
     opening.namespace.size = 0
     return rest == 0 or _take_sharing(port, rest - _IDENTITY_WORDS, opening)
 
@@ -249,17 +245,19 @@ def take_open(port: Port, size: int, opening: Opening) -> bool:
 @kernel
 def _take_sharing(port: Port, namespace_size: int, opening: Opening) -> bool:
     namespace = opening.namespace
-    if not NAME_SIZE_WORD + 1 < namespace_size <= len(namespace.words):
+    if not namespaces.NAME_SIZE_WORD + 1 < namespace_size <= len(namespace.words):
         return False
     opening.response_id = (take(port) << HALF_BITS | take(port) & HALF_MASK) & ID_MASK
     opening.began_ms = (take(port) << HALF_BITS | take(port) & HALF_MASK) & TIME_MS_MAX
     namespace.size = namespace_size
     for index in range(namespace_size):
         namespace.words[index] = take(port)
-    name_bytes = namespace.words[NAME_SIZE_WORD]
-    is_whole = namespace_size == NAME_SIZE_WORD + 1 + (name_bytes + 3) // 4
+    name_bytes = namespace.words[namespaces.NAME_SIZE_WORD]
+    is_whole = namespace_size == namespaces.NAME_SIZE_WORD + 1 + (name_bytes + 3) // 4
     return (
-        is_whole and name_bytes <= NAMESPACE_BYTES_MAX and opening.missing_len <= opening.prompt_len
+        is_whole
+        and name_bytes <= namespaces.NAMESPACE_BYTES_MAX
+        and opening.missing_len <= opening.prompt_len
     )
 
 

@@ -4,9 +4,9 @@ import json
 import os
 import socket
 import subprocess
-import time
 
 import click
+import psutil
 import pytest
 
 from ngramd.cli.commands.parameters import parse_cpus, parse_size
@@ -15,7 +15,16 @@ from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.host import check_memory, default_memory_limit_bytes, default_workers
 from ngramd.shm.segment.mapping import Segment
-from tests.support.processes import NGRAMD, ROOT, free_port, ngramd, run, segments, wait_until
+from tests.support.processes import (
+    NGRAMD,
+    ROOT,
+    free_port,
+    ngramd,
+    run,
+    segments,
+    wait_until,
+    worker_pids,
+)
 
 
 def test_every_option_has_a_variable():
@@ -185,24 +194,16 @@ def test_the_default_worker_count_follows_the_affinity_mask_and_systemd_is_told(
     assert (len(status["workers"]), daemon.returncode) == (1, 0)
 
 
-@pytest.mark.alone
-def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name):
+def test_a_polling_worker_stays_awake_only_while_it_has_requests(start_daemon, name, request):
     start_daemon(1, busy_poll=True)
-    worker_slot = Segment.attach(name).control.workers[0]
+    # On its client's CPU it would have to sleep.
+    psutil.Process(worker_pids(name)[0]).cpu_affinity(request.getfixturevalue("two_cpus")[1:])
+    worker = Segment.attach(name).control.workers[0]
     with Client.connect(name, None) as client:
-        request = client.open([1, 2, 3])
-        client.propose([request], [[]], 1)
-
-        def goes_round_with_no_sleep():
-            client.propose([request], [[]], 1)
-            sleeps, beats = worker_slot.doorbell.sleeps, worker_slot.counters.heartbeat
-            time.sleep(0.05)
-            return (
-                worker_slot.doorbell.sleeps == sleeps
-                and worker_slot.counters.heartbeat > beats + 20
-            )
-
-        if len(os.sched_getaffinity(0)) > 1:  # Or it must sleep, to let its client run.
-            wait_until(goes_round_with_no_sleep)
-        client.finish(request)
-        wait_until(lambda: worker_slot.doorbell.sleeps & 1)
+        handle = client.open([1, 2, 3])
+        client.propose([handle], [[]], 1)
+        sleeps, beats = worker.doorbell.sleeps, worker.counters.heartbeat
+        wait_until(lambda: worker.counters.heartbeat > beats + 100)
+        assert worker.doorbell.sleeps == sleeps
+        client.finish(handle)
+        wait_until(lambda: worker.doorbell.sleeps & 1)

@@ -3,6 +3,7 @@
 It shows what a new drafter takes, and that a running daemon needs its files no more.
 """
 
+import ast
 import json
 import os
 import shutil
@@ -30,11 +31,6 @@ from tests.support.processes import (
     worker_pids,
 )
 
-# All that is edited outside the drafter's own folder.
-ADDITIONS = {
-    '    "ngram": Traits(),\n': '    "counting": Traits(),\n',
-    '    drafter: str = "ngram"\n': '    stride: int = _own("counting", 1, Count(9), "a gap")\n',
-}
 WATCH_COMPILER = """
 import os
 from numba.core import event
@@ -47,6 +43,15 @@ event.register("numba:compile", Listener())
 """
 
 
+def register_drafter(path):
+    """Make the only edits that lie outside the drafter's own folder."""
+    body = ast.parse(path.read_text()).body
+    (options,) = (one for one in body if getattr(one, "name", None) == "DraftOptions")
+    body.insert(body.index(options), ast.parse('DRAFTERS["counting"] = Traits()'))
+    options.body.append(ast.parse('stride: int = _own("counting", 1, Count(9), "a gap")').body[0])
+    path.write_text("\n".join(map(ast.unparse, body)))
+
+
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
     folder, name, port = tmp_path_factory.mktemp("release"), unique_name(), free_port()
@@ -55,10 +60,7 @@ def other(tmp_path_factory):
         shutil.copytree(ROOT / part, package / part)
     own_folder = Path(__file__).with_name("drafters") / "counting"
     shutil.copytree(own_folder, package / "daemon/drafters/counting")
-    the_list = package / "shm/options.py"
-    for line, addition in ADDITIONS.items():
-        assert line in the_list.read_text()
-        the_list.write_text(the_list.read_text().replace(line, line + addition))
+    register_drafter(package / "shm/options.py")
     log = folder / "compiles"
     env = {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": str(folder), "COMPILE_LOG": str(log)}
     flags = ["--name", name, "--workers=1", "--state-dir", folder, "--metrics-port", port]

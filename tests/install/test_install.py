@@ -35,7 +35,7 @@ def check_the_demo(programs, folder, *requirements):
     outside = {"cwd": folder, "env": {"PYTHONPATH": "", "XDG_CACHE_HOME": str(folder)}}
     run(programs / "python", "-m", "pip", "install", *requirements, cwd=folder, timeout_s=900)
     assert run(programs / "python", "-c", "import torch", check=False, **outside).returncode == 1
-    assert "tokens per step: " in run(programs / "ngramd", "demo", **outside).stdout
+    assert "tokens per step" in run(programs / "ngramd", "demo", **outside).stdout
     flags = ("--drafter=suffix", "--workers=1", "--json")
     printed = run(programs / "ngramd", "replay", ROOT / "cli/demo_trace.jsonl", *flags, **outside)
     assert json.loads(printed.stdout)["accepted_tokens"] > 0

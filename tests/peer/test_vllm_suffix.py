@@ -9,10 +9,7 @@ import random
 import pytest
 
 from ngramd.cli.tune.vllm_suffix.history import MATCH_LEN_MAX
-from ngramd.cli.tune.vllm_suffix.proposer import (
-    DEFAULT_CORPUS_TOKENS,
-    VllmSuffixProposer,
-)
+from ngramd.cli.tune.vllm_suffix.proposer import DEFAULT_CORPUS_TOKENS, VllmSuffixProposer
 from tests.peer.vllm_suffix import RealSuffixProposer, default_settings
 from tests.support.oracle import knotty_tokens
 

@@ -111,6 +111,8 @@ def _read_namespaces():
 
 
 def main(descriptor):
+    import ngramd.cli.report.page
+    import ngramd.cli.tune.trials
     import ngramd.daemon.fleet.redis_log  # noqa: F401
     from ngramd.cli.main import main as commands
     from ngramd.daemon.supervisor import supervisor

@@ -9,22 +9,7 @@ The slice goes through one kind of context at a time, so that its cache misses o
 
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus.index.contexts import (
-    AFTER_NEW_TOKEN_HASH,
-    CONTEXT_LEN_MAX,
-    GAPPED_LEN,
-    LEAD_LEN,
-    LEVELS,
-    SHORT_LEVELS,
-    START_LEN_MAX,
-    Window,
-    gapped_hash,
-    level_hash,
-    level_len,
-    open_window,
-    push,
-    start_hash,
-)
+from ngramd.daemon.corpus.index import contexts
 from ngramd.daemon.corpus.index.table import (
     Table,
     bucket_address,
@@ -41,15 +26,15 @@ from ngramd.shm.native.structs import Struct, struct
 # Tokens indexed between two looks at the lanes. A set of them is a mask in one word.
 SLICE_LEN: Final = 64
 # For uncounting, the levels are followed by these kinds of context, and by any new token.
-_GAPPED_KIND, _START_KIND = LEVELS, LEVELS + 1
-_KINDS: Final = LEVELS + 3
+_GAPPED_KIND, _START_KIND = contexts.LEVELS, contexts.LEVELS + 1
+_KINDS: Final = contexts.LEVELS + 3
 
 
 @struct
 class CountScratch(Struct):
     """Scratch for one slice."""
 
-    window: Window
+    window: contexts.Window
     positions: Annotated[list[int], SLICE_LEN]  # The caller fills these.
     tags: Annotated[list[int], SLICE_LEN]
     # For the kind of context in hand.
@@ -71,27 +56,32 @@ def count_slice(
     _read_slice(count_scratch, tokens, start, count)
     chosen = ~_from_offset(count)
     new = unpaired = 0
-    for level in range(LEVELS):
-        chosen &= _from_offset(level_len(level) - earlier_len)
+    for level in range(contexts.LEVELS):
+        chosen &= _from_offset(contexts.level_len(level) - earlier_len)
         rest = chosen
         while rest:
             offset, rest = _pop(rest)
-            _aim(table, count_scratch, offset, level_hash(window, LEAD_LEN + offset, level))
+            _aim(
+                table,
+                count_scratch,
+                offset,
+                contexts.level_hash(window, contexts.LEAD_LEN + offset, level),
+            )
         seen, forked = _count(table, count_scratch, chosen)
-        unpaired |= chosen ^ seen if level < SHORT_LEVELS else 0
+        unpaired |= chosen ^ seen if level < contexts.SHORT_LEVELS else 0
         new = chosen ^ seen if level == 0 else new
-        chosen = seen if level + 1 < SHORT_LEVELS else forked
+        chosen = seen if level + 1 < contexts.SHORT_LEVELS else forked
         if chosen == 0:
             break
     rest = new
     while rest:
         offset, rest = _pop(rest)
-        _aim(table, count_scratch, offset, AFTER_NEW_TOKEN_HASH)
+        _aim(table, count_scratch, offset, contexts.AFTER_NEW_TOKEN_HASH)
     _count(table, count_scratch, new)
-    rest = unpaired = unpaired & _from_offset(GAPPED_LEN - earlier_len)
+    rest = unpaired = unpaired & _from_offset(contexts.GAPPED_LEN - earlier_len)
     while rest:
         offset, rest = _pop(rest)
-        _aim(table, count_scratch, offset, gapped_hash(window, LEAD_LEN + offset))
+        _aim(table, count_scratch, offset, contexts.gapped_hash(window, contexts.LEAD_LEN + offset))
     _count(table, count_scratch, unpaired)
 
 
@@ -101,8 +91,12 @@ def count_response_start(
 ) -> None:
     """After `count_slice`, for tokens that have only `earlier_len` of their response before."""
     chosen = 0
-    for offset in range(max(0, 1 - earlier_len), min(count, START_LEN_MAX + 1 - earlier_len)):
-        context = start_hash(count_scratch.window, LEAD_LEN + offset, earlier_len + offset)
+    for offset in range(
+        max(0, 1 - earlier_len), min(count, contexts.START_LEN_MAX + 1 - earlier_len)
+    ):
+        context = contexts.start_hash(
+            count_scratch.window, contexts.LEAD_LEN + offset, earlier_len + offset
+        )
         _aim(table, count_scratch, offset, context)
         chosen |= 1 << offset
     _count(table, count_scratch, chosen)
@@ -135,25 +129,29 @@ def uncount_slice(
 
 
 @kernel
-def _context_of(window: Window, kind: int, offset: int, earlier_len: int) -> tuple[bool, int]:
+def _context_of(
+    window: contexts.Window, kind: int, offset: int, earlier_len: int
+) -> tuple[bool, int]:
     """Return whether the slice's token has a context of this kind, and the context's hash."""
-    end = LEAD_LEN + offset
-    if kind < LEVELS:
-        return earlier_len >= level_len(kind), level_hash(window, end, kind)
+    end = contexts.LEAD_LEN + offset
+    if kind < contexts.LEVELS:
+        return earlier_len >= contexts.level_len(kind), contexts.level_hash(window, end, kind)
     if kind == _GAPPED_KIND:
-        return earlier_len >= GAPPED_LEN, gapped_hash(window, end)
+        return earlier_len >= contexts.GAPPED_LEN, contexts.gapped_hash(window, end)
     if kind == _START_KIND:
-        is_near_start = 0 < earlier_len <= START_LEN_MAX
-        return is_near_start, start_hash(window, end, min(earlier_len, START_LEN_MAX))
-    return True, AFTER_NEW_TOKEN_HASH
+        is_near_start = 0 < earlier_len <= contexts.START_LEN_MAX
+        return is_near_start, contexts.start_hash(
+            window, end, min(earlier_len, contexts.START_LEN_MAX)
+        )
+    return True, contexts.AFTER_NEW_TOKEN_HASH
 
 
 @inlined_kernel
 def _read_slice(count_scratch: CountScratch, tokens: Int32Array, start: int, count: int) -> None:
-    open_window(count_scratch.window, tokens, start, CONTEXT_LEN_MAX)
+    contexts.open_window(count_scratch.window, tokens, start, contexts.CONTEXT_LEN_MAX)
     for offset in range(count):
         token = tokens[start + offset]
-        push(count_scratch.window, token)
+        contexts.push(count_scratch.window, token)
         count_scratch.tags[offset] = token_tag(token)
 
 

@@ -3,6 +3,7 @@
 from typing import Final
 
 from ngramd.daemon.corpus.deletion.tombstones import was_forgotten
+from ngramd.daemon.corpus.store import headers, layout, shares
 from ngramd.daemon.corpus.store.ages import flag_block
 from ngramd.daemon.corpus.store.blocks import (
     CELL_MASK,
@@ -16,34 +17,6 @@ from ngramd.daemon.corpus.store.blocks import (
     refresh,
     take_block,
     write,
-)
-from ngramd.daemon.corpus.store.headers import (
-    FINISHED,
-    HEADER_CELLS,
-    IS_PINNED,
-    began_ms_at,
-    is_live,
-    list_header,
-    marks_at,
-    write_header,
-)
-from ngramd.daemon.corpus.store.layout import (
-    BLOCK_SHIFT,
-    FIRST_VALUE,
-    NOTE,
-    ORDINAL,
-    TO_NEXT,
-    TO_PREVIOUS,
-    TOKEN,
-    CorpusView,
-)
-from ngramd.daemon.corpus.store.shares import (
-    Account,
-    charge_block,
-    find_account,
-    give_up_block,
-    is_within_share,
-    short_key,
 )
 from ngramd.daemon.corpus.store.writer import SPARES_MAX, Writer
 from ngramd.shm.namespaces import KEY_WORDS, NAME_SIZE_WORD, Namespace
@@ -85,28 +58,33 @@ def begin_response(writer: Writer, namespace: Namespace, response: Response) -> 
     if not _take_spare(writer, namespace, response):
         response.last_position = response.first_block = response.blocks = 0
         for index in range(NAME_SIZE_WORD, namespace.size):
-            write_value(writer, namespace, response, NOTE, namespace.words[index])
-    while CELL_MASK - HEADER_CELLS < response.last_position & CELL_MASK < CELL_MASK:
-        write_value(writer, namespace, response, TOKEN, NO_VALUE)
+            write_value(writer, namespace, response, layout.NOTE, namespace.words[index])
+    while CELL_MASK - headers.HEADER_CELLS < response.last_position & CELL_MASK < CELL_MASK:
+        write_value(writer, namespace, response, layout.TOKEN, NO_VALUE)
     _move_on(writer, namespace, response)
     response.head = response.last_position
-    response.last_position += HEADER_CELLS - 1
-    write_header(corpus, response.head, response.id, response.began_ms, response.marks & ~FINISHED)
-    list_header(corpus, response.head, 0)
+    response.last_position += headers.HEADER_CELLS - 1
+    headers.write_header(
+        corpus, response.head, response.id, response.began_ms, response.marks & ~headers.FINISHED
+    )
+    headers.list_header(corpus, response.head, 0)
     _judge_share(corpus, namespace, response)
-    flag_block(corpus, response.head >> BLOCK_SHIFT)
+    flag_block(corpus, response.head >> layout.BLOCK_SHIFT)
 
 
 @kernel
-def go_to_end(corpus: CorpusView, response: Response) -> None:
+def go_to_end(corpus: layout.CorpusView, response: Response) -> None:
     """Of a response whose head was found."""
     response.first_block, response.length = 0, response.skipped_len
-    response.marks = response.marks & ~IS_PINNED | marks_at(corpus, response.head) & IS_PINNED
-    response.last_position = response.head + HEADER_CELLS - 1
+    response.marks = (
+        response.marks & ~headers.IS_PINNED
+        | headers.marks_at(corpus, response.head) & headers.IS_PINNED
+    )
+    response.last_position = response.head + headers.HEADER_CELLS - 1
     while True:
         position = next_position(corpus, response.last_position)
         kind, token = look_at(corpus, position)
-        if kind != TOKEN or token == NO_VALUE:
+        if kind != layout.TOKEN or token == NO_VALUE:
             return
         response.last_position = position
         response.length += 1
@@ -118,7 +96,7 @@ def write_value(
 ) -> None:
     _move_on(writer, namespace, response)
     position = response.last_position
-    write(writer.corpus, position >> BLOCK_SHIFT, position & CELL_MASK, kind, value)
+    write(writer.corpus, position >> layout.BLOCK_SHIFT, position & CELL_MASK, kind, value)
 
 
 @kernel
@@ -137,14 +115,14 @@ def leave_spare(writer: Writer, namespace: Namespace, response: Response) -> Non
 
 
 @kernel
-def has_expired(corpus: CorpusView, began_ms: int) -> bool:
+def has_expired(corpus: layout.CorpusView, began_ms: int) -> bool:
     """Return whether a response that is not pinned has expired."""
     return bool(began_ms <= load_acquire(header_of(corpus), "expired_until_ms"))
 
 
 @kernel
 def has_lapsed(
-    corpus: CorpusView, namespace: Namespace, began_ms: int, tombstones_seen: int
+    corpus: layout.CorpusView, namespace: Namespace, began_ms: int, tombstones_seen: int
 ) -> bool:
     """Whether a response that is not pinned has expired or been forgotten."""
     return has_expired(corpus, began_ms) or was_forgotten(
@@ -154,7 +132,7 @@ def has_lapsed(
 
 @kernel
 def _spare_key(namespace: Namespace, response: Response) -> int:
-    return short_key(namespace) ^ response.marks & IS_PINNED
+    return shares.short_key(namespace) ^ response.marks & headers.IS_PINNED
 
 
 @kernel
@@ -174,14 +152,14 @@ def _take_spare(writer: Writer, namespace: Namespace, response: Response) -> boo
         else:
             writer.spare_stacks[key % SPARES_MAX] = serial
         is_young = spare.first_block >= corpus.block_limit - corpus.block_count // _YOUNG_PARTS
-        if not (is_young and is_live(corpus, spare.head)):
+        if not (is_young and headers.is_live(corpus, spare.head)):
             continue
         # A chain whose last response has lapsed is about to be wiped.
         is_doomed = has_lapsed(
-            corpus, namespace, began_ms_at(corpus, spare.head), spare.tombstones_seen
+            corpus, namespace, headers.began_ms_at(corpus, spare.head), spare.tombstones_seen
         )
-        is_ours = has_key(corpus, namespace, spare.last_position >> BLOCK_SHIFT)
-        if is_ours and (response.marks & IS_PINNED or not is_doomed):
+        is_ours = has_key(corpus, namespace, spare.last_position >> layout.BLOCK_SHIFT)
+        if is_ours and (response.marks & headers.IS_PINNED or not is_doomed):
             response.first_block, response.blocks = spare.first_block, spare.blocks
             response.last_position = spare.last_position
             return True
@@ -199,30 +177,30 @@ def _move_on(writer: Writer, namespace: Namespace, response: Response) -> None:
 @kernel
 def _enter_next_block(writer: Writer, namespace: Namespace, response: Response) -> None:
     """Two may write one response, as when it is sent again. They then write the same cells."""
-    corpus, previous = writer.corpus, response.last_position >> BLOCK_SHIFT
+    corpus, previous = writer.corpus, response.last_position >> layout.BLOCK_SHIFT
     block = take_block(corpus)
     for index in range(KEY_WORDS):
-        write(corpus, block, index, TOKEN, namespace.words[index])
-    write(corpus, block, TO_PREVIOUS, TOKEN if previous else NOTE, previous)
-    ordinal = charge_block(corpus, namespace, block, response.marks & IS_PINNED != 0)
-    write(corpus, block, ORDINAL, TOKEN, ordinal)
+        write(corpus, block, index, layout.TOKEN, namespace.words[index])
+    write(corpus, block, layout.TO_PREVIOUS, layout.TOKEN if previous else layout.NOTE, previous)
+    ordinal = shares.charge_block(corpus, namespace, block, response.marks & headers.IS_PINNED != 0)
+    write(corpus, block, layout.ORDINAL, layout.TOKEN, ordinal)
     if previous == 0:
         response.first_block = block
     elif not link_on(corpus, previous, block):
-        give_up_block(corpus, block, writer.namespace)
+        shares.give_up_block(corpus, block, writer.namespace)
         refresh(corpus)
-        block = linked_block(corpus, previous, TO_NEXT) or block
+        block = linked_block(corpus, previous, layout.TO_NEXT) or block
     flag_block(corpus, block)
-    response.last_position = (block << BLOCK_SHIFT) + FIRST_VALUE
+    response.last_position = (block << layout.BLOCK_SHIFT) + layout.FIRST_VALUE
     response.blocks += 1
     _judge_share(corpus, namespace, response)
 
 
 @kernel
-def _judge_share(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
+def _judge_share(corpus: layout.CorpusView, namespace: Namespace, response: Response) -> None:
     """A large tenant that is alone gains nothing by holding on to its older entries."""
-    address = find_account(corpus, namespace)
-    response.is_kept = response.marks & IS_PINNED != 0
-    if is_within_share(corpus, address):
-        is_small = struct_at(Account, address).blocks <= corpus.block_count // _YOUNG_PARTS
+    address = shares.find_account(corpus, namespace)
+    response.is_kept = response.marks & headers.IS_PINNED != 0
+    if shares.is_within_share(corpus, address):
+        is_small = struct_at(shares.Account, address).blocks <= corpus.block_count // _YOUNG_PARTS
         response.is_kept |= is_small or header_of(corpus).tenants > 1

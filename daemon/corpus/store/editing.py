@@ -10,34 +10,13 @@ from typing import Annotated, Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.daemon.corpus.deletion.erasing import (
-    erase_response,
-    expire_block,
-    scrub_table,
-    wipe_leftovers,
-)
+from ngramd.daemon.corpus.deletion import erasing
 from ngramd.daemon.corpus.deletion.tombstones import add_tombstone, count_tombstones
 from ngramd.daemon.corpus.index.table import Bucket
+from ngramd.daemon.corpus.store import eviction, headers
 from ngramd.daemon.corpus.store.batch import Batch, Record
 from ngramd.daemon.corpus.store.blocks import header_of, refresh
 from ngramd.daemon.corpus.store.chains import PACKED_BLOCKS, Response
-from ngramd.daemon.corpus.store.eviction import (
-    begin_turn,
-    end_turn,
-    free_blocks,
-    margin_blocks,
-    sweep,
-)
-from ngramd.daemon.corpus.store.headers import (
-    FINISHED,
-    HEADER_CELLS,
-    IS_PINNED,
-    SHARED,
-    add_mark,
-    began_ms_at,
-    find_header,
-    marks_at,
-)
 from ngramd.daemon.corpus.store.layout import BLOCK_CELLS, FIRST_VALUE, CorpusMemory, Tombstone
 from ngramd.daemon.corpus.store.shares import PINNED_PERCENT_MAX
 from ngramd.daemon.corpus.store.storing import finish_response, store_tokens
@@ -122,13 +101,13 @@ class Editor:
 
     def blocks_to_pin(self, batch: Batch) -> int:
         """At most."""
-        is_new = self.find(batch)["marks"] & IS_PINNED == 0
+        is_new = self.find(batch)["marks"] & headers.IS_PINNED == 0
         if not is_new.any():
             return 0
         new = batch.only(is_new)
         chain_cells = new.by_namespace(lambda name: len(namespace_words(name)) - NAME_SIZE_WORD)
         chain_cells += _BLOCK_VALUES - 1  # What its last block may leave unused.
-        cells = new.records["length"] + HEADER_CELLS
+        cells = new.records["length"] + headers.HEADER_CELLS
         chains = np.minimum(cells / ((PACKED_BLOCKS - 1) * _BLOCK_VALUES), 1)
         return int((cells + chains * chain_cells).sum()) // _BLOCK_VALUES + len(new.namespaces)
 
@@ -227,12 +206,12 @@ def _store_all(address: int) -> None:
         response.tombstones_seen = count_tombstones(
             writer.corpus
         )  # The caller has read the ledger.
-        if record.marks & IS_PINNED and not _has_room_to_pin(writer, namespace, record):
-            response.marks &= ~IS_PINNED
+        if record.marks & headers.IS_PINNED and not _has_room_to_pin(writer, namespace, record):
+            response.marks &= ~headers.IS_PINNED
             state.unpinned += 1
         tokens, stop, offset = words(state.tokens), start + record.length, record.offset
         outcome.stored = store_tokens(writer, namespace, response, tokens, start, stop, offset)
-        if record.marks & FINISHED:
+        if record.marks & headers.FINISHED:
             finish_response(writer, namespace, response, offset + record.length)
         start = stop
 
@@ -240,12 +219,12 @@ def _store_all(address: int) -> None:
 def _sweep(address: int, count: int) -> int:
     """With a count of 0, only begin a turn, and return whether that could be done."""
     writer = struct_at(_Editing, address).writer
-    if not begin_turn(writer):
+    if not eviction.begin_turn(writer):
         return False
     if count == 0:
         return True
-    is_done = sweep(writer, margin_blocks(writer.corpus), count)
-    end_turn(writer.corpus)
+    is_done = eviction.sweep(writer, eviction.margin_blocks(writer.corpus), count)
+    eviction.end_turn(writer.corpus)
     wipe_scratch(writer)  # The supervisor sweeps, and every process that it forks has its memory.
     return not is_done
 
@@ -258,26 +237,28 @@ def _run_task(address: int, task: int, argument: int) -> int:
     for number in range(state.count if task <= _ERASE else 0):
         if task == _FIND:
             record, outcome = _record_at(state, number), _outcome_at(state, number)
-            outcome.head = find_header(corpus, _namespace_at(state, record.namespace), record.id)
-            outcome.marks = marks_at(corpus, outcome.head) if outcome.head else 0
-            outcome.began_ms = began_ms_at(corpus, outcome.head) if outcome.head else 0
+            outcome.head = headers.find_header(
+                corpus, _namespace_at(state, record.namespace), record.id
+            )
+            outcome.marks = headers.marks_at(corpus, outcome.head) if outcome.head else 0
+            outcome.began_ms = headers.began_ms_at(corpus, outcome.head) if outcome.head else 0
         elif task == _MARK_SHARED:
-            add_mark(corpus, read_at(np.int64, state.heads + 8 * number), SHARED, 0)
+            headers.add_mark(corpus, read_at(np.int64, state.heads + 8 * number), headers.SHARED, 0)
         elif task == _EXPIRE:
             place = read_at(np.int64, state.heads + 8 * number)
-            expire_block(writer, place, argument, state.is_being_read)
+            erasing.expire_block(writer, place, argument, state.is_being_read)
         else:
-            erase_response(writer, read_at(np.int64, state.heads + 8 * number))
+            erasing.erase_response(writer, read_at(np.int64, state.heads + 8 * number))
     if task == _WIPE:
-        wipe_leftovers(writer)
+        erasing.wipe_leftovers(writer)
     elif task == _ADD_TOMBSTONE:
         add_tombstone(corpus, state.tombstone)
     elif task == _HAS_MARGIN:
-        return int(free_blocks(corpus) >= margin_blocks(corpus))
+        return int(eviction.free_blocks(corpus) >= eviction.margin_blocks(corpus))
     elif task == _END_TURN:
-        end_turn(corpus)
+        eviction.end_turn(corpus)
         wipe_scratch(writer)
-    return scrub_table(corpus, state.bucket) if task == _SCRUB else 0
+    return erasing.scrub_table(corpus, state.bucket) if task == _SCRUB else 0
 
 
 @kernel
@@ -304,4 +285,4 @@ def _has_room_to_pin(writer: Writer, namespace: Namespace, record: Record) -> bo
     refresh(corpus)
     blocks = header_of(corpus).pinned_blocks + record.length // _BLOCK_VALUES
     has_room = blocks < corpus.block_count * _PINNED_PERCENT_LOADED_MAX // 100
-    return has_room or find_header(corpus, namespace, record.id) != 0
+    return has_room or headers.find_header(corpus, namespace, record.id) != 0

@@ -11,42 +11,9 @@ next does its last move again.
 from typing import Final
 
 from ngramd.daemon.corpus.index.contexts import CONTEXT_LEN_MAX
+from ngramd.daemon.corpus.store import blocks, layout, shares
 from ngramd.daemon.corpus.store.ages import flag_block
-from ngramd.daemon.corpus.store.blocks import (
-    BLANK,
-    NO_VALUE,
-    header_of,
-    is_first,
-    is_in_use,
-    linked_block,
-    look_at,
-    previous_position,
-    read,
-    refresh,
-    take_block,
-    write,
-)
 from ngramd.daemon.corpus.store.headers import is_live, list_header
-from ngramd.daemon.corpus.store.layout import (
-    BLOCK_CELLS,
-    BLOCK_SHIFT,
-    FIRST_VALUE,
-    HEAD,
-    ORDINAL,
-    TO_NEXT,
-    TO_PREVIOUS,
-    TOKEN,
-    CorpusView,
-)
-from ngramd.daemon.corpus.store.shares import (
-    PINNED,
-    Account,
-    account_of,
-    audit_account,
-    give_up_block,
-    is_within_share,
-    note_move,
-)
 from ngramd.daemon.corpus.store.writer import (
     Writer,
     count_written,
@@ -67,25 +34,25 @@ _SLEEP_NS: Final = 50_000
 
 
 @kernel
-def margin_blocks(corpus: CorpusView) -> int:
+def margin_blocks(corpus: layout.CorpusView) -> int:
     return max(corpus.block_count // _MARGIN_PARTS, _MARGIN_BLOCKS_MIN)
 
 
 @kernel
-def free_blocks(corpus: CorpusView) -> int:
+def free_blocks(corpus: layout.CorpusView) -> int:
     """As of the last `refresh`."""
     return corpus.block_count - (corpus.block_limit - corpus.block_floor)
 
 
 @kernel
-def is_short_of_room(corpus: CorpusView) -> bool:
+def is_short_of_room(corpus: layout.CorpusView) -> bool:
     return free_blocks(corpus) < margin_blocks(corpus) // 2
 
 
 @kernel
 def make_room(writer: Writer) -> bool:
     """Sweep, or wait for whoever is sweeping. False if that one has stopped getting on."""
-    corpus, header = writer.corpus, header_of(writer.corpus)
+    corpus, header = writer.corpus, blocks.header_of(writer.corpus)
     beat, since_ns = load_acquire(header, "sweeper_beat"), monotonic_ns()
     while is_short_of_room(corpus):
         if begin_turn(writer):
@@ -98,14 +65,14 @@ def make_room(writer: Writer) -> bool:
             return False
         else:
             futex_wait(corpus.header, header.blocks_swept, _SLEEP_NS)  # Nobody wakes it.
-        refresh(corpus)
+        blocks.refresh(corpus)
     return True
 
 
 @kernel
 def begin_turn(writer: Writer) -> bool:
     """Become the sweeper, unless another is."""
-    header = header_of(writer.corpus)
+    header = blocks.header_of(writer.corpus)
     if not replace(header, "sweeper", 0, getpid()):
         return False
     show_life(writer.corpus)
@@ -115,21 +82,23 @@ def begin_turn(writer: Writer) -> bool:
 
 
 @kernel
-def end_turn(corpus: CorpusView) -> None:
-    store_release(header_of(corpus), "sweeper", 0)
+def end_turn(corpus: layout.CorpusView) -> None:
+    store_release(blocks.header_of(corpus), "sweeper", 0)
 
 
 @kernel
-def show_life(corpus: CorpusView) -> None:
-    store_release(header_of(corpus), "sweeper_beat", header_of(corpus).sweeper_beat + 1)
+def show_life(corpus: layout.CorpusView) -> None:
+    store_release(
+        blocks.header_of(corpus), "sweeper_beat", blocks.header_of(corpus).sweeper_beat + 1
+    )
 
 
 @kernel
 def sweep(writer: Writer, wanted_blocks: int, count_max: int) -> bool:
     """In a turn. Return whether so many blocks are free."""
-    corpus, header = writer.corpus, header_of(writer.corpus)
+    corpus, header = writer.corpus, blocks.header_of(writer.corpus)
     for _ in range(count_max):
-        refresh(corpus)
+        blocks.refresh(corpus)
         if free_blocks(corpus) >= wanted_blocks:
             return True
         block = corpus.block_floor
@@ -139,7 +108,7 @@ def sweep(writer: Writer, wanted_blocks: int, count_max: int) -> bool:
         else:
             _drop_chain(writer, block)
             header.moves_in_a_row = 0
-        audit_account(corpus, block)
+        shares.audit_account(corpus, block)
         store_release(header, "blocks_swept", block + 1)
         flag_block(corpus, block)
         show_life(corpus)
@@ -150,56 +119,77 @@ def sweep(writer: Writer, wanted_blocks: int, count_max: int) -> bool:
 def _is_to_be_kept(writer: Writer, block: int) -> bool:
     """A chain's first block decides for all."""
     corpus = writer.corpus
-    if not is_in_use(corpus, block):
+    if not blocks.is_in_use(corpus, block):
         return False
-    if not is_first(corpus, block):
-        previous = linked_block(corpus, block, TO_PREVIOUS)
-        return is_in_use(corpus, previous) and linked_block(corpus, previous, TO_NEXT) == block
-    moves = header_of(corpus).moves_in_a_row  # Should accounts be so wrong that all is kept.
-    if read(corpus, block, ORDINAL, TOKEN) == PINNED:
+    if not blocks.is_first(corpus, block):
+        previous = blocks.linked_block(corpus, block, layout.TO_PREVIOUS)
+        return (
+            blocks.is_in_use(corpus, previous)
+            and blocks.linked_block(corpus, previous, layout.TO_NEXT) == block
+        )
+    moves = blocks.header_of(corpus).moves_in_a_row  # Should accounts be so wrong that all is kept.
+    if blocks.read(corpus, block, layout.ORDINAL, layout.TOKEN) == shares.PINNED:
         return moves < 2 * corpus.block_count
-    account = account_of(corpus, block, writer.namespace)
-    return moves < corpus.block_count and is_within_share(corpus, account)
+    account = shares.account_of(corpus, block, writer.namespace)
+    return moves < corpus.block_count and shares.is_within_share(corpus, account)
 
 
 @kernel
 def _drop_chain(writer: Writer, block: int) -> None:
     corpus = writer.corpus
-    while is_in_use(corpus, block):
-        account, evicted = account_of(corpus, block, writer.namespace), 0
-        for cell in range(FIRST_VALUE, BLOCK_CELLS):
-            head = (block << BLOCK_SHIFT) + cell
-            if read(corpus, block, cell, HEAD) != NO_VALUE and is_live(corpus, head):
+    while blocks.is_in_use(corpus, block):
+        account, evicted = shares.account_of(corpus, block, writer.namespace), 0
+        for cell in range(layout.FIRST_VALUE, layout.BLOCK_CELLS):
+            head = (block << layout.BLOCK_SHIFT) + cell
+            if blocks.read(corpus, block, cell, layout.HEAD) != blocks.NO_VALUE and is_live(
+                corpus, head
+            ):
                 evicted += 1
-                if header_of(corpus).ages:  # By the time it expires, nothing leads to its entries.
+                if blocks.header_of(
+                    corpus
+                ).ages:  # By the time it expires, nothing leads to its entries.
                     uncount_response(writer, head)
         if evicted:
-            add(header_of(corpus), "evicted", evicted)
+            add(blocks.header_of(corpus), "evicted", evicted)
         if account:
-            struct_at(Account, account).evicted += evicted
-        give_up_block(corpus, block, writer.namespace)
+            struct_at(shares.Account, account).evicted += evicted
+        shares.give_up_block(corpus, block, writer.namespace)
         flag_block(corpus, block)
-        following = linked_block(corpus, block, TO_NEXT)
-        block = following if linked_block(corpus, following, TO_PREVIOUS) == block else 0
+        following = blocks.linked_block(corpus, block, layout.TO_NEXT)
+        block = (
+            following if blocks.linked_block(corpus, following, layout.TO_PREVIOUS) == block else 0
+        )
 
 
 @kernel
 def _move(writer: Writer, source: int) -> None:
     """Each step can be done twice."""
-    corpus, header = writer.corpus, header_of(writer.corpus)
+    corpus, header = writer.corpus, blocks.header_of(writer.corpus)
     if header.moving_from != source:
-        store_release(header, "moving_to", take_block(corpus))
+        store_release(header, "moving_to", blocks.take_block(corpus))
         store_release(header, "moving_from", source)
     target = header.moving_to
-    for cell in range(BLOCK_CELLS):
-        kind, value = look_at(corpus, (source << BLOCK_SHIFT) + cell)
-        if kind != BLANK:
-            write(corpus, target, cell, kind, value)
-    write(corpus, linked_block(corpus, source, TO_PREVIOUS), TO_NEXT, TOKEN, target)
-    write(corpus, linked_block(corpus, source, TO_NEXT), TO_PREVIOUS, TOKEN, target)
-    account = account_of(corpus, target, writer.namespace)
+    for cell in range(layout.BLOCK_CELLS):
+        kind, value = blocks.look_at(corpus, (source << layout.BLOCK_SHIFT) + cell)
+        if kind != blocks.BLANK:
+            blocks.write(corpus, target, cell, kind, value)
+    blocks.write(
+        corpus,
+        blocks.linked_block(corpus, source, layout.TO_PREVIOUS),
+        layout.TO_NEXT,
+        layout.TOKEN,
+        target,
+    )
+    blocks.write(
+        corpus,
+        blocks.linked_block(corpus, source, layout.TO_NEXT),
+        layout.TO_PREVIOUS,
+        layout.TOKEN,
+        target,
+    )
+    account = shares.account_of(corpus, target, writer.namespace)
     if account:
-        note_move(account, target)
+        shares.note_move(account, target)
     _point_hints_at(writer, target, source)
     flag_block(corpus, target)
 
@@ -207,12 +197,15 @@ def _move(writer: Writer, source: int) -> None:
 @kernel
 def _point_hints_at(writer: Writer, block: int, former_block: int) -> None:
     """The directory's and the table's. The writer's `namespace` has the block's key."""
-    corpus, text, first = writer.corpus, words(text_of(writer)), block << BLOCK_SHIFT
+    corpus, text, first = writer.corpus, words(text_of(writer)), block << layout.BLOCK_SHIFT
     writer.table.is_kept = writer.table.is_recounting = True
-    earlier, count = read_context(writer, previous_position(corpus, first + FIRST_VALUE)), 0
-    for cell in range(FIRST_VALUE, BLOCK_CELLS + 1):
-        kind, value = look_at(corpus, first + cell if cell < BLOCK_CELLS else 0)
-        if kind == TOKEN and value != NO_VALUE:
+    earlier, count = (
+        read_context(writer, blocks.previous_position(corpus, first + layout.FIRST_VALUE)),
+        0,
+    )
+    for cell in range(layout.FIRST_VALUE, layout.BLOCK_CELLS + 1):
+        kind, value = blocks.look_at(corpus, first + cell if cell < layout.BLOCK_CELLS else 0)
+        if kind == layout.TOKEN and value != blocks.NO_VALUE:
             text[CONTEXT_LEN_MAX + count], writer.count_scratch.positions[count] = (
                 value,
                 first + cell,
@@ -222,5 +215,5 @@ def _point_hints_at(writer: Writer, block: int, former_block: int) -> None:
         if count:
             count_written(writer, writer.namespace, text, CONTEXT_LEN_MAX, count, earlier)
         earlier = count = 0
-        if kind == HEAD and is_live(corpus, first + cell):
-            list_header(corpus, first + cell, (former_block << BLOCK_SHIFT) + cell)
+        if kind == layout.HEAD and is_live(corpus, first + cell):
+            list_header(corpus, first + cell, (former_block << layout.BLOCK_SHIFT) + cell)

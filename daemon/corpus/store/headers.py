@@ -7,17 +7,7 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.store.blocks import (
-    CELL_MASK,
-    cell_of,
-    has_key,
-    holds,
-    is_in_use,
-    read,
-    stamp,
-    whole_position,
-    write,
-)
+from ngramd.daemon.corpus.store import blocks
 from ngramd.daemon.corpus.store.layout import BLOCK_SHIFT, HEAD, NOTE, CorpusView
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.arithmetic import MULTIPLIER, add_multiply, scale_hash
@@ -74,19 +64,24 @@ def marks_at(corpus: CorpusView, head: int) -> int:
 
 @kernel
 def is_live(corpus: CorpusView, head: int) -> bool:
-    return is_in_use(corpus, head >> BLOCK_SHIFT) and not marks_at(corpus, head) & ERASED
+    return blocks.is_in_use(corpus, head >> BLOCK_SHIFT) and not marks_at(corpus, head) & ERASED
 
 
 @kernel
 def add_mark(corpus: CorpusView, head: int, mark: int, cleared: int) -> bool:
     """False if the response had it already, or is gone."""
-    block, cell = head >> BLOCK_SHIFT, (head + _LAST) & CELL_MASK
-    while holds(corpus, block):
+    block, cell = head >> BLOCK_SHIFT, (head + _LAST) & blocks.CELL_MASK
+    while blocks.holds(corpus, block):
         state = _read(corpus, head + _LAST, NOTE)
         if state & (mark | ERASED):
             break
-        changed = stamp(block, NOTE, _flip(state & ~cleared | mark))
-        if replace(cell_of(corpus, block, cell), "bits", stamp(block, NOTE, _flip(state)), changed):
+        changed = blocks.stamp(block, NOTE, _flip(state & ~cleared | mark))
+        if replace(
+            blocks.cell_of(corpus, block, cell),
+            "bits",
+            blocks.stamp(block, NOTE, _flip(state)),
+            changed,
+        ):
             return True
     return False
 
@@ -102,7 +97,7 @@ def find_header(corpus: CorpusView, namespace: Namespace, response_id: int) -> i
             is_same = head != 0 and id_at(corpus, head) == response_id
             if (
                 is_same
-                and has_key(corpus, namespace, head >> BLOCK_SHIFT)
+                and blocks.has_key(corpus, namespace, head >> BLOCK_SHIFT)
                 and is_live(corpus, head)
             ):
                 return head
@@ -133,8 +128,8 @@ def list_header(corpus: CorpusView, head: int, former_head: int) -> None:
 @kernel
 def _listed_head(corpus: CorpusView, address: int) -> int:
     low_bits = read_at(np.int32, address)
-    head = whole_position(corpus, low_bits)
-    return head if low_bits and holds(corpus, head >> BLOCK_SHIFT) else 0
+    head = blocks.whole_position(corpus, low_bits)
+    return head if low_bits and blocks.holds(corpus, head >> BLOCK_SHIFT) else 0
 
 
 @kernel
@@ -153,9 +148,9 @@ def _flip(number: int) -> int:
 
 @kernel
 def _read(corpus: CorpusView, position: int, kind: int) -> int:
-    return _flip(read(corpus, position >> BLOCK_SHIFT, position & CELL_MASK, kind))
+    return _flip(blocks.read(corpus, position >> BLOCK_SHIFT, position & blocks.CELL_MASK, kind))
 
 
 @kernel
 def _write(corpus: CorpusView, position: int, kind: int, half: int) -> None:
-    write(corpus, position >> BLOCK_SHIFT, position & CELL_MASK, kind, _flip(half))
+    blocks.write(corpus, position >> BLOCK_SHIFT, position & blocks.CELL_MASK, kind, _flip(half))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ngramd.daemon.corpus.store import headers, layout
 from ngramd.daemon.corpus.store.batch import RECORD, RECORDS_AT_ONCE, TOKENS_AT_ONCE, Batch, Record
 from ngramd.daemon.corpus.store.blocks import (
     BLANK,
@@ -20,27 +21,6 @@ from ngramd.daemon.corpus.store.blocks import (
     look_at,
     next_position,
     refresh,
-)
-from ngramd.daemon.corpus.store.headers import (
-    FINISHED,
-    HEADER_CELLS,
-    IS_PINNED,
-    SHARED,
-    began_ms_at,
-    id_at,
-    is_live,
-    marks_at,
-)
-from ngramd.daemon.corpus.store.layout import (
-    BLOCK_SHIFT,
-    FIRST_VALUE,
-    HEAD,
-    NOTE,
-    TO_NEXT,
-    TOKEN,
-    CorpusMemory,
-    CorpusView,
-    JournalEntry,
 )
 from ngramd.daemon.corpus.store.shares import Account, account_of
 from ngramd.shm.limits import HISTORY_LEN_MAX
@@ -67,7 +47,7 @@ class Place(Struct):
 
 @struct
 class _Reading(Struct):
-    corpus: CorpusView
+    corpus: layout.CorpusView
     namespace: Namespace  # The key of the chain in hand.
     next: int  # A block, or a journal entry's address.
     stop: int
@@ -86,7 +66,7 @@ class _Reading(Struct):
 
 
 PLACE: Final = np.dtype(Place)
-_RECORD_BYTES, _PLACE_BYTES, _ENTRY_BYTES = map(ctypes.sizeof, (Record, Place, JournalEntry))
+_RECORD_BYTES, _PLACE_BYTES, _ENTRY_BYTES = map(ctypes.sizeof, (Record, Place, layout.JournalEntry))
 
 
 class Found(NamedTuple):
@@ -100,7 +80,7 @@ class Found(NamedTuple):
 class Reader:
     """Its buffers take memory only as far as they are filled."""
 
-    def __init__(self, corpus: CorpusMemory) -> None:
+    def __init__(self, corpus: layout.CorpusMemory) -> None:
         self._corpus = corpus
         self._records, self._places = np.zeros(_RECORDS_MAX, RECORD), np.zeros(_RECORDS_MAX, PLACE)
         self._tokens = np.empty(_TOKENS_MAX, np.int32)
@@ -180,11 +160,11 @@ def _read_chunks(address: int) -> None:
     reading = struct_at(_Reading, address)
     corpus = reading.corpus
     while reading.next < reading.stop and _has_room(reading):
-        entry = struct_at(JournalEntry, reading.next)
+        entry = struct_at(layout.JournalEntry, reading.next)
         reading.next += _ENTRY_BYTES
         refresh(corpus)
-        block = first_block_of(corpus, entry.head >> BLOCK_SHIFT)
-        if block and is_live(corpus, entry.head):
+        block = first_block_of(corpus, entry.head >> layout.BLOCK_SHIFT)
+        if block and headers.is_live(corpus, entry.head):
             _read_name(reading, block)
             _read_response(reading, entry.head, entry.after, entry.offset)
 
@@ -202,7 +182,11 @@ def _read_chain(reading: _Reading, block: int) -> None:
         kind, _ = look_at(corpus, position)
         if kind == BLANK:
             break
-        if kind == HEAD and is_live(corpus, position) and not _is_skipped(reading, position):
+        if (
+            kind == layout.HEAD
+            and headers.is_live(corpus, position)
+            and not _is_skipped(reading, position)
+        ):
             position = _read_response(reading, position, 0, 0)
         else:
             position = next_position(corpus, position)
@@ -210,12 +194,16 @@ def _read_chain(reading: _Reading, block: int) -> None:
         reading.name_count = reading.name_start
     while block and reading.count > first:
         struct_at(Place, reading.places + first * _PLACE_BYTES).blocks += 1
-        block = linked_block(corpus, block, TO_NEXT)
+        block = linked_block(corpus, block, layout.TO_NEXT)
 
 
 @kernel
 def _is_skipped(reading: _Reading, head: int) -> bool:
-    return reading.skips_shared and marks_at(reading.corpus, head) & (SHARED | IS_PINNED) == SHARED
+    return (
+        reading.skips_shared
+        and headers.marks_at(reading.corpus, head) & (headers.SHARED | headers.IS_PINNED)
+        == headers.SHARED
+    )
 
 
 @kernel
@@ -224,10 +212,13 @@ def _read_name(reading: _Reading, block: int) -> int:
     account = account_of(reading.corpus, block, reading.namespace)
     is_own = account != 0 and struct_at(Account, account).tenant != 0
     reading.evicted = struct_at(Account, account).evicted if is_own else 0
-    position, reading.name_start = (block << BLOCK_SHIFT) + FIRST_VALUE, reading.name_count
+    position, reading.name_start = (
+        (block << layout.BLOCK_SHIFT) + layout.FIRST_VALUE,
+        reading.name_count,
+    )
     for _ in range(NAMESPACE_WORDS_MAX):
         kind, value = look_at(reading.corpus, position)
-        if kind != NOTE:
+        if kind != layout.NOTE:
             break
         words(reading.names)[reading.name_count] = value
         reading.name_count += 1
@@ -240,27 +231,29 @@ def _read_response(reading: _Reading, head: int, after: int, offset: int) -> int
     """From its start, unless it is open and `after` is in place. Return the position after it."""
     corpus, start = reading.corpus, reading.token_count
     record = struct_at(Record, reading.records + reading.count * _RECORD_BYTES)
-    record.marks = marks_at(corpus, head)  # First: if it has finished, all its tokens are there.
-    block = after >> BLOCK_SHIFT
+    record.marks = headers.marks_at(
+        corpus, head
+    )  # First: if it has finished, all its tokens are there.
+    block = after >> layout.BLOCK_SHIFT
     is_in_place = is_in_use(corpus, block) and has_key(corpus, reading.namespace, block)
-    if record.marks & FINISHED or not is_in_place:
-        after, offset = head + HEADER_CELLS - 1, 0
+    if record.marks & headers.FINISHED or not is_in_place:
+        after, offset = head + headers.HEADER_CELLS - 1, 0
     position = next_position(corpus, after)
     while reading.token_count < _TOKENS_MAX:
         kind, token = look_at(corpus, position)
-        if kind != TOKEN or token == NO_VALUE:
+        if kind != layout.TOKEN or token == NO_VALUE:
             break
         words(reading.tokens)[reading.token_count] = token
         reading.token_count += 1
         position = next_position(corpus, position)
-    record.id, record.began_ms = id_at(corpus, head), began_ms_at(corpus, head)
+    record.id, record.began_ms = headers.id_at(corpus, head), headers.began_ms_at(corpus, head)
     record.offset, record.length = offset, reading.token_count - start
     place = struct_at(Place, reading.places + reading.count * _PLACE_BYTES)
     for index in range(KEY_WORDS):
         place.key[index] = reading.namespace.words[index]
     place.name_start, place.head, place.evicted = reading.name_start, head, reading.evicted
     place.blocks = 0
-    if is_live(corpus, head):
+    if headers.is_live(corpus, head):
         reading.count += 1
     else:  # It was dropped or erased meanwhile.
         reading.token_count = start

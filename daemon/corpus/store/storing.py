@@ -5,34 +5,8 @@ from typing import Final
 from ngramd.daemon.corpus.deletion.tombstones import count_tombstones
 from ngramd.daemon.corpus.index.contexts import CONTEXT_LEN_MAX
 from ngramd.daemon.corpus.index.counting import SLICE_LEN, uncount_slice
-from ngramd.daemon.corpus.store.blocks import (
-    CELL_MASK,
-    NO_VALUE,
-    has_key,
-    header_of,
-    is_in_use,
-    refresh,
-    write,
-)
-from ngramd.daemon.corpus.store.chains import (
-    Response,
-    begin_response,
-    go_to_end,
-    has_expired,
-    has_lapsed,
-    leave_spare,
-    write_value,
-)
+from ngramd.daemon.corpus.store import blocks, chains, headers
 from ngramd.daemon.corpus.store.eviction import is_short_of_room, make_room
-from ngramd.daemon.corpus.store.headers import (
-    FINISHED,
-    IS_PINNED,
-    SHARED,
-    add_mark,
-    find_header,
-    is_live,
-    marks_at,
-)
 from ngramd.daemon.corpus.store.layout import BLOCK_SHIFT, JOURNAL_LEN, TOKEN, CorpusView
 from ngramd.daemon.corpus.store.writer import Writer, count_written, read_context, text_of
 from ngramd.shm.namespaces import Namespace
@@ -49,7 +23,7 @@ _RESTARTED_PARTS: Final = 4  # One that takes more than one of so many parts of 
 def store_tokens(
     writer: Writer,
     namespace: Namespace,
-    response: Response,
+    response: chains.Response,
     tokens: Int32Array,
     first: int,
     stop: int,
@@ -77,45 +51,55 @@ def store_tokens(
 
 
 @kernel
-def finish_response(writer: Writer, namespace: Namespace, response: Response, length: int) -> None:
+def finish_response(
+    writer: Writer, namespace: Namespace, response: chains.Response, length: int
+) -> None:
     """If all of its `length` tokens are stored."""
     corpus = writer.corpus
     locate(corpus, namespace, response)
     is_whole = response.head != 0 and response.length == length and not response.is_closed
-    if is_whole and add_mark(corpus, response.head, FINISHED, ~response.marks & SHARED):
-        add(header_of(corpus), "finishes", 1)
+    if is_whole and headers.add_mark(
+        corpus, response.head, headers.FINISHED, ~response.marks & headers.SHARED
+    ):
+        add(blocks.header_of(corpus), "finishes", 1)
         _add_to_journal(writer, response, response.last_position, response.length)
-        leave_spare(writer, namespace, response)
+        chains.leave_spare(writer, namespace, response)
 
 
 @kernel
-def locate(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
+def locate(corpus: CorpusView, namespace: Namespace, response: chains.Response) -> None:
     """Learn how much of the response is stored, and whether it takes any more."""
-    refresh(corpus)
+    blocks.refresh(corpus)
     tombstones = count_tombstones(corpus)
-    if not response.marks & IS_PINNED:  # Those come from a loader, which has read the ledger.
-        response.is_closed |= has_lapsed(
+    if (
+        not response.marks & headers.IS_PINNED
+    ):  # Those come from a loader, which has read the ledger.
+        response.is_closed |= chains.has_lapsed(
             corpus, namespace, response.began_ms, response.tombstones_seen
         )
     response.tombstones_seen = tombstones
     if response.is_closed:
         return
     last_block = response.last_position >> BLOCK_SHIFT
-    is_in_place = response.head != 0 and is_live(corpus, response.head)
+    is_in_place = response.head != 0 and headers.is_live(corpus, response.head)
     if not (
-        is_in_place and is_in_use(corpus, last_block) and has_key(corpus, namespace, last_block)
+        is_in_place
+        and blocks.is_in_use(corpus, last_block)
+        and blocks.has_key(corpus, namespace, last_block)
     ):
         _find_again(corpus, namespace, response)
-    response.is_closed = response.head != 0 and marks_at(corpus, response.head) & FINISHED != 0
+    response.is_closed = (
+        response.head != 0 and headers.marks_at(corpus, response.head) & headers.FINISHED != 0
+    )
 
 
 @kernel
-def _find_again(corpus: CorpusView, namespace: Namespace, response: Response) -> None:
+def _find_again(corpus: CorpusView, namespace: Namespace, response: chains.Response) -> None:
     """One that was dropped while it grew starts over once. After that, its rest is another."""
     was_stored = response.head != 0
-    response.head = find_header(corpus, namespace, response.id)
+    response.head = headers.find_header(corpus, namespace, response.id)
     if response.head:
-        go_to_end(corpus, response)
+        chains.go_to_end(corpus, response)
     elif was_stored:
         is_long = response.length > (corpus.block_count << BLOCK_SHIFT) // _RESTARTED_PARTS
         if is_long or response.was_restarted:
@@ -128,7 +112,7 @@ def _find_again(corpus: CorpusView, namespace: Namespace, response: Response) ->
 def _append(
     writer: Writer,
     namespace: Namespace,
-    response: Response,
+    response: chains.Response,
     tokens: Int32Array,
     start: int,
     count: int,
@@ -136,30 +120,39 @@ def _append(
 ) -> None:
     """`context_len` of the response's tokens lie before `start`."""
     if response.head == 0:
-        begin_response(writer, namespace, response)
+        chains.begin_response(writer, namespace, response)
     after, earlier = response.last_position, response.length - response.skipped_len
     if context_len < min(earlier, CONTEXT_LEN_MAX):
         earlier = read_context(writer, after)
         copy_words(tokens, start, writer.text, CONTEXT_LEN_MAX, count)
         tokens, start = words(text_of(writer)), CONTEXT_LEN_MAX
     for place in range(count):
-        write_value(writer, namespace, response, TOKEN, tokens[start + place])
+        chains.write_value(writer, namespace, response, TOKEN, tokens[start + place])
         writer.count_scratch.positions[place] = response.last_position
     writer.table.is_kept, writer.table.is_recounting = response.is_kept, False
     count_written(writer, namespace, tokens, start, count, earlier)
     _add_to_journal(writer, response, after, response.length)
     response.length += count
     # Expiry waits for no writer, so one that was held up since its check cleans up after itself.
-    if has_expired(writer.corpus, response.began_ms) and not response.marks & IS_PINNED:
+    if (
+        chains.has_expired(writer.corpus, response.began_ms)
+        and not response.marks & headers.IS_PINNED
+    ):
         uncount_slice(writer.table, writer.count_scratch, tokens, start, count, earlier)
         for place in range(count):
             position = writer.count_scratch.positions[place]
-            write(writer.corpus, position >> BLOCK_SHIFT, position & CELL_MASK, TOKEN, NO_VALUE)
+            blocks.write(
+                writer.corpus,
+                position >> BLOCK_SHIFT,
+                position & blocks.CELL_MASK,
+                TOKEN,
+                blocks.NO_VALUE,
+            )
 
 
 @kernel
-def _add_to_journal(writer: Writer, response: Response, after: int, length: int) -> None:
-    header = header_of(writer.corpus)
+def _add_to_journal(writer: Writer, response: chains.Response, after: int, length: int) -> None:
+    header = blocks.header_of(writer.corpus)
     if writer.is_journaled and header.has_journal:
         number = add(header, "journal_len", 1)
         entry = header.journal[number % JOURNAL_LEN]

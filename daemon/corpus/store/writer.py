@@ -3,14 +3,8 @@
 import ctypes
 from typing import Annotated, Final
 
+from ngramd.daemon.corpus.index import counting
 from ngramd.daemon.corpus.index.contexts import CONTEXT_LEN_MAX
-from ngramd.daemon.corpus.index.counting import (
-    SLICE_LEN,
-    CountScratch,
-    count_response_start,
-    count_slice,
-    uncount_slice,
-)
 from ngramd.daemon.corpus.index.table import Table, salt_table
 from ngramd.daemon.corpus.store.blocks import (
     NO_VALUE,
@@ -29,7 +23,7 @@ from ngramd.shm.native.memory import Int32Array, Span, address_of, clear, words
 from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
 
 SPARES_MAX: Final = 4096
-_COUNT_SCRATCH_BYTES: Final = ctypes.sizeof(CountScratch)
+_COUNT_SCRATCH_BYTES: Final = ctypes.sizeof(counting.CountScratch)
 
 
 @struct
@@ -50,14 +44,14 @@ class Spare(Struct):
 class Writer(Struct):
     """One process's. Any number may write at once."""
 
-    count_scratch: CountScratch
+    count_scratch: counting.CountScratch
     corpus: CorpusView
     table: Table
     is_journaled: bool
     stuck_beat: int  # The sweeper's, plus 1, when it was last waited for in vain.
     namespace: Namespace  # Scratch, for a block's key.
     text_span: Span
-    text: Annotated[list[Int32], CONTEXT_LEN_MAX + SLICE_LEN]
+    text: Annotated[list[Int32], CONTEXT_LEN_MAX + counting.SLICE_LEN]
     spare_count: int  # Ever.
     spare_stacks: Annotated[list[int], SPARES_MAX]  # By key: the serial of the topmost.
     spares: Annotated[list[Spare], SPARES_MAX]
@@ -98,8 +92,8 @@ def count_written(
 ) -> None:
     """The tally has their positions. `earlier` tokens of their response lie before them."""
     aim_at_corpus(writer.table, writer.corpus, namespace)
-    count_slice(writer.table, writer.count_scratch, tokens, start, count, earlier)
-    count_response_start(writer.table, writer.count_scratch, count, earlier)
+    counting.count_slice(writer.table, writer.count_scratch, tokens, start, count, earlier)
+    counting.count_response_start(writer.table, writer.count_scratch, count, earlier)
 
 
 @kernel
@@ -108,17 +102,19 @@ def uncount_response(writer: Writer, head: int) -> None:
     corpus, text = writer.corpus, words(text_of(writer))
     read_key(corpus, head >> BLOCK_SHIFT, writer.namespace)
     aim_at_corpus(writer.table, corpus, writer.namespace)
-    last_position, count = head + HEADER_CELLS - 1, SLICE_LEN
-    while count == SLICE_LEN:
+    last_position, count = head + HEADER_CELLS - 1, counting.SLICE_LEN
+    while count == counting.SLICE_LEN:
         earlier, count = read_context(writer, last_position), 0
-        while count < SLICE_LEN:
+        while count < counting.SLICE_LEN:
             position = next_position(corpus, last_position)
             kind, token = look_at(corpus, position)
             if kind != TOKEN or token == NO_VALUE:
                 break
             text[CONTEXT_LEN_MAX + count], writer.count_scratch.positions[count] = token, position
             last_position, count = position, count + 1
-        uncount_slice(writer.table, writer.count_scratch, text, CONTEXT_LEN_MAX, count, earlier)
+        counting.uncount_slice(
+            writer.table, writer.count_scratch, text, CONTEXT_LEN_MAX, count, earlier
+        )
 
 
 @kernel

@@ -8,15 +8,9 @@ from ngramd.daemon.corpus.index.counting import CountScratch
 from ngramd.daemon.corpus.index.table import Bucket
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Drafter, Request, Turn, options_layout
+from ngramd.daemon.drafters.suffix import indexing
 from ngramd.daemon.drafters.suffix.cursor import set_copy
 from ngramd.daemon.drafters.suffix.drafting import Draft, State, advance, set_up, state_of
-from ngramd.daemon.drafters.suffix.indexing import (
-    drop_table,
-    extend_table,
-    index_bytes,
-    is_worth_counting,
-    uncounted_len,
-)
 from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weights
 from ngramd.daemon.drafters.suffix.sources import HISTORY
 from ngramd.daemon.drafters.suffix.tree import Tree, node_at
@@ -99,13 +93,13 @@ def _warm_cache(request: Request, k: int) -> None:
 def _has_work(request: Request) -> bool:
     """A table is counted from the history's start, so that must have come."""
     index = state_of(request).index
-    return request.missing_len == 0 and is_worth_counting(index, request.history.length)
+    return request.missing_len == 0 and indexing.is_worth_counting(index, request.history.length)
 
 
 @kernel
 def _lag(request: Request) -> int:
     index = state_of(request).index
-    return 0 if request.missing_len else uncounted_len(index, request.history.length)
+    return 0 if request.missing_len else indexing.uncounted_len(index, request.history.length)
 
 
 @kernel
@@ -114,17 +108,19 @@ def _work(request: Request, granted_bytes: int) -> int:
         state_of(request).index,
         struct_at(Workspace, request.workspace).count_scratch,
     )
-    return extend_table(index, count_scratch, request.history, request.planned_len, granted_bytes)
+    return indexing.extend_table(
+        index, count_scratch, request.history, request.planned_len, granted_bytes
+    )
 
 
 @kernel
 def _size_bytes(request: Request) -> int:
-    return index_bytes(state_of(request).index)
+    return indexing.index_bytes(state_of(request).index)
 
 
 @kernel
 def _free(request: Request) -> None:
-    drop_table(state_of(request).index)
+    indexing.drop_table(state_of(request).index)
 
 
 def new_workspace(corpus: CorpusMemory) -> Workspace:

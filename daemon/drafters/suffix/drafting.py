@@ -11,17 +11,11 @@ of its offers is the likeliest, with its ancestors.
 import ctypes
 from typing import Annotated, Final
 
-from ngramd.daemon.corpus.index.contexts import (
-    LEAD_LEN,
-    MATCH_LEN_MAX,
-    Window,
-    open_window,
-    push,
-    token_hash,
-)
+from ngramd.daemon.corpus.index import contexts
 from ngramd.daemon.corpus.index.table import Bucket, Table, may_have_lost
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
+from ngramd.daemon.drafters.suffix import gathering
 from ngramd.daemon.drafters.suffix.candidates import (
     NO_CANDIDATE,
     UNCHECKED,
@@ -39,13 +33,6 @@ from ngramd.daemon.drafters.suffix.cursor import (
     move_on,
     prefetch_cursor,
     set_copy,
-)
-from ngramd.daemon.drafters.suffix.gathering import (
-    add_current_copy,
-    add_resumptions,
-    add_successors,
-    probe,
-    start_probing,
 )
 from ngramd.daemon.drafters.suffix.indexing import HistoryIndex
 from ngramd.daemon.drafters.suffix.scorer import (
@@ -93,7 +80,9 @@ _FOLLOWED_LEN_MAX: Final = 1024  # Of the tokens since the last draft.
 _UNINDEXED_SCAN_LEN: Final = 1 << 17
 _RESCUE_SCAN_LEN: Final = 1 << 14
 _HURRIED_SCAN_LEN: Final = 1 << 11
-_SCAN_OVERHANG: Final = LEAD_LEN + VECTOR_LEN  # A scan may read so far before its first end.
+_SCAN_OVERHANG: Final = (
+    contexts.LEAD_LEN + VECTOR_LEN
+)  # A scan may read so far before its first end.
 # A look-up pays if the draft is likely right so far, and the more so the less likely the copy is.
 _LOOK_UP_PROBABILITY_MIN: Final = 0.05 * PROBABILITY_SCALE
 _LOOK_UP_PROBABILITY_PER_ODDS: Final = 0.1 * PROBABILITY_SCALE
@@ -135,7 +124,7 @@ class Draft(Struct):
     copying: Copying
     candidates: Candidates
     confidences: Annotated[list[Int32], DRAFT_LEN_MAX]
-    window: Window
+    window: contexts.Window
     tree: Tree
 
 
@@ -165,7 +154,7 @@ def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> 
         sources.tables[HISTORY].buckets = address_of(empty_bucket)
         sources.tables[HISTORY].bucket_count = 1
     prefetch(request.namespace)
-    for back in range(0, LEAD_LEN + 1, VECTOR_LEN):
+    for back in range(0, contexts.LEAD_LEN + 1, VECTOR_LEN):
         prefetch(word_address(words(history.span), history.length - back))
     prefetch_cursor(state.cursor, sources)
 
@@ -175,7 +164,7 @@ def advance(draft: Draft, request: Request, scorer: Scorer) -> bool:
     """Do one stage, and return whether there is another."""
     stage = draft.stage
     if stage == _READ_TABLES:
-        if not probe(draft.candidates, draft.sources, draft.window):
+        if not gathering.probe(draft.candidates, draft.sources, draft.window):
             read_tables(draft, request)
             draft.stage = _CHECK_HINTS
     elif stage == _CHECK_HINTS:
@@ -190,7 +179,7 @@ def advance(draft: Draft, request: Request, scorer: Scorer) -> bool:
         while wants_more and is_worth_copying(draft, scorer):
             wants_more = take_copy(draft, state)
         if wants_more:
-            start_probing(draft.candidates, draft.sources, draft.window)
+            gathering.start_probing(draft.candidates, draft.sources, draft.window)
         draft.stage = _READ_TABLES if wants_more else _DONE
     return draft.stage != _DONE
 
@@ -202,7 +191,7 @@ def begin(draft: Draft, request: Request) -> None:
     tokens, length = words(request.history.span), request.history.length
     if request.namespace:
         look_at_corpus(sources)
-    open_window(draft.window, tokens, length, LEAD_LEN)
+    contexts.open_window(draft.window, tokens, length, contexts.LEAD_LEN)
     for position in range(max(state.followed_len, length - _FOLLOWED_LEN_MAX), length):
         follow(state.cursor, sources, tokens[position])
     state.followed_len = state.index.settled_len = length
@@ -246,15 +235,15 @@ def take_copy(draft: Draft, state: State) -> bool:
 @inlined_kernel
 def read_tables(draft: Draft, request: Request) -> None:
     candidates, sources, window = draft.candidates, draft.sources, draft.window
-    last = token_hash(window.tokens[window.end - 1])
+    last = contexts.token_hash(window.tokens[window.end - 1])
     is_adrift = draft.length == 0 and draft.cursor.current.position == 0
     if is_adrift and may_have_lost(sources.tables[HISTORY], last):
         _scan_for_copy(draft, request, _RESCUE_SCAN_LEN)
         copy_bytes(address_of(draft.cursor), address_of(state_of(request).cursor), _CURSOR_BYTES)
     clear_candidates(candidates, draft.is_tree and draft.length == 0)  # A tree is widest there.
-    add_current_copy(candidates, draft.cursor, sources)
-    add_resumptions(candidates, draft.cursor, sources, window)
-    add_successors(candidates, sources, window, draft.response_len + draft.length)
+    gathering.add_current_copy(candidates, draft.cursor, sources)
+    gathering.add_resumptions(candidates, draft.cursor, sources, window)
+    gathering.add_successors(candidates, sources, window, draft.response_len + draft.length)
 
 
 @inlined_kernel
@@ -353,7 +342,7 @@ def _add_token(draft: Draft, token: int, probability: float) -> bool:
     draft.running = draft.running * confidence // CONFIDENCE_SCALE
     if draft.running < draft.min_confidence:
         return False
-    push(draft.window, token)
+    contexts.push(draft.window, token)
     draft.confidences[draft.length] = confidence
     draft.length += 1
     return draft.length < draft.k and not (
@@ -385,6 +374,10 @@ def _scan_for_copy(draft: Draft, request: Request, scan_len: int) -> None:
         first_end = max(first_end, request.missing_len + _SCAN_OVERHANG)
     current = state_of(request).cursor.current
     len_min = current.length + 1 if current.position else 1
-    end = scan_for_latest(tokens, length, first_end, len_min, MATCH_LEN_MAX) if scan_len else 0
+    end = (
+        scan_for_latest(tokens, length, first_end, len_min, contexts.MATCH_LEN_MAX)
+        if scan_len
+        else 0
+    )
     if end:
-        set_copy(current, HISTORY, end, match_len(tokens, end, length, MATCH_LEN_MAX))
+        set_copy(current, HISTORY, end, match_len(tokens, end, length, contexts.MATCH_LEN_MAX))

@@ -2,22 +2,7 @@
 
 from typing import Final
 
-from ngramd.daemon.corpus.index.contexts import (
-    AFTER_NEW_TOKEN,
-    AFTER_NEW_TOKEN_HASH,
-    GAPPED,
-    LEVELS,
-    LONG_KINDS,
-    LONGEST,
-    RESPONSE_START,
-    SHORT_LEVELS,
-    START_LEN_MAX,
-    Window,
-    gapped_hash,
-    level_hash,
-    level_len,
-    start_hash,
-)
+from ngramd.daemon.corpus.index import contexts
 from ngramd.daemon.corpus.index.table import (
     ENTRIES,
     Bucket,
@@ -73,7 +58,7 @@ def add_current_copy(candidates: Candidates, cursor: CopyCursor, sources: Source
 
 @inlined_kernel
 def add_resumptions(
-    candidates: Candidates, cursor: CopyCursor, sources: Sources, window: Window
+    candidates: Candidates, cursor: CopyCursor, sources: Sources, window: contexts.Window
 ) -> None:
     source, position = cursor.broken.source, cursor.broken.position
     if position == 0:
@@ -103,7 +88,7 @@ def add_resumptions(
 
 @kernel
 def _best_match_after(
-    sources: Sources, source: int, start: int, window: Window
+    sources: Sources, source: int, start: int, window: contexts.Window
 ) -> tuple[int, int, int]:
     """The position, length and distance of the nearest longest match that ends after `start`."""
     best_position = best_len = best_distance = distance = 0
@@ -130,34 +115,34 @@ def _nearness(distance: int) -> float:
 
 
 @kernel
-def start_probing(candidates: Candidates, sources: Sources, window: Window) -> None:
+def start_probing(candidates: Candidates, sources: Sources, window: contexts.Window) -> None:
     candidates.probing = (1 << sources.count) - 1
     for source in range(sources.count):
         candidates.depths[source] = 0
-        for level in range(SHORT_LEVELS):
-            prefetch_bucket(sources, source, level_hash(window, window.end, level))
+        for level in range(contexts.SHORT_LEVELS):
+            prefetch_bucket(sources, source, contexts.level_hash(window, window.end, level))
 
 
 @inlined_kernel
-def probe(candidates: Candidates, sources: Sources, window: Window) -> bool:
+def probe(candidates: Candidates, sources: Sources, window: contexts.Window) -> bool:
     """Go a level deeper in each table, as counting did. Return whether that started any load."""
     probing, is_loading, end = candidates.probing, False, window.end
     candidates.probing = 0
     for source in range(sources.count):
         if not probing >> source & 1:
             continue
-        level = max(candidates.depths[source], SHORT_LEVELS - 1)
-        entries = _entries_after(sources, source, level_hash(window, end, level))
+        level = max(candidates.depths[source], contexts.SHORT_LEVELS - 1)
+        entries = _entries_after(sources, source, contexts.level_hash(window, end, level))
         if entries:
             candidates.depths[source] = level + 1
-            if entries & (entries - 1) and level + 1 < LEVELS:
-                prefetch_bucket(sources, source, level_hash(window, end, level + 1))
+            if entries & (entries - 1) and level + 1 < contexts.LEVELS:
+                prefetch_bucket(sources, source, contexts.level_hash(window, end, level + 1))
                 candidates.probing |= 1 << source
                 is_loading = True
-        elif level < SHORT_LEVELS:
-            entries = _entries_after(sources, source, level_hash(window, end, 0))
+        elif level < contexts.SHORT_LEVELS:
+            entries = _entries_after(sources, source, contexts.level_hash(window, end, 0))
             candidates.depths[source] = entries != 0
-            prefetch_bucket(sources, source, gapped_hash(window, end))
+            prefetch_bucket(sources, source, contexts.gapped_hash(window, end))
             is_loading = True
     return is_loading
 
@@ -169,32 +154,43 @@ def _entries_after(sources: Sources, source: int, context: int) -> int:
 
 @inlined_kernel
 def add_successors(
-    candidates: Candidates, sources: Sources, window: Window, response_len: int
+    candidates: Candidates, sources: Sources, window: contexts.Window, response_len: int
 ) -> None:
     """After probing. Longer contexts go first, so a hint is from the longest that there is."""
     end, depths = window.end, candidates.depths
-    if sources.count > CORPUS and 0 < response_len <= START_LEN_MAX:
-        context = start_hash(window, end, response_len)
-        _read(candidates, sources, CORPUS, RESPONSE_START, context, response_len)
-    for rank in range(LONG_KINDS + SHORT_LEVELS):
+    if sources.count > CORPUS and 0 < response_len <= contexts.START_LEN_MAX:
+        context = contexts.start_hash(window, end, response_len)
+        _read(candidates, sources, CORPUS, contexts.RESPONSE_START, context, response_len)
+    for rank in range(contexts.LONG_KINDS + contexts.SHORT_LEVELS):
         for source in range(sources.count):
-            if rank < LONG_KINDS:
-                level, kind, lowest = depths[source] - 1 - rank, LONGEST + rank, SHORT_LEVELS
+            if rank < contexts.LONG_KINDS:
+                level, kind, lowest = (
+                    depths[source] - 1 - rank,
+                    contexts.LONGEST + rank,
+                    contexts.SHORT_LEVELS,
+                )
             else:
-                level = kind = LONG_KINDS + SHORT_LEVELS - 1 - rank
+                level = kind = contexts.LONG_KINDS + contexts.SHORT_LEVELS - 1 - rank
                 lowest = 0
             if lowest <= level < depths[source]:
-                context = level_hash(window, end, level)
-                _read(candidates, sources, source, kind, context, level_len(level))
+                context = contexts.level_hash(window, end, level)
+                _read(candidates, sources, source, kind, context, contexts.level_len(level))
     is_new_token = candidates.longest_contexts[0] + candidates.longest_contexts[1] == 0
     for source in range(sources.count):
         situation = candidates.situation.sources[source]
         situation.context_len = magnitude(candidates.longest_contexts[source])
-        context = gapped_hash(window, end)
-        if depths[source] < SHORT_LEVELS and _entries_after(sources, source, context):
-            _read(candidates, sources, source, GAPPED, context, 0)
+        context = contexts.gapped_hash(window, end)
+        if depths[source] < contexts.SHORT_LEVELS and _entries_after(sources, source, context):
+            _read(candidates, sources, source, contexts.GAPPED, context, 0)
         if is_new_token or (candidates.is_wide and candidates.count < candidates.count_max):
-            _read(candidates, sources, source, AFTER_NEW_TOKEN, AFTER_NEW_TOKEN_HASH, 0)
+            _read(
+                candidates,
+                sources,
+                source,
+                contexts.AFTER_NEW_TOKEN,
+                contexts.AFTER_NEW_TOKEN_HASH,
+                0,
+            )
 
 
 @kernel
@@ -208,11 +204,11 @@ def _read(
     candidates.situation.sources[source].totals[kind] = magnitude(total)
     candidates.situation.sources[source].successors[kind] = magnitude(count_bits(entries))
     per_count = float32(1) / float32(total + 1)
-    count_min = _HABIT_COUNT if kind == AFTER_NEW_TOKEN else _ANY_COUNT
+    count_min = _HABIT_COUNT if kind == contexts.AFTER_NEW_TOKEN else _ANY_COUNT
     if not candidates.is_wide:  # Weighing more successors takes time, and gains a chain nothing.
         usual_min = highest if candidates.longest_contexts[source] else (highest + 3) // 4
         count_min = max(count_min, usual_min)
-    if entries and kind < GAPPED:
+    if entries and kind < contexts.GAPPED:
         candidates.longest_contexts[source] = max(candidates.longest_contexts[source], length)
     # A vector at a time, as a branch for each entry would often be mispredicted.
     keys = load_vector(address, ENTRIES)

@@ -4,19 +4,8 @@ from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index.contexts import MATCH_LEN_MAX, Window
 from ngramd.daemon.corpus.index.table import Bucket, Table, bucket_address, merge_entries
-from ngramd.daemon.corpus.store import blocks
+from ngramd.daemon.corpus.store import blocks, layout
 from ngramd.daemon.corpus.store.blocks import CELL_MASK, NO_VALUE, cell_address, has_key, holds
-from ngramd.daemon.corpus.store.layout import (
-    BLOCK_CELLS,
-    BLOCK_SHIFT,
-    BUCKET_BYTES,
-    CELL_BYTES,
-    FIRST_VALUE,
-    ORDINAL,
-    TO_PREVIOUS,
-    TOKEN,
-    CorpusView,
-)
 from ngramd.daemon.corpus.store.shares import ORDINAL_MASK, PINNED, Account, find_account
 from ngramd.daemon.corpus.store.writer import aim_at_corpus
 from ngramd.daemon.drafters.matching import VECTOR_LEN, agreeing_tail, token_mask, tokens_from
@@ -52,7 +41,7 @@ class Sources(Struct):
     namespace: int  # Addresses.
     base: int  # Or 0. To the scorer, its text is the corpus's too.
     blocks_taken: int  # By the namespace.
-    corpus: CorpusView
+    corpus: layout.CorpusView
     tables: Annotated[list[Table], SOURCES]
     base_table: Table
     merged: Bucket
@@ -86,7 +75,7 @@ def bucket_for(sources: Sources, source: int, context: int) -> int:
 @kernel
 def _merge_with_base(sources: Sources, context: int) -> int:
     table = sources.tables[CORPUS]
-    clear(address_of(sources.merged), BUCKET_BYTES)
+    clear(address_of(sources.merged), layout.BUCKET_BYTES)
     merge_entries(table, context, sources.merged, table)
     merge_entries(sources.base_table, context, sources.merged, table)
     return int(address_of(sources.merged))
@@ -95,17 +84,17 @@ def _merge_with_base(sources: Sources, context: int) -> int:
 @inlined_kernel
 def age_of(sources: Sources, source: int, position: int) -> int:
     """In its own namespace's positions, so that what other tenants store changes no draft."""
-    age, block = sources.tables[source].position_limit - position, position >> BLOCK_SHIFT
+    age, block = sources.tables[source].position_limit - position, position >> layout.BLOCK_SHIFT
     if source == HISTORY or not holds(sources.corpus, block):
         return age
-    ordinal = blocks.read(sources.corpus, block, ORDINAL, TOKEN)
+    ordinal = blocks.read(sources.corpus, block, layout.ORDINAL, layout.TOKEN)
     namespace = struct_at(Namespace, sources.namespace)
     if sources.base and not has_key(sources.corpus, namespace, block):
         return _LONG_AGO + age
     if ordinal < 0:
         return _LONG_AGO + age if ordinal in (PINNED, NO_VALUE) else age
     later_blocks = sources.blocks_taken - ordinal & ORDINAL_MASK
-    return max(later_blocks << BLOCK_SHIFT, BLOCK_CELLS) - (position & CELL_MASK)
+    return max(later_blocks << layout.BLOCK_SHIFT, layout.BLOCK_CELLS) - (position & CELL_MASK)
 
 
 @inlined_kernel
@@ -136,7 +125,7 @@ def prefetch_around(sources: Sources, source: int, position: int) -> None:
     else:
         prefetch(cell_address(sources.corpus, position & ~CELL_MASK))
         for back in range(0, VECTOR_LEN + 1, VECTOR_LEN // 2):
-            prefetch(cell_address(sources.corpus, position) - back * CELL_BYTES)
+            prefetch(cell_address(sources.corpus, position) - back * layout.CELL_BYTES)
 
 
 @inlined_kernel
@@ -149,11 +138,13 @@ def compare_context(
     """
     matched = 0
     while True:
-        if source == CORPUS and position & CELL_MASK == FIRST_VALUE:
-            previous = blocks.linked_block(sources.corpus, position >> BLOCK_SHIFT, TO_PREVIOUS)
+        if source == CORPUS and position & CELL_MASK == layout.FIRST_VALUE:
+            previous = blocks.linked_block(
+                sources.corpus, position >> layout.BLOCK_SHIFT, layout.TO_PREVIOUS
+            )
             if previous == 0:
                 return matched, 0
-            position = (previous + 1) << BLOCK_SHIFT
+            position = (previous + 1) << layout.BLOCK_SHIFT
         start = address_of(window.tokens) + (window.end - matched - VECTOR_LEN) * WORD_BYTES
         recent = load_vector(start, VECTOR_LEN)
         agreement, length = _compare_vector(sources, source, position, recent)
@@ -171,8 +162,8 @@ def find_token(sources: Sources, source: int, position: int, token: int) -> tupl
     if source == HISTORY:
         length = min(VECTOR_LEN, sources.history_len - position)
         mask = token_mask(words(sources.history), position, token) if length > 0 else 0
-    elif holds(sources.corpus, position >> BLOCK_SHIFT):
-        length = min(VECTOR_LEN, BLOCK_CELLS - (position & CELL_MASK))
+    elif holds(sources.corpus, position >> layout.BLOCK_SHIFT):
+        length = min(VECTOR_LEN, layout.BLOCK_CELLS - (position & CELL_MASK))
         mask = as_bits(load_low_halves(cell_address(sources.corpus, position), VECTOR_LEN) == token)
     else:
         mask = length = 0
@@ -186,6 +177,6 @@ def _compare_vector(sources: Sources, source: int, end: int, other: Vector) -> t
         earlier = tokens_from(words(sources.history), end - VECTOR_LEN)
         return as_bits(earlier == other), min(end, VECTOR_LEN)
     last = end - 1
-    length = (last & CELL_MASK) + 1 - FIRST_VALUE
-    address = cell_address(sources.corpus, last) - (VECTOR_LEN - 1) * CELL_BYTES
+    length = (last & CELL_MASK) + 1 - layout.FIRST_VALUE
+    address = cell_address(sources.corpus, last) - (VECTOR_LEN - 1) * layout.CELL_BYTES
     return as_bits(load_low_halves(address, VECTOR_LEN) == other), min(length, VECTOR_LEN)

@@ -6,22 +6,9 @@ than the engine would make in that time anyway. The step's tokens together must 
 
 from typing import Final
 
-from ngramd.shm.client.drafts import (
-    confidence_index,
-    length_index,
-    parent_offset_index,
-    token_index,
-)
+from ngramd.shm.client import drafts
+from ngramd.shm.client.governor import costs
 from ngramd.shm.client.governor.calibration import calibrated, learn_outcome
-from ngramd.shm.client.governor.costs import (
-    doubt_step_cost,
-    estimate_for,
-    learn_cost,
-    slowdown,
-    step_cost,
-    token_cost,
-    usual_step_ns,
-)
 from ngramd.shm.client.histories import confidence_position, guessed_parent
 from ngramd.shm.client.state import SLOT_MASK, TRIMS, Governor, Owner, Request, Row, Step
 from ngramd.shm.limits import PADDING
@@ -79,19 +66,19 @@ def plan_step(governor: Governor, step: Step) -> None:
     # Any other row was a prefill, or has been through several steps.
     if governor.rows_seen == batch and governor.ended_ns:
         elapsed_ns = step.called_ns - governor.ended_ns
-        learn_cost(governor.costs, batch, governor.tokens_verified, elapsed_ns)
+        costs.learn_cost(governor.costs, batch, governor.tokens_verified, elapsed_ns)
     if governor.rows_seen:
         _average(governor, governor.rows_seen)
     gone = governor.rows_gone + governor.last_batch - batch
     governor.rows_gone, governor.last_batch = gone if governor.rows_seen == batch else 0, batch
     governor.steps += 1
     governor.rows_seen = governor.tokens_verified = governor.tokens_gained = 0
-    estimate = estimate_for(governor.costs, batch)
+    estimate = costs.estimate_for(governor.costs, batch)
     if governor.idle_steps == _IDLE_STEPS_MAX:
-        doubt_step_cost(estimate)
-    per_token = token_cost(estimate, batch, _deviate(governor))
-    per_step = step_cost(estimate, _deviate(governor))
-    slower = slowdown(estimate, batch, batch * governor.drafted, governor.drafting_steps)
+        costs.doubt_step_cost(estimate)
+    per_token = costs.token_cost(estimate, batch, _deviate(governor))
+    per_step = costs.step_cost(estimate, _deviate(governor))
+    slower = costs.slowdown(estimate, batch, batch * governor.drafted, governor.drafting_steps)
     governor.tokens_per_step = batch * (1 + governor.accepted) / slower
     worth = _worth_in_a_drain(batch, per_token) if governor.rows_gone >= _DRAIN_ROWS else 1.0
     governor.threshold = min(governor.tokens_per_step * per_token / worth, _THRESHOLD_MAX)
@@ -110,7 +97,7 @@ def govern_drafts(owner: Owner, step: Step) -> None:
     governor, packed = owner.governor, words(step.packed_drafts.span)
     surplus = 0.0
     for row in range(step.batch):
-        if packed[length_index(row)]:
+        if packed[drafts.length_index(row)]:
             request = owner.requests[step.rows[row].handle & SLOT_MASK]
             surplus += _weigh(governor, step, row, request)
     if governor.mode != TRIMS:
@@ -118,7 +105,7 @@ def govern_drafts(owner: Owner, step: Step) -> None:
     is_trial = governor.busy_steps >= _BUSY_STEPS_MAX
     pays = surplus > governor.entry_price + is_trial * _TRIAL_LOSS_MAX * governor.tokens_per_step
     for row in range(step.batch):
-        if packed[length_index(row)]:
+        if packed[drafts.length_index(row)]:
             request = owner.requests[step.rows[row].handle & SLOT_MASK]
             request.draft_len *= pays
             _shorten(step, row, request)
@@ -150,7 +137,7 @@ def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
         words(step.packed_drafts.span),
         governor.cumulative_probabilities,
     )
-    first = confidence_index(step.batch, step.k, row)
+    first = drafts.confidence_index(step.batch, step.k, row)
     cumulative_probabilities[0], surplus = 1.0, 0.0
     request.guess_len, request.draft_len = request.draft_len, 0
     for place in range(request.guess_len):
@@ -170,20 +157,22 @@ def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
 @kernel
 def _shorten(step: Step, row: int, request: Request) -> None:
     packed = words(step.packed_drafts.span)
-    for place in range(request.draft_len, packed[length_index(row)]):
-        packed[token_index(step.batch, step.k, row) + place] = PADDING
-        packed[confidence_index(step.batch, step.k, row) + place] = 0
+    for place in range(request.draft_len, packed[drafts.length_index(row)]):
+        packed[drafts.token_index(step.batch, step.k, row) + place] = PADDING
+        packed[drafts.confidence_index(step.batch, step.k, row) + place] = 0
         if request.wants_trees:
-            packed[parent_offset_index(step.batch, step.k, row) + place] = 0
-    packed[length_index(row)] = request.draft_len
+            packed[drafts.parent_offset_index(step.batch, step.k, row) + place] = 0
+    packed[drafts.length_index(row)] = request.draft_len
 
 
 @kernel
 def _weigh_asking(governor: Governor, step: Step, surplus: float, spent_ns: int) -> None:
     """Where hardly anything pays, the wait for the workers may cost more than their drafts gain."""
-    estimate = estimate_for(governor.costs, step.batch)
+    estimate = costs.estimate_for(governor.costs, step.batch)
     if estimate.samples:
-        gain = surplus / governor.tokens_per_step - spent_ns / usual_step_ns(estimate, step.batch)
+        gain = surplus / governor.tokens_per_step - spent_ns / costs.usual_step_ns(
+            estimate, step.batch
+        )
         governor.net_gain += (max(gain, -_COUNTED_LOSS_MAX) - governor.net_gain) / _AVERAGED_STEPS
         if governor.net_gain < -_LOSS_MAX and gain < 0:
             governor.rest_steps = _REST_STEPS

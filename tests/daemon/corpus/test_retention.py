@@ -61,7 +61,6 @@ def test_a_response_that_expires_while_it_is_open_stays_gone(start, name):
     with Client.connect(name, None) as client:
         request = client.open([], suffix("a"))
         client.propose([request], [SECRET[:300]], 0)
-        time.sleep(1)
         wait_until(lambda: count_traces(shared_memory_of(name), SECRET) == 0)
         client.propose([request], [SECRET[300:]], 0)
     assert count_traces(shared_memory_of(name), SECRET) == 0

@@ -39,8 +39,8 @@ def index_history(address, tokens, length):
     copy_bytes(history.span.address, tokens, 4 * length)
     history.length = request.prompt_len = state.followed_len = state.index.settled_len = length
     while uncounted_len(state.index, length):
-        counters = struct_at(Workspace, request.workspace).counters
-        extend_table(state.index, counters, history, 0, 1 << 40)
+        scratch = struct_at(Workspace, request.workspace).count_scratch
+        extend_table(state.index, scratch, history, 0, 1 << 40)
     return len(words(history.span))
 
 

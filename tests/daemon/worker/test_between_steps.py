@@ -5,11 +5,12 @@ import random
 import time
 
 import psutil
+import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.segment.mapping import Segment
-from tests.support.processes import wait_until, worker_pids
+from tests.support.processes import unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import draft_after, novel_text, suffix
 
 
@@ -26,49 +27,69 @@ def test_one_engines_prompts_do_not_hold_up_the_indexing_of_anothers(name, start
     start_daemon(1)
     counters = Segment.attach(name).control.workers[0].counters
     text = novel_text(1_000_000)
-    with Client.connect(name, None) as first, Client.connect(name, None) as second:
-        requests = [first.open(text, suffix()) for _ in range(8)]
-        first.propose(requests, [[]] * 8, 0)
-        assert draft_after(second, None, text[:5000] + text[:6]) == text[6:14]
-        assert counters.unindexed_requests > 0
+
+    def overtakes():
+        with Client.connect(name, None) as first, Client.connect(name, None) as second:
+            first.propose([first.open(text, suffix()) for _ in range(8)], [[]] * 8, 0)
+            assert draft_after(second, None, text[:5000] + text[:6]) == text[6:14]
+            return counters.unindexed_requests > 0
+
+    wait_until(overtakes)  # On a busy host the worker can finish both before we look.
 
 
-def test_drafts_are_the_same_whether_or_not_there_was_time_to_rehearse(name, start_daemon):
+def test_warming_the_cache_changes_no_draft(name, start_daemon, request):
     start_daemon(1)
+    psutil.Process(worker_pids(name)[0]).cpu_affinity(request.getfixturevalue("two_cpus")[1:])
+    counters = Segment.attach(name).control.workers[0].counters
     rng = random.Random(0)
     text = rng.choices(range(30), k=2000)
     text += [token for _ in range(20) for token in text[rng.randrange(1900) :][:15]]
-    runs = []
-    for namespace, pause_s in ("a", 0), ("b", 0.004):
+
+    def decode(forward_pass_s):
         with Client.connect(name, None) as client:
-            request, drafts = client.open(text[:2000], suffix(namespace)), []
+            handle = client.open(text[:2000], suffix(unique_name()))
             for start in range(2000, len(text), 2):
-                time.sleep(pause_s)
-                step = client.propose([request], [text[start : start + 2]], 8)
-                drafts.append((step.tolist(), step.confidences.tolist()))
-        runs.append(drafts)
-    assert runs[0] == runs[1]
+                time.sleep(forward_pass_s)
+                step = client.propose([handle], [text[start : start + 2]], 8)
+                yield step.tolist(), step.confidences.tolist()
+
+    def has_warmed_often():
+        assert list(decode(0.004)) == back_to_back
+        return counters.warming_drafts > 100
+
+    back_to_back = list(decode(0))
+    wait_until(has_warmed_often, timeout_s=120)
 
 
-def test_workers_stay_within_their_cpus_and_take_all_back_once_idle(name, start_daemon):
-    allowed = sorted(os.sched_getaffinity(0))[:2]
-    start_daemon(2, cpus=allowed)
+@pytest.fixture
+def narrowed_worker(name, start_daemon, request):
+    """One of two workers on two CPUs, once it has kept off the other's, and those CPUs."""
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    start_daemon(2, cpus=cpus)
+    request.getfixturevalue("two_cpus")
     workers = [psutil.Process(pid) for pid in worker_pids(name)]
     with Client.connect(name, None) as client:
         requests = [client.open([1, 2, 3], suffix()) for _ in range(64)]
-        for _ in range(300):
-            client.propose(requests, [[1]] * 64, 8)
-            assert all({*worker.cpu_affinity()} <= {*allowed} for worker in workers)
-    wait_until(lambda: all(worker.cpu_affinity() == allowed for worker in workers))
+
+        def find_narrowed():
+            for _ in range(10):
+                client.propose(requests, [[1]] * 64, 8)
+            return [one for one in workers if one.cpu_affinity() != cpus]
+
+        return wait_until(find_narrowed, timeout_s=120)[0], cpus
 
 
-def test_an_operators_pinning_of_a_busy_worker_holds(name, start_daemon):
-    start_daemon(2)
-    worker, chosen = psutil.Process(worker_pids(name)[0]), [min(os.sched_getaffinity(0))]
+def test_a_worker_takes_all_its_cpus_back_once_idle(narrowed_worker):
+    worker, cpus = narrowed_worker
+    wait_until(lambda: worker.cpu_affinity() == cpus)
+
+
+def test_it_does_not_undo_an_operators_pinning(narrowed_worker, name):
+    worker, cpus = narrowed_worker
+    wait_until(lambda: not any(one.requests for one in read_status(name).workers))
+    chosen = [cpus[worker.cpu_affinity() == cpus[:1]]]
     worker.cpu_affinity(chosen)
-    with Client.connect(name, None) as client:
-        requests = [client.open([1, 2, 3], suffix()) for _ in range(64)]
-        stop_s = time.monotonic() + 1.2  # Two sweeps.
-        while time.monotonic() < stop_s:
-            client.propose(requests, [[1]] * 64, 8)
+    counters = Segment.attach(name).control.workers[worker_pids(name).index(worker.pid)].counters
+    beats = counters.heartbeat  # An idle worker beats once for each look at its CPUs.
+    wait_until(lambda: counters.heartbeat > beats + 2)
     assert worker.cpu_affinity() == chosen

@@ -17,8 +17,6 @@ from tests.support.processes import freeze, has_ended, kill, thaw, wait_until, w
 from tests.support.stand_in_engines import LOOKUP, K, V2Engine, new_config
 from tests.support.stand_in_stream import StandInStream
 
-STEPS = 100_000
-
 
 @pytest.fixture
 def stream():
@@ -39,10 +37,11 @@ def has_a_draft(rows):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.parametrize("steps", [4000, pytest.param(100_000, marks=pytest.mark.long)])
 def test_its_drafts_are_the_blocking_paths_through_ends_preemptions_and_a_dead_daemon(
-    name, start_daemon
+    name, start_daemon, steps
 ):
-    deaths, dead_steps = (STEPS // 4, STEPS // 2), 50
+    deaths, dead_steps = (steps // 4, steps // 2), 50
 
     def run(engine):
         def on_step(step):
@@ -51,7 +50,7 @@ def test_its_drafts_are_the_blocking_paths_through_ends_preemptions_and_a_dead_d
                 stop() if supervisors else supervisors.append(start_daemon(1))
 
         with contextlib.closing(engine):
-            return decode(engine, STEPS, on_step)
+            return decode(engine, steps, on_step)
 
     def stop():
         supervisors[0].terminate()
@@ -63,10 +62,10 @@ def test_its_drafts_are_the_blocking_paths_through_ends_preemptions_and_a_dead_d
     supervisors.append(start_daemon(1))
     with StandInStream().running() as stream:
         found = run(AheadEngine(new_config(name=name, namespace="n"), stream))
-    assert len(found) == len(expected) == STEPS
-    assert [step for step in range(STEPS) if found[step] != expected[step]][:5] == []
+    assert len(found) == len(expected) == steps
+    assert [step for step in range(steps) if found[step] != expected[step]][:5] == []
     assert not any(map(has_a_draft, found[deaths[0] :][:dead_steps]))
-    assert sum(map(has_a_draft, found[deaths[1] + dead_steps :])) > STEPS // 4
+    assert sum(map(has_a_draft, found[deaths[1] + dead_steps :])) > steps // 4
 
 
 @pytest.mark.parametrize("deadline_ms", [None, 200])

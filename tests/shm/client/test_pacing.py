@@ -1,13 +1,10 @@
 """Placement by pace, and steps that are too large for their deadline."""
 
-import timeit
-
 import numpy as np
 import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.client import pacing
 from ngramd.shm.client.state import Owner, Request, Step
 from ngramd.shm.native.compiler import compile_entry
@@ -16,7 +13,8 @@ from tests.support.processes import wait_until
 from tests.support.suffix_traffic import novel_text, suffix
 
 ROWS = 4096
-K = 64
+K = 8
+DEADLINE_MS = 60_000
 PERIOD = 7
 
 
@@ -84,89 +82,58 @@ def test_in_any_few_steps_the_turns_start_all_over_the_batch():
 class Loops:
     """Each request's text is a loop of its own, so only one draft is right."""
 
-    def __init__(self, client, rows, namespace=None, tree=False):
-        self.client, self.place = client, 0
-        self.loops = np.array(novel_text(rows * PERIOD)).reshape(rows, PERIOD)
-        options = suffix(namespace, tree=tree)
+    def __init__(self, client, namespace=None, tree=False):
+        self.client, self.position = client, 0
+        self.loops = np.array(novel_text(ROWS * PERIOD)).reshape(ROWS, PERIOD)
+        options = suffix(namespace, tree=tree, min_confidence=0.5)
         self.handles = [client.open(np.tile(loop, 8), options) for loop in self.loops]
+        client.propose(self.handles, [[]] * ROWS, 0)
 
-    def step(self):
-        """Return which rows had a draft."""
-        texts = self.loops[:, np.arange(self.place, self.place + 1 + K) % PERIOD]
-        self.place += 1
-        tokens = self.client.propose(self.handles, texts[:, :1], K).tokens
+    def overloaded_step(self):
+        """Tell the client that its worker is slow, and then that most of the deadline has passed.
+
+        Return which rows had a draft.
+        """
+        texts = self.loops[:, np.arange(self.position, self.position + 1 + K) % PERIOD]
+        self.position += 1
+        owner = self.client._attachment.state.owner
+        owner.lanes[0].pace_ns = DEADLINE_MS * 1_000_000 // (ROWS * 8)
+        self.client.submit(self.handles, texts[:, :1], K)
+        owner.spent_ns = DEADLINE_MS * 600_000
+        tokens = self.client.collect().tokens
         assert ((tokens == texts[:, 1:]) | (tokens == -1)).all()
         return tokens[:, 0] >= 0
 
 
-@pytest.fixture(scope="module")
-def short_deadline_ms():
-    """A quarter of what one worker takes for a step of ROWS, however fast this host is."""
-    with PrivateDaemon(1) as daemon, Client.connect(daemon.name, None) as client:
-        loops = Loops(client, ROWS)
-        return 1000 * min(timeit.repeat(loops.step, number=1, repeat=5)) / 4
-
-
-def test_an_overload_is_shed_in_turns_and_counted_and_logged_once(
-    name, start_daemon, caplog, short_deadline_ms
-):
+@pytest.mark.parametrize("tree", [False, True])
+def test_an_overload_is_shed_in_turns_and_counted_and_logged_once(name, start_daemon, caplog, tree):
     start_daemon(1)
-    with Client.connect(name, short_deadline_ms) as client:
-        loops, drafts = Loops(client, ROWS), np.zeros(ROWS, int)
-
-        def each_row_has_had_turns():
-            drafts[:] += loops.step()
-            return drafts.min() >= 3 and "overloaded" in caplog.text
-
-        wait_until(each_row_has_had_turns, timeout_s=60)
-        for _ in range(100):
-            drafts += loops.step()
+    with Client.connect(name, DEADLINE_MS) as client:
+        loops = Loops(client, tree=tree)
+        drafts = sum(loops.overloaded_step() for _ in range(100))
     status = read_status(name)
+    assert 3 <= drafts.min() <= drafts.max() < 20
     assert status.hits == drafts.sum()
     assert status.hurried > 0 == status.misses
-    assert status.hits + status.timeouts == status.steps * ROWS
-    assert 0 < status.shed <= status.timeouts
-    assert caplog.text.count(f"{ROWS} requests a step want about") == 1
+    assert status.shed == status.timeouts == 100 * ROWS - status.hits
+    assert caplog.text.count("is overloaded") == 1
 
 
-def test_overloaded_trees_are_hurried_into_chains_and_shed_in_turns(
-    name, start_daemon, short_deadline_ms
-):
+def test_the_tokens_of_shed_rows_reach_the_corpus(name, start_daemon):
     start_daemon(1)
-    with Client.connect(name, short_deadline_ms) as client:
-        loops, drafts = Loops(client, ROWS, tree=True), np.zeros(ROWS, int)
-
-        def each_row_has_had_turns():
-            loops.place += 1
-            last, right = (loops.loops[:, (loops.place + n) % PERIOD] for n in (-1, 0))
-            tokens = client.propose(loops.handles, last[:, None], K).tokens[:, 0]
-            assert ((tokens == right) | (tokens == -1)).all()
-            drafts[:] += tokens >= 0
-            return drafts.min() >= 3
-
-        wait_until(each_row_has_had_turns, timeout_s=60)
-    assert min(read_status(name).hurried, read_status(name).shed) > 0
-
-
-def test_the_tokens_of_shed_rows_reach_the_corpus(name, start_daemon, short_deadline_ms):
-    start_daemon(1)
-    with Client.connect(name, short_deadline_ms) as client:
-        loops = Loops(client, ROWS, "tenant")
-        wait_until(lambda: loops.step().any() and read_status(name).shed > ROWS)
-        probe = client.open([1, 2] * 9, suffix())
-        for start in range(0, ROWS, 256):
-            # A lane that is full or behind takes no more.
-            wait_until(lambda: client.propose([probe], [[]], 1).lengths[0])
-            for handle in loops.handles[start : start + 256]:
-                client.finish(handle)
-        wait_until(lambda: read_status(name).workers[0].requests == 1)
-    assert read_status(name).stored_tokens == ROWS * loops.place
+    with Client.connect(name, DEADLINE_MS) as client:
+        loops = Loops(client, "tenant")
+        for _ in range(5):
+            assert not loops.overloaded_step().all()
+        for handle in loops.handles:
+            client.finish(handle)
+        wait_until(lambda: read_status(name).stored_tokens == ROWS * 5)
 
 
 def test_a_blocking_client_is_never_hurried_or_shed(name, start_daemon):
     start_daemon(1)
     with Client.connect(name, None) as client:
-        loops = Loops(client, ROWS)
-        assert all(loops.step().all() for _ in range(5))
+        loops = Loops(client)
+        assert all(loops.overloaded_step().all() for _ in range(5))
     status = read_status(name)
     assert status.hurried == status.shed == 0

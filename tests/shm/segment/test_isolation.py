@@ -1,13 +1,17 @@
 """Other users and other namespaces. All of these need root, to set the scene."""
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import is_usable, read_status
+from ngramd.shm.native.compiler import _SOURCE_DIGEST
 from ngramd.shm.segment.file import path_of
 from tests.support.processes import IN_DEV_SHM, NGRAMD, ngramd, run, segments, wait_until
 from tests.support.traffic import check_it_drafts
@@ -32,8 +36,18 @@ def try_to_attach(name, user):
     return run(*user, sys.executable, "-c", program, check=False).stderr
 
 
-def test_a_user_with_no_home_runs_a_daemon_that_only_its_group_trusts(name):
-    alice = as_user(ALICE, TEAM)
+@pytest.fixture(params=["a copy of ours", pytest.param("none", marks=pytest.mark.long)])
+def compile_cache(request, daemon):
+    """Give the variable for one that ALICE may write. With none, her daemon compiles again."""
+    with tempfile.TemporaryDirectory() as folder:
+        ours = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ngramd")
+        shutil.copytree(ours / _SOURCE_DIGEST, Path(folder, "ngramd", _SOURCE_DIGEST))
+        run("chown", "-R", ALICE, folder)
+        yield [] if request.param == "none" else [f"XDG_CACHE_HOME={folder}"]
+
+
+def test_a_user_with_no_home_runs_a_daemon_that_only_its_group_trusts(name, compile_cache):
+    alice = [*as_user(ALICE, TEAM), *compile_cache]
     run(*alice, *NGRAMD, "start", "--name", name, "--detach", "--workers=1", f"--group={TEAM}")
     try:
         file = path_of(name).stat()
