@@ -218,8 +218,9 @@ main()
 
 def test_the_demo_needs_neither_torch_nor_a_tokenizer():
     printed = run_without_extras("demo").stdout
-    assert "requests: 12\n" in printed
-    assert float(printed.split("tokens per step: ")[1].split()[0]) > 1
+    rates = [float(line.split()[-1]) for line in printed.splitlines() if "'s " in line]
+    assert len(rates) == 4
+    assert 1 < max(rates[:2]) < min(rates[2:])  # vLLM's rule, and then ours.
 
 
 def test_a_missing_extra_is_named(tmp_path, knotty_trace):

@@ -245,7 +245,7 @@ def test_the_status_counts_a_trees_accepted_path(start_daemon, name):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"tree": True}, ValueError, 'tree needs drafter="suffix"'),
+        ({"tree": True, "tie": "latest"}, ValueError, 'tree needs drafter="suffix"'),
         ({"drafter": "suffix", "tree": "no"}, TypeError, "tree must be true or false"),
     ],
 )

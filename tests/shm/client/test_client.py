@@ -148,11 +148,26 @@ def test_clients_share_a_daemon_without_seeing_each_other(daemon):
         list(pool.map(run_client, range(6)))
 
 
+@pytest.mark.parametrize(
+    ("given", "drafter"),
+    [
+        ({}, "suffix"),
+        ({"namespace": "a", "min_confidence": 0}, "suffix"),
+        ({"prompt_lookup_min": 5}, "ngram"),
+        ({"tie": "earliest", "min_confidence": 0}, "ngram"),
+        ({"drafter": "suffix", "tie": "latest"}, "suffix"),
+    ],
+)
+def test_the_drafter_is_suffix_unless_an_option_of_ngram_is_given(given, drafter):
+    assert DraftOptions(**given).drafter == drafter
+
+
 def test_small_batches_are_packed_and_clients_start_on_different_workers(name, start_daemon):
     start_daemon(3)
+    ngram = DraftOptions(drafter="ngram")
     with Client.connect(name, None) as first, Client.connect(name, None) as second:
         for client, batch in [(first, 10), (second, 20)]:
-            client.propose([client.open([1]) for _ in range(batch)], [[]] * batch, 1)
+            client.propose([client.open([1], ngram) for _ in range(batch)], [[]] * batch, 1)
         assert [worker.requests for worker in read_status(name).workers] == [10, 20, 0]
 
 
