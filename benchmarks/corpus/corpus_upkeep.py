@@ -60,7 +60,7 @@ def measure_quiet_tenant(workloads: Workloads) -> Iterator[Figure]:
             if busy_tokens:
                 Traffic(workloads).store(client, busy_tokens)
             rates.append(tokens_per_step(decode(client, requests[later:], options)))
-    title = f"a quiet tenant's tokens a step after a flood, {rates[1]:.3f} over {rates[0]:.3f}"
+    title = f"a quiet tenant's tokens per step after a flood, {rates[1]:.3f} over {rates[0]:.3f}"
     yield Figure(title, rates[1] / rates[0], lowest=0.95)
 
 

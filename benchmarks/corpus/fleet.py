@@ -87,7 +87,7 @@ def compare(title: str, fleet: str, requests: Requests, concurrency: int) -> Ite
         together = rate_of(names, requests, concurrency)
         listing = read_sizes(names[0])
     with daemons(HOSTS) as names:
-        yield Figure(f"{title}: tokens a step, apart", rate_of(names, requests, concurrency))
+        yield Figure(f"{title}: tokens per step, apart", rate_of(names, requests, concurrency))
     with daemons(HOSTS, fleet) as names:
         rate = rate_of(names, requests, concurrency, PAUSE_S)
         ratio_title = f"in a fleet over one daemon, {rate:.3f} over {together:.3f}"
@@ -111,7 +111,7 @@ def compare_epochs(title: str, requests: Requests, group_len: int) -> Iterator[F
     for corpus, run in (("cold", epochs[1:]), ("warm", epochs)):
         with daemons(1) as names:
             rates = [rate_of(names, epoch, half) for epoch in run]
-        yield Figure(f"{title}: tokens a step in a second epoch, {corpus}", rates[-1])
+        yield Figure(f"{title}: tokens per step in a second epoch, {corpus}", rates[-1])
 
 
 @click.command(help=__doc__)

@@ -1,4 +1,4 @@
-"""The tokens a second that one log carries, and their cost to host and server. It needs root.
+"""The tokens per second that one log carries, and their cost to host and server. It needs root.
 
 Every host reads all of the log, so the limit is what one host can take in. A host is frozen while
 the log is filled with what other hosts would write, and is timed as it catches up.
@@ -35,7 +35,7 @@ _IDLE_S: Final = 5.0
 
 
 def entries_of(topic: str, texts: NDArray[np.int32]) -> Iterator[bytes]:
-    """Pieces come a host's step to an entry. Whole responses come one to an entry."""
+    """Make an entry of each host's chunks in a step, or of each whole response."""
     rows, length, began_ms = (
         *((BATCH, STEP_TOKENS) if topic == CHUNKS else (1, RESPONSE_LEN)),
         now_ms(),
@@ -88,7 +88,7 @@ def main(traces: Path) -> None:
     texts = np.resize(load_text(traces), (HOSTS * BATCH, RESPONSE_LEN))
     leave_the_network()
     print_heading(
-        "", "tokens a second", "bytes a token", "host, ns a token", "server, for each host"
+        "", "tokens per second", "bytes per token", "host, ns per token", "server, for each host"
     )
     with contextlib.closing(Valkey()) as valkey:
         measure("Valkey", valkey.url, psutil.Process(valkey.process.pid), texts)

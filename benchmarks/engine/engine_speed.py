@@ -1,4 +1,4 @@
-"""Tokens a second in real vLLM: with no speculation, with its own drafters, and with ngramd.
+"""Tokens per second in real vLLM: with no speculation, with its own drafters, and with ngramd.
 
 Run it in vLLM's environment. The engines stay up together and take turns at the same greedy
 requests. Times include the prefills. It has run on a CPU alone.
@@ -173,7 +173,7 @@ def main(
         # vLLM compiles some of its drafting in the first steps.
         engines.race(Workload([tokenizer.encode("one two three four five " * 3)], 1, 8))
         print_heading(
-            "tokens a second", *contenders, "over the best rival", "steps, in times fewer"
+            "tokens per second", *contenders, "over the best rival", "steps, in times fewer"
         )
         for case in chosen:
             result = results[case] = add_up(list(map(engines.race, workloads[case])))

@@ -92,7 +92,7 @@ def main(traces: Path) -> None:
         results = race(traces, Path(folder))
         with serving() as url:
             tuned = {case: tune(Path(folder, str(case)), url, case.in_flight) for case in results}
-    print_heading("", "verify cost", "tokens a second", "predicted", "gain", "predicted")
+    print_heading("", "verify cost", "tokens per second", "predicted", "gain", "predicted")
     for case, result in results.items():
         ours = tuned[case]["advice"][0]["drafters"][-1]
         gain = result[OURS].tokens_per_s / result[PLAIN].tokens_per_s

@@ -27,19 +27,19 @@ _RESPONSE_LEN: Final = 1024
 _WINDOWS: Final = 64
 
 
-def draw(axes: Any, label: str, places: Sequence[int], results: Sequence[Result]) -> None:
+def draw(axes: Any, label: str, sizes: Sequence[int], results: Sequence[Result]) -> None:
     theirs = [np.median(result.vllm_us) for result in results]
     ours = [np.median(result.our_us) for result in results]
-    axes.loglog(places, theirs, "o-", c="#c2571a", label="vLLM's CPU proposer")
-    axes.loglog(places, ours, "o-", c="#1f6fb2", label="ngramd's default drafter, suffix")
-    axes.set_xticks(places, [f"{place:,}" for place in places])
+    axes.loglog(sizes, theirs, "o-", c="#c2571a", label="vLLM's CPU proposer")
+    axes.loglog(sizes, ours, "o-", c="#1f6fb2", label="ngramd's default drafter, suffix")
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.set_xlabel(label)
     axes.grid(axis="y", alpha=0.3)
     print_heading(label, "ngramd µs", "vLLM µs")
-    for place, our_us, their_us in zip(places, ours, theirs, strict=True):
-        print_row(place, f"{our_us:,.0f}", f"{their_us:,.0f}")
+    for size, our_us, their_us in zip(sizes, ours, theirs, strict=True):
+        print_row(size, f"{our_us:,.0f}", f"{their_us:,.0f}")
 
 
 @click.command(help=__doc__)

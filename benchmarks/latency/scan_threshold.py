@@ -96,7 +96,7 @@ def main(traces: Path) -> None:
                 row += [scan_ns, index_ns]
             times_ns.append(row)
         print_row(history_len, *(f"{median:.0f}" for median in np.median(times_ns, axis=0)))
-    click.echo(f"\nMedian ns a draft. The drafter indexes from {INDEXED_LEN_MIN} tokens on.")
+    click.echo(f"\nMedian ns per draft. The drafter indexes from {INDEXED_LEN_MIN} tokens on.")
 
 
 if __name__ == "__main__":

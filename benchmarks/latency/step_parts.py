@@ -1,4 +1,4 @@
-"""Break a step into its parts, beside the floor of a bare round trip."""
+"""Break a step into its parts, beside a bare round trip."""
 
 import os
 import tempfile
@@ -97,7 +97,7 @@ def broadcast_us() -> Any:
 
 
 def print_floor() -> float:
-    """Return the spinning floor."""
+    """Return a bare spinning round trip."""
     print_heading("bare round trip", "median", "p99")
     medians_us = []
     for title, arguments in (
@@ -137,7 +137,7 @@ def main(traces: Path) -> None:
     for title, times_us in rows.items():
         print_row(title, *(f"{us:.2f}" for us in times_us))
     click.echo()
-    title = "µs of a one-request step above the spinning floor"
+    title = "µs of a one-request step above a bare spinning round trip"
     report([Figure(title, whole_us[0] - floor_us, _ABOVE_FLOOR_US_MAX)])
 
 

@@ -85,7 +85,7 @@ def _time_vllm(vllm: Any, rows: NDArray[np.int32], round_: list[list[Any]]) -> l
 def main(traces: Path) -> None:
     texts, figures = load_mix(traces), []
     print_heading(
-        "requests", "ngramd µs", "p99", "vLLM µs", "p99", "workers' cores", "tokens a step"
+        "requests", "ngramd µs", "p99", "vLLM µs", "p99", "workers' cores", "tokens per step"
     )
     for batch, steps in STEPS.items():
         ours, theirs, cores, rate = measure(texts, batch, steps)

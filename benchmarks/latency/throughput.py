@@ -26,7 +26,7 @@ STEPS: Final = 100
 @traces_argument
 def main(traces: Path) -> None:
     text, cores = load_text(traces), len(os.sched_getaffinity(0))
-    costs = ("drafts a second", "workers' µs a draft")
+    costs = ("drafts per second", "workers' µs per draft")
     print_heading(
         "workers", *(f"`{name}` {cost}" for name in ("ngram", "suffix") for cost in costs)
     )

@@ -27,7 +27,7 @@ from ngramd.shm import Client
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 
 BATCH: Final = 32
-PLACES: Final = 12
+NODES: Final = 12
 RANKS: Final = 8
 CHAINS, TREES, SGLANG = DRAFTERS = ("our chains", "our trees, with masks", "SGLang's corpus")
 _ROUNDS: Final = 30
@@ -72,17 +72,17 @@ def new_engine(drafter: str, texts: Sequence[Text]) -> Iterator[Engine]:
     with contextlib.ExitStack() as resources:
         proposer: Any
         if drafter == SGLANG:
-            proposer = resources.enter_context(contextlib.closing(SglangCorpus(PLACES)))
+            proposer = resources.enter_context(contextlib.closing(SglangCorpus(NODES)))
         else:
             daemon = resources.enter_context(PrivateDaemon(2))
             client = resources.enter_context(Client.connect(daemon.name))
             proposer = MaskedClient(client) if options.tree else client
         kind = TreeEngine if options.tree else Engine
-        yield kind(proposer, endlessly(texts), BATCH, options, PLACES)
+        yield kind(proposer, endlessly(texts), BATCH, options, NODES)
 
 
 def time_steps(texts: Sequence[Text]) -> dict[str, tuple[float, ...]]:
-    """Each drafter's median and p99 µs, and its tokens a step. They take turns."""
+    """Each drafter's median and p99 µs, and its tokens per step. They take turns."""
     times_ns: dict[str, list[int]] = {drafter: [] for drafter in DRAFTERS}
     with contextlib.ExitStack() as resources:
         engines = {name: resources.enter_context(new_engine(name, texts)) for name in DRAFTERS}
@@ -119,7 +119,7 @@ def main(traces: Path) -> None:
     texts = load_mix(traces)
     load_library()
     results = time_steps(texts)
-    print_heading(f"{BATCH} requests, {PLACES} places", "median µs", "p99", "tokens a step")
+    print_heading(f"{BATCH} requests, {NODES} nodes", "median µs", "p99", "tokens per step")
     for name, (median, tail, rate) in results.items():
         print_row(name, f"{median:,.0f}", f"{tail:,.0f}", f"{rate:.3f}")
     click.echo()

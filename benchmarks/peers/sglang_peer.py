@@ -43,7 +43,7 @@ class Trees(NamedTuple):
 
 
 class SglangCorpus:
-    """Behind the interface that `replay` drives. Its trees have `k` places, whatever is asked."""
+    """Behind the interface that `replay` drives. Its trees have `k` nodes, whatever is asked."""
 
     def __init__(self, k: int) -> None:
         self._library, self._nodes = load_library(), k + 1

@@ -31,7 +31,7 @@ def replay(trace: Path, lookup: tuple[int, int], flags: str) -> dict[str, Any]:
 @traces_argument
 def main(traces: Path) -> None:
     paths = sorted(traces.glob("*.jsonl"))
-    print_heading("lookup", *(path.stem for path in paths), "mean", "drafted a step")
+    print_heading("lookup", *(path.stem for path in paths), "mean", "drafted per step")
     for lookup in LOOKUPS:
         results = [replay(path, lookup, BASELINE) for path in paths]
         for path, figures in zip(paths, results, strict=True):

@@ -48,7 +48,7 @@ def print_rates(title: str, results: list[Counts]) -> list[float]:
 
 def compare_with_peers(workloads: Workloads) -> Iterator[Figure]:
     traces = workloads.values()
-    print_heading("drafter", *workloads, "mean", "drafted a step")
+    print_heading("drafter", *workloads, "mean", "drafted per step")
     their_default, tuned = (
         print_rates(title, [decode(ArcticProposer(settings), trace) for trace in traces])
         for title, settings in (("Arctic, defaults", DEFAULTS), ("Arctic, tuned", TUNED))
@@ -71,7 +71,7 @@ def compare_with_peers(workloads: Workloads) -> Iterator[Figure]:
         ratio = geometric_mean(default) / geometric_mean(others)
         yield Figure(f"defaults over {title}", ratio, lowest=lowest)
     drafted = mean(counts.drafted_tokens / counts.steps for counts in default_counts)
-    yield Figure("tokens drafted a step with defaults, the traces' plain mean", drafted, 5)
+    yield Figure("tokens drafted per step with defaults, the traces' plain mean", drafted, 5)
     if rollouts := workloads.get("rollouts"):
         ours = tokens_per_step(decode_ours(rollouts, FULL, SAMPLES_AT_ONCE))
         theirs = tokens_per_step(decode(ArcticProposer(TUNED), rollouts, FULL, SAMPLES_AT_ONCE))

@@ -26,7 +26,7 @@ def measure(tokenizer: str, workloads: Workloads) -> Iterator[Figure]:
         rows.append((ours, ours / theirs, calibrated.error(), calibrated.optimism()))
     _, gains, errors, _ = columns = list(zip(*rows, strict=True))
     print_heading(tokenizer, *workloads)
-    titles = "tokens a step", "over tuned Arctic", "calibration error", "expected over accepted"
+    titles = "tokens per step", "over tuned Arctic", "calibration error", "expected over accepted"
     for title, column in zip(titles, columns, strict=True):
         print_row(title, *(f"{value:.3f}" for value in column))
     click.echo()

@@ -17,7 +17,7 @@ from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.shm import DraftOptions
 
 TREES: Final = dataclasses.replace(FULL, tree=True)
-PLACES: Final = (K, 12, 16, 32)
+NODES: Final = (K, 12, 16, 32)
 
 
 def our_rate(trace: Sequence[RecordedRequest], options: DraftOptions, k: int) -> float:
@@ -47,29 +47,29 @@ def compare(workloads: Workloads, k: int, usual: int, title: str, chains: bool) 
     return show("ours over SGLang's", [a / b for a, b in zip(ours, theirs, strict=True)])
 
 
-def measure(traces: Path, places: Sequence[int], tokenizers: Sequence[str]) -> Iterator[Figure]:
+def measure(traces: Path, nodes: Sequence[int], tokenizers: Sequence[str]) -> Iterator[Figure]:
     usual = len(list(traces.glob("*.jsonl")))
     workloads = load_workloads(traces, more=True)
     print_heading("", *list(workloads)[:usual], "mean", *list(workloads)[usual:])
-    for k in places:
-        gains = compare(workloads, k, usual, f"{k} places", chains=True)
+    for k in nodes:
+        gains = compare(workloads, k, usual, f"{k} nodes", chains=True)
         mean_min, each_min = (1.10, 1.03) if k == K else (1, 1)
-        yield Figure(f"{k} places, the mean", geometric_mean(gains[:usual]), lowest=mean_min)
-        yield Figure(f"{k} places, the worst trace", min(gains[:usual]), lowest=each_min)
+        yield Figure(f"{k} nodes, the mean", geometric_mean(gains[:usual]), lowest=mean_min)
+        yield Figure(f"{k} nodes, the worst trace", min(gains[:usual]), lowest=each_min)
         if gains[usual:]:
-            yield Figure(f"{k} places, the worst of `more`", min(gains[usual:]), lowest=1)
+            yield Figure(f"{k} nodes, the worst of `more`", min(gains[usual:]), lowest=1)
     for tokenizer in tokenizers:
         gains = compare(load_workloads(traces, tokenizer, more=True), K, usual, tokenizer, False)
-        yield Figure(f"{K} places under {tokenizer}, the worst of all", min(gains), lowest=1)
+        yield Figure(f"{K} nodes under {tokenizer}, the worst of all", min(gains), lowest=1)
     click.echo()
 
 
 @click.command(help=__doc__)
 @traces_argument
-@click.option("--places", type=int, multiple=True, default=PLACES, show_default=True)
+@click.option("--nodes", type=int, multiple=True, default=NODES, show_default=True)
 @click.option("--tokenizer", "tokenizers", multiple=True, default=TOKENIZERS[1:], show_default=True)
-def main(traces: Path, places: Sequence[int], tokenizers: Sequence[str]) -> None:
-    report(list(measure(traces, places, tokenizers)))
+def main(traces: Path, nodes: Sequence[int], tokenizers: Sequence[str]) -> None:
+    report(list(measure(traces, nodes, tokenizers)))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def check_the_demo(programs, folder, *requirements):
     assert run(programs / "python", "-c", vacant, **outside).stdout == "True\n"
 
 
+@pytest.mark.long
 def test_the_demo_runs_from_a_git_url(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     check_the_demo(tmp_path / "venv" / "bin", tmp_path, f"git+{ROOT.as_uri()}")

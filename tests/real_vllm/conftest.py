@@ -13,7 +13,8 @@ K = 4
 LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 WORKLOADS = ("plain", "crowded", "chunked", "to_the_limit", "samples", "aborted", "embedded")
 SHORT = ("plain", "crowded")
-OTHER_V1_RELEASES = ["0.24.0", "0.27.1", "0.33.0"]
+LONG = pytest.mark.long
+OTHER_V1_RELEASES = ["0.24.0", *(pytest.param(one, marks=LONG) for one in ("0.27.1", "0.33.0"))]
 ENGINE = {
     "model": rig.MODEL,
     "dtype": "float32",

@@ -25,6 +25,7 @@ def test_the_gpus_compares_the_drafters_on_tritons_interpreter(tmp_path):
     assert "was the same from all" in result.stdout
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_the_engines_take_turns_at_the_same_requests(tmp_path):
     records = (json.dumps({"prompt": prompt, "response": "."}) for prompt in PROMPTS)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.real_vllm import rig
-from tests.real_vllm.conftest import OTHER_V1_RELEASES, SHORT, WORKLOADS
+from tests.real_vllm.conftest import LONG, OTHER_V1_RELEASES, SHORT, WORKLOADS
 from tests.real_vllm.engine import CROWDED_SALTS
 
 pytestmark = pytest.mark.timeout(3600)
@@ -11,7 +11,9 @@ pytestmark = pytest.mark.timeout(3600)
 V1, V2 = "0.32.0", "0.35.0"
 
 generations = pytest.mark.parametrize("version", [V1, V2])
-ranks = pytest.mark.parametrize("tp", [1, 2])
+engines = pytest.mark.parametrize(
+    ("version", "tp"), [(V1, 1), (V1, 2), (V2, 1), pytest.param(V2, 2, marks=LONG)]
+)
 
 
 def workloads_at(version, tp):
@@ -46,8 +48,7 @@ def test_salts_reach_the_proposer_and_unsupported_engines_are_refused(run_engine
     assert_hooked(run_engine(version, "ngramd", 1, WORKLOADS), version)
 
 
-@ranks
-@generations
+@engines
 def test_greedy_output_equals_that_without_speculation(run_engine, ours, version, tp):
     plain = run_engine(version, None)
     for workload in set(workloads_at(version, tp)) - {"samples"}:
@@ -55,8 +56,7 @@ def test_greedy_output_equals_that_without_speculation(run_engine, ours, version
         assert ours[workload]["counts"]["accepted"] > 0, workload
 
 
-@ranks
-@generations
+@engines
 def test_counts_equal_those_of_vllms_own_ngram(run_engine, ours, version, tp):
     # On V1, `ngram` matches whatever the row held before a prompt of embeddings.
     comparable = [w for w in workloads_at(version, tp) if version == V2 or w != "embedded"]
@@ -70,14 +70,12 @@ def test_samples_of_one_prompt_are_drafted_for(run_engine):
     assert samples["counts"]["drafts"] >= 3
 
 
-@ranks
-@generations
+@engines
 def test_the_crowded_workload_really_is_preempted(ours):
     assert ours["crowded"]["counts"]["preemptions"] > 0
 
 
-@ranks
-@generations
+@engines
 def test_one_rank_attaches_and_no_request_leaks(ours, version, tp):
     for workload in workloads_at(version, tp):
         status = ours[workload]["status"]
@@ -85,6 +83,7 @@ def test_one_rank_attaches_and_no_request_leaks(ours, version, tp):
         assert sum(worker["requests"] for worker in status["workers"]) == 0, workload
 
 
+@LONG
 def test_ranks_with_schedulers_of_their_own_all_get_the_drafts(run_engine):
     both = run_engine(V1, "ngramd", 2, SHORT, torchrun=True)
     assert len(both) == 2
@@ -92,6 +91,7 @@ def test_ranks_with_schedulers_of_their_own_all_get_the_drafts(run_engine):
         assert_same_drafts(rank, run_engine(V1, "ngram"), SHORT)
 
 
+@LONG
 @pytest.mark.parametrize(("version", "yardstick"), [(V1, V1), ("0.34.0", V2)])
 def test_a_k_that_changes_from_step_to_step_is_followed(run_engine, version, yardstick):
     """To spare an engine, this is also the test of the first release with the V2 hook."""

@@ -64,6 +64,7 @@ def replay(tmp_path, daemon):
     return counts
 
 
+@pytest.mark.long
 def test_replay_counts_what_vllms_own_ngram_counts(replay, tmp_path):
     config = {"method": "ngram", "num_speculative_tokens": K, **LOOKUP}
     with serving_with({"speculative_config": config}, tmp_path) as ask:
@@ -91,6 +92,7 @@ def test_replay_counts_what_vllms_own_ngram_counts(replay, tmp_path):
     assert replay(list(whole_steps), *NGRAM_FLAGS) == [drafts, drafted, accepted]
 
 
+@pytest.mark.long
 def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
     replay, client, tmp_path
 ):
@@ -115,7 +117,7 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
     assert found == (drafts, drafted, accepted)
 
 
-@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+@pytest.mark.parametrize("version", ["0.32.0", pytest.param("0.35.0", marks=pytest.mark.long)])
 def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon(
     version, tmp_path, shm_dir
 ):

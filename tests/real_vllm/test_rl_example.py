@@ -28,6 +28,7 @@ def is_network_in_use():
     return False
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_a_second_epoch_drafts_from_the_first_after_sleep_and_new_weights():
     snapshot_download(rig.MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])

@@ -44,6 +44,7 @@ def test_a_hybrid_recurrent_model_is_refused_on_v1(tmp_path):
     assert "vLLM issue 39273" in refusal("0.32.0", tmp_path, flags)
 
 
+@pytest.mark.long
 def test_the_example_prints_the_same_for_both_methods(tmp_path):
     questions = tmp_path / "questions.jsonl"
     questions.write_text("".join(json.dumps({"turns": [text, "?"]}) + "\n" for text in PROMPTS))
