@@ -31,7 +31,7 @@ def as_int_in_range(value: Any, what: str, lowest: int, highest: int) -> int:
 
 
 def as_list(values: Any, what: str) -> list[Any]:
-    """Refuse the iterables that would be misread: text, bytes and unordered collections."""
+    """Copy into a list. Refuse text, bytes, mappings and sets, as we would misread them."""
     if not isinstance(values, str | bytes | bytearray | Mapping | Set):
         try:
             return list(values)
@@ -45,7 +45,7 @@ def as_token_list(values: Any, what: str) -> list[int]:
         tokens: list[int] = as_token_array(values, what, dimensions=1).tolist()
         return tokens
     tokens = as_list(values, what)
-    is_plain = set(map(type, tokens)) == {int}  # Quicker to tell than checking each is.
+    is_plain = set(map(type, tokens)) == {int}  # This is faster than checking each token.
     if is_plain and min(tokens) >= TOKEN_MIN and max(tokens) <= TOKEN_MAX:
         return tokens
     return [
@@ -75,6 +75,7 @@ def as_prompt(given: Any) -> NDArray[np.int32]:
 
 
 def can_slice(given: Any) -> bool:
+    """Return whether a prompt can be read in chunks, without converting all of it first."""
     return isinstance(given, list | tuple | ArrayType) or getattr(given, "ndim", None) == 1
 
 

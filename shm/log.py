@@ -1,4 +1,4 @@
-"""Loggers that a repeating fault cannot flood, and in which it hides no other fault."""
+"""Rate-limited loggers: a repeating fault neither floods the log nor hides other faults."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from typing import Final
 
 WINDOW_S: Final = 60.0
 MESSAGES_PER_WINDOW: Final = 5
-KINDS_PER_CALL_SITE: Final = 10  # Any more share one limit.
+KINDS_PER_CALL_SITE: Final = 10  # Further kinds from that call site share one window.
 _COMPARED_CHARS: Final = 1000
 # What changes between repeats of one fault: quoted text, and words that hold a digit.
 _DETAILS: Final = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|\w*\d\w*)""")
@@ -25,17 +25,17 @@ class _Window:
     dropped: int = 0
 
     def admits(self, text_hash: int) -> bool:
-        """Repeats of one text leave room for others, so that signal 9 does not hide signal 11."""
+        """Return whether to log. New texts get extra room, so signal 9 cannot hide signal 11."""
         texts = set(self.passed)
         is_new = text_hash not in texts and len(texts) < MESSAGES_PER_WINDOW
         return is_new or len(self.passed) < MESSAGES_PER_WINDOW
 
 
 class _RateLimit(logging.Filter):
-    """Passes a few messages of each kind a minute, and then says how many it dropped.
+    """Passes a few messages of each kind per minute, and later reports how many it dropped.
 
-    Messages are of one kind if their texts and exceptions differ only in details. There is no lock,
-    since a fork could inherit it held. A race between threads only miscounts a message.
+    Messages are of one kind if their texts and exceptions differ only in `_DETAILS`. There is no
+    lock, since a fork could inherit it held. A race between threads only miscounts a message.
     """
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class _RateLimit(logging.Filter):
         return True
 
     def _add(self, kind: Hashable, call_site: Hashable, now_s: float) -> _Window:
-        """Return a window for a new kind. Callers may invent kinds, but not call sites."""
+        """Return a window for a new kind. Input can make endless kinds, so call sites cap them."""
         shared = self._windows.setdefault(call_site, _Window(None))
         own = {key: one for key, one in self._windows.copy().items() if one.call_site == call_site}
         if len(own) >= KINDS_PER_CALL_SITE:
@@ -87,4 +87,4 @@ def rate_limited_logger(name: str) -> logging.Logger:
 
 
 logger: Final = rate_limited_logger("ngramd")
-events: Final = logging.getLogger("ngramd.events")  # Unlike its parent, it drops no line.
+events: Final = logging.getLogger("ngramd.events")  # Unlike `logger`, this drops no line.

@@ -1,7 +1,7 @@
 """A namespace's name, and the key that stands for it in the corpus.
 
-An engine's adapter spells a name as `engine/request@scope`. The part before the scope is its stem, and
-the stem's first part is its tenant.
+An adapter builds a name as `engine/request@scope`, from the engine's namespace, the request's, and
+a digest. The stem is the name without `@scope`, and the tenant is the stem's first part.
 """
 
 import functools
@@ -17,11 +17,11 @@ NESTING: Final = "/"
 SCOPE_MARK: Final = "@"
 SCOPE_DIGITS: Final = 16
 
-# Where things lie in `namespace_words`, after the key.
+# The layout of `namespace_words`, which starts with the key.
 KEY_WORDS: Final = 3
-TENANT_WORD: Final = KEY_WORDS  # A hash of its tenant.
+TENANT_WORD: Final = KEY_WORDS  # A hash of the tenant.
 STEM_SIZE_WORD: Final = KEY_WORDS + 1  # In bytes.
-NAME_SIZE_WORD: Final = KEY_WORDS + 2  # Likewise. The name follows.
+NAME_SIZE_WORD: Final = KEY_WORDS + 2  # In bytes. The name itself follows.
 NAMESPACE_WORDS_MAX: Final = NAME_SIZE_WORD + 1 + (NAMESPACE_BYTES_MAX + 3) // 4
 
 _SCOPE: Final = re.compile(rf"{SCOPE_MARK}[0-9a-f]{{{SCOPE_DIGITS}}}\Z")
@@ -29,9 +29,9 @@ _SCOPE: Final = re.compile(rf"{SCOPE_MARK}[0-9a-f]{{{SCOPE_DIGITS}}}\Z")
 
 @struct
 class Namespace(Struct):
-    """For compiled code. See `namespace_words`."""
+    """A namespace as compiled code reads it: the result of `namespace_words`."""
 
-    size: int  # 0 for a request that has none.
+    size: int  # In words. It is 0 for a request with no namespace.
     words: Annotated[list[Int32], NAMESPACE_WORDS_MAX]
 
     @classmethod
@@ -41,23 +41,23 @@ class Namespace(Struct):
 
 
 class Holding(NamedTuple):
-    """What a corpus holds of a namespace."""
+    """How much of one namespace the corpus holds."""
 
     namespace: str
     responses: int
     tokens: int
     bytes: int
-    age_s: int  # Of its oldest response.
-    evictions: int  # Of its responses, for lack of room.
+    age_s: int  # The age of its oldest response.
+    evictions: int  # How many of its responses were evicted for lack of room.
     pinned: bool
 
 
 class Forgotten(NamedTuple):
-    """What came of a forget."""
+    """The result of a forget command."""
 
     namespaces: list[str]
-    related: list[str]  # These are left, and have the name as a part of theirs.
-    nearest: list[str]  # If there were none.
+    related: list[str]  # Namespaces that were kept, but have the given name as one of their parts.
+    nearest: list[str]  # Names with a similar spelling, if no namespace matched.
     warnings: list[str]
 
 
@@ -82,7 +82,7 @@ def tenant_of(namespace: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def namespace_words(namespace: str) -> tuple[int, ...]:
-    """As int32s."""
+    """Encode a namespace as int32s: its key, its tenant's hash, two sizes, and its name."""
     name, stem = namespace.encode(), stem_of(namespace).encode()
     key = hashlib.blake2b(name, digest_size=4 * KEY_WORDS).digest()
     tenant = hashlib.blake2b(tenant_of(namespace).encode(), digest_size=4).digest()

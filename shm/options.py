@@ -19,8 +19,8 @@ from ngramd.shm.limits import DRAFT_LEN_MAX, LOOKUP_LEN_MAX, TOKEN_MAX
 from ngramd.shm.namespaces import check_namespace
 
 DEFAULT_DRAFTER: Final = "suffix"
-STOP_TOKENS_MAX: Final = 1024  # And banned ones.
-PROBABILITY_SCALE: Final = 1 << 30  # The word for a chance of 1.
+STOP_TOKENS_MAX: Final = 1024  # This bounds `banned_tokens` too.
+PROBABILITY_SCALE: Final = 1 << 30  # A probability of 1 is encoded as this.
 
 
 class Traits(NamedTuple):
@@ -30,7 +30,7 @@ class Traits(NamedTuple):
     gives_confidences: bool = False
     takes_namespace: bool = False
     takes_prediction: bool = False
-    takes_chunks: bool = False  # It drafts from a history whose start has not come yet.
+    takes_chunks: bool = False  # It can draft before the start of a history has arrived.
     takes_tree: bool = False
 
 
@@ -49,7 +49,7 @@ DRAFTERS: Final = {
 
 @dataclass(frozen=True)
 class Count:
-    """A kind of option. Each kind checks a value, and gives it to the drafter as one of `words`."""
+    """An integer option, from 1 to `highest`."""
 
     highest: int
 
@@ -109,11 +109,12 @@ class Switch:
         return int(value)
 
 
+# Each kind checks a value, and encodes it for the drafter as one int32 in the range `words`.
 OptionKind: TypeAlias = Count | Choice | Probability | Switch
 
 
 class OwnOption(NamedTuple):
-    """An option that one drafter reads, and the others pass over."""
+    """An option that belongs to one drafter. The other drafters ignore it."""
 
     drafter: str
     default: Any
@@ -148,8 +149,8 @@ class DraftOptions:
 
     The `suffix` drafter makes its best guess from the history, from `prediction` (text that the
     response is expected to resemble) and from the corpus of `namespace`, which its response then
-    joins. It also drafts from `base_namespace`, and never adds to that. It stops where the chance
-    that the whole draft is right falls below `min_confidence`. With `tree` it drafts the likeliest
+    joins. It also drafts from `base_namespace`, and never adds to that. It stops where the
+    draft's cumulative probability falls below `min_confidence`. With `tree` it drafts the likeliest
     nodes of a tree, and not one path.
 
     A draft holds at most `max_draft_tokens`. A path ends where the history would pass
@@ -165,11 +166,13 @@ class DraftOptions:
     vocab_size: int | None = None
     stop_tokens: Collection[int] = ()
     namespace: str | None = None
-    min_confidence: float = _own("suffix", 0.1, Probability(), "end a draft below this chance")
+    min_confidence: float = _own(
+        "suffix", 0.1, Probability(), "end a draft below this cumulative probability"
+    )
     prediction: Collection[int] = field(default=(), repr=False)
     banned_tokens: Collection[int] = ()
     max_draft_tokens: int | None = None
-    tree: bool = _own("suffix", False, Switch(), "make the k places the nodes of a tree")
+    tree: bool = _own("suffix", False, Switch(), "draft a tree of k nodes, and not a chain")
     base_namespace: str | None = None
 
     def __post_init__(self) -> None:
@@ -220,16 +223,16 @@ class DraftOptions:
 
     def _check_prediction(self) -> None:
         given = () if self.prediction is None else self.prediction
-        check_history_len(operator.length_hint(given), "prediction")  # Before it is read.
+        check_history_len(operator.length_hint(given), "prediction")  # Before we copy it.
         self._set("prediction", tuple(as_token_list(given, "prediction")))
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(DraftOptions):
-    """An engine samples on past a response's end, and hands those tokens over too."""
+    """Options that also say where the response ends, as an engine may send tokens past that."""
 
-    end_tokens: Collection[int] = ()  # The response ends with the first of these,
-    end_len: int | None = None  # or when the history is this long.
+    end_tokens: Collection[int] = ()  # The response ends with the first of these.
+    end_len: int | None = None  # The response ends when the history is this long.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -252,7 +255,7 @@ def options_of(drafter: str) -> dict[str, OwnOption]:
 
 
 def load_of(drafter: str, tree: bool) -> int:
-    """A tree takes more look-ups than a chain."""
+    """Return a request's `Traits.load`, raised by half for a tree, which takes more look-ups."""
     load = DRAFTERS[drafter].load
     return load + load // 2 if tree else load
 
@@ -262,6 +265,6 @@ def drafters_with(trait: str) -> list[str]:
 
 
 def digest_drafters() -> int:
-    """A client and a daemon that differ in this would misread each other's option words."""
+    """Hash the drafters and their options. Client and daemon must agree, or options are misread."""
     listed = [(name, [(k, v.kind) for k, v in options_of(name).items()]) for name in DRAFTERS]
     return int.from_bytes(hashlib.sha256(repr(listed).encode()).digest()[:7], "little")

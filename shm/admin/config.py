@@ -1,4 +1,4 @@
-"""How a daemon is to run."""
+"""A daemon's settings, and their defaults."""
 
 from dataclasses import dataclass, field
 from typing import Final
@@ -11,7 +11,7 @@ DEFAULT_METRICS_HOST: Final = "127.0.0.1"
 
 @dataclass(frozen=True)
 class DaemonConfig:
-    """Plain values only: a background daemon gets this as JSON."""
+    """A daemon's settings. Use only plain values, as a background daemon receives them as JSON."""
 
     name: str
     workers: int

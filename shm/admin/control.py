@@ -9,7 +9,7 @@ from ngramd.shm.errors import DaemonError, MismatchError
 from ngramd.shm.segment.file import map_file, open_file, remove_if_dead
 from ngramd.shm.segment.locks import ByteLocks
 from ngramd.shm.segment.mailbox import read_last_words
-from ngramd.shm.segment.mapping import POLL_S, Segment, Watch
+from ngramd.shm.segment.mapping import POLL_S, Segment, Watchdog
 from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Header
 
 PING_TIMEOUT_S: Final = 1.0
@@ -19,7 +19,7 @@ _HEADER_TIMEOUT_S: Final = 2.0
 
 
 def find_obstacle(name: str) -> DaemonError | None:
-    """Why this process could not be a client of a daemon under `name`, if it could not."""
+    """Return the error that keeps this process from being a client of daemon `name`, or None."""
     try:
         with contextlib.closing(_attach(name)) as segment:
             segment.check_trust()
@@ -43,7 +43,7 @@ def find_problems(name: str) -> list[str]:
 
 
 def problems_of(segment: Segment) -> list[str]:
-    """Why the daemon is not healthy. It takes up to PING_TIMEOUT_S."""
+    """Return the reasons why the daemon is unhealthy. This takes up to PING_TIMEOUT_S."""
     header = segment.control.header
     if not header.ready:
         return ["it is still starting"]
@@ -56,13 +56,13 @@ def problems_of(segment: Segment) -> list[str]:
 
 
 def stop_daemon(name: str) -> None:
-    """Return once the daemon has ended. What a killed one left is removed, too."""
+    """Stop the daemon, and wait until it has ended. Also remove a killed daemon's segment."""
     try:
         with contextlib.closing(_attach(name)) as segment:
             _stop(name, segment.locks, segment.control.header)
             if fault := read_last_words(segment):
                 raise DaemonError(f"daemon {name!r} has stopped, but {fault}")
-    except MismatchError:  # As after an upgrade. All that a stop needs is alike in every version.
+    except MismatchError:  # After an upgrade. The fields for a stop are the same in every version.
         with contextlib.closing(ByteLocks(open_file(name))) as locks:
             _stop(name, locks, Header.from_buffer(map_file(name, locks)))
     finally:
@@ -71,25 +71,24 @@ def stop_daemon(name: str) -> None:
 
 def _stop(name: str, locks: ByteLocks, header: Header) -> None:
     header.stop_requested = 1
-    watch = Watch(name, "stopping", _STOP_SILENCE_S_MAX)
+    watchdog = Watchdog(name, "stopping", _STOP_SILENCE_S_MAX)
     while locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
-        watch.check(header.progress)
+        watchdog.check(header.progress)
         time.sleep(POLL_S)
 
 
 def _silent_workers(segment: Segment) -> list[int]:
-    """Wake each worker until its heartbeat moves."""
-    worker_slots = segment.control.workers
-    silent = {number: worker_slots[number].counters.heartbeat for number in range(segment.workers)}
+    """Keep waking the workers, and return those whose heartbeat does not move in time."""
+    counters = [slot.counters for slot in segment.control.workers[: segment.workers]]
+    heartbeats = [one.heartbeat for one in counters]
+    silent = list(range(segment.workers))
     deadline = time.monotonic() + PING_TIMEOUT_S
     while silent and time.monotonic() < deadline:
         for number in silent:
             segment.wake_worker(number)
         time.sleep(POLL_S)
-        silent = {
-            n: beat for n, beat in silent.items() if worker_slots[n].counters.heartbeat == beat
-        }
-    return list(silent)
+        silent = [number for number in silent if counters[number].heartbeat == heartbeats[number]]
+    return silent
 
 
 def _attach(name: str) -> Segment:

@@ -15,8 +15,8 @@ _MAGIC_BYTES: Final = 8  # In every wire version, the first word of the segment.
 def find_daemons() -> list[str]:
     """Return the sorted names of the running daemons that this user can command.
 
-    Those are the user's own, private ones included, root's and others' that are shared through a
-    group, and for root all. Daemons that are starting, hung or of another wire version count.
+    Those are the user's own, private ones included, and any that are shared through a group. Root
+    finds all. Daemons that are starting, hung or of another wire version count too.
     """
     return [name for name in list_names() if _is_running(name)]
 

@@ -1,4 +1,4 @@
-"""Give one daemon's responses to another, and end the first."""
+"""Move a private daemon's corpus to another daemon, and stop the private one."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE
 
 
 def count_erasures(segment: Segment) -> int:
-    """Return a number that every forget raises before it is answered."""
+    """Return a counter that every forget command increments before it is answered."""
     return int(segment.control.workers[0].wipes_asked)
 
 

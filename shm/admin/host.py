@@ -18,7 +18,10 @@ def default_workers(cpus: list[int] | None, root: Path = Path("/")) -> int:
 
 
 def usable_cpus(cpus: list[int] | None = None, root: Path = Path("/")) -> int:
-    """How many it can keep busy, of `cpus` or else of its affinity mask."""
+    """Return how many of `cpus`, or else of the affinity mask, the cgroups' quotas allow.
+
+    loky's and joblib's `cpu_count` would round a quota up, and read only the root cgroup's.
+    """
     counts = [len(cpus or os.sched_getaffinity(0))]
     for folder in _cgroups("cpu", root):
         numbers = _read_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -53,7 +56,7 @@ def _usable_memory(root: Path) -> tuple[int, str]:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroups of either version, and their ancestors, whose limits bind too."""
+    """Yield this process's cgroups (v1 or v2), and their ancestors, whose limits also apply."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -67,7 +70,7 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _read_numbers(folder: Path, *files: str) -> list[int]:
-    """Skips missing files, and the "max" and -1 that mean no limit."""
+    """Return the numbers in those files that exist, except "max" and -1, which mean no limit."""
     numbers: list[int] = []
     for file in files:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Start a daemon in the background, as a subprocess: nothing of it is imported here."""
+"""Start and stop a daemon as a subprocess, without importing any of the daemon's code."""
 
 import contextlib
 import dataclasses
@@ -16,16 +16,16 @@ from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.log import logger
 from ngramd.shm.segment.file import check_name, remove_if_dead
-from ngramd.shm.segment.mapping import Segment, Watch
+from ngramd.shm.segment.mapping import Segment, Watchdog
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
 READY: Final = "ready"
-_EXIT_TIMEOUT_S: Final = 5.0  # For a daemon that has nothing to save.
+_EXIT_TIMEOUT_S: Final = 5.0  # This is enough for a daemon that has nothing to save.
 _SAVE_SILENCE_S_MAX: Final = 60.0
 _PROGRESS_POLL_MS: Final = 500
 _WORKING_DIR: Final = "/"
-# `python -P -m`, which Python 3.10 lacks. With plain -m, a checkout at /ngramd would be run.
+# This is `python -P -m`, which Python 3.10 lacks. Plain -m would run a checkout at /ngramd.
 _RUN_MODULE: Final = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "import runpy; runpy.run_module(sys.argv[1], run_name='__main__')"
@@ -37,7 +37,7 @@ def launch(
     log: IO[str] | int | None = None,
     on_warning: Callable[[str], None] = lambda _warning: None,
 ) -> Process:
-    """Return the supervisor once it is ready. It logs to `log`, or to our standard error."""
+    """Start a daemon, and return its supervisor once ready. It logs to `log`, or to our stderr."""
     process = spawn(config, log)
     try:
         for warning in await_ready(process, config.name):
@@ -52,35 +52,35 @@ def spawn(config: DaemonConfig, log: IO[str] | int | None = None) -> Process:
     check_name(config.name)
     as_int_in_range(config.workers, "workers", 1, WORKERS_MAX)
     settings = json.dumps(dataclasses.asdict(config), default=int)
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OPENBLAS_NUM_THREADS": "1",  # The supervisor forks, so it should have no threads.
+    }
     process = subprocess.Popen(
         [sys.executable, "-c", _RUN_MODULE, "ngramd.daemon", config.name],  # The name is for `ps`.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
         cwd=_WORKING_DIR,
-        env=os.environ
-        | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "OPENBLAS_NUM_THREADS": "1",  # The supervisor forks, so it should have no threads.
-        },
+        env=os.environ | variables,
         # If our whole process group is killed, the daemon lives to remove its segment.
         start_new_session=True,
     )
     assert process.stdin is not None
-    with contextlib.suppress(BrokenPipeError), process.stdin:  # Unlike arguments, this is private.
+    with contextlib.suppress(BrokenPipeError), process.stdin:  # `ps` would show arguments.
         process.stdin.write(settings.encode())
     return process
 
 
 def await_ready(process: Process, name: str) -> list[str]:
-    """Return the warnings of the start."""
+    """Wait until the daemon reports that it is ready, and return its start-up warnings."""
     assert process.stdout is not None
     with process.stdout as reports:
         poller = select.poll()  # An engine may have more descriptors than select() takes.
         poller.register(reports, select.POLLIN)
-        watch = Watch.of_start(name)
+        watchdog = Watchdog.of_start(name)
         while not poller.poll(_PROGRESS_POLL_MS):
-            watch.check(_read_progress(name))
+            watchdog.check(_read_progress(name))
         report = reports.readline().decode(errors="replace").strip()
     if not report.startswith(READY):
         raise DaemonError(report or f"daemon {name!r} ended with code {process.wait()} at start")
@@ -90,9 +90,9 @@ def await_ready(process: Process, name: str) -> list[str]:
 def terminate(process: Process, name: str) -> None:
     """Stop the daemon, and wait for its last save for as long as that makes progress."""
     process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
+    try:
         process.wait(_EXIT_TIMEOUT_S)
-    if process.returncode is None:
+    except subprocess.TimeoutExpired:
         _await_last_save(process, name)
     process.kill()
     process.wait()
@@ -106,12 +106,12 @@ def _await_last_save(process: Process, name: str) -> None:
     except DaemonError:  # It is still starting, or has saved already.
         return
     with contextlib.closing(segment):
-        header, watch = segment.control.header, Watch(name, "saving", _SAVE_SILENCE_S_MAX)
+        header, watchdog = segment.control.header, Watchdog(name, "saving", _SAVE_SILENCE_S_MAX)
         if header.pid != process.pid or not segment.control.corpus.has_state_dir:
             return
         while process.returncode is None:
             try:
-                watch.check(header.progress)
+                watchdog.check(header.progress)
             except DaemonError:
                 message = "daemon %r is killed: its last save has made no progress for %g s"
                 logger.error(message, name, _SAVE_SILENCE_S_MAX)

@@ -16,8 +16,8 @@ DEFAULT_LOG_BYTES_MAX: Final = 16 << 20
 def open_log_file(path: str | Path) -> int:
     """Return a descriptor that appends to the file.
 
-    A file that everyone could use becomes its owner's alone. One that is shared with a group only,
-    as by logrotate's `create 0640`, stays so.
+    A file that others can access is changed to mode 0600. One that is shared only with a group, as
+    by logrotate's `create 0640`, keeps its mode.
     """
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o600)
     mode = os.fstat(descriptor).st_mode
@@ -32,7 +32,7 @@ def open_log_file(path: str | Path) -> int:
 
 
 def open_default_log_file(name: str) -> tuple[Path, int] | None:
-    """Return the path and descriptor of the first default that can be written, if any can."""
+    """Open a log in the first usable default folder. Return its path and descriptor, or None."""
     for folder in _default_folders():
         with contextlib.suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)

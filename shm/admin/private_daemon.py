@@ -22,7 +22,7 @@ _RESTART_DELAY_S: Final = 1.0
 
 
 class PrivateDaemon:
-    """It ends when this process does, however that dies, and is replaced if it dies first.
+    """A daemon that ends with this process, even a killed one, and restarts if it dies first.
 
     Of the processes that give the same `key`, one starts the daemon. The others stand by to start
     the next. The other arguments are those of `ngramd start`.
@@ -79,7 +79,7 @@ class PrivateDaemon:
 
 
 def _remove_dead_segments() -> None:
-    """A killed container takes its janitor with it, and a shared folder outlives them both."""
+    """Remove stale private segments. A killed container takes its daemon's janitor with it."""
     for name in list_names():
         if name.startswith(PRIVATE_PREFIX):
             with contextlib.suppress(DaemonError):  # Another user's is not ours to remove.
@@ -87,20 +87,22 @@ def _remove_dead_segments() -> None:
 
 
 class _Restarter:
+    """Starts the daemon unless another process has, and starts a new one whenever it dies."""
+
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
-        self.process: Process | None = None  # While another's daemon has the name.
+        self.process: Process | None = None  # None while another process's daemon has the name.
         try:
             self.process = None if is_usable(config.name) else launch(config)
         except DaemonError:
-            if not is_usable(config.name):  # Or another has won the race for it.
+            if not is_usable(config.name):  # If it is usable, another process started it first.
                 raise
         self._closed = threading.Event()
         self._spawning = threading.Lock()
         threading.Thread(target=self._keep_running, name="ngramd-restarter", daemon=True).start()
 
     def close(self) -> None:
-        if os.getpid() == self._config.owner_pid:  # A forked child must not end its parent's.
+        if os.getpid() == self._config.owner_pid:  # A fork must not stop its parent's daemon.
             with self._spawning:
                 self._closed.set()
             if process := self.process:
@@ -122,7 +124,7 @@ class _Restarter:
                     return
 
     def _await_end(self) -> bool:
-        """Return whether it is for us to start another."""
+        """Wait until the daemon ends or we are closed. Return whether to start a new one."""
         if self.process:
             if self.process.wait() == 0 or self._closed.wait(_RESTART_DELAY_S):
                 return False  # Someone asked it to stop.

@@ -8,13 +8,13 @@ from ngramd.shm.options import load_of
 
 class Sizing(NamedTuple):
     workers: int
-    reason: str  # For the log.
+    reason: str  # An explanation for the log.
 
 
 def size_private_daemon(
     batch_max: int, drafter: str, cpus: int, engine_cpus: int, tree: bool = False
 ) -> Sizing:
-    """Enough for a full batch, on those of the `cpus` that the engine does not keep busy."""
+    """Choose enough workers for a full batch, within the CPUs that the engine leaves free."""
     wanted = min(WORKERS_MAX, -(-batch_max * load_of(drafter, tree) // LOAD_PER_WORKER))
     workers = max(1, min(wanted, cpus - engine_cpus))
     reason = f"a batch of {batch_max} {drafter} requests wants {wanted}"

@@ -1,10 +1,9 @@
 """Read a daemon's counters from its segment, without asking any of its processes."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from ngramd.shm.admin.counters import Usage, name_of, read_counters
+from ngramd.shm.admin.counters import Usage, copy_fields, name_of, read_counters
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
 from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX, ClientSlot, Control, read_text
@@ -12,7 +11,7 @@ from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX, ClientSlot, Control, read
 
 @dataclass(frozen=True)
 class Traffic:
-    """Each row of a step is a hit, a miss or a timeout, unless k was 0."""
+    """Counts of steps and rows. Each row is a hit, a miss or a timeout, unless k was 0."""
 
     steps: int
     hits: int
@@ -20,13 +19,13 @@ class Traffic:
     timeouts: int
     drafted_tokens: int
     accepted_tokens: int
-    hurried: int  # Drafts that were asked for the cheap way, for lack of time.
-    shed: int  # Of the timeouts: those that were not asked for, for lack of time.
+    hurried: int  # Rows that asked for a cheaper draft, for lack of time.
+    shed: int  # The timeouts that were never sent to a worker, for lack of time.
 
 
 @dataclass(frozen=True)
 class ClientStatus(Traffic):
-    """Since this client attached."""
+    """One client's traffic since it attached."""
 
     pid: int
     engine: str
@@ -46,16 +45,16 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class CorpusStatus:
-    """Bytes are parts of `corpus_bytes`."""
+    """The state of the corpus. Its sizes in bytes are parts of `DaemonStatus.corpus_bytes`."""
 
     fill: float  # From 0 to 1.
     held_bytes: int
     pinned_bytes: int
     tenants: int
-    share_bytes: int  # Each tenant's.
+    share_bytes: int  # Each tenant's share.
     evicted_responses: int
     retention_s: int | None
-    snapshot_age_s: int | None  # With none yet, the uptime. None with no state folder.
+    snapshot_age_s: int | None  # The uptime before the first save; None with no state folder.
     save_failures: int
 
 
@@ -63,14 +62,14 @@ class CorpusStatus:
 class FleetStatus:
     address: str  # Without credentials.
     problem: str | None  # Why the log cannot be reached.
-    lag_s: float  # Since this host had last read all of the log.
+    lag_s: float  # The time since this host last caught up with the log.
     sent_tokens: int
-    received_tokens: int  # That were new here.
+    received_tokens: int  # Only tokens that were new to this host count.
 
 
 @dataclass(frozen=True)
 class DaemonStatus(Traffic):
-    """Since the daemon started."""
+    """The state of the daemon, and its traffic since it started."""
 
     name: str
     pid: int
@@ -81,7 +80,7 @@ class DaemonStatus(Traffic):
     memory_limit_bytes: int
     segment_bytes: int
     corpus_bytes: int
-    stored_tokens: int  # Ever put into the corpus, by a snapshot too.
+    stored_tokens: int  # All tokens ever put into the corpus, including those from snapshots.
     corpus: CorpusStatus
     fleet: FleetStatus | None
     latency_us: dict[str, float | None]
@@ -94,20 +93,14 @@ class DaemonStatus(Traffic):
 def take_status(segment: Segment) -> DaemonStatus:
     control = segment.control
     workers = [
-        WorkerStatus(
-            pid=worker_slot.pid,
-            restarts=worker_slot.restarts,
-            requests=worker_slot.counters.requests,
-            unindexed_requests=worker_slot.counters.unindexed_requests,
-            memory_bytes=worker_slot.counters.memory_bytes,
-            memory_refusals=worker_slot.counters.memory_refusals,
-            malformed_records=worker_slot.counters.malformed_records,
-            drafts=worker_slot.counters.drafts,
-        )
-        for worker_slot in control.workers[: segment.workers]
+        copy_fields(WorkerStatus, slot.counters, pid=slot.pid, restarts=slot.restarts)
+        for slot in control.workers[: segment.workers]
     ]
     buckets = latency_buckets(segment)
-    names = [field.name for field in fields(Traffic)]
+    traffic = {
+        field.name: sum(getattr(slot.traffic, field.name) for slot in control.clients)
+        for field in fields(Traffic)
+    }
     return DaemonStatus(
         name=segment.name,
         pid=control.header.pid,
@@ -125,41 +118,30 @@ def take_status(segment: Segment) -> DaemonStatus:
         workers=workers,
         by_engine=read_counters(control.engines),
         by_namespace=read_counters(control.namespaces),
-        clients=[
-            _client_status(control, client_slot, names)
-            for client_slot in control.clients
-            if client_slot.pid
-        ],
-        **{
-            name: sum(getattr(client_slot.traffic, name) for client_slot in control.clients)
-            for name in names
-        },
+        clients=[_client_status(control, slot) for slot in control.clients if slot.pid],
+        **traffic,
     )
 
 
 def count_stored_tokens(segment: Segment) -> int:
-    by_workers = sum(worker_slot.counters.stored_tokens for worker_slot in segment.control.workers)
+    by_workers = sum(slot.counters.stored_tokens for slot in segment.control.workers)
     return by_workers + segment.control.header.loaded_tokens + segment.control.fleet.received_tokens
 
 
 def latency_buckets(segment: Segment) -> list[int]:
-    histograms = (client_slot.latency_buckets for client_slot in segment.control.clients)
+    histograms = (slot.latency_buckets for slot in segment.control.clients)
     return [sum(bucket) for bucket in zip(*histograms, strict=True)]
 
 
 def _corpus_status(control: Control) -> CorpusStatus:
     figures = control.corpus
     saved_s = figures.saved_unix_ms / 1000 or control.header.started_unix_s
-    return CorpusStatus(
+    return copy_fields(
+        CorpusStatus,
+        figures,
         fill=round(figures.held_bytes / max(control.header.corpus_bytes, 1), 4),
-        held_bytes=figures.held_bytes,
-        pinned_bytes=figures.pinned_bytes,
-        tenants=figures.tenants,
-        share_bytes=figures.share_bytes,
-        evicted_responses=figures.evicted_responses,
         retention_s=figures.retention_s or None,
         snapshot_age_s=int(time.time() - saved_s) if figures.has_state_dir else None,
-        save_failures=figures.save_failures,
     )
 
 
@@ -174,11 +156,10 @@ def _fleet_status(control: Control) -> FleetStatus | None:
     )
 
 
-def _client_status(control: Control, client_slot: ClientSlot, names: Sequence[str]) -> ClientStatus:
-    now, before = client_slot.traffic, client_slot.traffic_before
-    own = {name: getattr(now, name) - getattr(before, name) for name in names}
-    return ClientStatus(
-        pid=client_slot.pid,
-        engine=name_of(control.engines.items[client_slot.engine % NAMED_COUNTERS_MAX]),
-        **own,
-    )
+def _client_status(control: Control, slot: ClientSlot) -> ClientStatus:
+    traffic = {
+        field.name: getattr(slot.traffic, field.name) - getattr(slot.traffic_before, field.name)
+        for field in fields(Traffic)
+    }
+    engine = name_of(control.engines.items[slot.engine % NAMED_COUNTERS_MAX])
+    return ClientStatus(pid=slot.pid, engine=engine, **traffic)

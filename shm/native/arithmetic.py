@@ -1,4 +1,4 @@
-"""Small integer and float tricks for kernels."""
+"""Integer and float helpers for compiled code."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from numba.core import types
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from ngramd.shm.native.compiler import kernel, primitive
+from ngramd.shm.native.compiler import Call, kernel, primitive
 
 MULTIPLIER: Final = 0x2545F4914F6CDD1D  # Odd, with well-mixed bits.
 LOW_32_BITS: Final = 0xFFFFFFFF
@@ -19,7 +19,7 @@ _DOUBLINGS_PER_E: Final = float32(math.log2(math.e))
 
 @kernel
 def add_multiply(left: int, right: int, factor: int) -> int:
-    """Modulo 2**64. numba lets LLVM assume that signed arithmetic never overflows."""
+    """Return (left + right) * factor modulo 2**64. LLVM assumes that signed sums never wrap."""
     return int(np.int64((np.uint64(left) + np.uint64(right)) * np.uint64(factor)))
 
 
@@ -31,14 +31,14 @@ def scale_hash(hashed: int, count: int) -> int:
 
 @kernel
 def magnitude(count: int) -> float:
-    """About log2(1 + count) / 4, read off a float's exponent and mantissa."""
+    """Approximate log2(1 + count) / 4 from a float's exponent and mantissa."""
     bits = np.float32(count + 1).view(np.int32) - (127 << 23)
     return float32(int(bits)) * float32(2.0**-25)
 
 
 @kernel
 def exponential(power: float) -> float:
-    """e to the power, within 0.03%, with no call. The power is clamped, so sums stay finite."""
+    """Return e**power within 0.03%, without libm. The power is clamped, so sums stay finite."""
     doublings = max(min(power, float32(30)), float32(-30)) * _DOUBLINGS_PER_E
     whole = int(doublings + float32(64)) - 64
     part = doublings - float32(whole)
@@ -54,13 +54,10 @@ def lowest_bit(mask: int) -> int:
 
 @kernel
 def highest_bit(mask: int) -> int:
-    """Or -1."""
+    """Return the index of the highest set bit, or -1 if no bit is set."""
     return int(63 - leading_zeros(mask))
 
 
-@primitive
-def count_bits(_typer: Any, _mask: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.ctpop(arguments[0])
-
-    return types.int64(types.int64), emit
+@primitive(types.int64(types.int64))
+def count_bits(call: Call, mask: Any) -> Any:
+    return call.builder.ctpop(mask)

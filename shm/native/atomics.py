@@ -1,4 +1,4 @@
-"""Atomic access to a struct's int64 fields: `load_acquire(side, "tail")`.
+"""Atomic access to a struct's int64 fields, as in `load_acquire(side, "written")`.
 
 numba has no CPU atomics. It may keep a plain load out of a loop and reorder plain stores, so
 every word that another process reads or writes at the same time goes through here.
@@ -8,9 +8,9 @@ import platform
 from typing import Any, Final
 
 from llvmlite import ir
-from numba.core import types
+from numba.core.types import boolean, int64, void
 
-from ngramd.shm.native.compiler import call_llvm, primitive
+from ngramd.shm.native.compiler import Call, call_llvm, primitive
 from ngramd.shm.native.memory import field_pointer
 
 _SPIN_HINT: Final = (
@@ -20,74 +20,44 @@ _SPIN_HINT: Final = (
 )
 
 
-@primitive
-def load_acquire(_typer: Any, record: Any, field: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        return builder.load_atomic(pointer, "acquire", 8)
-
-    return types.int64(record, field), emit
+@primitive(lambda record, field: int64(record, field))
+def load_acquire(call: Call, record: Any, field: str) -> Any:
+    return call.builder.load_atomic(field_pointer(call, record, field), "acquire", 8)
 
 
-@primitive
-def store_release(_typer: Any, record: Any, field: Any, _value: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        builder.store_atomic(arguments[2], pointer, "release", 8)
-
-    return types.void(record, field, types.int64), emit
+@primitive(lambda record, field, _value: void(record, field, int64))
+def store_release(call: Call, record: Any, field: str, value: Any) -> None:
+    call.builder.store_atomic(value, field_pointer(call, record, field), "release", 8)
 
 
-@primitive
-def add(_typer: Any, record: Any, field: Any, _amount: Any) -> Any:
-    """Return the value before."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        return builder.atomic_rmw("add", pointer, arguments[2], "seq_cst")
-
-    return types.int64(record, field, types.int64), emit
+@primitive(lambda record, field, _amount: int64(record, field, int64))
+def add(call: Call, record: Any, field: str, amount: Any) -> Any:
+    """Add to the field, and return its previous value."""
+    return call.builder.atomic_rmw("add", field_pointer(call, record, field), amount, "seq_cst")
 
 
-@primitive
-def replace(_typer: Any, record: Any, field: Any, _expected: Any, _value: Any) -> Any:
-    """Store the value if the field holds what is expected, and return whether it did."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        outcome = builder.cmpxchg(pointer, arguments[2], arguments[3], "seq_cst", "seq_cst")
-        return builder.extract_value(outcome, 1)
-
-    return types.boolean(record, field, types.int64, types.int64), emit
+@primitive(lambda record, field, _expected, _value: boolean(record, field, int64, int64))
+def replace(call: Call, record: Any, field: str, expected: Any, value: Any) -> Any:
+    """Compare and swap: store `value` if the field holds `expected`. Return whether it did."""
+    pointer = field_pointer(call, record, field)
+    outcome = call.builder.cmpxchg(pointer, expected, value, "seq_cst", "seq_cst")
+    return call.builder.extract_value(outcome, 1)
 
 
-@primitive
-def exchange(_typer: Any, record: Any, field: Any, _value: Any) -> Any:
-    """Store, and return the value before, with acquire."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = field_pointer(builder, record, arguments[0], field.literal_value)
-        return builder.atomic_rmw("xchg", pointer, arguments[2], "acquire")
-
-    return types.int64(record, field, types.int64), emit
+@primitive(lambda record, field, _value: int64(record, field, int64))
+def exchange(call: Call, record: Any, field: str, value: Any) -> Any:
+    """Store `value` and return the field's previous value, with acquire ordering."""
+    return call.builder.atomic_rmw("xchg", field_pointer(call, record, field), value, "acquire")
 
 
-@primitive
-def full_fence(_typer: Any) -> Any:
-    """No later load passes an earlier store, which acquire and release alone allow."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
+@primitive(void())
+def full_fence(call: Call) -> None:
+    """Keep later loads from passing earlier stores, which acquire and release alone allow."""
+    call.builder.fence("seq_cst")
 
 
-@primitive
-def spin_hint(_typer: Any) -> Any:
+@primitive(void())
+def spin_hint(call: Call) -> None:
     """Let a sibling hardware thread run during a spin."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
-        name, operands = _SPIN_HINT
-        call_llvm(builder, name, ir.VoidType(), operands)
-
-    return types.void(), emit
+    name, operands = _SPIN_HINT
+    call_llvm(call.builder, name, ir.VoidType(), operands)

@@ -1,5 +1,8 @@
 """Compile kernels and entry points, and cache the result.
 
+A kernel is a function that compiled code calls, an entry point is one that Python calls, and a
+primitive is one that is written in LLVM IR.
+
 numba's `register_jitable` would optimise and emit machine code for each kernel with all of its
 callees, so the worker loop's leaves would be compiled a dozen times over. Here only an entry point
 is optimised and emitted. That overrides two private methods, so pyproject.toml bounds numba.
@@ -11,7 +14,7 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Final, TypeVar, cast, get_args
+from typing import Any, Final, NamedTuple, TypeVar, cast, get_args
 
 import numba
 from llvmlite import ir
@@ -25,12 +28,15 @@ from ngramd.shm.log import logger
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
-# Without its runtime numba counts no references and allocates nothing behind our back.
+# Without its runtime, numba counts no references and allocates nothing behind our back. It has no
+# public option for that.
 _OPTIONS: Final = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED: Final[set[Callable[..., Any]]] = set()
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Holds a kernel's IR for its callers to link, and neither optimises nor emits it."""
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -49,13 +55,13 @@ def kernel(function: FunctionT) -> FunctionT:
 
 
 def inlined_kernel(function: FunctionT) -> FunctionT:
-    """For one that is called so often that a call's cost shows, though LLVM finds it too large."""
+    """Mark a hot kernel that must be inlined, even if LLVM finds it too large."""
     _INLINED.add(function)
     return kernel(function)
 
 
 def switch(kernels: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    """A kernel `(number, ...)` that calls that one of `kernels`. The number must be in range."""
+    """Return a kernel `(number, ...)` that calls `kernels[number]`, with no range check."""
 
     def call(number: int, *arguments: Any) -> Any:
         return kernels[number](*arguments)
@@ -84,15 +90,45 @@ def switch(kernels: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     return call
 
 
-def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a numba intrinsic: a function that types a call and emits LLVM for it."""
-    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(definition))
+class Call(NamedTuple):
+    """One call of a primitive, at the point where numba emits it."""
+
+    context: Any
+    builder: Any
+    signature: Any
+
+
+def primitive(typing: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn a function that emits LLVM IR into a numba intrinsic, which compiled code can call.
+
+    `typing` is a numba signature, or a function from the arguments' types to one. The decorated
+    function receives a `Call`, and then the arguments. Each is an LLVM value, except that one whose
+    type in the signature is a literal comes as the Python constant.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(emit)  # numba matches a call's arguments against the parameters of `emit`.
+        def define(_typing_context: Any, *argument_types: Any) -> Any:
+            signature = typing(*argument_types) if callable(typing) else typing
+
+            def lower(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+                arguments = (
+                    kind.literal_value if isinstance(kind, types.Literal) else value
+                    for kind, value in zip(signature.args, values, strict=True)
+                )
+                return emit(Call(context, builder, signature), *arguments)
+
+            return signature, lower
+
+        return cast(Callable[..., Any], intrinsic(prefer_literal=True)(define))
+
+    return decorate
 
 
 def call_llvm(
     builder: Any, name: str, result: Any, operands: list[Any], fastmath: tuple[str, ...] = ()
 ) -> Any:
-    """For primitives: call one of LLVM's own functions."""
+    """Emit a call of one of LLVM's own intrinsics."""
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, operands, fastmath=fastmath)
@@ -108,7 +144,7 @@ def compile_entry(function: FunctionT, nogil: bool = False) -> FunctionT:
 
 
 def compile_callback(function: FunctionT) -> tuple[FunctionT, int]:
-    """As `compile_entry`, without the GIL. Also return an address at which C code can call it."""
+    """Compile an entry point that runs without the GIL. Return it, and its address for C code."""
     compiled = _compile_entry(function, nogil=True, is_callback=True)
     address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
     return compiled.entry_point, address
@@ -119,6 +155,8 @@ def _make_callable(
     find_signature: Callable[[tuple[Any, ...]], Any],
     emit: Callable[..., Any],
 ) -> None:
+    """Teach numba how to type and emit a call of `function`."""
+
     class Typer(AbstractTemplate):  # type: ignore[misc]
         key = function
 
@@ -189,7 +227,7 @@ def _compile_through_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def _digest_source() -> str:
-    """numba misses changes in a callee's file, so each state of the source gets its own folder."""
+    """Name the cache's folder after all the source, as numba misses changes in a callee's file."""
     digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
     for package in ("shm", "daemon"):
         for path in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
@@ -197,5 +235,5 @@ def _digest_source() -> str:
     return digest.hexdigest()[:16]
 
 
-# Now, and not at the first compile: by then an upgrade may have replaced the files.
+# This runs on import, because by the first compile an upgrade may have replaced the files.
 _SOURCE_DIGEST: Final = _digest_source()

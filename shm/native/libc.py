@@ -7,7 +7,7 @@ from typing import Any, Final
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ngramd.shm.native.compiler import kernel, primitive
+from ngramd.shm.native.compiler import Call, kernel, primitive
 from ngramd.shm.native.linux import FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.structs import Struct, struct
@@ -18,7 +18,7 @@ _NS_PER_S: Final = 1_000_000_000
 
 
 def external(name: str, arguments: int, result: types.Type = types.int64) -> Any:
-    """A C function of this process whose arguments are all integers or pointers."""
+    """Declare a C function of this process whose arguments are all integers or pointers."""
     return types.ExternalFunction(name, result(*[types.int64] * arguments))
 
 
@@ -45,27 +45,23 @@ class _Timespec(Struct):
 
 @struct
 class _Flock(Struct):
-    kind: int  # A short, and then a short that is 0 for the file's start.
+    kind: int  # Two shorts: `l_type`, and `l_whence`, which stays 0 (SEEK_SET).
     start: int
     length: int
     pid: int
 
 
-@primitive
-def _stack_room(_typer: Any) -> Any:
-    """The address of room for one of the above in the caller's frame."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
-        int64 = ir.IntType(64)
-        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(int64, 4)), int64)
-
-    return types.int64(), emit
+@primitive(types.int64())
+def _stack_buffer(call: Call) -> Any:
+    """Return the address of 32 bytes in the caller's frame, enough for either struct above."""
+    int64 = ir.IntType(64)
+    return call.builder.ptrtoint(cgutils.alloca_once(call.builder, ir.ArrayType(int64, 4)), int64)
 
 
 @kernel
 def monotonic_ns() -> int:
-    """The clock of Python's `time.monotonic_ns`."""
-    address = _stack_room()
+    """Read the same clock as Python's `time.monotonic_ns`."""
+    address = _stack_buffer()
     _clock_gettime(_CLOCK_MONOTONIC, address)
     now: _Timespec = struct_at(_Timespec, address)
     return now.seconds * _NS_PER_S + now.nanoseconds
@@ -73,8 +69,8 @@ def monotonic_ns() -> int:
 
 @kernel
 def futex_wait(word_address: int, expected: int, timeout_ns: int) -> None:
-    """Sleep unless the word's low 32 bits have left `expected`. It may return early."""
-    address = _stack_room()
+    """Sleep if the word's low 32 bits still equal `expected`. It may return early."""
+    address = _stack_buffer()
     timeout = struct_at(_Timespec, address)
     timeout.seconds = timeout_ns // _NS_PER_S
     timeout.nanoseconds = timeout_ns % _NS_PER_S
@@ -88,7 +84,8 @@ def futex_wake(word_address: int) -> None:
 
 @kernel
 def is_locked_elsewhere(fd: int, byte: int) -> bool:
-    address = _stack_room()
+    """Return whether another open file description locks the byte. An error counts as locked."""
+    address = _stack_buffer()
     lock = struct_at(_Flock, address)
     lock.kind, lock.start, lock.length, lock.pid = _WRITE_LOCK, byte, 1, 0
     return bool(_fcntl(fd, _GET_LOCK, address) != 0 or lock.kind != _NO_LOCK)

@@ -1,4 +1,4 @@
-"""Linux's numbers and calls that Python has no name for."""
+"""Linux constants and calls that Python's standard library lacks."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ import platform
 from typing import Final
 
 SYS_FUTEX: Final = 98 if platform.machine() == "aarch64" else 202
-# Not the private operations: the sleeper and the waker are different processes.
+# These lack FUTEX_PRIVATE_FLAG, because the sleeper and the waker are different processes.
 FUTEX_WAIT: Final = 0
 FUTEX_WAKE: Final = 1
 
@@ -20,7 +20,7 @@ _MFD_CLOEXEC: Final = 1
 
 
 def open_memory_file(name: str) -> int:
-    """conda-forge's Python is built without `os.memfd_create`."""
+    """Create an anonymous file in memory. conda-forge's Python lacks `os.memfd_create`."""
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

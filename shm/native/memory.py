@@ -6,20 +6,21 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype
 from numba.core import cgutils, types
+from numba.core.types import int64, void
 from numba.extending import typeof_impl
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
-from ngramd.shm.native.compiler import call_llvm, kernel, primitive
+from ngramd.shm.native.compiler import Call, call_llvm, kernel, primitive
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 
 Int32Array: TypeAlias = NDArray[np.int32]
-Words: TypeAlias = Int32Array | list[int]  # Also an array inside a struct.
+Words: TypeAlias = Int32Array | list[int]  # An array inside a struct is annotated as a list.
 
 
 @struct
 class Span(Struct):
-    """A run of int32 words, somewhere."""
+    """The address and length of a run of int32 words."""
 
     address: int
     size: int
@@ -27,83 +28,66 @@ class Span(Struct):
 
 @typeof_impl.register(type(Struct))  # type: ignore[untyped-decorator]
 def _type_struct_class(value: type, _context: Any) -> types.Type | None:
+    """Let compiled code pass a struct's class as an argument, as to `struct_at`."""
     return types.DType(from_dtype(np.dtype(value))) if issubclass(value, Struct) else None
 
 
-@primitive
-def struct_at(_typer: Any, layout: Any, _address: Any) -> Any:
-    """`struct_at(Layout, address)`: the struct itself, not a copy."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[1], context.get_value_type(signature.return_type))
-
-    return layout.dtype(layout, types.int64), emit
+@primitive(lambda layout, _address: layout.dtype(layout, int64))
+def struct_at(call: Call, _layout: Any, address: Any) -> Any:
+    """View an address as a struct, without copying: `struct_at(Layout, address)`."""
+    return call.builder.inttoptr(address, call.context.get_value_type(call.signature.return_type))
 
 
-@primitive
-def address_of(_typer: Any, instance: Any) -> Any:
-    """The address of a struct, or of an array's first element."""
-
-    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = arguments[0]
-        if isinstance(instance, types.Array):
-            pointer = context.make_array(instance)(context, builder, pointer).data
-        return builder.ptrtoint(pointer, ir.IntType(64))
-
-    return types.int64(instance), emit
+@primitive(lambda instance: int64(instance))
+def address_of(call: Call, instance: Any) -> Any:
+    """Return the address of a struct, or of an array's first element."""
+    context, builder, signature = call
+    if isinstance(signature.args[0], types.Array):
+        instance = context.make_array(signature.args[0])(context, builder, instance).data
+    return builder.ptrtoint(instance, ir.IntType(64))
 
 
-@primitive
-def words(_typer: Any, span: Any) -> Any:
-    """A `Span` as an array, which NUMBA_BOUNDSCHECK=1 can check."""
-    array_type = types.Array(types.int32, 1, "C")
-
-    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address, size = (
-            builder.load(field_pointer(builder, span, arguments[0], name))
-            for name in ("address", "size")
-        )
-        array = context.make_array(array_type)(context, builder)
-        data = builder.inttoptr(address, array.data.type)
-        stride = context.get_constant(types.intp, WORD_BYTES)
-        populate_array(array, data, [size], [stride], itemsize=stride, meminfo=None)
-        return array._getvalue()
-
-    return array_type(span), emit
+@primitive(lambda span: types.Array(types.int32, 1, "C")(span))
+def words(call: Call, span: Any) -> Any:
+    """View a `Span` as an array, whose indexes NUMBA_BOUNDSCHECK=1 can check."""
+    context, builder, signature = call
+    address, size = (builder.load(field_pointer(call, span, name)) for name in ("address", "size"))
+    array = context.make_array(signature.return_type)(context, builder)
+    data = builder.inttoptr(address, array.data.type)
+    stride = context.get_constant(types.intp, WORD_BYTES)
+    populate_array(array, data, [size], [stride], itemsize=stride, meminfo=None)
+    return array._getvalue()
 
 
-@primitive
-def read_at(_typer: Any, number: Any, _address: Any) -> Any:
-    """`read_at(np.int32, address)`: a signed integer as an int64, at any alignment."""
-
-    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[1], context.get_value_type(number.dtype).as_pointer())
-        return context.cast(builder, builder.load(pointer, align=1), number.dtype, types.int64)
-
-    return types.int64(number, types.int64), emit
+@primitive(lambda number_type, _address: int64(number_type, int64))
+def read_at(call: Call, _number_type: Any, address: Any) -> Any:
+    """Load a signed integer at any alignment, as an int64: `read_at(np.int32, address)`."""
+    context, builder, signature = call
+    dtype = signature.args[0].dtype
+    pointer = builder.inttoptr(address, context.get_value_type(dtype).as_pointer())
+    return context.cast(builder, builder.load(pointer, align=1), dtype, int64)
 
 
-@primitive
-def prefetch(_typer: Any, _address: Any) -> Any:
+@primitive(void(int64))
+def prefetch(call: Call, address: Any) -> None:
     """Start loading a cache line. Any address is safe."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        int32 = ir.IntType(32)
-        operands = [pointer, int32(0), int32(3), int32(1)]  # Read, keep, data.
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
-
-    return types.void(types.int64), emit
+    int32 = ir.IntType(32)
+    hints = [int32(0), int32(3), int32(1)]  # For reading, into every cache level, as data.
+    pointer = call.builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(call.builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, *hints])
 
 
-@primitive
-def clear(_typer: Any, _address: Any, _size_bytes: Any) -> Any:
-    """A memset to zero that the compiler can unroll."""
+@primitive(void(int64, int64))
+def clear(call: Call, address: Any, size_bytes: Any) -> None:
+    """Zero memory, with a memset that the compiler can unroll."""
+    cgutils.memset(call.builder, call.builder.inttoptr(address, cgutils.voidptr_t), size_bytes, 0)
 
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
 
-    return types.void(types.int64, types.int64), emit
+@primitive(void(int64, int64, int64))
+def copy_bytes(call: Call, target: Any, source: Any, size_bytes: Any) -> None:
+    """Copy memory, with a memmove that the compiler can unroll."""
+    target, source = (call.builder.inttoptr(one, cgutils.voidptr_t) for one in (target, source))
+    cgutils.raw_memmove(call.builder, target, source, size_bytes, 1)
 
 
 @kernel
@@ -111,39 +95,26 @@ def word_address(array: Words, position: int) -> int:
     return int(address_of(array) + position * WORD_BYTES)
 
 
-@primitive
-def copy_bytes(_typer: Any, _target: Any, _source: Any, _size_bytes: Any) -> Any:
-    """A memmove that the compiler can unroll."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        target, source = (builder.inttoptr(one, cgutils.voidptr_t) for one in arguments[:2])
-        cgutils.raw_memmove(builder, target, source, arguments[2], 1)
-
-    return types.void(*[types.int64] * 3), emit
-
-
 @kernel
 def copy_words(source: Words, start: int, target: Words, offset: int, count: int) -> None:
-    """A few words take two moves that overlap, where a loop would mispredict its end."""
+    """Copy `count` words. Short runs take overlapping moves, as a loop would mispredict its end."""
     if count <= 0:
         return
     # Copying the last word first lets NUMBA_BOUNDSCHECK=1 check the whole run.
     target[np.uint64(offset + count - 1)] = source[np.uint64(start + count - 1)]
-    to, of, size_bytes = (
-        word_address(target, offset),
-        word_address(source, start),
-        count * WORD_BYTES,
-    )
+    to_address, from_address = word_address(target, offset), word_address(source, start)
+    size_bytes = count * WORD_BYTES
     if count < 4:
         target[np.uint64(offset)] = source[np.uint64(start)]
         target[np.uint64(offset + (count >> 1))] = source[np.uint64(start + (count >> 1))]
     elif count <= 8:
-        copy_bytes(to, of, 16)
-        copy_bytes(to + size_bytes - 16, of + size_bytes - 16, 16)
+        copy_bytes(to_address, from_address, 16)
+        copy_bytes(to_address + size_bytes - 16, from_address + size_bytes - 16, 16)
     else:
-        copy_bytes(to, of, size_bytes)
+        copy_bytes(to_address, from_address, size_bytes)
 
 
-def field_pointer(builder: Any, record_type: Any, record: Any, field: str) -> Any:
-    """For primitives: the LLVM pointer to an int64 field."""
-    return cgutils.get_record_member(builder, record, record_type.offset(field), ir.IntType(64))
+def field_pointer(call: Call, record: Any, field: str) -> Any:
+    """Emit a pointer to an int64 field of `record`, which must be the call's first argument."""
+    offset = call.signature.args[0].offset(field)
+    return cgutils.get_record_member(call.builder, record, offset, ir.IntType(64))

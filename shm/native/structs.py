@@ -20,7 +20,7 @@ _SCALARS: Final = {
 
 
 class Struct(ctypes.Structure):
-    """Base of every layout. Decorate each subclass with `struct`."""
+    """The base class of every layout. Decorate each subclass with `struct`."""
 
 
 StructT = TypeVar("StructT", bound=Struct)
@@ -37,7 +37,7 @@ def struct(cls: type[StructT]) -> type[StructT]:
 
 
 def allocate(layout: type[StructT]) -> StructT:
-    """Zeros at the start of a page. Only pages in use take memory, and a fork gets its own copy."""
+    """Return a zeroed, page-aligned struct. Only used pages take memory, and a fork gets a copy."""
     return layout.from_buffer(mmap.mmap(-1, ctypes.sizeof(layout), flags=mmap.MAP_PRIVATE))
 
 

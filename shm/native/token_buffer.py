@@ -15,7 +15,7 @@ _HEADROOM_WORDS: Final = 128
 
 @struct
 class TokenBuffer(Struct):
-    """All zeros is an empty buffer."""
+    """An allocation, and the number of tokens in it. A zeroed struct is an empty buffer."""
 
     span: Span
     length: int
@@ -23,7 +23,7 @@ class TokenBuffer(Struct):
 
 @kernel
 def reserve(buffer: TokenBuffer, length: int) -> bool:
-    """Make room for `length` tokens in all. False, with nothing changed, if memory ran out."""
+    """Make room for `length` tokens in all. If memory runs out, change nothing and return False."""
     return length <= buffer.span.size or _grow(buffer, length)
 
 

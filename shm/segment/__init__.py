@@ -1,1 +1,1 @@
-"""The shared-memory file, as any process opens it: its mapping, locks, seats and mailbox."""
+"""A daemon's shared-memory file: its name, mapping, locks, client slots and mailbox."""

@@ -1,4 +1,4 @@
-"""The segment's file: its folder and name, who may have it, and its removal."""
+"""Name, create, open and remove a segment's file, and decide who may use it."""
 
 import contextlib
 import ctypes
@@ -34,7 +34,7 @@ def check_name(name: str) -> None:
 
 
 def remove_if_dead(name: str) -> bool:
-    """Remove what a killed daemon left under `name`. False if a live one has the name."""
+    """Remove the segment that a killed daemon left. Return False if a live daemon has the name."""
     try:
         locks = ByteLocks(open_file(name))
     except NotRunningError:
@@ -43,7 +43,7 @@ def remove_if_dead(name: str) -> bool:
         if locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
             return False
         if locks.stat().st_uid != os.geteuid():
-            raise _foreign(name, locks.stat().st_uid)
+            raise _foreign_owner(name, locks)
         if not locks.try_lock(SUPERVISOR_LOCK_BYTE):
             return False
         unlink(name, locks)
@@ -51,13 +51,14 @@ def remove_if_dead(name: str) -> bool:
 
 
 def remove_when_dead(name: str) -> None:
-    """Wait for as long as the daemon lives, and then remove what it left."""
+    """Wait until the daemon has ended, and then remove its segment."""
     with contextlib.closing(ByteLocks(open_file(name))) as locks:
         locks.await_lock(SUPERVISOR_LOCK_BYTE)
         unlink(name, locks)
 
 
 def claim_name(name: str) -> ByteLocks:
+    """Create the segment's file, replacing a dead daemon's, and take the supervisor's lock."""
     for _ in range(_CREATE_ATTEMPTS):
         try:
             locks = ByteLocks(open_file(name, create=True))
@@ -65,7 +66,7 @@ def claim_name(name: str) -> ByteLocks:
             if remove_if_dead(name):
                 continue
             break
-        # Until we lock it, a rival can take the new file for a dead daemon's and remove it.
+        # Until we lock it, another starting daemon can mistake the file for a stale one.
         if locks.try_lock(SUPERVISOR_LOCK_BYTE) and locks.stat().st_nlink:
             return locks
         locks.close()
@@ -88,7 +89,7 @@ def find_folder() -> Path:
         )
     if not (given := os.environ.get(FOLDER_VARIABLE)):
         return _DEFAULT_FOLDER
-    if not os.path.isabs(given):  # The daemon does not work in its starter's folder.
+    if not os.path.isabs(given):  # The daemon has another working directory than its parent.
         fault = "is not an absolute path"
     elif not os.path.isdir(given):
         fault = "is not a folder. Create or mount it first"
@@ -104,9 +105,8 @@ def find_folder() -> Path:
 
 def _is_tmpfs(folder: str) -> bool:
     found = (ctypes.c_long * _STATFS_WORDS)()  # `os.statvfs` leaves out the type, the first word.
-    return bool(
-        ctypes.CDLL(None).statfs(os.fsencode(folder), found) == 0 and found[0] == _TMPFS_MAGIC
-    )
+    status = ctypes.CDLL(None).statfs(os.fsencode(folder), found)
+    return bool(status == 0 and found[0] == _TMPFS_MAGIC)
 
 
 def path_of(name: str) -> Path:
@@ -154,7 +154,7 @@ def set_access(fd: int, group_id: int | None) -> None:
         os.fchown(fd, -1, -1 if group_id is None else group_id)
     except PermissionError:
         raise DaemonError(f"cannot share the segment: not a member of group {group_id}") from None
-    os.fchmod(fd, 0o600 if group_id is None else 0o660)  # Whatever the umask is.
+    os.fchmod(fd, 0o600 if group_id is None else 0o660)  # The umask may have narrowed it.
 
 
 def is_trusted(locks: ByteLocks) -> bool:
@@ -166,12 +166,13 @@ def is_trusted(locks: ByteLocks) -> bool:
 
 
 def check_trust(name: str, locks: ByteLocks) -> None:
-    """Raise `DaemonError` unless a client may show its tokens to whoever made the segment."""
+    """Raise `DaemonError` unless a client may show its tokens to the segment's owner."""
     if not is_trusted(locks):
-        raise _foreign(name, locks.stat().st_uid)
+        raise _foreign_owner(name, locks)
 
 
 def map_file(name: str, locks: ByteLocks, reserve_bytes: int = 0) -> mmap.mmap:
+    """Map the file that `locks` has open, through a second descriptor. See `ByteLocks` for why."""
     fd = open_file(name)
     try:
         if not os.path.samestat(os.fstat(fd), locks.stat()):
@@ -184,7 +185,7 @@ def map_file(name: str, locks: ByteLocks, reserve_bytes: int = 0) -> mmap.mmap:
 
 
 def _reserve(fd: int, size_bytes: int) -> None:
-    """Unlike ftruncate, this fails now on a full tmpfs, and not later with SIGBUS."""
+    """Allocate the file's pages, so that a full tmpfs fails now and not later with SIGBUS."""
     try:
         os.posix_fallocate(fd, 0, size_bytes)
     except OSError as error:
@@ -195,10 +196,10 @@ def _reserve(fd: int, size_bytes: int) -> None:
         ) from None
 
 
-def _foreign(name: str, owner: int) -> DaemonError:
+def _foreign_owner(name: str, locks: ByteLocks) -> DaemonError:
     return DaemonError(
-        f"{path_of(name)} belongs to another user (uid {owner}), and is not shared with "
-        "this one through --group. Remove it, or choose another name."
+        f"{path_of(name)} belongs to another user (uid {locks.stat().st_uid}), and is not shared "
+        "with this one through --group. Remove it, or choose another name."
     )
 
 

@@ -1,4 +1,4 @@
-"""Liveness: each party locks its own byte of the segment, and the kernel frees it on death."""
+"""Tell who is alive: each process locks one byte of the segment, which Linux frees on death."""
 
 import fcntl
 import os
@@ -21,7 +21,7 @@ class ByteLocks:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._close = weakref.finalize(self, os.close, fd)
-        self._close.atexit = False  # Held until the process has really ended.
+        self._close.atexit = False  # The locks must last until the process has really ended.
         _instances.add(self)
 
     def try_lock(self, byte: int) -> bool:

@@ -1,9 +1,9 @@
-"""Commands for a daemon, and their answers, through its segment.
+"""Send commands to a daemon through its segment, and read its answers.
 
 Unlike a socket, the segment already reaches across containers and has the right permissions. One
 caller at a time holds the mailbox's lock. It sends its command in parts, and then asks for each
-part of the answer. Every letter has the next serial, and is answered under it. A refusal has the
-negative of the first serial.
+part of the answer. Each message has the next serial number, and its reply has the same one. A
+refusal has the negative of the command's first serial.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ from ngramd.shm.errors import DaemonError
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE, MESSAGE_BYTES, Message
 
-COMMAND_BYTES_MAX: Final = 64 << 20  # Without its data, which are read as they come.
+COMMAND_BYTES_MAX: Final = 64 << 20  # This excludes the command's data, which are streamed.
 ANSWER_TIMEOUT_S: Final = 300.0  # A large snapshot may be under way.
 _CALLER_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.0005
-_LAST_SERIAL: Final = 1
+_STOP_SERIAL: Final = 1  # A failed stop is reported as a refusal of this serial.
 _PART_BYTES: Final = MESSAGE_BYTES - 1
 
-# A letter's first byte.
+# A message's first byte gives its kind.
 START: Final = b"S"  # A command's first part. A command is a line of JSON, and then any data.
 PART: Final = b"P"  # Any other part. An empty one from the daemon asks for more of the command.
 NEXT: Final = b"N"  # The command is whole, and the caller wants the answer's next part.
@@ -35,7 +35,7 @@ FAILURE: Final = b"F"
 
 
 class CallerLeftError(Exception):
-    """For the daemon: no one waits for the answer any more."""
+    """Raised in the daemon when the caller no longer waits for the answer."""
 
 
 def ask(
@@ -44,7 +44,7 @@ def ask(
     data: Iterable[bytes] = (),
     timeout_s: float = ANSWER_TIMEOUT_S,
 ) -> Iterator[bytes]:
-    """Yield the parts of the answer of the daemon `name`, or raise `DaemonError`."""
+    """Send the daemon `name` a command, and yield its answer in parts or raise `DaemonError`."""
     line = json.dumps(command).encode() + b"\n"
     if len(line) > COMMAND_BYTES_MAX:
         raise DaemonError(f"the command has {len(line)} bytes; the limit is {COMMAND_BYTES_MAX}")
@@ -58,9 +58,9 @@ def ask(
             return _read(mailbox.answer, -first_serial) or _read(mailbox.answer, serial)
 
         kinds = itertools.chain([START], itertools.repeat(PART))
-        cut = itertools.chain.from_iterable(map(_cut, itertools.chain([line], data)))
-        parts = (kind + part for kind, part in zip(kinds, cut, strict=False))
-        for message in itertools.chain(parts, itertools.repeat(NEXT)):
+        parts = _split(itertools.chain([line], data))
+        messages = (kind + part for kind, part in zip(kinds, parts, strict=False))
+        for message in itertools.chain(messages, itertools.repeat(NEXT)):
             _post(mailbox.question, serial, message)
             answer = _await(segment, read_answer, timeout_s)
             if answer.startswith(FAILURE):
@@ -73,7 +73,7 @@ def ask(
 
 
 def find_command(segment: Segment, served_serial: int) -> int | None:
-    """For the daemon: the serial of a command that is new and whose caller waits."""
+    """Return the serial of a new command whose caller still waits, or None. The daemon calls."""
     serial = segment.control.mailbox.question.serial
     if serial == served_serial or not segment.locks.is_held_elsewhere(MAILBOX_LOCK_BYTE):
         return None
@@ -82,7 +82,7 @@ def find_command(segment: Segment, served_serial: int) -> int | None:
 
 
 def peek_action(segment: Segment, serial: int) -> object:
-    """For the daemon: return the action of a command that waits, if its first letter shows it."""
+    """Return a waiting command's action, if its first message shows it. The daemon calls."""
     message = _read(segment.control.mailbox.question, serial) or b""
     with contextlib.suppress(ValueError, AttributeError, RecursionError):
         return json.loads(message[1:].partition(b"\n")[0]).get("action")
@@ -110,7 +110,7 @@ class Conversation:
         return command if isinstance(command, dict) else {}
 
     def read(self, size: int) -> bytes:
-        """Of the command's data. Fewer bytes come only at their end."""
+        """Return the next `size` bytes of the command's data, or fewer at the end of the data."""
         while len(self._unread) < size and self._receive():
             pass
         data = bytes(self._unread[:size])
@@ -120,20 +120,19 @@ class Conversation:
     def answer(self, chunks: Iterable[bytes]) -> None:
         while self._receive():
             self._unread.clear()
-        for chunk in chunks:
-            for part in _cut(chunk):
-                self._reply(part)
+        for part in _split(chunks):
+            self._reply(part)
         _post(self._mailbox.answer, self._serial, END)
 
     def _receive(self) -> bool:
-        """The next part of the command, if there is one."""
+        """Append the command's next part to `_unread`. Return False if no part is left."""
         if self._message != NEXT:
             self._message = self._reply(b"") if self._message else self._await_message()
             self._unread += self._message[1:]
         return self._message != NEXT
 
     def _reply(self, part: bytes) -> bytes:
-        """Return the caller's next letter."""
+        """Post a reply, and return the caller's next message."""
         _post(self._mailbox.answer, self._serial, PART + part)
         self._serial += 1
         return self._await_message()
@@ -141,43 +140,45 @@ class Conversation:
     def _await_message(self) -> bytes:
         question, deadline = self._mailbox.question, time.monotonic() + _CALLER_TIMEOUT_S
         while not (message := _read(question, self._serial)):
-            is_anothers = question.serial not in (self._serial - 1, self._serial)
-            if is_anothers or time.monotonic() > deadline:
-                _post(self._mailbox.answer, 0, END)  # Or a part of an export would stay there.
+            has_new_caller = question.serial not in (self._serial - 1, self._serial)
+            if has_new_caller or time.monotonic() > deadline:
+                _post(self._mailbox.answer, 0, END)  # Leave no part of an export in the segment.
                 raise CallerLeftError
             time.sleep(_POLL_S)
         return message
 
 
 def refuse(segment: Segment, serial: int, reason: str) -> None:
-    """For the daemon, in place of an answer or of its rest. `serial` is the command's."""
+    """Fail the command that began with `serial`, even in mid-answer. The daemon calls."""
     text = reason.encode(errors="backslashreplace")[:_PART_BYTES]
     _post(segment.control.mailbox.answer, -serial, FAILURE + text)
 
 
 def post_last_words(segment: Segment, reason: str) -> None:
-    """For a daemon whose stop has gone wrong, so that `ngramd stop` can say so."""
-    refuse(segment, _LAST_SERIAL, reason)
+    """Leave the reason why the daemon's stop failed, for `ngramd stop` to report."""
+    refuse(segment, _STOP_SERIAL, reason)
 
 
 def read_last_words(segment: Segment) -> str | None:
-    message = _read(segment.control.mailbox.answer, -_LAST_SERIAL)
+    message = _read(segment.control.mailbox.answer, -_STOP_SERIAL)
     return message[1:].decode(errors="replace") if message else None
 
 
-def _cut(text: bytes) -> Iterator[bytes]:
-    return (text[start : start + _PART_BYTES] for start in range(0, len(text), _PART_BYTES))
+def _split(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), _PART_BYTES):
+            yield chunk[start : start + _PART_BYTES]
 
 
 def _post(message: Message, serial: int, text: bytes) -> None:
-    _text_of(message)[:] = text.ljust(MESSAGE_BYTES, b"\0")  # No tokens stay behind.
+    _text_of(message)[:] = text.ljust(MESSAGE_BYTES, b"\0")  # The padding wipes earlier tokens.
     message.size_bytes = len(text)
     message.checksum = zlib.crc32(text, serial & 0xFFFFFFFF)
     message.serial = serial
 
 
 def _read(message: Message, serial: int) -> bytes | None:
-    """Python has no fences, so the checksum is what shows that all of a letter has arrived."""
+    """Return the message once it is whole. Python has no fences, so the checksum shows that."""
     if message.serial != serial or not 0 <= (size_bytes := message.size_bytes) <= MESSAGE_BYTES:
         return None
     text = bytes(_text_of(message)[:size_bytes])

@@ -27,7 +27,7 @@ START_SILENCE_S_MAX: Final = 180.0  # A start may take any time, but not pause f
 POLL_S: Final = 0.01
 
 
-class Watch:
+class Watchdog:
     """Tells a daemon that is slow, as when it compiles on a busy host, from one that is stuck."""
 
     def __init__(self, name: str, doing: str, silence_s_max: float) -> None:
@@ -40,11 +40,11 @@ class Watch:
         self._since_s = time.monotonic()
 
     @classmethod
-    def of_start(cls, name: str) -> "Watch":
+    def of_start(cls, name: str) -> "Watchdog":
         return cls(name, "starting", START_SILENCE_S_MAX)
 
     def check(self, progress: int) -> None:
-        """Raise `DaemonError` if it is stuck. `progress` is the header's, or else 0."""
+        """Raise `DaemonError` if the daemon is stuck. Pass `Header.progress`, or 0 if unknown."""
         if progress != self._progress:
             self._progress, self._since_s = progress, time.monotonic()
         if time.monotonic() - self._since_s > self._silence_s_max:
@@ -57,22 +57,21 @@ class Segment:
     def __init__(self, name: str, locks: ByteLocks, memory: mmap.mmap, workers: int) -> None:
         self.name = name
         self.locks = locks
-        self.workers = workers  # Not read from the header again: others can write there.
+        self.workers = workers  # We keep a copy, because others can write to the header.
         self.geometry = Geometry.for_workers(workers)
-        self.memory = memory  # Unmapped with the last reference to it, so never while in use.
+        self.memory = memory  # Only its last reference unmaps it, so never while it is in use.
         self.control = Control.from_buffer(memory)
         self.is_vacant = False
 
     @classmethod
     def create(cls, name: str, workers: int, group_id: int | None = None) -> "Segment":
-        """Become the supervisor of `name`, in place of a dead one if need be."""
+        """Create the segment of `name` and become its supervisor, replacing a dead one."""
         locks = segment_file.claim_name(name)
         try:
             segment_file.set_access(locks.fileno(), group_id)
             size = Geometry.for_workers(workers).segment_bytes
-            segment = cls(
-                name, locks, segment_file.map_file(name, locks, reserve_bytes=size), workers
-            )
+            memory = segment_file.map_file(name, locks, reserve_bytes=size)
+            segment = cls(name, locks, memory, workers)
         except BaseException:
             segment_file.unlink(name, locks)
             locks.close()
@@ -87,9 +86,9 @@ class Segment:
 
     @classmethod
     def attach(cls, name: str, *, ready: bool = True, timeout_s: float = math.inf) -> "Segment":
-        """Map a live daemon's segment, once the daemon is ready if `ready`."""
+        """Map a live daemon's segment. With `ready`, first wait until the daemon is ready."""
         locks = ByteLocks(segment_file.open_file(name))
-        watch, header, deadline = Watch.of_start(name), Header(), time.monotonic() + timeout_s
+        watchdog, header, deadline = Watchdog.of_start(name), Header(), time.monotonic() + timeout_s
         try:
             while locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE):
                 if locks.stat().st_size >= ctypes.sizeof(Header):
@@ -102,7 +101,7 @@ class Segment:
                             return cls(name, locks, memory, header.workers)
                 if time.monotonic() >= deadline:
                     raise NotReadyError(f"daemon {name!r} is not ready after {timeout_s:g} s")
-                watch.check(header.progress)
+                watchdog.check(header.progress)
                 time.sleep(POLL_S)
             raise segment_file.not_running(name)
         except BaseException:
@@ -111,7 +110,7 @@ class Segment:
 
     @classmethod
     def vacant(cls, name: str) -> "Segment":
-        """One of this process alone, where a client can wait for `name` as for a dead daemon."""
+        """Return a private segment with no daemon, on which a client waits for `name` to start."""
         locks = ByteLocks(open_memory_file("ngramd-vacant"))
         os.ftruncate(locks.fileno(), Geometry.for_workers(1).segment_bytes)
         segment = cls(name, locks, mmap.mmap(locks.fileno(), 0), 1)
@@ -129,7 +128,7 @@ class Segment:
         return self.locks.is_held_elsewhere(SUPERVISOR_LOCK_BYTE)
 
     def wake_worker(self, number: int) -> None:
-        """If it sleeps just now."""
+        """Wake the worker if it is asleep. One that is about to sleep misses this."""
         word = ctypes.addressof(self.control.workers[number].doorbell) + WAKEUPS_OFFSET
         ctypes.CDLL(None).syscall(SYS_FUTEX, ctypes.c_void_p(word), FUTEX_WAKE, 1)
 
@@ -140,7 +139,7 @@ class Segment:
         ctypes.CDLL(None).madvise(start, size, MADV_POPULATE_WRITE)
 
     def unlink(self) -> None:
-        """Only the supervisor may call."""
+        """Remove the segment's file. Only the supervisor may call."""
         segment_file.unlink(self.name, self.locks)
 
     def close(self) -> None:

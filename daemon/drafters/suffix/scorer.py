@@ -17,9 +17,9 @@ from ngramd.daemon.corpus.index.contexts import CONTEXT_NAMES, CONTEXTS
 from ngramd.daemon.drafters.suffix.sources import SOURCE_NAMES, SOURCES
 from ngramd.shm.native.arithmetic import exponential, lowest_bit
 from ngramd.shm.native.compiler import inlined_kernel, kernel
-from ngramd.shm.native.matrices import add_product, rectified_dot
 from ngramd.shm.native.memory import address_of
 from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
+from ngramd.shm.native.vectors import add_product, rectified_dot
 
 
 @struct

@@ -76,13 +76,13 @@ def test_workers_that_end_of_the_stop_signal_are_not_taken_for_crashed(name):
     program = f"""
 import os, signal
 from ngramd.daemon.__main__ import DaemonConfig, Supervisor, main
-tend = Supervisor._tend
+poll = Supervisor._poll
 def signal_and_poll(self):
     if self._segment.control.header.ready:  # It has just found no reason to stop.
         os.killpg(0, signal.SIGTERM)
         os.waitid(os.P_PID, self._workers[0].pid, os.WEXITED | os.WNOWAIT)
-    tend(self)
-Supervisor._tend = signal_and_poll
+    poll(self)
+Supervisor._poll = signal_and_poll
 main(DaemonConfig({name!r}, 1))
 """
     log = run(sys.executable, "-c", program, start_new_session=True).stderr

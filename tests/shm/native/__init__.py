@@ -1,1 +1,1 @@
-"""Vectors, and the compile cache."""
+"""Primitives, vectors and the compile cache."""

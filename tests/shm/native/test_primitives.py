@@ -1,4 +1,4 @@
-"""Hand-made arithmetic, copying and mappings, against the plain kind."""
+"""Our own arithmetic, copying and mappings behave like the standard ones."""
 
 import ctypes
 import math

@@ -38,7 +38,7 @@ def try_to_attach(name, user):
 
 @pytest.fixture(params=["a copy of ours", pytest.param("none", marks=pytest.mark.long)])
 def compile_cache(request, daemon):
-    """Give the variable for one that ALICE may write. With none, her daemon compiles again."""
+    """Yield the variable for a cache that ALICE may write. With none, her daemon compiles."""
     with tempfile.TemporaryDirectory() as folder:
         ours = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ngramd")
         shutil.copytree(ours / _SOURCE_DIGEST, Path(folder, "ngramd", _SOURCE_DIGEST))

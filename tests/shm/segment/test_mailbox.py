@@ -44,7 +44,7 @@ def test_a_command_past_the_limit_is_refused_by_the_daemon_too(name, stored, mon
 
 
 @pytest.mark.parametrize("size_bytes", [-1, MESSAGE_BYTES + 1, 1 << 62])
-def test_a_message_that_claims_another_size_is_passed_over(name, size_bytes):
+def test_a_message_that_claims_another_size_is_ignored(name, size_bytes):
     segment = Segment.create(name, 1)
     caller = Segment.attach(name, ready=False)
     assert caller.locks.try_lock(MAILBOX_LOCK_BYTE)
