@@ -1,4 +1,4 @@
-# The daemon alone: docker build -t ngramd:local .
+# Build an image of the daemon alone: docker build -t ngramd:local .
 # Run it with --stop-timeout 300. Docker's default of 10 s is too short to save a large corpus.
 FROM python:3.12-slim
 COPY pyproject.toml README.md LICENSE /source/
@@ -9,10 +9,11 @@ COPY shm /source/shm
 RUN pip install --no-cache-dir '/source[redis]' && rm -r /source \
     && install -d -o 9400 -g 9400 -m 700 /var/lib/ngramd
 USER 9400:9400
-# Code is compiled for the CPU that it runs on, so at the first start and not here.
+# The daemon compiles for the CPU that it runs on, so the cache is filled at the first start.
 ENV NGRAMD_STATE_DIR=/var/lib/ngramd NUMBA_CACHE_DIR=/var/lib/ngramd/cache
 VOLUME /var/lib/ngramd
-# Swarm replaces an unhealthy container, so only a hang counts: on a full disk it would lose its corpus.
+# Only a hang fails this check. Swarm replaces an unhealthy container, and on a full disk that would
+# lose the unsaved responses.
 HEALTHCHECK --start-period=15m CMD ngramd status --json | python -c "import json, sys; \
     status = json.load(sys.stdin); \
     sys.exit(not status['ready'] or 'the supervisor has stalled' in status['problems'])"

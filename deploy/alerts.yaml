@@ -1,4 +1,4 @@
-# Prometheus rules. They take the scrape job to be called ngramd.
+# These Prometheus rules expect a scrape job named ngramd.
 groups:
   - name: ngramd
     rules:
@@ -73,7 +73,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "ngramd at {{ $labels.instance }} cannot save. What it has forgotten may still be on its disk."
-          action: Its log names the cause. Make room in the --state-dir, or mend its permissions. It tries again.
+          action: Its log names the cause. Make room in the --state-dir, or fix its permissions. It tries again.
       - alert: NgramdFleetBehind
         expr: ngramd_fleet_lag_seconds > 5
         for: 3m
@@ -81,7 +81,7 @@ groups:
         annotations:
           summary: "ngramd at {{ $labels.instance }} is out of step with its fleet, and forgets do not reach it."
           action: >-
-            `ngramd status` names the cause. Mend the server or the credentials. If it names none,
+            `ngramd status` names the cause. Fix the server or the credentials. If it names none,
             the log carries too much: split the fleet.
       - alert: NgramdFleetFailing
         expr: avg_over_time(ngramd_fleet_problem[3m]) > 0.5

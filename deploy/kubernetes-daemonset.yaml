@@ -1,5 +1,5 @@
-# One daemon for all the pods of a node. They meet in a folder of the node's /dev/shm, which each
-# mounts at NGRAMD_SHM_DIR. So the pods that mount it can read each other's tokens.
+# This runs one daemon for all the pods of a node. Each mounts the same folder of the node's /dev/shm
+# at NGRAMD_SHM_DIR, so those pods can read each other's tokens.
 # Load both images on the nodes, or replace their names with those in your registry.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -9,13 +9,13 @@ spec:
   selector:
     matchLabels: {app: ngramd}
   updateStrategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # Two cannot share a name or a state folder.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # Two daemons cannot share a name or a state folder.
   template:
     metadata:
       labels: {app: ngramd}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 300  # For the last save.
+      terminationGracePeriodSeconds: 300  # This leaves time to save the corpus.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
       volumes:
@@ -24,7 +24,7 @@ spec:
         - name: state
           hostPath: {path: /var/lib/ngramd, type: DirectoryOrCreate}
       initContainers:
-        - name: folders  # Kubernetes makes them for root alone.
+        - name: folders  # Kubernetes creates both folders writable by root only.
           image: ngramd:local
           imagePullPolicy: IfNotPresent
           command: [sh, -c, "chmod 1777 /run/ngramd && chown 9400:9400 /var/lib/ngramd && chmod 700 /var/lib/ngramd"]
@@ -40,7 +40,7 @@ spec:
             - {name: NGRAMD_SHM_DIR, value: /run/ngramd}
             - {name: NGRAMD_GROUP, value: "9400"}
             - {name: NGRAMD_METRICS_PORT, value: "9400"}
-            - name: NGRAMD_METRICS_HOST  # Tenants' names are not served on it.
+            - name: NGRAMD_METRICS_HOST  # Metrics on this address omit tenants' names.
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             - name: NGRAMD_FLEET
@@ -56,7 +56,7 @@ spec:
           volumeMounts:
             - {name: segments, mountPath: /run/ngramd}
             - {name: state, mountPath: /var/lib/ngramd}
-          # Not `ngramd status`, which also fails on a full disk. A restart would then lose the corpus.
+          # Do not probe with `ngramd status`. It fails on a full disk, where a restart loses responses.
           startupProbe:
             httpGet: {path: /livez, port: 9400}
             periodSeconds: 2
@@ -68,7 +68,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
 ---
-# An engine that uses it. Its image is your own, with vLLM and the same release of ngramd.
+# This engine uses the daemon. Build its image with vLLM and the same release of ngramd.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -79,7 +79,7 @@ spec:
   volumes:
     - name: segments
       hostPath: {path: /dev/shm/ngramd, type: DirectoryOrCreate}
-    - name: shm  # The engine's own, for NCCL and torch.
+    - name: shm  # The engine keeps its own /dev/shm for NCCL and torch.
       emptyDir: {medium: Memory, sizeLimit: 8Gi}
   containers:
     - name: vllm

@@ -1,5 +1,5 @@
-# ngramd as a sidecar (Kubernetes 1.29 or later). Both containers use one image of your own, which
-# holds vLLM and ngramd, so that they share a wire version, and both run as the same user.
+# This runs ngramd as a sidecar, on Kubernetes 1.29 or later. Build one image with vLLM and ngramd for
+# both containers, so that they have the same release of ngramd and the same user.
 # Load the image on the nodes, or replace its name with that in your registry.
 apiVersion: v1
 kind: Pod
@@ -7,11 +7,11 @@ metadata:
   name: vllm-with-ngramd
   labels: {ngramd: sidecar}
 spec:
-  terminationGracePeriodSeconds: 300  # For the engine's exit, and then the last save.
+  terminationGracePeriodSeconds: 300  # This leaves time to stop the engine and save the corpus.
   volumes:
     - name: segments
       emptyDir: {medium: Memory}
-    - name: shm  # The engine's own, for NCCL and torch.
+    - name: shm  # The engine keeps its own /dev/shm for NCCL and torch.
       emptyDir: {medium: Memory, sizeLimit: 8Gi}
     - name: state
       emptyDir: {}  # It outlasts the container. A volume claim would outlast the pod too.
@@ -22,12 +22,12 @@ spec:
       restartPolicy: Always  # This makes it a sidecar: the engine starts once it is ready.
       command: [ngramd, start]
       env:
-        - {name: NVIDIA_VISIBLE_DEVICES, value: void}  # The image's own setting is all GPUs.
+        - {name: NVIDIA_VISIBLE_DEVICES, value: void}  # The image would otherwise see all GPUs.
         - {name: NGRAMD_SHM_DIR, value: /run/ngramd}
         - {name: NGRAMD_STATE_DIR, value: /var/lib/ngramd}
         - {name: NUMBA_CACHE_DIR, value: /var/lib/ngramd/cache}
         - {name: NGRAMD_METRICS_PORT, value: "9400"}
-        - name: NGRAMD_METRICS_HOST  # Tenants' names are not served on it.
+        - name: NGRAMD_METRICS_HOST  # Metrics on this address omit tenants' names.
           valueFrom:
             fieldRef: {fieldPath: status.podIP}
       ports:
@@ -37,8 +37,8 @@ spec:
       volumeMounts:
         - {name: segments, mountPath: /run/ngramd}
         - {name: state, mountPath: /var/lib/ngramd}
-      # Not `ngramd status`, which also fails on a full disk. A restart would then lose the corpus.
-      # It has no readiness probe, which would take the engine out of service with it.
+      # Do not probe with `ngramd status`. It fails on a full disk, where a restart loses responses.
+      # There is no readiness probe, since its failure would take the engine out of service too.
       startupProbe:
         httpGet: {path: /livez, port: 9400}
         periodSeconds: 2

@@ -1,4 +1,5 @@
-# For the Prometheus Operator: scrape the daemons of both manifests as the job that alerts.yaml expects.
+# These have the Prometheus Operator scrape the daemons of both manifests, under the job name that
+# alerts.yaml expects.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -10,7 +11,7 @@ spec:
     - port: metrics
       relabelings:
         - {targetLabel: job, replacement: ngramd}
-        # By node, so that a pod that is replaced does not count as gone.
+        # Label the instance by node, so that a pod that is replaced does not count as gone.
         - {targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
 ---
 apiVersion: monitoring.coreos.com/v1
