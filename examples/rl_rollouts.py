@@ -1,10 +1,10 @@
-"""RL rollouts in vLLM on a Ray cluster, with a daemon on each node and one corpus among them.
+"""Run RL rollouts in vLLM on a Ray cluster, with a daemon on each node and one shared corpus.
 
     python examples/rl_rollouts.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-Run it on a node of a running cluster. Each group's samples are dealt out among the nodes, and
-help each other while they are being written. Between epochs the engines sleep and take new weights,
-and the daemons keep what they have learnt. There is no trainer here: the weights are read again.
+Run it on a node of a running cluster. Each prompt's samples are spread over the nodes, and draft
+from each other while they are generated. Between epochs the engines sleep and load new weights,
+and the daemons keep their corpus. There is no trainer here, so the same weights are loaded again.
 """
 
 import argparse
@@ -29,7 +29,7 @@ PROMPTS = [
 
 
 class NodeDaemon:
-    """An actor of its own, so that the corpus outlasts any engine."""
+    """Run the daemon in an actor of its own, so that the corpus outlasts any engine."""
 
     def __init__(self, fleet: str) -> None:
         self._daemon = PrivateDaemon(fleet=fleet)
@@ -60,7 +60,7 @@ class Engine:
         )
 
     def generate(self, prompts: list[str], **sampling: Any) -> tuple[int, int]:
-        """Return the tokens written, and how many of them came from drafts."""
+        """Return how many tokens were generated, and how many of them came from drafts."""
         from vllm import SamplingParams
 
         before = self._count_accepted()
@@ -87,7 +87,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", required=True)
     parser.add_argument("--prompts", type=Path, help="a JSON list of strings")
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--samples", type=int, default=4, help="of each prompt, on each node")
+    parser.add_argument("--samples", type=int, default=4, help="per prompt, on each node")
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.6)
     parser.add_argument("-k", type=int, default=8, help="the longest draft")
@@ -117,7 +117,7 @@ def running_engines(arguments: argparse.Namespace) -> Iterator[list[Any]]:
     """Yield an engine for each node, beside a daemon of its own."""
     nodes, gpus = choose_nodes(arguments.engine_options)
     context = ray.get_runtime_context()
-    job = f"job-{context.get_job_id()}"  # It names the fleet and the namespace: no other job's.
+    job = f"job-{context.get_job_id()}"  # This job gets its own fleet and namespace.
     fleet = f"ray://{context.gcs_address}#{job}"
     _log = start_log_actor(job)  # Started here, it ends with this job, however that ends.
     daemons, engines = [], []
@@ -149,9 +149,8 @@ def main() -> None:
                 ray.get([engine.wake_with_new_weights.remote() for engine in engines])
             calls = [one.generate.remote(prompts, **sampling) for one in engines]
             tokens, accepted = map(sum, zip(*ray.get(calls), strict=True))
-            print(
-                f"epoch {epoch + 1}: {tokens} tokens, {accepted / tokens:.0%} of them from drafts"
-            )
+            share = accepted / tokens
+            print(f"epoch {epoch + 1}: {tokens} tokens, {share:.0%} of them from drafts")
 
 
 if __name__ == "__main__":

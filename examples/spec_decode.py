@@ -1,4 +1,4 @@
-"""Answer MT-bench's questions in vLLM with speculation, and print how many were accepted.
+"""Answer MT-bench's questions in vLLM with speculation, and print the acceptance rates.
 
     python examples/spec_decode.py --method ngramd --model-dir meta-llama/Llama-3.1-8B-Instruct \\
         --prompt-lookup-min 5 --prompt-lookup-max 15 --num-spec-tokens 15
@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def read_questions(dataset_name: str, path: str) -> list[str]:
-    """Each record has MT-bench's "turns", of which the first is asked, or a "prompt"."""
+    """Return each record's "prompt", or the first of its "turns" if it is in MT-bench's form."""
     if Path(path).is_file():
         with open(path, encoding="utf-8-sig") as lines:
             records = [json.loads(line) for line in lines if line.strip()]
@@ -60,7 +60,7 @@ def read_questions(dataset_name: str, path: str) -> list[str]:
         try:
             from datasets import load_dataset
         except ImportError:
-            sys.exit(f"{path} is no file, and to read it from the hub: pip install datasets")
+            sys.exit(f"{path} is not a file. To read it from the hub: pip install datasets")
         records = list(load_dataset(path, split="train"))
     else:
         sys.exit(f"there is no file {path}")
@@ -108,7 +108,7 @@ def main() -> None:
     questions = questions[: arguments.num_prompts]
     speculation = speculation_arguments(arguments)
 
-    from vllm import LLM, SamplingParams  # Slow, so only once the arguments are good.
+    from vllm import LLM, SamplingParams  # It loads slowly, so the arguments are checked first.
 
     llm = LLM(
         model=arguments.model_dir,

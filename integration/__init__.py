@@ -1,4 +1,4 @@
-"""Drafts for a whole engine: a `torch.distributed` group, or vLLM."""
+"""Connect ngramd to an inference engine: vLLM, SGLang or any `torch.distributed` group."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,1 +1,1 @@
-"""What the adapters of all engines share: their options, their daemon, and their requests."""
+"""All engines' adapters share this code for options, attaching and tracking requests."""

@@ -1,4 +1,4 @@
-"""What every adapter does: attach on TP rank 0, and open and end requests without ever raising."""
+"""Attach to the daemon on TP rank 0, and open and end requests for an adapter."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class AdapterCore:
-    """Every rank of the group has one. Only rank 0's has a client and a tracker."""
+    """Every rank of the group builds one, but only rank 0's has a client and a tracker."""
 
     def __init__(self, engine: Engine, options: AdapterOptions, ranks: Ranks) -> None:
         self.takes_chunks = DRAFTERS[options.draft.drafter].takes_chunks
@@ -36,13 +36,13 @@ class AdapterCore:
     def open(
         self, key: Hashable, history: Any, prompt_len: int, sampling: Sampling | None, borrow: bool
     ) -> None:
-        """Call before a request's first step, and whenever it gets a new prompt."""
+        """Open a request. Call this before its first step, and whenever it gets a new prompt."""
         if self.tracker:
             options = self._request_options.choose(sampling, prompt_len)
             self.tracker.open(key, history, options, borrow)
 
     def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
-        """Call before `finish` if the request's last steps may not have reached the tracker."""
+        """Store any last tokens of a response that no step has sent. Call this before `finish`."""
         if self.tracker:
             with self.guard("ngramd could not store the end of a response"):
                 self.tracker.complete(key, prompt_len, response)
@@ -59,7 +59,7 @@ class AdapterCore:
 
     @contextlib.contextmanager
     def guard(self, message: str) -> Iterator[None]:
-        """Log `message` in place of raising: no draft is only slow, but an exception is fatal."""
+        """Log any exception with `message`. A lost draft only slows the engine; a raise ends it."""
         try:
             yield
         except Exception:

@@ -1,7 +1,7 @@
 """Queue a step's whole exchange on a device's stream: copy down, draft on the host, copy back.
 
-The engine's thread then waits for nothing, and learns a step later what went wrong. Where the
-stream cannot call the host, that thread runs the same async step itself. None of this has run on a GPU.
+The engine's thread then waits for nothing, and learns of any fault a step later. If the stream
+cannot call the host, that thread runs the same async step itself. None of this has run on a GPU.
 """
 
 import collections
@@ -26,17 +26,17 @@ from ngramd.shm.limits import PADDING
 from ngramd.shm.native.memory import Span
 from ngramd.shm.native.structs import allocate
 
-# The self-test pauses the stream for this long, and for the next if the host was too slow for it.
+# The self-test pauses the stream for each of these times in turn, until the host gets ahead of it.
 _PAUSES_S: Final = (0.02, 0.2, 0.9)
 
 
 class _Slot:
-    """An async step, with the pinned memory that it reads."""
+    """A slot holds one async step and the pinned memory that receives its sampled tokens."""
 
     def __init__(self, broadcast: DraftBroadcast, device: torch.device) -> None:
         batch_max, k_max = broadcast.host_tokens.shape
         is_pinned = device.type != transfers.HOST.type
-        shape = (batch_max * (k_max + 3),)
+        shape = (batch_max * (k_max + 3),)  # The layout is that of `AsyncStep.sampled`.
         pinned = transfers.new_buffer(shape, torch.int32, transfers.HOST, pin_memory=is_pinned)
         self.view = functools.lru_cache(transfers.CACHED_VIEWS_MAX)(lambda size: pinned[:size])
         self.async_step = async_step = allocate(AsyncStep)
@@ -47,30 +47,32 @@ class _Slot:
         self.reached = torch.get_device_module(device).Event()
         self.keys: list[Any] = []
 
+    def complete(self) -> None:
+        """Wait for the stream to reach the step, and run it here if the stream has not."""
+        self.reached.synchronize()
+        if not self.async_step.is_done:
+            compile_async_step()[0](self.address)
 
-class _Flight:
-    """The async steps that are queued, oldest first. It holds all the memory that they touch."""
+
+class _InFlight:
+    """This holds the queued steps and the memory that they touch, for the ring's finalizer."""
 
     def __init__(self, client: EngineClient, broadcast: DraftBroadcast) -> None:
-        self.client, self.broadcast = client, broadcast
-        self.slots: collections.deque[_Slot] = collections.deque()
-        self._pid = os.getpid()
+        self._client, self._broadcast, self._pid = client, broadcast, os.getpid()
+        self.slots: collections.deque[_Slot] = collections.deque()  # The oldest is first.
 
-    def await_async_step(self, slot: _Slot) -> None:
-        slot.reached.synchronize()
-        if not slot.async_step.is_done:
-            compile_async_step()[0](slot.address)
-
-    def land(self) -> None:
+    def drain(self) -> None:
         if os.getpid() == self._pid:  # A forked child has no stream.
             try:
                 for slot in self.slots:
-                    self.await_async_step(slot)
+                    slot.complete()
             finally:
-                self.client.call_off_async_steps()
+                self._client.call_off_async_steps()
 
 
 class AsyncStepRing:
+    """Queue async steps in a fixed number of slots, and retire them in order."""
+
     def __init__(
         self,
         client: EngineClient,
@@ -79,18 +81,14 @@ class AsyncStepRing:
         steps_in_flight: int,
         logger: logging.Logger,
     ) -> None:
-        self.out_of_sync: set[Hashable] = set()  # Resume these, or they get no more drafts.
+        self.out_of_sync: set[Hashable] = set()  # These get no drafts until they are resumed.
         self._client, self._broadcast, self._logger = client, broadcast, logger
         self._device, self._backend = device, torch.get_device_module(device)
         self._callback = compile_async_step()[1]
         self._launch: streams.Launcher | None = None
         self._free = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
-        self._flight = _Flight(client, broadcast)
-        self.close = weakref.finalize(self, self._flight.land)
-
-    @property
-    def is_stream_ordered(self) -> bool:
-        return self._launch is not None
+        self._in_flight = _InFlight(client, broadcast)
+        self.close = weakref.finalize(self, self._in_flight.drain)
 
     def choose_ordering(self, fault: str | None) -> None:
         """Use the stream if it passes a self-test, unless the caller knows of a `fault`."""
@@ -106,7 +104,7 @@ class AsyncStepRing:
             self._logger.info("ngramd makes the host wait for each step's tokens: %s", fault)
 
     def step(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
-        """What is queued on the stream after this finds the drafts in the broadcast's tensor."""
+        """Queue a step. Later work on the stream finds its drafts in the broadcast's tensor."""
         try:
             self._queue(sampled, keys, handles, k)
         except OSError as error:
@@ -117,18 +115,18 @@ class AsyncStepRing:
             self._broadcast.upload()
 
     def make_room(self) -> None:
-        """Call before each call to the client. It waits only if the device is far behind."""
-        slots = self._flight.slots
+        """Retire steps before each call to the client. Wait only if the device is far behind."""
+        slots = self._in_flight.slots
         while slots and (slots[0].async_step.is_done or not self._free or self._client.is_crowded):
             self._retire_oldest()
 
     def run_deferred(self) -> None:
-        """With no stream to run it, an async step that drafts nothing waits for the next that does."""
+        """Run the queued steps if no stream will. Steps with a k of 0 stay queued until then."""
         if not self._launch:
-            self.settle()
+            self.retire_all()
 
-    def settle(self) -> None:
-        while self._flight.slots:
+    def retire_all(self) -> None:
+        while self._in_flight.slots:
             self._retire_oldest()
 
     def _queue(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
@@ -138,7 +136,7 @@ class AsyncStepRing:
         async_step.handles[: len(handles)] = handles
         slot.view(len(sampled)).copy_(sampled, non_blocking=True)
         self._client.queue_async_step(async_step)
-        self._flight.slots.append(self._free.pop())
+        self._in_flight.slots.append(self._free.pop())
         try:
             if self._launch:
                 self._launch(self._callback, slot.address)
@@ -146,10 +144,10 @@ class AsyncStepRing:
             slot.reached.record(self._backend.current_stream(self._device))
 
     def _retire_oldest(self) -> None:
-        slot = self._flight.slots[0]
+        slot = self._in_flight.slots[0]
         if not slot.async_step.is_done:
-            self._flight.await_async_step(slot)
-        self._free.append(self._flight.slots.popleft())
+            slot.complete()
+        self._free.append(self._in_flight.slots.popleft())
         async_step = slot.async_step
         if async_step.rows_out_of_sync:
             rows = zip(slot.keys, async_step.handles[: async_step.batch], strict=True)
@@ -167,10 +165,10 @@ class AsyncStepRing:
         raise OSError("the stream's self-test failed: the host cannot run ahead of the stream")
 
     def _queue_behind_pause(self, launch: streams.Launcher, pause_s: float) -> tuple[bool, bool]:
-        """Return whether the host queued a whole step early in the pause, and if it came out right.
+        """Pause the stream and queue a step. Return whether the host ran ahead, and order held.
 
-        A copy that does not wait its turn then has the rest of the pause in which to carry zeros.
-        Without the pause, it could be late enough by chance.
+        A copy that does not wait its turn runs during the pause, and so carries zeros. Without the
+        pause, it might happen to run late enough to pass.
         """
         slot = self._free[-1]
         sampled = transfers.new_buffer((slot.async_step.k_max + 3,), torch.int32, self._device)
@@ -179,7 +177,7 @@ class AsyncStepRing:
         try:
             started_s = time.monotonic()
             streams.pause(launch, pause_s)
-            sampled.fill_(1)  # A history of one token, which a request with a prompt cannot have.
+            sampled.fill_(1)  # This history length is wrong, so the step must report a mismatch.
             self._queue(sampled, [None], [request], 1)
             self._broadcast.upload()
             has_run = self._broadcast.host_tokens[0, 0] == PADDING  # A signal ends a pause.
@@ -187,7 +185,7 @@ class AsyncStepRing:
             ((token,),) = self._broadcast.drafts(1, 1).tokens.tolist()
             return was_ahead, token == PADDING and slot.async_step.rows_out_of_sync == 1
         finally:
-            self.settle()
+            self.retire_all()
             self._client.finish(request)
             self.out_of_sync.clear()
 

@@ -18,18 +18,19 @@ from ngramd.shm.client.state import CALIBRATES, TRIMS, UNGOVERNED
 from ngramd.shm.errors import DaemonError, NotRunningError
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
-_NAME_BYTES_MAX: Final = 100  # A served model's may be a long path.
+_NAME_BYTES_MAX: Final = 100  # A served model's name may be a long path.
 
 
 def attach(
     engine: Engine, options: AdapterOptions, resources: contextlib.ExitStack
 ) -> EngineClient:
+    """Return a client of the named daemon, or else of the default one or a private fallback."""
     logger = engine.logger
     name = options.name or DEFAULT_NAME
     obstacle = None if options.name or options.require_daemon else find_obstacle(name)
-    fall_back = _start_private_daemon(engine, options, obstacle, resources) if obstacle else None
-    if fall_back:
-        name = fall_back.name
+    fallback = _start_private_daemon(engine, options, obstacle, resources) if obstacle else None
+    if fallback:
+        name = fallback.name
     governing = (TRIMS if engine.can_trim else CALIBRATES) if options.is_governed else UNGOVERNED
     engine_name = options.engine_name or engine.name.encode()[-_NAME_BYTES_MAX:].decode(
         errors="ignore"
@@ -43,8 +44,8 @@ def attach(
         logger.warning(message, name)
     elif not obstacle:
         logger.info("ngramd attached to the running daemon %r", name)
-    if fall_back:
-        resources.enter_context(moving_to(DEFAULT_NAME, client, fall_back, logger))
+    if fallback:
+        resources.enter_context(moving_to(DEFAULT_NAME, client, fallback, logger))
     return client
 
 
@@ -57,8 +58,12 @@ def _start_private_daemon(
         "ngramd falls back to a daemon of this engine's own, whose corpus ends with it: %s",
         f"no daemon named {DEFAULT_NAME!r} is running" if is_usual else obstacle,
     )
-    sizing = _size_daemon(engine, options)
-    daemon = resources.enter_context(PrivateDaemon(sizing.workers, _find_key(engine)))
+    if options.workers is None:
+        drafter, tree = options.draft.drafter, options.draft.tree
+        sizing = size_private_daemon(engine.batch_max, drafter, usable_cpus(), engine.cpus, tree)
+    else:
+        sizing = Sizing(options.workers, "the workers option says so")
+    daemon = resources.enter_context(PrivateDaemon(sizing.workers, _sharing_key(engine)))
     if daemon.is_ours:
         logger.info(
             "ngramd started a private daemon %r with %d worker(s): %s", daemon.name, *sizing
@@ -68,15 +73,9 @@ def _start_private_daemon(
     return daemon
 
 
-def _find_key(engine: Engine) -> str | None:
+def _sharing_key(engine: Engine) -> str | None:
+    """Return the key under which one server's replicas share a private daemon."""
     if engine.server is None:
         return None
     digest = hashlib.sha256(f"{os.geteuid()} {engine.server}".encode()).hexdigest()
     return f"{engine.server.split()[0]}-{digest[:12]}"
-
-
-def _size_daemon(engine: Engine, options: AdapterOptions) -> Sizing:
-    if options.workers is not None:
-        return Sizing(options.workers, "the workers option says so")
-    drafter, tree = options.draft.drafter, options.draft.tree
-    return size_private_daemon(engine.batch_max, drafter, usable_cpus(), engine.cpus, tree)

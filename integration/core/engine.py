@@ -1,4 +1,4 @@
-"""What the core must know of an engine, and of each of its requests."""
+"""An adapter describes its engine and each request to the core with these types."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -10,23 +10,23 @@ class Model(NamedTuple):
     context_len: int
     hf_config: Any
     tokenizer_name: str
-    load_tokenizer: Callable[[], Any]  # It gives None if the engine runs without one.
+    load_tokenizer: Callable[[], Any]  # It returns None if the engine runs without one.
 
 
 class Engine(NamedTuple):
     logger: logging.Logger
     model: Model
-    can_trim: bool  # It verifies no more of a draft than it is given.
-    max_model_len: int | None  # For drafts. None if it cuts them itself.
-    # Of all its data-parallel replicas on this host.
+    can_trim: bool  # Whether a shorter draft saves the engine any verification.
+    max_model_len: int | None  # Drafts stop at this length. None if the engine cuts them itself.
+    # These two are totals over all the data-parallel replicas on this host.
     batch_max: int
     cpus: int
-    server: str | None  # The engine's name, a space, and what only those replicas have in common.
-    name: str  # For the daemon's metrics: the served model's.
+    server: str | None  # "vllm" or "sglang", a space, and an id that only those replicas share.
+    name: str  # The served model's name, which labels the daemon's metrics.
 
 
 class Sampling(NamedTuple):
-    extras: Mapping[Any, Any]  # The caller's own keys.
+    extras: Mapping[Any, Any]  # vLLM's `extra_args`, or SGLang's `custom_params`.
     end_tokens: Iterable[int | None]
     max_tokens: int | None
     cache_salt: str | None = None  # A secret: never log it, or put it in a name or an error.

@@ -1,8 +1,8 @@
-"""Move an engine from its fall-back daemon to the host's, once that has started.
+"""Move an engine from its private fallback daemon to the host's daemon, once that has started.
 
-A thread does all of it, so no step waits, and an idle engine moves too. Replicas that share a
-fall-back daemon each move by themselves. The one that started it hands its responses over when the
-last has left.
+A thread does all the work, so no step waits and an idle engine moves too. Replicas that share a
+fallback daemon move independently. The one that started it hands the stored responses over when
+the last has left.
 """
 
 import contextlib
@@ -19,16 +19,16 @@ from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.segment.mapping import Segment
 
 _POLL_S: Final = 0.5
-_RETRY_S_MAX: Final = 10.0  # After failures in a row.
+_RETRY_S_MAX: Final = 10.0  # The wait doubles after each failure, up to this.
 _JOIN_TIMEOUT_S: Final = 2.0  # The thread may be waiting for a daemon that hangs.
 
 
 @contextlib.contextmanager
 def moving_to(
-    name: str, client: EngineClient, fall_back: PrivateDaemon, logger: logging.Logger
+    name: str, client: EngineClient, fallback: PrivateDaemon, logger: logging.Logger
 ) -> Iterator[None]:
     """Watch for the daemon `name` until the context ends, or is garbage-collected."""
-    move = _Move(name, client, fall_back, logger)
+    move = _Move(name, client, fallback, logger)
     thread = threading.Thread(target=move.run, name="ngramd-move", daemon=True)
     thread.start()
     try:
@@ -41,15 +41,15 @@ def moving_to(
 
 class _Move:
     def __init__(
-        self, name: str, client: EngineClient, fall_back: PrivateDaemon, logger: logging.Logger
+        self, name: str, client: EngineClient, fallback: PrivateDaemon, logger: logging.Logger
     ) -> None:
-        self._name, self._client, self._fall_back, self._logger = name, client, fall_back, logger
+        self._name, self._client, self._fallback, self._logger = name, client, fallback, logger
         self._erasures = 0
         self.cancelled = threading.Event()
 
     def run(self) -> None:
         self._repeat(self._try_switch, f"move to the daemon {self._name!r}")
-        self._repeat(self._try_end_fall_back, f"hand its responses to the daemon {self._name!r}")
+        self._repeat(self._try_end_fallback, f"hand its responses to the daemon {self._name!r}")
 
     def _repeat(self, attempt: Callable[[], bool], task: str) -> None:
         """Call `attempt` until it succeeds, and log each new kind of failure."""
@@ -65,7 +65,7 @@ class _Move:
                 wait_s, last_fault = min(2 * wait_s, _RETRY_S_MAX), str(error)
 
     def _try_switch(self) -> bool:
-        if self._outwait_forgets() or not (segment := _attach_if_ready(self._name)):
+        if self._wait_out_forgets() or not (segment := _attach_if_ready(self._name)):
             return False
         try:
             segment.check_trust()
@@ -78,13 +78,13 @@ class _Move:
         self._logger.info("ngramd moved to the daemon %r, which has started", self._name)
         return True
 
-    def _outwait_forgets(self) -> bool:
-        """Return whether the fall-back daemon has had a new forget, after waiting it out.
+    def _wait_out_forgets(self) -> bool:
+        """Return whether the fallback daemon had a new forget, once the open responses have ended.
 
         The new daemon knows nothing of that forget, and would store the responses that it covers
         if they were still open at the switch.
         """
-        if not (segment := _attach_if_ready(self._fall_back.name)):
+        if not (segment := _attach_if_ready(self._fallback.name)):
             return False
         with contextlib.closing(segment):
             before, self._erasures = self._erasures, count_erasures(segment)
@@ -97,14 +97,14 @@ class _Move:
                 break
         return True
 
-    def _try_end_fall_back(self) -> bool:
+    def _try_end_fallback(self) -> bool:
         if not self._client.has_left_former_daemon():
             return False
-        if self._fall_back.is_ours:
+        if self._fallback.is_ours:
             try:
-                imported = try_hand_over(self._fall_back, self._name)
+                imported = try_hand_over(self._fallback, self._name)
             except NotRunningError:
-                if is_usable(self._fall_back.name):  # So it is the new daemon that has gone.
+                if is_usable(self._fallback.name):  # So it is the new daemon that has gone.
                     raise
             else:
                 if imported is None:
@@ -113,7 +113,7 @@ class _Move:
                     "ngramd handed %d response(s) to the daemon %r, and stopped the private daemon",
                     *(imported.responses, self._name),
                 )
-        self._fall_back.close()
+        self._fallback.close()
         return True
 
 

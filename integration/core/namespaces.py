@@ -1,4 +1,4 @@
-"""A namespace's scope, which keeps apart requests with different tokenizers or cache salts."""
+"""Compute a namespace's scope, which keeps different tokenizers and cache salts apart."""
 
 import hashlib
 import json
@@ -13,14 +13,14 @@ def scope_namespace(namespace: str, vocabulary: Mapping[str, int]) -> str:
 
 
 def scope_of(vocabulary: Mapping[str, int]) -> str:
-    """What `scope_namespace` appends. It reads the whole vocabulary, so keep it for many names."""
+    """Return the `@digest` of a vocabulary. This reads all of it, so reuse the result."""
     # Sorted, as a tokenizer lists its vocabulary in no fixed order. Keys may be bytes.
     entries = json.dumps(sorted(vocabulary.items()), default=bytes.hex)
     return _digest(entries.encode())
 
 
 def salted_scope(scope: str, cache_salt: str | None) -> str:
-    """Return the scope of a request with this salt, given its tokenizer's. None is no salt."""
+    """Return a request's scope, given its tokenizer's `scope` and its salt, if it has one."""
     if cache_salt is None:
         return scope
     if not isinstance(cache_salt, str):

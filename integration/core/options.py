@@ -1,4 +1,4 @@
-"""The options that every adapter takes."""
+"""Parse and check the options that every adapter takes."""
 
 import difflib
 import reprlib
@@ -20,30 +20,28 @@ OPTION_NAMES: Final = (
     "engine_name",
     *_SWITCHES,
 )
-
-AUTO: Final = "auto"  # For `min_confidence`.
+AUTO: Final = "auto"  # This value of `min_confidence` selects the governor.
 _NAMESPACES: Final = ("namespace", "base_namespace")
-_NAMESPACE_PART_BYTES_MAX: Final = 100  # Both of them and the scope must fit a namespace.
-
+_NAMESPACE_PART_BYTES_MAX: Final = 100  # A name must fit two such parts and a scope.
 _LOOKUP_DEFAULTS: Final = dict.fromkeys(LOOKUP_OPTIONS, 5)  # As in vLLM's own `ngram`.
 
 
 @dataclass(frozen=True)
 class AdapterOptions:
     name: str | None
-    workers: int | None  # None: as many as fit the engine.
+    workers: int | None  # None sizes a private daemon to fit the engine.
     deadline_ms: float | None
-    namespace: str | None  # As given, so not yet scoped to the tokenizer.
-    base_namespace: str | None  # Likewise.
+    namespace: str | None  # Neither namespace is scoped to the tokenizer yet.
+    base_namespace: str | None
     draft: DraftOptions
-    engine_name: str | None  # None: the served model's.
-    is_governed: bool  # The client then cuts drafts, so `draft` lets all of them through.
+    engine_name: str | None  # None stands for the served model's name.
+    is_governed: bool  # The governor then trims drafts, so `draft.min_confidence` is 0.
     require_daemon: bool
     stream_ordered: bool
 
 
 def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOptions:
-    """`defaults` are the engine's, for drafters' options. Raise `TypeError` or `ValueError`."""
+    """Parse `given` over the engine's drafter `defaults`, or raise `TypeError` or `ValueError`."""
     if not isinstance(given, Mapping):
         raise TypeError(f"expected a JSON object, not {type(given).__name__}")
     for option in given:
@@ -82,7 +80,7 @@ def _read_namespace(given: Mapping[str, Any], option: str) -> str | None:
     if namespace is not None:
         check_namespace_part(namespace, option)
         if NESTING in namespace:
-            raise ValueError(f"{option} cannot hold {NESTING!r}, which marks a request's own")
+            raise ValueError(f"{option} cannot hold {NESTING!r}, which starts a request's part")
     return namespace
 
 
@@ -118,7 +116,7 @@ def _parse_drafter(given: dict[str, Any], defaults: Mapping[str, Any]) -> DraftO
 
 
 def check_namespace_part(part: Any, what: str) -> None:
-    """It is printed on operators' terminals. The error leaves it out, since it may be a secret."""
+    """Require text that is safe on a terminal. Errors do not quote it, as it may be a secret."""
     if not isinstance(part, str):
         raise TypeError(f"{what} must be a string, not {type(part).__name__}")
     if not part.isprintable() or not 1 <= len(part.encode()) <= _NAMESPACE_PART_BYTES_MAX:

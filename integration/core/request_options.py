@@ -1,6 +1,6 @@
-"""Each request's `DraftOptions`: the engine's, with the caller's namespace, prediction and limit.
+"""Build a request's `DraftOptions` from the engine's options and the caller's `ngramd_*` keys.
 
-The engine has accepted the request by then, so a bad value is logged and costs its drafts alone.
+The engine has accepted the request by then, so a bad value is logged and affects only its drafts.
 """
 
 import array
@@ -30,7 +30,7 @@ PREDICTION_KEY: Final = f"{_PREFIX}_prediction"
 _LIMIT_KEY: Final = f"{_PREFIX}_max_draft_tokens"
 _KEYS: Final = (_NAMESPACE_KEY, PREDICTION_KEY, _LIMIT_KEY)
 PREDICTION_CHARACTERS_MAX: Final = 65_536  # The whole engine waits while text is tokenized.
-# How models' configurations name the ids whose places an encoder's output takes.
+# Model configs use these names for the placeholder ids that an encoder's output replaces.
 _PLACEHOLDER_NAME: Final = re.compile(
     "(image|video|audio|img_context|media_placeholder)_token_(id|index)"
 )
@@ -46,14 +46,16 @@ class RequestOptions:
             vocab_size=model.vocab_size,
             banned_tokens=_find_placeholders(model.hf_config),
         )
-        self._namespace = options.namespace  # Without its scope.
+        self._namespace = options.namespace  # Each request adds its own scope to this.
         traits = DRAFTERS[options.draft.drafter]
         self._takes_extras = traits.takes_namespace or traits.takes_prediction
         if self._takes_extras:
             self._prediction_len_max = model.context_len
-            # Now, since to load it for a request would stall all the others.
+            # Loading it later, for one request, would stall all the others.
             self._tokenizer, vocabulary = _load_tokenizer(engine)
-            self._encode = functools.lru_cache(1)(self._encode_once)  # Samples share a prediction.
+            self._encode = functools.lru_cache(1)(
+                self._encode_uncached
+            )  # Samples share a prediction.
             self._scope = scope_of(vocabulary or {model.tokenizer_name: model.vocab_size})
         if options.base_namespace:
             base = options.base_namespace + self._scope
@@ -73,7 +75,7 @@ class RequestOptions:
             logger.info("ngramd shares nothing: the %s drafter cannot", options.draft.drafter)
 
     def choose(self, sampling: Sampling | None, prompt_len: int) -> DraftOptions:
-        """With None, or after any mistake, a request shares nothing: it may belong apart."""
+        """Return a request's options. To be safe, it shares nothing after None or a bad value."""
         if sampling is None:
             return self._plain
         chosen: dict[str, Any] = {}
@@ -102,13 +104,13 @@ class RequestOptions:
             self._logger.warning("ngramd gives a request no namespace: %s", sampling.salt_fault)
             namespace = None
         elif namespace:
-            # In the scope and not the stem, so that whatever acts on a stem covers every salt.
+            # The salt goes after the "@", so that a command on the bare name covers every salt.
             namespace += salted_scope(self._scope, sampling.cache_salt)
         prediction = self._read_prediction(extras.get(PREDICTION_KEY))
         return {"namespace": namespace, "prediction": prediction}
 
     def _nest(self, given: Any) -> str | None:
-        """Always under the engine's, so that no caller can name what an operator has named."""
+        """Nest a caller's namespace under the engine's, so that it cannot name an operator's."""
         if given is None or given == "":
             return None
         check_namespace_part(given, _NAMESPACE_KEY)
@@ -128,7 +130,7 @@ class RequestOptions:
         except (TypeError, OverflowError):
             raise ValueError(f"{PREDICTION_KEY} holds something that is not a token id") from None
 
-    def _encode_once(self, text: str) -> Any:
+    def _encode_uncached(self, text: str) -> Any:
         if self._tokenizer is None:
             raise ValueError(f"this engine has no tokenizer, so {PREDICTION_KEY} must be token ids")
         return self._tokenizer.encode(text, add_special_tokens=False)
@@ -141,7 +143,7 @@ def _read_limit(extras: Mapping[Any, Any], logger: logging.Logger) -> int | None
         if (limit := as_int(given, _LIMIT_KEY)) >= 0:
             return min(limit, DRAFT_LEN_MAX)
     fault = "negative" if type(given) is int else f"of the type {type(given).__name__}"
-    message = "ngramd passes over a request's %s, which must be an integer from 0 up, and is %s"
+    message = "ngramd ignores a request's %s, which must be an integer from 0 up, and is %s"
     logger.warning(message, _LIMIT_KEY, fault)
     return None
 
@@ -155,20 +157,15 @@ def _read_end(sampling: Sampling, prompt_len: int) -> dict[str, Any]:
 
 
 def _find_placeholders(root: Any) -> list[int]:
-    """Drafted, such an id would stand for an image or a sound that is not there."""
+    """Return the multimodal placeholder ids. In a draft, one would stand for absent media."""
     configs = root, getattr(root, "thinker_config", None), getattr(root, "text_config", None)
-    return sorted(
-        {
-            value
-            for config in configs
-            for name, value in getattr(config, "__dict__", {}).items()
-            if _PLACEHOLDER_NAME.fullmatch(name) and type(value) is int
-        }
-    )
+    fields = [item for config in configs for item in getattr(config, "__dict__", {}).items()]
+    ids = [value for name, value in fields if _PLACEHOLDER_NAME.fullmatch(name)]
+    return sorted({value for value in ids if type(value) is int})
 
 
 def _load_tokenizer(engine: Engine) -> tuple[Any, Mapping[str, int] | None]:
-    """With its vocabulary. None under `--skip-tokenizer-init`, or if it is not on this host."""
+    """Return the tokenizer and its vocabulary, or Nones if it is skipped or cannot be loaded."""
     try:
         tokenizer = engine.model.load_tokenizer()
         return tokenizer, None if tokenizer is None else tokenizer.get_vocab()

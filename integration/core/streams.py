@@ -1,4 +1,4 @@
-"""Have a device's stream call a C function on the host, in its turn. This has not run on a GPU."""
+"""Queue a host C function on a device's stream. This has not run on a GPU."""
 
 import ctypes
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import torch
 
-# (function, argument), both addresses. It raises `OSError` if nothing was queued.
+# A launcher takes the addresses of a function and its argument, and raises `OSError` on failure.
 Launcher: TypeAlias = Callable[[int, int], None]
 
 
 def host_launcher(device: torch.device) -> Launcher:
-    """Raise `OSError` if the device has no such thing."""
+    """Return a launcher for the device's current stream. Raise `OSError` unless it is CUDA's."""
     if device.type != "cuda" or torch.version.cuda is None:
         raise OSError(f"the device {str(device)!r} has no CUDA stream")
     launch_host_function = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc

@@ -23,25 +23,24 @@ _UNKNOWN_LEN: Final = sys.maxsize  # Longer than any history, so the request is 
 
 @dataclass(slots=True)
 class Batch:
-    """As the engine has it. The first four have an item for each row."""
+    """This is a step's batch as the engine sees it. The first four fields have an item per row."""
 
-    keys: list[Any]  # Which request the row holds. The tracker keeps this list.
-    history_lens: list[int]  # With the new tokens.
-    new_counts: list[int]  # 0 in an unfinished prefill, which gets no draft.
-    new_tokens: Any  # Lists, or an array padded with -1.
+    keys: list[Any]  # They identify the requests. The tracker keeps this list, so do not edit it.
+    history_lens: list[int]  # These include the new tokens.
+    new_counts: list[int]  # It is 0 during an unfinished prefill, which gets no draft.
+    new_tokens: Any  # Each row is a list, or part of an array that is padded with -1.
     k: int
-    read_history: Callable[[int, int], Any]  # (row, length): an array of the row's first tokens.
+    read_history: Callable[[int, int], Any]  # Given (row, length), it returns an array of tokens.
 
 
 class RequestTracker:
     def __init__(self, client: "EngineClient", logger: logging.Logger) -> None:
-        self._client = client
-        self._logger = logger
+        self._client, self._logger = client, logger
         # A dict for each field lets a step go through its rows without a loop in Python.
-        self._handles: dict[Hashable, int] = {}  # Not those that are past one of ngramd's limits.
+        self._handles: dict[Hashable, int] = {}  # A request that the client refused has none.
         self._options: dict[Hashable, DraftOptions] = {}
         self._history_lens: dict[Hashable, int] = {}
-        # The last batch, which is often the next too. Its lengths are newer than those above.
+        # The last batch is cached, as it often repeats. Its lengths supersede `_history_lens`.
         self._batch_keys: list[Hashable] = []
         self._batch_handles: list[Any] = []
         self._batch_lens: list[Any] = []
@@ -53,7 +52,7 @@ class RequestTracker:
         return not self._handles
 
     def handles_of(self, keys: list[Any]) -> list[int]:
-        """0 for a request that is not open."""
+        """Return each request's handle in the client, or 0 if it is not open."""
         return list(map(self._handles.get, keys, itertools.repeat(0)))
 
     def open(
@@ -70,7 +69,7 @@ class RequestTracker:
         self._history_lens[key] = len(history)
 
     def resume(self, key: Hashable, history: Any) -> None:
-        """For an engine that steps by async steps: this is an open request's whole history."""
+        """Give an open request its whole history again. This is for engines with async steps."""
         try:
             self._client.resume(self._handles[key], history, self._options[key])
         except BaseException:
@@ -131,7 +130,7 @@ class RequestTracker:
         self._batch_lens = list(map(self._history_lens.get, keys))
 
     def _catch_up(self, batch: Batch, old_lens: list[int]) -> None:
-        """An engine skips the proposer in some steps, and takes tokens back in others."""
+        """Resync histories after the engine has skipped the proposer or taken tokens back."""
         self._enter_batch([])
         missed = {}
         for row, (key, old_len) in enumerate(zip(batch.keys, old_lens, strict=True)):

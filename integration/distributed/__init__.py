@@ -1,1 +1,1 @@
-"""Drafts for a `torch.distributed` group, which rank 0 broadcasts to the other ranks."""
+"""Draft on rank 0 of a `torch.distributed` group, and broadcast to the other ranks."""

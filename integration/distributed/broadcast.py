@@ -19,35 +19,34 @@ if TYPE_CHECKING:
 
 _FAILURE_BYTES_MAX: Final = 1024
 
-# The rows of a batch that were drafted for, or None for all of them, and their drafts.
+# This pairs the rows that were drafted for (None for all of a batch's rows) with their drafts.
 RowDrafts: TypeAlias = "tuple[list[int] | None, Drafts]"
 
 
 @dataclass(frozen=True, eq=False)
 class GroupDrafts:
-    """One step's drafts, as views of the broadcast tensor, which the next step overwrites."""
+    """One step's drafts are views of the broadcast tensor, so the next step overwrites them."""
 
     tokens: torch.Tensor  # int32 `[batch, k]` on the group's device, padded with -1.
     _parent_offsets: torch.Tensor | int = 0
 
     @property
     def parents(self) -> torch.Tensor:
-        """As `Drafts.parents`, in a new tensor. Read it before the next step."""
+        """Return what `Drafts.parents` would, in a new tensor. Read it before the next step."""
         tokens = self.tokens
         before = torch.arange(-1, tokens.shape[1] - 1, dtype=torch.int32, device=tokens.device)
         return torch.where(tokens == PADDING, -1, before - self._parent_offsets)
 
     def tolist(self) -> list[list[int]]:
-        """The drafts without their padding."""
+        """Return the drafts without their padding."""
         rows: list[list[int]] = self.tokens.tolist()
         return [row[: row.index(PADDING)] if PADDING in row else row for row in rows]
 
 
 class Ranks:
-    """A group whose rank 0 speaks for all. None is this process alone."""
+    """Broadcast from rank 0 of a group, in tensors on `device`. None is a group of one process."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device = HOST) -> None:
-        """`device` is where the group's tensors must lie."""
         self._group = group if group is not None and group.size() > 1 else None
         self._source = 0 if self._group is None else dist.get_global_rank(self._group, 0)
         self._device, self.has_others = device, self._group is not None
@@ -55,7 +54,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def shared_failure(self) -> Iterator[None]:
-        """For start-up: if rank 0 raises inside, every rank raises, and with the reason."""
+        """Make every rank raise, with the reason, if rank 0 raises inside. Use it at start-up."""
         failure = new_buffer((_FAILURE_BYTES_MAX,), torch.uint8, HOST)
         try:
             yield
@@ -75,6 +74,8 @@ class Ranks:
 
 
 class DraftBroadcast(Ranks):
+    """Broadcast drafts. If the engine supplies `send` to do that, `group` must be a CPU group."""
+
     def __init__(
         self,
         group: dist.ProcessGroup | None,
@@ -85,10 +86,9 @@ class DraftBroadcast(Ranks):
         send: Callable[[torch.Tensor], object] | None = None,
         has_trees: bool = False,
     ) -> None:
-        """An engine that can itself `send` a device's tensor from rank 0 gives a CPU's group."""
         super().__init__(group, HOST if send else device)
         self._send, self._has_confidences = send, has_confidences
-        # The tokens, then the bits of their confidences, and then a byte for each one's skip.
+        # The message has the tokens, then their confidences' bits, then a byte per parent offset.
         offset_row = (1 + has_confidences) * batch_max
         offset_rows = -(-batch_max // torch.int32.itemsize) if has_trees else 0
         self._message = new_buffer((offset_row + offset_rows, k_max), torch.int32, device)
@@ -106,7 +106,7 @@ class DraftBroadcast(Ranks):
             self._host_parent_offsets = host_message[offset_row:].view(np.uint8).reshape(-1, k_max)
 
     def load(self, row_drafts: "RowDrafts | None") -> None:
-        """Rank 0 passes its drafts, if it has any. If this raises, none will be sent."""
+        """Put rank 0's drafts, if any, in the message. If this raises, the message has none."""
         try:
             if self.is_leader:
                 self._load(row_drafts)
@@ -115,12 +115,12 @@ class DraftBroadcast(Ranks):
             raise
 
     def upload(self) -> None:
-        """In place of `load`, where the device's stream itself has the host's arrays written."""
+        """Queue the copy to the device. Use this and not `load` after an async step."""
         if self._upload:
             self._upload.send()
 
     def send(self) -> None:
-        """Every rank calls this in every step, whatever went wrong: no rank may wait alone."""
+        """Broadcast the message. Call this on every rank even after an error, or the rest hang."""
         if self._send and self.has_others:
             self._send(self._message)
         else:
@@ -149,13 +149,13 @@ class DraftBroadcast(Ranks):
             rows, drafts = row_drafts
             tokens = drafts.tokens
             batch, k = tokens.shape
-            places = (slice(batch) if rows is None else rows, slice(k))
-            self.host_tokens[places] = tokens
+            positions = (slice(batch) if rows is None else rows, slice(k))
+            self.host_tokens[positions] = tokens
             if self._has_confidences:
-                self.host_confidences[places] = drafts.confidences
-            # From a client's first tree on, all of its drafts have them, so none is left over.
+                self.host_confidences[positions] = drafts.confidences
+            # After a client's first tree all its drafts have offsets, so stale ones never remain.
             if (parent_offsets := drafts._read_section(BRANCHED)) is not None:
-                self._host_parent_offsets[places] = parent_offsets
+                self._host_parent_offsets[positions] = parent_offsets
 
 
 def _view_drafts(

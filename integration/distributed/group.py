@@ -1,4 +1,4 @@
-"""A proposer for a `torch.distributed` group: rank 0 asks the daemon, and broadcasts."""
+"""Draft for a `torch.distributed` group: rank 0 asks the daemon and broadcasts the drafts."""
 
 import contextlib
 import itertools
@@ -24,16 +24,16 @@ _SAMPLER_DTYPES: Final = (torch.int32, torch.int64)
 
 
 class GroupProposer:
-    """`Client`'s `open`, `propose` and `finish` for a whole group.
+    """Offer `Client`'s `open`, `propose` and `finish` to a whole group.
 
     Every rank builds one and makes the same calls in the same order. Only the group's rank 0
-    attaches to a daemon: the one called `name`, or else a private one with `workers` workers,
-    where None means as many as `batch_max` wants and the ranks leave CPUs for.
+    attaches to a daemon: the one called `name`, or else a private one with `workers` workers.
+    With `workers=None`, that one is sized for `batch_max` and the CPUs that the ranks leave free.
     Only rank 0 reads tokens and options, so the other ranks may pass None for them.
 
-    Each step is one broadcast of 5 bytes for each of `batch_max` times `k_max` places, on `device`.
-    That is by default the current GPU if the group uses NCCL, and else the CPU. With a GPU, give
-    the new tokens as one contiguous tensor there: rank 0 alone then waits for it, once a step.
+    Each step is one broadcast of about `5 * batch_max * k_max` bytes on `device`, which defaults
+    to the current GPU if the group uses NCCL, and to the CPU otherwise. With a GPU, pass the new
+    tokens as one contiguous tensor on it. Only rank 0 then waits for the GPU, once per step.
     """
 
     daemon_name: str | None = None  # Only rank 0 is attached to a daemon.
@@ -79,7 +79,7 @@ class GroupProposer:
     ) -> int:
         """Start a request, and return a handle that is the same on every rank.
 
-        To raise here would keep rank 0 from the next broadcast. So if the prompt is refused, the
+        Raising here would keep rank 0 from the next broadcast. So if the prompt is refused, the
         request gets empty drafts, and rank 0's next `propose` raises once it has broadcast.
         """
         request = next(self._handles)
@@ -125,7 +125,7 @@ class GroupProposer:
         self.close()
 
     def _fit_workers(self, group: dist.ProcessGroup | None) -> int:
-        """Each request chooses its drafter later, so this plans for the dearest."""
+        """Size the daemon for the most expensive drafter, since requests choose theirs later."""
         drafter = max(DRAFTERS, key=lambda name: DRAFTERS[name].load)
         ranks = dist.get_world_size(group)
         sizing = size_private_daemon(self._batch_max, drafter, usable_cpus(), ranks)
@@ -133,7 +133,7 @@ class GroupProposer:
         return sizing.workers
 
     def _check_step(self, requests: Sequence[int], k: int) -> int:
-        """Return `k` as a plain int."""
+        """Check a step's arguments, and return `k` as a plain int."""
         if type(k) is not int or not 0 <= k <= self._k_max or len(requests) > self._batch_max:
             k = as_int_in_range(k, "k (see k_max)", 0, self._k_max)
             as_int_in_range(len(requests), "the batch's size (see batch_max)", 0, self._batch_max)
@@ -147,7 +147,7 @@ class GroupProposer:
 
 
 class _Leader:
-    """Rank 0's side. It maps the group's handles, which all ranks number alike, to the client's."""
+    """Call the client on rank 0, mapping the handles that all ranks share to the client's own."""
 
     def __init__(
         self, client: "ngramd.shm.Client", new_tokens_max: int, device: torch.device

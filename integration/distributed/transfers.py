@@ -1,4 +1,4 @@
-"""Copies between the host and a device, through pinned memory that is allocated once.
+"""Copy between the host and a device, through pinned memory that is allocated once.
 
 None of this has run on a GPU. Any device but `HOST` takes this path, so "cpu:0" tests it.
 """
@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 HOST: Final = torch.device("cpu")
-CACHED_VIEWS_MAX: Final = 1024  # To slice a tensor takes longer than to draft.
+CACHED_VIEWS_MAX: Final = 1024  # Views are cached, as slicing a tensor takes longer than drafting.
 
 
-@torch.inference_mode(False)  # Or it could be written in that mode alone.
+@torch.inference_mode(False)  # A tensor made in inference mode is writable only in that mode.
 def new_buffer(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, pin_memory: bool = False
 ) -> torch.Tensor:
@@ -21,13 +21,13 @@ def new_buffer(
 
 
 class Download:
-    """From the device to the host."""
+    """Copy tensors of up to `size_bytes` from the device to the host."""
 
     def __init__(self, size_bytes: int, device: torch.device) -> None:
         self.size_bytes = size_bytes
         pinned = new_buffer((size_bytes,), torch.uint8, HOST, pin_memory=device.type != HOST.type)
 
-        # In the source's own type, or torch would convert it in a temporary tensor.
+        # The view has the source's dtype, or torch would convert through a temporary tensor.
         @functools.lru_cache(CACHED_VIEWS_MAX)
         def view(shape: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, NDArray[Any]]:
             tensor = pinned[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
@@ -36,14 +36,14 @@ class Download:
         self._view = view
 
     def read(self, source: torch.Tensor) -> NDArray[Any]:
-        """Wait for the device. The next call writes over the result."""
+        """Wait for the device and return a copy of `source`, which the next call overwrites."""
         tensor, array = self._view(source.shape, source.dtype)
         tensor.copy_(source)
         return array
 
 
 class Upload:
-    """From `array` to a tensor on the device. Call `wait`, then write `array`, then `send`."""
+    """Copy `array` to a tensor on the device. Call `wait`, then write `array`, then call `send`."""
 
     def __init__(self, target: torch.Tensor, device: torch.device) -> None:
         self._target = target

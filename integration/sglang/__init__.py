@@ -1,1 +1,1 @@
-"""The SGLang plug-in."""
+"""Run ngramd in SGLang, as a plug-in that replaces the NGRAM worker."""

@@ -1,11 +1,10 @@
-"""How SGLang is told to use ngramd, and with which options. This imports nothing of SGLang."""
+"""Write and read the settings that select ngramd in SGLang. This imports nothing of SGLang."""
 
 import json
 import os
 from typing import Any, Final
 
 from ngramd.integration.core.options import AdapterOptions, parse_adapter_options
-from ngramd.shm.limits import DRAFT_LEN_MAX
 
 ALGORITHM: Final = "NGRAMD"
 SERIES: Final = "1.0"  # The worker overrides private methods, so each series must be tested.
@@ -14,7 +13,7 @@ RUNNING_REQUESTS_MAX: Final = 4096  # SGLang runs no more at once, unless it is 
 
 
 def engine_arguments(k: int) -> dict[str, Any]:
-    """Keyword arguments for `sglang.Engine`. It counts the root among a tree's nodes."""
+    """Return keyword arguments for `sglang.Engine`, which counts the root as a draft token."""
     return {"speculative_algorithm": ALGORITHM, "speculative_num_draft_tokens": k + 1}
 
 
@@ -22,14 +21,8 @@ def environment(options: dict[str, Any]) -> dict[str, str]:
     return {OPTIONS_VARIABLE: json.dumps(options)} if options else {}
 
 
-def check_draft_tokens(nodes: int) -> None:
-    if not 2 <= nodes <= DRAFT_LEN_MAX + 1:
-        allowed = f"from 2 to {DRAFT_LEN_MAX + 1}"
-        raise ValueError(f"ngramd needs --speculative-num-draft-tokens {allowed}, not {nodes}")
-
-
 def read_options(can_verify_trees: bool) -> AdapterOptions:
-    """Return the options in the environment. Raise `ValueError` if they are unfit."""
+    """Return the options in the environment. Raise `ValueError` if they are invalid."""
     try:
         given = json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}")
         options = parse_adapter_options(given, {"tree": True})

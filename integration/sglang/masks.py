@@ -1,10 +1,10 @@
-"""Unpack drafts as full trees with attention masks, for an engine that verifies a fixed number.
+"""Unpack drafts as fixed-size trees with attention masks, as SGLang verifies them.
 
-A tree has `k + 1` nodes. Node 0 is the history's end, and its token is left as 0. The bytes are
+A tree has `k + 1` nodes. Node 0 is the history's end, and its token is left as 0. The result has
 every row's int64 tokens, and then every row's square mask: `[i, j]` is 1 if j is i or its ancestor.
 
-Each unused node has token 0, and hangs below the one before it. As children of the root they would
-be equal siblings, which a sampler that adds up siblings' probabilities would take too often.
+Each unused node has token 0, and is a child of the node before it. As children of the root they
+would be identical siblings, which a sampler that sums siblings' probabilities accepts too often.
 """
 
 import functools
@@ -29,7 +29,7 @@ class _Token(Struct):
 
 
 @struct
-class _Mark(Struct):
+class _MaskEntry(Struct):
     is_set: bool
 
 
@@ -61,11 +61,11 @@ def _unpack_masked(drafts: cpython.PyObject, size_bytes: int) -> Any:
 @kernel
 def _write_tree(tokens: int, mask: int, nodes: int, drafted: int, parent_offsets: int) -> None:
     clear(mask, nodes * nodes)
-    struct_at(_Token, tokens).value, struct_at(_Mark, mask).is_set = 0, True
+    struct_at(_Token, tokens).value, struct_at(_MaskEntry, mask).is_set = 0, True
     for node in range(1, nodes):
         offset = (node - 1) * WORD_BYTES
         parent = node - 1 - (read_at(np.int32, parent_offsets + offset) if parent_offsets else 0)
         token = max(read_at(np.int32, drafted + offset), 0)
         struct_at(_Token, tokens + node * _TOKEN_BYTES).value = token
         copy_bytes(mask + node * nodes, mask + parent * nodes, nodes)
-        struct_at(_Mark, mask + node * nodes + node).is_set = True
+        struct_at(_MaskEntry, mask + node * nodes + node).is_set = True

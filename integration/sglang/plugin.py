@@ -1,4 +1,4 @@
-"""The `sglang.srt.plugins` entry point. Every SGLang process calls it, so it imports little.
+"""Register ngramd with SGLang. Every SGLang process calls this entry point, so it imports little.
 
 Several of SGLang's checks compare with the name NGRAM, those for LoRA among them. So NGRAMD is
 resolved to that name before anything reads it, and only the worker's class differs.
@@ -38,7 +38,7 @@ def _register_hooks() -> None:
     target = "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker"
     HookRegistry.register(target, _choose_worker, HookType.AROUND)
     register_resolution_hook(_SPECULATIVE_STEP)(_resolve_speculation)
-    register_resolution_hook(_FIRST_STEP)(_take_stock_name)  # Last: it lets the name through.
+    register_resolution_hook(_FIRST_STEP)(_take_stock_name)  # Last, as it makes NGRAMD valid.
 
 
 def _register_refusal(message: str) -> None:
@@ -51,7 +51,7 @@ def _register_refusal(message: str) -> None:
 
 
 def _is_chosen(server_args: Any) -> bool:
-    """The record keeps what the user gave, whatever that is resolved to."""
+    """Return whether the user chose ngramd. `server_args` keeps the value from before resolving."""
     return (server_args.speculative_algorithm or "").upper() == ALGORITHM
 
 

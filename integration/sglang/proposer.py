@@ -1,4 +1,4 @@
-"""Trees for SGLang's batches: rank 0 follows the requests and drafts, and all ranks get a copy."""
+"""Draft trees for SGLang's batches: rank 0 tracks the requests, and broadcasts their drafts."""
 
 import json
 import weakref
@@ -21,12 +21,12 @@ _TOKEN_BYTES: Final = np.dtype(np.int64).itemsize
 
 
 @dataclass(slots=True, eq=False)
-class _Followed:
-    """A request's key in the tracker. Its id may come again, and SGLang must be able to free it."""
+class _Tracked:
+    """This is a request's key in the tracker, since SGLang may reuse a request's id."""
 
-    request: Callable[[], Any]  # A weak reference.
+    request: Callable[[], Any]  # The reference is weak, so that SGLang can free the request.
     prompt_len: int
-    sent_len: int  # Of its response.
+    sent_len: int  # How many tokens of the response the daemon has been sent.
     retractions: int
 
 
@@ -38,8 +38,8 @@ class SglangProposer:
     ) -> None:
         self._ranks = Ranks(group)
         self._logger, self._nodes = engine.logger, nodes
-        self._followed: dict[str, _Followed] = {}
-        self._keys: list[Any] = []  # Of the last step.
+        self._tracked: dict[str, _Tracked] = {}
+        self._keys: list[Any] = []  # These are the last step's rows.
         self._core = AdapterCore(engine, options, self._ranks)
         with self._ranks.shared_failure():
             if self._ranks.is_leader:  # The other ranks need no numba.
@@ -49,38 +49,38 @@ class SglangProposer:
                 self._unpack_masked = unpack_masked
 
     def note_prefill(self, requests: Sequence[Any]) -> None:
-        """Their prompts are indexed while the model reads them."""
+        """Open the requests, so that the daemon indexes their prompts during the prefill."""
         if client := self._core.client:
             with self._core.guard("ngramd could not open a request"):
                 self.drop_ended()
                 for request in requests:
-                    self._follow(request)
+                    self._track(request)
                 client.flush()
 
     def note_finish(self, request_id: str) -> None:
-        """Its last tokens reach no step."""
-        if followed := self._followed.pop(request_id, None):
+        """End a request, after storing its last tokens, which no step has seen."""
+        if tracked := self._tracked.pop(request_id, None):
             with self._core.guard("ngramd could not store the end of a response"):
-                request = followed.request()
-                if request is not None and request.retraction_count == followed.retractions:
+                request = tracked.request()
+                if request is not None and request.retraction_count == tracked.retractions:
                     response = list(request.output_ids_through_stop)
-                    self._core.complete(followed, followed.prompt_len, response)
-            self._core.finish(followed)
+                    self._core.complete(tracked, tracked.prompt_len, response)
+            self._core.finish(tracked)
 
     def drop_ended(self) -> None:
-        """SGLang tells of no abort, and of no end at a prefill. A retracted request stays open."""
-        for request_id, followed in list(self._followed.items()):
-            if (request := followed.request()) is None or request.finished():
+        """End aborted requests and those that ended in prefill, neither of which SGLang reports."""
+        for request_id, tracked in list(self._tracked.items()):
+            if (request := tracked.request()) is None or request.finished():
                 self.note_finish(request_id)
 
     def propose(
-        self, requests: Sequence[Any], unlisted: Sequence[list[int]]
+        self, requests: Sequence[Any], pending: Sequence[list[int]]
     ) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-        """Return flat tokens and masks. `unlisted` are accepted, and not yet in `output_ids`."""
+        """Return flat tokens and masks. `pending` has accepted tokens not yet in `output_ids`."""
         batch, nodes, message = len(requests), self._nodes, None
         if tracker := self._core.tracker:
             try:  # Not the core's `guard`, which would cost every step several calls.
-                message = self._pack(batch, self._draft(tracker, requests, unlisted))
+                message = self._pack(batch, self._draft(tracker, requests, pending))
             except Exception:
                 self._logger.exception("ngramd has no drafts for this step")
         if message is None:
@@ -88,29 +88,29 @@ class SglangProposer:
         if self._ranks.has_others:
             self._ranks.broadcast(torch.frombuffer(message, dtype=torch.uint8))
         tokens, masks = self._split(message)
-        # On each rank and outside the guard, since the output depends on them.
+        # Every rank sets the roots itself, outside the `try`, since the output depends on them.
         tokens[::nodes] = [
             (newest or request.output_ids or request.origin_input_ids_unpadded)[-1]
-            for request, newest in zip(requests, unlisted, strict=True)
+            for request, newest in zip(requests, pending, strict=True)
         ]
         return tokens, masks
 
     def close(self) -> None:
-        self._followed.clear()
+        self._tracked.clear()
         self._core.close()
 
     def _draft(
-        self, tracker: RequestTracker, requests: Sequence[Any], unlisted: Sequence[list[int]]
+        self, tracker: RequestTracker, requests: Sequence[Any], pending: Sequence[list[int]]
     ) -> "RowDrafts | None":
-        rows: list[tuple[_Followed | None, int, list[int]]] = []
-        for request, newest in zip(requests, unlisted, strict=True):
-            if request.finished():  # Under overlap, a batch may be chosen before that is known.
+        rows: list[tuple[_Tracked | None, int, list[int]]] = []
+        for request, newest in zip(requests, pending, strict=True):
+            if request.finished():  # Under overlap, it may have ended after it was scheduled.
                 rows.append((None, 0, []))
                 continue
-            followed = self._follow(request)
-            new = request.output_ids[followed.sent_len :].tolist() + newest
-            followed.sent_len += len(new)
-            rows.append((followed, followed.prompt_len + followed.sent_len, new))
+            tracked = self._track(request)
+            new = request.output_ids[tracked.sent_len :].tolist() + newest
+            tracked.sent_len += len(new)
+            rows.append((tracked, tracked.prompt_len + tracked.sent_len, new))
         keys, history_lens, new_tokens = map(list, zip(*rows, strict=True))
         if keys != self._keys:
             self._keys = keys
@@ -124,7 +124,7 @@ class SglangProposer:
         return tracker.draft(batch)
 
     def _pack(self, batch: int, row_drafts: "RowDrafts | None") -> bytearray:
-        """In the form of `shm.client.masks`. A row that was not drafted for is all unused nodes."""
+        """Return the drafts in the layout of `masks.py`. An undrafted row has only unused nodes."""
         if row_drafts and row_drafts[0] is None:
             return self._unpack_masked(row_drafts[1])
         nodes, message = self._nodes, self._new_message(batch)
@@ -144,28 +144,28 @@ class SglangProposer:
         tokens = np.frombuffer(message, np.int64, count)
         return tokens, np.frombuffer(message, np.uint8, -1, tokens.nbytes)
 
-    def _follow(self, request: Any) -> _Followed:
-        followed = self._followed.get(request.rid)
-        if followed is None or followed.request() is not request:
+    def _track(self, request: Any) -> _Tracked:
+        tracked = self._tracked.get(request.rid)
+        if tracked is None or tracked.request() is not request:
             self.note_finish(request.rid)
             prompt_len = len(request.origin_input_ids_unpadded)
-            followed = _Followed(weakref.ref(request), prompt_len, 0, request.retraction_count)
-            self._followed[request.rid] = followed
-            self._open(followed, request)
-        elif followed.retractions != request.retraction_count:
-            followed.retractions = request.retraction_count
-            if followed.sent_len > len(request.output_ids):  # A step in flight was thrown away.
-                followed.sent_len = len(request.output_ids)
-                self._open(followed, request)
-        return followed
+            tracked = _Tracked(weakref.ref(request), prompt_len, 0, request.retraction_count)
+            self._tracked[request.rid] = tracked
+            self._open(tracked, request)
+        elif tracked.retractions != request.retraction_count:
+            tracked.retractions = request.retraction_count
+            if tracked.sent_len > len(request.output_ids):  # A step in flight was thrown away.
+                tracked.sent_len = len(request.output_ids)
+                self._open(tracked, request)
+        return tracked
 
-    def _open(self, followed: _Followed, request: Any) -> None:
-        history = _read_history(request, followed.prompt_len + followed.sent_len)
-        self._core.open(followed, history, followed.prompt_len, _describe(request), borrow=True)
+    def _open(self, tracked: _Tracked, request: Any) -> None:
+        history = _read_history(request, tracked.prompt_len + tracked.sent_len)
+        self._core.open(tracked, history, tracked.prompt_len, _describe(request), borrow=True)
 
 
 def _read_history(request: Any, length: int) -> NDArray[np.int64]:
-    """Unpadded, since an image's padding is a key for the cache, and no token."""
+    """Return the history without multimodal padding, whose ids are cache keys and not tokens."""
     parts = request.origin_input_ids_unpadded, request.output_ids
     return np.concatenate([np.array(part, np.int64) for part in parts])[:length]
 

@@ -59,7 +59,7 @@ def _sample_nodes(
     for start in range(0, len(logits), _NODES_PER_CALL):
         nodes = slice(start, start + _NODES_PER_CALL)
         fields = {name: values[nodes] for name, values in by_node.items()}
-        # Those rows are numbered by request, and their filters are already neutral.
+        # `request_filtered_rows` counts requests, not nodes, and its filters are already neutral.
         info = dataclasses.replace(sampling_info, request_filtered_rows=None, **fields)
         # The sampler overwrites its logits, and the logprobs are taken from them later.
         output = LogitsProcessorOutput(next_token_logits=logits[nodes].clone())

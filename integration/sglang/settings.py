@@ -1,6 +1,6 @@
 """Fit SGLang's arguments to ngramd while SGLang resolves them, before the model is loaded.
 
-Whatever would change the output is refused here, or kept to chains. This has not run on a GPU.
+A setting that would change the output is refused, or limited to chains. This has not run on a GPU.
 """
 
 import copy
@@ -20,17 +20,17 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import attn_dp_enabled_of
 from sglang.srt.utils.device import get_device_memory_capacity
 
-from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, check_draft_tokens, read_options
+from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
+from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.log import logger
 
-# These apply the tree's mask. Others may attend causally, so that a node sees its siblings.
+# These backends apply a tree's mask. Others may attend causally, so that a node sees its siblings.
 _TREE_BACKENDS: Final = ("fa3", "fa4", "flashinfer", "intel_amx", "triton")
 _MLA_TREE_BACKENDS: Final = ("fa3", "triton")
 _BACKENDS_THAT_CANNOT_VERIFY: Final = ("hpc_ops", "torch_native")
 
-_STOCK_RUNNING_REQUESTS: Final = 48  # What SGLang allows its own speculation.
-# Four float32 copies, as when a request asks for logprobs.
-_BYTES_PER_LOGIT: Final = 16
+_STOCK_RUNNING_REQUESTS: Final = 48  # This is SGLang's default under its own speculation.
+_BYTES_PER_LOGIT: Final = 16  # A request that asks for logprobs needs four float32 copies.
 
 
 def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) -> None:
@@ -44,12 +44,14 @@ def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) 
         else:  # The plug-in has declared a breadth of 1 so far.
             breadth = server_args.speculative_ngram_max_bfs_breadth
             _declare(server_args, speculative_ngram_max_bfs_breadth=breadth)
-    is_limit_open = settings.max_running_requests is None
-    if is_limit_open:  # SGLang's step would otherwise set 48, and say so.
+    is_limit_unset = settings.max_running_requests is None
+    if is_limit_unset:  # SGLang's step would otherwise set 48, and say so.
         _declare(server_args, max_running_requests=RUNNING_REQUESTS_MAX)
     resolve_ngram(server_args)
-    check_draft_tokens(settings.speculative_num_draft_tokens)
-    if is_limit_open:
+    if not 2 <= (nodes := settings.speculative_num_draft_tokens) <= DRAFT_LEN_MAX + 1:
+        allowed = f"from 2 to {DRAFT_LEN_MAX + 1}"
+        raise ValueError(f"ngramd needs --speculative-num-draft-tokens {allowed}, not {nodes}")
+    if is_limit_unset:
         _limit_running_requests(server_args)
 
 
@@ -103,7 +105,7 @@ def _find_conflict(server_args: Any) -> str | None:
 def _find_obstacle_to_trees(server_args: Any) -> str | None:
     """Return why only chains are safe. A chain needs nothing but causal attention."""
     settings, model = resolving_view(server_args), model_config_of(server_args)
-    # Both count: one of them verifies, and the other is set up for trees too.
+    # The prefill and decode backends both count: one verifies, and both are set up for trees.
     backends = attention_backends_of(settings)
     is_mla = use_mla_backend(server_args)
     for backend in backends:
@@ -129,7 +131,7 @@ def _find_obstacle_to_trees(server_args: Any) -> str | None:
             or getattr(model.hf_text_config, "attn_temperature_len", 0) > 0
         ),
         "--dcp-size splits the attention": settings.dcp_size > 1,
-        # The record is by KV slot, and does not move with the accepted branch.
+        # Experts are recorded by KV slot, and do not move with the accepted branch.
         "--enable-return-routed-experts records experts in a chain's order": (
             settings.enable_return_routed_experts
         ),
@@ -138,7 +140,7 @@ def _find_obstacle_to_trees(server_args: Any) -> str | None:
 
 
 def _limit_running_requests(server_args: Any) -> None:
-    """Leave the number to SGLang, as without speculation, but within what a step has room for."""
+    """Let SGLang size the batch as it does without speculation, up to what fits in memory."""
     settings = resolving_view(server_args)
     limit = _count_requests_that_fit(server_args)
     if mambaish_config(model_config_of(server_args)) is None:

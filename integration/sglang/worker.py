@@ -1,8 +1,7 @@
-"""SGLang's NGRAM worker, with ngramd in place of its trie. This has not run on a GPU."""
+"""Subclass SGLang's NGRAM worker to use ngramd instead of its trie. This has not run on a GPU."""
 
 import os
 from typing import Any, Final, NoReturn
-from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +17,8 @@ from ngramd.integration.sglang.proposer import SglangProposer
 from ngramd.integration.sglang.sampling import accept_sampled, has_seeded_row
 from ngramd.shm.log import logger
 
-_FRONT_PROCESSES: Final = 2  # The tokenizer and the detokenizer.
-# Of the model's result. SGLang's worker leaves them out of its own.
+_FRONTEND_PROCESSES: Final = 2  # The tokenizer and the detokenizer.
+# SGLang's NGRAM worker does not copy these fields from the model's result to its own.
 _DROPPED_OUTPUTS: Final = (
     "routed_experts_output",
     "kv_weight_version_record",
@@ -29,7 +28,7 @@ _DROPPED_OUTPUTS: Final = (
 
 
 class _NoTrie:
-    """What is left of the corpus that SGLang's worker builds and calls."""
+    """Stand in for the `NgramCorpus` that SGLang's worker builds, which is compiled C++."""
 
     def __init__(self, **_settings: Any) -> None:
         pass
@@ -47,23 +46,24 @@ class _NoTrie:
 
 
 class _NoAlgorithm:
-    """The scheduler rejects `min_p` if its algorithm is of SGLang's own class, and not a plug-in's.
+    """Stand in for the scheduler's `SpeculativeAlgorithm`, so that it accepts `min_p`.
 
-    That check is its only use of the class once it has built its worker.
+    It rejects `min_p` if its algorithm is of that class, which it otherwise uses only at start-up.
     """
 
 
 class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        with mock.patch.object(ngram_worker, "NgramCorpus", _NoTrie):
-            super().__init__(*arguments, **options)
+        # SGLang has no hook for the four names that are replaced here. A process has only one
+        # worker, so they are never restored.
+        ngram_worker.NgramCorpus = _NoTrie
+        super().__init__(*arguments, **options)
         self._proposer = SglangProposer(
             _describe_engine(self.target_worker),
             read_options(can_verify_trees=self.topk > 1),
             get_parallel().tp_group.cpu_group,  # The drafts are wanted on the host.
             self.draft_token_num,
         )
-        # SGLang has no hook for these. A process has only one worker.
         ngram_worker.accept_draft_tree = self._accept
         sampling_params_pool._any_row_with_seed = has_seeded_row
         scheduler.SpeculativeAlgorithm = _NoAlgorithm
@@ -84,14 +84,14 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         self._proposer.note_finish(rid)
 
     def clear_cache_pool(self) -> None:
-        """At a flush or a weight update. The corpus stays, since drafts are verified anyway."""
+        """Handle a flush or a weight update. The corpus stays, since drafts are verified anyway."""
         self._proposer.drop_ended()
 
     def _prepare_draft_tokens(self, batch: Any) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-        return self._proposer.propose(batch.reqs, _read_unlisted(batch, self.draft_token_num))
+        return self._proposer.propose(batch.reqs, _read_pending(batch, self.draft_token_num))
 
     def _update_ngram_corpus(self, batch: Any) -> None:
-        """The daemon has stored the tokens that the step brought it."""
+        """Do nothing, since the daemon stores each step's tokens itself."""
 
     def _prepare_for_speculative_decoding(self, batch: Any) -> None:
         super()._prepare_for_speculative_decoding(batch)
@@ -118,8 +118,8 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         return accept
 
 
-def _read_unlisted(batch: Any, nodes: int) -> list[list[int]]:
-    """Under overlap, the last step's tokens are still on the device, and not in the requests."""
+def _read_pending(batch: Any, nodes: int) -> list[list[int]]:
+    """Return each request's accepted tokens that, under overlap, are still only on the device."""
     are_waiting = [request.inflight_steps > 1 for request in batch.reqs]
     if not any(are_waiting):
         return [[]] * len(are_waiting)
@@ -148,7 +148,7 @@ def _describe_engine(target: Any) -> Engine:
         can_trim=False,
         max_model_len=config.context_len,
         batch_max=(batch_max or RUNNING_REQUESTS_MAX) * replicas,
-        cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONT_PROCESSES,
+        cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONTEND_PROCESSES,
         server=f"sglang {os.getppid()} {serving.port}" if replicas > 1 else None,
         name=str(serving.served_model_name or "sglang"),
     )

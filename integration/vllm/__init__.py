@@ -1,1 +1,1 @@
-"""Adapters from both generations of vLLM's hook for a proposer to the core."""
+"""Run ngramd in vLLM, with an adapter for each of its model runners, V1 and V2."""

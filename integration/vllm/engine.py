@@ -5,9 +5,10 @@ import re
 from typing import Any, Final
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
-from ngramd.integration.vllm.log import logger
 from ngramd.integration.vllm.salts import read_salt
+from ngramd.shm.log import rate_limited_logger
 
+logger: Final = rate_limited_logger("vllm.ngramd")  # It inherits vLLM's handler and level.
 _REPLICA_SUFFIX: Final = re.compile(r"_dp\d+$")
 
 
@@ -21,12 +22,12 @@ def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool)
         functools.partial(_load_tokenizer, model_config),
     )
     ranks = getattr(parallel, "local_world_size", parallel.tensor_parallel_size)
-    # A dense model's replica is told that it is alone, but the API servers are one for each.
+    # A dense model's replica is told that it is alone, but vLLM starts an API server per replica.
     replicas = max(
         getattr(parallel, "data_parallel_size_local", 1) or 1,
         getattr(parallel, "_api_process_count", 1),
     )
-    # The API server is a process too. So is the scheduler, unless it shares a lone rank's.
+    # The API server needs a CPU too. So does the scheduler, unless it runs in a lone rank.
     cpus = replicas * (ranks + (1 if ranks == 1 else 2))
     batch_max = replicas * vllm_config.scheduler_config.max_num_seqs
     instance = getattr(vllm_config, "instance_id", None)

@@ -1,4 +1,4 @@
-"""The engine arguments that select ngramd, for either generation."""
+"""Build the engine arguments that select ngramd in either of vLLM's model runners."""
 
 from typing import Any, Final
 
@@ -9,7 +9,7 @@ MIDDLEWARE: Final = "ngramd.integration.PredictionMiddleware"
 
 
 def engine_arguments(generation: Generation, k: int, options: dict[str, Any]) -> dict[str, Any]:
-    """Keyword arguments for `vllm.LLM`. With dashes, they are the flags of `vllm serve`."""
+    """Return keyword arguments for `vllm.LLM`. With dashes, they are the flags of `vllm serve`."""
     parse_options(options, k, generation)
     if generation is Generation.V2:
         own = {"speculator_options": options} if options else {}

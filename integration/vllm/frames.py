@@ -1,4 +1,4 @@
-"""Take from vLLM's calling frames what its hooks do not hand over. No other file looks at them."""
+"""Read from vLLM's stack frames what its hooks do not pass. No other module inspects frames."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _V1_FIX: Final = (
 
 
 def find_runner(vllm_config: Any) -> Any:
-    """Call while the V1 runner is building its proposer.
+    """Return the V1 runner. Call this while it is building its proposer.
 
     The runner alone knows which request is in which row: samples of one prompt can share their
     length and their last tokens.
@@ -26,14 +26,14 @@ def find_runner(vllm_config: Any) -> Any:
 
 
 def check_runner(runner: Any) -> None:
-    """Call once the runner is built."""
+    """Raise unless the runner lists its requests. Call this once it is built."""
     has_rows = hasattr(getattr(runner, "input_batch", None), "req_ids")
     if not has_rows or not isinstance(getattr(runner, "requests", None), dict):
         raise UnsupportedVllmError(f"{type(runner).__name__} does not list its requests. {_V1_FIX}")
 
 
 def find_scheduled_k() -> int:
-    """Call inside `propose`: this step's k, which vLLM gives only to its own proposers."""
+    """Return this step's k, which vLLM passes only to its own proposers. Call it in `propose`."""
     for variables in _callers_variables():
         if "scheduler_output" in variables:
             return int(variables["scheduler_output"].num_spec_tokens_to_schedule)
@@ -41,7 +41,7 @@ def find_scheduled_k() -> int:
 
 
 def find_new_request() -> Any:
-    """Call inside the V2 adapter's `add_request`: the data that vLLM passes from 0.35 on, or None."""
+    """Return the request data that vLLM 0.34 does not pass to `add_request`, or None."""
     for variables in _callers_variables():
         if "new_req_data" in variables:
             return variables["new_req_data"]

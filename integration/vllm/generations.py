@@ -1,4 +1,4 @@
-"""Which of vLLM's two hooks is installed. This imports nothing of vLLM."""
+"""Find out which model runner's hook the installed vLLM has. This imports nothing of vLLM."""
 
 import enum
 import importlib.util
@@ -11,7 +11,7 @@ V1_CLASS: Final = "ngramd.integration.VllmProposer"
 
 
 class Generation(enum.Enum):
-    """Named by the file that holds the hook: a development build's version can be anything."""
+    """Each value is the file that has the hook, since a development build can have any version."""
 
     V2 = "v1/worker/gpu/spec_decode/speculator_config.py"  # vLLM 0.34 and later.
     V1 = "v1/spec_decode/custom_class_proposer.py"  # vLLM 0.22 to 0.33.
@@ -21,7 +21,7 @@ _FIRST_VERSIONS: Final = {Generation.V2: (0, 34), Generation.V1: (0, 22)}
 
 
 class UnsupportedVllmError(RuntimeError):
-    """The message names the fix."""
+    """ngramd cannot work with this vLLM or its configuration. The message names the fix."""
 
 
 def parse_version(text: str) -> Generation:

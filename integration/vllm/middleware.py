@@ -1,11 +1,11 @@
-"""For `vllm serve --middleware`: hand OpenAI's `prediction`, which vLLM drops, to the drafter."""
+"""Pass OpenAI's `prediction`, which vLLM drops, to the drafter. Use `vllm serve --middleware`."""
 
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeAlias
 
 from ngramd.integration.core.request_options import PREDICTION_CHARACTERS_MAX, PREDICTION_KEY
-from ngramd.integration.vllm.log import logger
+from ngramd.integration.vllm.engine import logger
 
 Message: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -18,7 +18,7 @@ _FORM: Final = (
 
 
 class PredictionMiddleware:
-    """Plain ASGI, so that streamed responses and disconnections pass through it untouched."""
+    """This is plain ASGI, so that streamed responses and disconnections pass through untouched."""
 
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
         self._app = app
@@ -27,17 +27,17 @@ class PredictionMiddleware:
         if scope.get("method") != "POST" or not scope["path"].endswith("/completions"):
             return await self._app(scope, receive, send)
         exchange = _Exchange(scope, receive, send)
-        return await self._app(exchange.scope, exchange.receive, exchange.send)
+        return await self._app(scope, exchange.receive, exchange.send)
 
 
 class _Exchange:
-    """One request. Its body is read only when vLLM asks for it.
+    """Rewrite one request's body, but only when vLLM asks for it.
 
-    vLLM puts every `--middleware` outside its own check of the API key, and asks after that check.
+    vLLM runs every `--middleware` before it checks the API key, and reads the body afterwards.
     """
 
     def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
-        self.scope, self._receive, self._send = scope, receive, send
+        self._scope, self._receive, self._send = scope, receive, send
         self._unread: list[Message] | None = None
         self._is_refused = False
 
@@ -45,7 +45,7 @@ class _Exchange:
         if self._unread is None:
             self._unread = await self._rewrite_body()
         if self._is_refused:
-            return {"type": "http.disconnect"}  # So that vLLM drops the request.
+            return {"type": "http.disconnect"}  # This makes vLLM drop the request.
         return self._unread.pop(0) if self._unread else await self._receive()
 
     async def send(self, message: Message) -> None:
@@ -55,7 +55,7 @@ class _Exchange:
     async def _rewrite_body(self) -> list[Message]:
         read = await _read_body(self._receive)
         if read[-1].get("more_body"):
-            logger.warning("ngramd seeks no prediction in a body of over %d bytes", BODY_BYTES_MAX)
+            logger.warning("ngramd reads no prediction in a body of over %d bytes", BODY_BYTES_MAX)
         elif read[-1]["type"] == "http.request":
             try:
                 body = _move_prediction(b"".join(part.get("body", b"") for part in read))
@@ -64,7 +64,7 @@ class _Exchange:
                 await _refuse(self._send, str(error))
                 return []
             if body:
-                self.scope["headers"] = _with_length(self.scope["headers"], body)
+                self._scope["headers"] = _with_length(self._scope["headers"], body)
                 return [{"type": "http.request", "body": body}]
         return read
 
@@ -80,7 +80,7 @@ async def _read_body(receive: Receive) -> list[Message]:
 
 
 def _move_prediction(body: bytes) -> bytes | None:
-    """None leaves the body as it is. What else is wrong with it is for vLLM to say."""
+    """Move `prediction` into `vllm_xargs`. Return None to leave the body, valid or not, to vLLM."""
     try:
         request = json.loads(body) if b"prediction" in body else None
     except (ValueError, RecursionError):

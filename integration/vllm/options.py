@@ -1,4 +1,4 @@
-"""Where each generation of vLLM keeps the adapter's options, and what it allows of them."""
+"""Read the adapter's options from vLLM's config, and refuse those that vLLM cannot honor."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -10,23 +10,23 @@ from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.options import DRAFTERS, drafters_with
 
 CHAINS_ONLY: Final = "vLLM verifies chains only, so it cannot use a tree. SGLang can"
-TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}  # As in its own `ngram`.
-_PLACES: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "speculator_options"}
+TIES: Final = {Generation.V1: "earliest", Generation.V2: "latest"}  # As in vLLM's `ngram`.
+_FIELDS: Final = {Generation.V1: 'additional_config["ngramd"]', Generation.V2: "speculator_options"}
 
 
 def parse_options(given: Any, k: Any, generation: Generation) -> AdapterOptions:
-    """Raise `ValueError`, which vLLM reports as a bad configuration, for anything wrong."""
+    """Parse the options. Any error is a `ValueError`, which vLLM reports as a bad configuration."""
     as_int_in_range(k or 0, "ngramd: num_speculative_tokens", 1, DRAFT_LEN_MAX)
     try:
         if isinstance(given, Mapping) and given.get("tree") is True:
             raise ValueError(CHAINS_ONLY)
         return parse_adapter_options({} if given is None else given, {"tie": TIES[generation]})
     except (TypeError, ValueError) as error:
-        raise ValueError(f"ngramd's options in {_PLACES[generation]}: {error}") from None
+        raise ValueError(f"ngramd's options in {_FIELDS[generation]}: {error}") from None
 
 
 def read_v2_options(speculative_config: Any) -> AdapterOptions:
-    """On V2, vLLM's top-level lookup bounds count as well as `speculator_options`."""
+    """Parse `speculator_options` together with vLLM's top-level lookup bounds."""
     given = dict(speculative_config.speculator_options or {})
     for option in LOOKUP_OPTIONS:
         outer, inner = getattr(speculative_config, option), given.get(option)

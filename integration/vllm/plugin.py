@@ -1,4 +1,4 @@
-"""The `vllm.general_plugins` entry point. Every vLLM process calls it, so it imports little."""
+"""Register ngramd with vLLM. Every vLLM process calls this entry point, so it imports little."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ from ngramd.integration.vllm.salts import send_salts
 
 
 def register() -> None:
-    # A vLLM that lacks a hook must start as ever, since it may not use ngramd at all.
+    # A vLLM that lacks a hook must still start, since it may not use ngramd at all.
     with contextlib.suppress(generations.UnsupportedVllmError, ImportError, AttributeError):
         if generations.installed_generation() is generations.Generation.V2:
             _register_v2_method()

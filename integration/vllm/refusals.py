@@ -5,8 +5,8 @@ from typing import Any, Final
 
 from ngramd.integration.vllm.generations import METHOD, UnsupportedVllmError
 
-# By vLLM's `device_type`. Each has a model runner of its own, which picks a drafter from a fixed
-# list: it fails on ours, or runs vLLM's `ngram` in its place.
+# The keys are vLLM's `device_type`. Each platform has a model runner of its own, which picks a
+# drafter from a fixed list: it fails on ours, or runs vLLM's `ngram` instead.
 _CLOSED_PLATFORMS: Final = {"npu": "Ascend", "tpu": "TPU", "hpu": "Gaudi"}
 
 
@@ -30,7 +30,7 @@ def check_v1_stages(parallel_config: Any) -> None:
 
 
 def check_v1_model(model_config: Any) -> None:
-    """Refuse recurrent layers. To pad the drafts would not do: the scheduler can still drop one."""
+    """Refuse recurrent layers. Padding drafts would not help, as the scheduler can drop one."""
     if model_config.is_hybrid or model_config.is_attention_free:
         raise UnsupportedVllmError(
             "this model has recurrent layers, whose state the V1 model runner corrupts in a step "
@@ -42,7 +42,7 @@ def check_v1_model(model_config: Any) -> None:
 def check_v1_configs() -> None:
     """Make vLLM run these checks when it reads a speculative config that names our V1 proposer.
 
-    The proposer itself is built too late, or never: the first error would be another's.
+    The proposer is built too late to check, or never, so a less helpful error would come first.
     """
     from vllm.config import SpeculativeConfig
 

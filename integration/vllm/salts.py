@@ -23,7 +23,7 @@ def send_salts() -> None:
     @functools.wraps(from_request)
     def with_salt(cls: type, request: Any, *arguments: Any, **options: Any) -> Any:
         data = from_request(cls, request, *arguments, **options)
-        if hasattr(request, "cache_salt"):
+        if hasattr(request, "cache_salt"):  # This runs in any vLLM, so it must never raise.
             setattr(data, _ATTRIBUTE, request.cache_salt)
         return data
 

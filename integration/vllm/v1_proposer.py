@@ -1,4 +1,4 @@
-"""The adapter for vLLM's V1 model runner: `method="custom_class"`."""
+"""Adapt ngramd to vLLM's V1 model runner, as `method="custom_class"`."""
 
 import threading
 import weakref
@@ -11,10 +11,9 @@ from ngramd.integration.core.adapter import AdapterCore
 from ngramd.integration.core.tracker import Batch
 from ngramd.integration.distributed.broadcast import DraftBroadcast, RowDrafts
 from ngramd.integration.distributed.transfers import HOST
-from ngramd.integration.vllm.engine import describe_engine, describe_sampling
+from ngramd.integration.vllm.engine import describe_engine, describe_sampling, logger
 from ngramd.integration.vllm.frames import check_runner, find_runner, find_scheduled_k
 from ngramd.integration.vllm.generations import METHOD, Generation
-from ngramd.integration.vllm.log import logger
 from ngramd.integration.vllm.options import parse_options
 from ngramd.integration.vllm.refusals import check_v1_model, check_v1_stages
 from ngramd.integration.vllm.salts import keep_salts
@@ -22,12 +21,12 @@ from ngramd.integration.vllm.v1_sampler import correct_sampler, cut_at_min_token
 
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp", "ray")
-_PLACEHOLDER: Final = -2  # For a position that has an embedding and no token.
+_PLACEHOLDER: Final = -2  # It marks a position that has an embedding and no token.
 _BORROWED_LEN_MIN: Final = 16_384
 
 
 class VllmProposer:
-    """vLLM builds this on every TP rank."""
+    """Propose drafts for the V1 runner. vLLM builds one on every TP rank."""
 
     def __init__(self, vllm_config: Any) -> None:
         speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
@@ -37,9 +36,9 @@ class VllmProposer:
         check_v1_model(vllm_config.model_config)
         check_v1_stages(parallel)  # Again, since VLLM_PLUGINS may have left the plug-in out.
         self._runner = find_runner(vllm_config)
-        self._has_dynamic_k = bool(
-            getattr(speculative, "num_speculative_tokens_per_batch_size", None)
-        )
+        # vLLM 0.22 does not have this field.
+        k_schedule = getattr(speculative, "num_speculative_tokens_per_batch_size", None)
+        self._has_dynamic_k = bool(k_schedule)
         group = None
         if parallel.tensor_parallel_size > 1:
             from vllm.distributed import get_tp_group
@@ -58,7 +57,7 @@ class VllmProposer:
         self._rows = RowReader(self._runner, self._core)
 
     def load_model(self, *_arguments: Any, **_options: Any) -> None:
-        """There is no model, but this is the first call after the runner is built."""
+        """Hook into the runner. There is no model, but this is the first call once it is built."""
         check_runner(self._runner)
         keep_salts(self._runner)
         correct_sampler(self._runner)
@@ -82,14 +81,14 @@ class VllmProposer:
         except Exception:
             logger.exception("ngramd has no drafts for this step")
         if self._must_broadcast and k and any(sampled_token_ids):
-            drafts = self._share(row_drafts, len(sampled_token_ids))
+            drafts = self._broadcast_drafts(row_drafts, len(sampled_token_ids))
         else:
             drafts = _list_by_row(row_drafts, len(sampled_token_ids))
         cut_at_min_tokens(self._runner.input_batch, drafts)
         return drafts
 
-    def _share(self, row_drafts: "RowDrafts | None", batch: int) -> list[list[int]]:
-        """Only the collective may raise: the group is broken then, and its ranks would disagree."""
+    def _broadcast_drafts(self, row_drafts: "RowDrafts | None", batch: int) -> list[list[int]]:
+        """Broadcast the drafts. Only the collective may raise, since ranks would then disagree."""
         try:
             self._broadcast.load(row_drafts)
         except Exception:
@@ -109,23 +108,22 @@ def _list_by_row(row_drafts: "RowDrafts | None", batch: int) -> list[list[int]]:
 
 
 def _is_all_tokens(state: Any) -> bool:
-    has_ids = state.prompt_token_ids is not None
-    return has_ids and getattr(state, "prompt_is_token_ids", None) is None
+    return state.prompt_token_ids is not None and state.prompt_is_token_ids is None
 
 
 class RowReader:
-    """Follows the runner's requests from row to row, from their first step to their end.
+    """Track the runner's requests from row to row, from their first step to their end.
 
-    A request's key is the `id` of the runner's state for it: request ids can come again.
+    A request's key is the `id` of the runner's state for it, since request ids can be reused.
     """
 
     def __init__(self, runner: Any, core: AdapterCore) -> None:
         self.lock = threading.Lock()  # Hold it while using the core: requests end at any time.
-        self._runner = runner  # Not its `input_batch`, which it may replace.
+        self._runner = runner  # Its `input_batch` is not kept, since it may replace that.
         self._core = core
         self._prompt_lens: dict[int, int] = {}
         self._ended: list[tuple[int, list[int]]] = []  # Keys, with their responses.
-        # These are of the last batch.
+        # These describe the last batch.
         self._metadata: object = None
         self._request_ids: list[str] = []
         self._keys: list[int] = []
@@ -142,9 +140,9 @@ class RowReader:
         if self._ended:
             self._finish_ended()
         batch = self._runner.input_batch
-        # vLLM makes its metadata anew whenever a request is added, moved or given a new prompt.
-        metadata = getattr(batch, "sampling_metadata", None)
-        if metadata is None or metadata is not self._metadata or batch.req_ids != self._request_ids:
+        # vLLM rebuilds its metadata whenever a request is added, moved or given a new prompt.
+        metadata = batch.sampling_metadata
+        if metadata is not self._metadata or batch.req_ids != self._request_ids:
             self._keys = self._find_keys(batch.req_ids)
             self._metadata, self._request_ids = metadata, list(batch.req_ids)
         return Batch(
@@ -162,18 +160,18 @@ class RowReader:
             state = requests[request_id]
             keys.append(key := id(state))
             if prompt_lens.get(key) != state.num_prompt_tokens:
-                self._adopt(row, state)
+                self._open(row, state)
         return keys
 
-    def _adopt(self, row: int, state: Any) -> None:
-        """Take on a new request, or one that streamed input has given a new prompt."""
+    def _open(self, row: int, state: Any) -> None:
+        """Open a new request, or one that streamed input has given a new prompt."""
         key = id(state)
         if key not in self._prompt_lens:
             # The hook never says that a request is over, and an idle engine never calls it. But
             # the runner drops its state then, and keeps it through a preemption.
             weakref.finalize(state, self._note_end, key, state.output_token_ids).atexit = False
         self._prompt_lens[key] = state.num_prompt_tokens
-        # A row is far quicker to read than a list, but rows move, so only the list can be lent.
+        # A row is far quicker to read than a list, but rows move, so only a list can be borrowed.
         is_long = state.num_prompt_tokens == len(state.prompt_token_ids or ()) > _BORROWED_LEN_MIN
         if is_long and _is_all_tokens(state) and self._core.takes_chunks:
             prompt, borrow = state.prompt_token_ids, True
@@ -183,19 +181,19 @@ class RowReader:
         self._core.open(key, prompt, state.num_prompt_tokens, sampling, borrow)
 
     def _read_history(self, row: int, length: int) -> NDArray[np.int32]:
-        """Under a prompt of embeddings, the row still holds the tokens of its former request."""
+        """Return a row's history, masking the stale tokens that lie under prompt embeddings."""
         state = self._runner.requests[self._runner.input_batch.req_ids[row]]
         history = self._tokens[row, :length]
         if _is_all_tokens(state):
             return history
-        is_token = getattr(state, "prompt_is_token_ids", None)
+        is_token = state.prompt_is_token_ids
         history = history.copy()
         prompt = history[: state.num_prompt_tokens]
         prompt[slice(None) if is_token is None else np.logical_not(is_token)] = _PLACEHOLDER
         return history
 
     def _note_end(self, key: int, response: list[int]) -> None:
-        """The garbage collector may call this from any thread, and inside a step."""
+        """End a request. The garbage collector may call this from any thread, even in a step."""
         self._ended.append((key, response))
         if self.lock.acquire(blocking=False):
             try:

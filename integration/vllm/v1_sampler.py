@@ -1,4 +1,4 @@
-"""Correct the places where V1's rejection sampler departs from plain decoding.
+"""Correct the ways in which V1's rejection sampler departs from plain decoding.
 
 Each is a fault of vLLM 0.22 to 0.33 under any speculation. V2 has none of them.
 """
@@ -11,7 +11,7 @@ import torch
 
 
 def correct_sampler(runner: Any) -> None:
-    """Call on every rank, once the runner is built."""
+    """Patch the runner's sampler. Call this on every rank, once the runner is built."""
     if sampler := getattr(runner, "rejection_sampler", None):
         _honor_logprob_token_ids(sampler)
         if runner.device.type == "cpu":
@@ -35,9 +35,10 @@ def correct_cpu_kernels() -> None:
     from vllm.utils import cpu_triton_utils
     from vllm.v1.sample import rejection_sampler
 
-    # vLLM's writes into a temporary copy, so temperature, top-k and top-p are uninitialized memory.
+    # vLLM's version fills a temporary copy, so temperature, top-k and top-p stay uninitialized.
     rejection_sampler.expand_batch_to_tokens = _repeat_for_draft_tokens
-    # In 0.23 and 0.24 this one lacks a keyword that it is called with, which ends the engine.
+    # In 0.23 and 0.24 this kernel lacks a keyword that it is called with, which ends the engine.
+    # 0.33 does not have the kernel.
     kernel: Any = getattr(cpu_triton_utils, "sample_recovered_tokens_kernel", None)
     if kernel and "USE_FP64_GUMBEL" not in inspect.signature(recover := kernel.func).parameters:
 
@@ -72,7 +73,7 @@ def _honor_logprob_token_ids(rejection_sampler: Any) -> None:
     def forward_with_ids(drafts: Any, draft_probs: Any, logits: Any, sampling: Any) -> Any:
         if not sampling.logprob_token_ids:
             return forward(drafts, draft_probs, logits, sampling)
-        width = drafts.max_spec_len + 1  # The sampler has this many rows of logprobs a request.
+        width = drafts.max_spec_len + 1  # Each request has this many rows of logprobs.
         ids_by_row = {
             request * width + position: ids
             for request, ids in sampling.logprob_token_ids.items()

@@ -1,4 +1,4 @@
-"""The configuration of `method="ngramd"`. Every process of an engine imports it."""
+"""Configure `method="ngramd"` for vLLM's V2 runner. Every process of an engine imports this."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ngramd.integration.vllm.refusals import check_platform
 
 
 class NgramdConfig(NgramSpeculatorConfig):  # type: ignore[misc]
-    """vLLM treats it as it does its own `ngram`."""
+    """Subclass the config of vLLM's own `ngram`, so that vLLM treats ngramd in the same way."""
 
     speculator_class = "ngramd.integration.vllm.v2_speculator.NgramdSpeculator"
     supported_options = frozenset({"speculator_options"})
@@ -18,10 +18,10 @@ class NgramdConfig(NgramSpeculatorConfig):  # type: ignore[misc]
 
     @classmethod
     def configure(cls, spec: Any) -> None:
-        """Bad options stop the start here, before any model is loaded."""
+        """Check the options, so that bad ones stop the engine before it loads a model."""
         check_platform()
         read_v2_options(spec)
         bounds = spec.prompt_lookup_min, spec.prompt_lookup_max
         super().configure(spec)
-        # It has filled them in, and they would then select the n-gram drafter.
+        # The base class has filled in default bounds, which would select the n-gram drafter.
         spec.prompt_lookup_min, spec.prompt_lookup_max = bounds

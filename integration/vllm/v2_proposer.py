@@ -1,6 +1,6 @@
-"""The adapter for vLLM's V2 model runner: `method="ngramd"`. This has not run on a GPU.
+"""Adapt ngramd to vLLM's V2 model runner, as `method="ngramd"`. This has not run on a GPU.
 
-It imports nothing of vLLM. `v2_speculator` makes it the class that vLLM wants.
+It imports nothing of vLLM. `v2_speculator.py` combines it with vLLM's base class.
 """
 
 import functools
@@ -13,22 +13,27 @@ import torch.distributed as dist
 
 from ngramd.integration.core.adapter import AdapterCore
 from ngramd.integration.core.async_steps import AsyncStepRing
-from ngramd.integration.core.options import AdapterOptions
 from ngramd.integration.distributed.broadcast import DraftBroadcast
 from ngramd.integration.distributed.transfers import CACHED_VIEWS_MAX, new_buffer
-from ngramd.integration.vllm.engine import describe_engine, describe_sampling
+from ngramd.integration.vllm.engine import describe_engine, describe_sampling, logger
 from ngramd.integration.vllm.frames import find_new_request
-from ngramd.integration.vllm.log import logger
 from ngramd.integration.vllm.options import read_v2_options
 
-# `reset_state` cannot mark the warm-up's end, since it is not called where there is none.
+# Warm-up requests are known by id. `reset_state` follows a warm-up, but there may not be one.
 _WARM_UP_ID: Final = re.compile("_.*warmup")
 _USUAL_STEPS_IN_FLIGHT: Final = 2
-_HEADER_FIELDS: Final = 2  # `history_lens` and `new_counts`.
+_HEADER_FIELDS: Final = 2  # Each row has a history length and a count of new tokens.
+_CONFIDENTIAL_FAULT: Final = (
+    "under Confidential Computing, vLLM's copies do not keep the stream's order"
+)
+_FIXED_WIDTH_ADVICE: Final = (
+    "ngramd cannot shorten what this runner verifies: %d positions per request, drafted or not. "
+    "For heavy loads, set enable_adaptive_verification or num_speculative_tokens_per_batch_size"
+)
 
 
 class V2Proposer:
-    """Every TP rank of the last pipeline stage has one. Keys are request ids."""
+    """Propose drafts for the V2 runner. Every TP rank of the last pipeline stage has one."""
 
     def __init__(
         self,
@@ -39,14 +44,14 @@ class V2Proposer:
         send: Callable[[torch.Tensor], object] | None = None,
         is_confidential: bool = False,
     ) -> None:
-        """`group` and `send` are as for `DraftBroadcast`."""
+        """Attach on rank 0. `DraftBroadcast` explains `group` and `send`."""
         speculative = vllm_config.speculative_config
         options = read_v2_options(speculative)
         is_adaptive = speculative.enable_adaptive_verification
         batch_max = vllm_config.scheduler_config.max_num_seqs
         self._k_max = k_max = speculative.num_speculative_tokens
         self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
-        # No length limit: all k places are filled anyway, and the scheduler cuts them.
+        # Drafts need no length limit: all k positions are filled anyway, and the scheduler cuts.
         engine = describe_engine(vllm_config, None, can_trim=False)
         self._core = AdapterCore(engine, options, self._broadcast)
         self._async_steps: AsyncStepRing | None = None
@@ -56,8 +61,10 @@ class V2Proposer:
                 self._async_steps = AsyncStepRing(
                     self._core.client, self._broadcast, device, depth, logger
                 )
-                self._async_steps.choose_ordering(_find_obstacle(options, is_confidential))
-                _log_verification(k_max, is_adaptive)
+                fault = None if options.stream_ordered else "stream_ordered is false"
+                self._async_steps.choose_ordering(_CONFIDENTIAL_FAULT if is_confidential else fault)
+                if not is_adaptive:
+                    logger.info(_FIXED_WIDTH_ADVICE, k_max)
         # vLLM reads these two.
         self.enable_adaptive_verification = is_adaptive
         self.draft_token_confidence_probs = self._broadcast.confidences
@@ -70,7 +77,7 @@ class V2Proposer:
         )
 
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
-        """A new request, one with streamed input, or one that is back from preemption."""
+        """Open a request that is new, has streamed input, or is back from preemption."""
         with self._core.guard("ngramd will not draft for a request"):
             if not (self._async_steps and (tracker := self._core.tracker)):
                 return
@@ -85,7 +92,7 @@ class V2Proposer:
             if len(history) > request.prompt_len and tracker.is_open(key):
                 tracker.resume(key, history)  # A step that was in flight may have been thrown away.
                 return
-            self._core.finish(key)  # Even if the rest fails: its history is another's.
+            self._core.finish(key)  # The old history must go, even if what follows fails.
             sampling = None if _WARM_UP_ID.match(key) else describe_sampling(request)
             # The daemon indexes the prompt during the prefill. vLLM changes only the list's end.
             self._core.open(key, history, request.prompt_len, sampling, borrow=True)
@@ -103,7 +110,7 @@ class V2Proposer:
     def reset_state(self) -> None:
         with self._core.guard("ngramd could not end its requests"):
             if self._async_steps and (tracker := self._core.tracker):
-                self._async_steps.settle()
+                self._async_steps.retire_all()
                 self._async_steps.out_of_sync.clear()
                 tracker.finish_all()
 
@@ -136,21 +143,21 @@ class V2Proposer:
         k = self._k_max if num_speculative_tokens is None else num_speculative_tokens
         samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
         if self._async_steps:
-            self._lead(self._async_steps, input_batch, num_sampled, k if samples else None)
+            self._queue_step(self._async_steps, input_batch, num_sampled, k if samples else None)
         # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
         if not (k and samples):
             self._broadcast.confidences.zero_()
             return drafts.copy_(last_tokens)
-        # This alone may raise: the engine's group is broken then, and its ranks would disagree.
+        # Only this may raise: the engine's group is broken then, and its ranks would disagree.
         self._broadcast.send()
         drafts.copy_(self._broadcast.drafts(batch, self._k_max).tokens)
         torch.signbit(drafts, out=is_empty)
         return torch.where(is_empty, last_tokens, drafts, out=drafts)
 
-    def _lead(
+    def _queue_step(
         self, async_steps: AsyncStepRing, input_batch: Any, counts: torch.Tensor, k: int | None
     ) -> None:
-        """With a `k` of None, no row has sampled anything."""
+        """Queue rank 0's async step. A `k` of None means that no row has sampled anything."""
         client, tracker = self._core.client, self._core.tracker
         try:
             assert client
@@ -172,49 +179,32 @@ class V2Proposer:
             self._broadcast.load(None)
 
 
-def _find_obstacle(options: AdapterOptions, is_confidential: bool) -> str | None:
-    """Return the reason not to draft on the device's stream, if there is one."""
-    if is_confidential:
-        return "under Confidential Computing, vLLM's copies do not keep the stream's order"
-    return None if options.stream_ordered else "stream_ordered is false"
-
-
 def _samples_any(input_batch: Any) -> bool:
-    """False if every row is a chunk of a prefill, and not the last."""
+    """Return whether any row samples, which a chunk of a prefill does only if it is the last."""
     if not input_batch.is_prefilling_np.all():
         return True
     reached = input_batch.num_computed_prefill_tokens_np + input_batch.num_scheduled_tokens
     return bool((reached >= input_batch.prefill_len_np).any())
 
 
-def _log_verification(k_max: int, is_adaptive: bool) -> None:
-    if not is_adaptive:
-        logger.info(
-            "ngramd cannot shorten what this runner verifies: %d places a request, drafted or not. "
-            "For heavy loads, set enable_adaptive_verification or "
-            "num_speculative_tokens_per_batch_size",
-            k_max,
-        )
-
-
 class _Views(NamedTuple):
-    """The buffers, cut to one batch size."""
+    """These are the buffers, sliced to one batch size."""
 
-    packed: torch.Tensor  # The next three, end to end.
+    packed: torch.Tensor  # This holds the next three, end to end.
     history_lens: torch.Tensor
     new_counts: torch.Tensor
     new_tokens: torch.Tensor
-    starts: torch.Tensor  # Of each row's new tokens, in the flattened histories.
+    starts: torch.Tensor  # Where each row's new tokens start in the flattened histories.
     starts_column: torch.Tensor
     positions: torch.Tensor
 
 
 class RowReader:
-    """Gathers a step's sampled tokens from the runner's tensors, in the layout of an `AsyncStep`."""
+    """Gather a step's new tokens from the runner's tensors, laid out as `AsyncStep.sampled`."""
 
     def __init__(self, req_states: Any, batch_max: int, k_max: int, device: torch.device) -> None:
         self._states = req_states
-        width = k_max + 1  # A whole draft, and the model's own token.
+        width = k_max + 1  # A step yields at most a whole draft and the model's own token.
         self._columns = torch.arange(width, device=device)
         self._packed = new_buffer((batch_max * (_HEADER_FIELDS + width),), torch.int32, device)
         self._starts = new_buffer((batch_max,), torch.int64, device)
@@ -222,7 +212,7 @@ class RowReader:
         self._views = functools.lru_cache(CACHED_VIEWS_MAX)(self._cut_views)
 
     def read_old_history(self, input_batch: Any, num_sampled: torch.Tensor, row: int) -> Any:
-        """Without this step's tokens. It waits for the device."""
+        """Return a row's history without this step's tokens. This waits for the device."""
         slot = int(input_batch.idx_mapping_np[row])
         length = int(self._states.total_len.gpu[slot]) - int(num_sampled[row])
         return self._states.all_token_ids.gpu[slot, :length].cpu().numpy()

@@ -1,4 +1,4 @@
-"""The V2 adapter as the `BaseSpeculator` that vLLM builds."""
+"""Make the V2 adapter the `BaseSpeculator` that vLLM builds. This has not run on a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ngramd.integration.vllm.v2_proposer import V2Proposer
 
 
 def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
-    """On a GPU, torch's `device_group` would set up a second NCCL communicator at its first use."""
+    """Prefer vLLM's own NCCL communicator, since torch's `device_group` would set up a second."""
     communicator = group.device_communicator
     if getattr(getattr(communicator, "pynccl_comm", None), "disabled", True):
         return functools.partial(group.broadcast, src=0)  # vLLM then uses that group itself.
@@ -28,13 +28,13 @@ class NgramdSpeculator(V2Proposer, BaseSpeculator):  # type: ignore[misc]
         super().__init__(vllm_config, device, req_states, group.cpu_group, send, is_confidential)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        """No graphs: the drafts come from the host."""
+        """Do nothing, since drafts come from the host and need no CUDA graphs."""
 
     def capture(self) -> None:
-        """Likewise."""
+        """Do nothing, since there are no graphs to capture."""
 
     def propose(self, *arguments: Any, **options: Any) -> torch.Tensor:
-        with gpu_sync_allowed():  # Or VLLM_GPU_SYNC_CHECK takes a wait of ours for a mistake.
+        with gpu_sync_allowed():  # VLLM_GPU_SYNC_CHECK would otherwise flag our waits.
             return super().propose(*arguments, **options)
 
     def shutdown(self) -> None:

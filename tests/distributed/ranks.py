@@ -1,4 +1,4 @@
-"""What the tests do inside each rank that `torchrun` starts."""
+"""These helpers run inside each rank that `torchrun` starts."""
 
 import datetime
 import os
@@ -10,7 +10,7 @@ HANG = datetime.timedelta(seconds=120)
 
 
 def join_group(device="cpu"):
-    """With "cuda", over NCCL and with a GPU for each rank."""
+    """Join the default group. With "cuda", use NCCL and a GPU for each rank."""
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=HANG)
@@ -23,7 +23,7 @@ def gather(value):
 
 
 def run_scenarios(scenarios, device="cpu"):
-    """Print the name of each one that passed on every rank."""
+    """Run the scenarios, and print the name of each that passed on every rank."""
     join_group(device)
     for scenario in scenarios:
         scenario()

@@ -29,7 +29,7 @@ K = 6
 BATCH = 4
 STEPS_PER_COMPARISON = 1000
 FAULT_WEIGHTS = {"kill": 80, "delay": 200, "freeze": 1, "kill supervisor": 2}
-# So that a short run has every kind. They wait for the daemon to be ready.
+# These come first, so that a short run has every kind. They wait for the daemon to be ready.
 FIRST_FAULTS = ["delay", "kill", "freeze", "delay", "kill supervisor", "kill"]
 COMMON_TOKENS = range(6)
 
@@ -50,7 +50,7 @@ class NgramRequest:
         return "right" if draft == right else "lost"
 
     def quick_oracle(self):
-        """That of tests/support/oracle.py for tokens that are bytes."""
+        """Apply the rule of tests/support/oracle.py, faster, to tokens that are bytes."""
         history = self.history
         for n in range(self.LOOKUP_MAX, 0, -1):
             start = history.find(history[-n:], 0, len(history) - 1)
@@ -109,7 +109,7 @@ def try_to_inflict(fault, name, rng):
 
 
 class Decoder:
-    """The same seed on every rank, and new tokens that depend on the drafts, as in an engine."""
+    """Decode from the same seed on every rank. New tokens depend on drafts, as in an engine."""
 
     def __init__(self, proposer, new_request):
         self.proposer = proposer

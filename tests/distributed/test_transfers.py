@@ -143,7 +143,7 @@ def rank_0_waits_for_its_last_upload_before_it_writes_over_it():
     assert seen == ([0, "record", 2, "record"] if dist.get_rank() == 0 else [])
 
 
-def tensors_that_the_pinned_memory_cannot_take_are_read_or_refused_as_ever():
+def tensors_that_the_pinned_memory_cannot_take_are_still_read_or_refused():
     with GroupProposer(batch_max=1, k_max=1, deadline_ms=None, device=device()) as proposer:
         request = proposer.open(torch.tensor([1, 2, 3], device=device()), DraftOptions(**LOOKUP))
         wide = torch.tensor([[7, 8, 9, 10, 1]], device=device())
@@ -163,7 +163,7 @@ SCENARIOS = [
     an_engines_own_way_to_send_is_the_only_one_that_a_step_uses,
     confidences_reach_every_rank_in_the_same_copy_and_broadcast,
     rank_0_waits_for_its_last_upload_before_it_writes_over_it,
-    tensors_that_the_pinned_memory_cannot_take_are_read_or_refused_as_ever,
+    tensors_that_the_pinned_memory_cannot_take_are_still_read_or_refused,
 ]
 
 

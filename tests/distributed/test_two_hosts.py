@@ -12,8 +12,8 @@ ENVIRONMENT = IN_DEV_SHM | {"VLLM_TEST_SAME_HOST": "0", "GLOO_SOCKET_IFNAME": IN
 
 def test_ranks_on_a_host_with_no_daemon_hold_the_oracles_drafts():
     def run_node(node, host):
-        place = [f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}"]
-        command = [*host, *TORCHRUN, *place, "-m", "tests.distributed.test_ngram"]
+        flags = [f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}"]
+        command = [*host, *TORCHRUN, *flags, "-m", "tests.distributed.test_ngram"]
         return run(*command, env=ENVIRONMENT, check=False)
 
     with ThreadPoolExecutor() as pool, two_hosts() as hosts:

@@ -1,1 +1,1 @@
-"""What needs a GPU."""
+"""These tests need a GPU."""

@@ -19,7 +19,7 @@ def device():
 
 
 class UnreadEngine(V2Engine):
-    """It reads no drafts until the end, and keeps the device behind the host."""
+    """This engine reads no drafts until the end, and keeps the device behind the host."""
 
     def __init__(self, config, device):
         super().__init__(config, device)
@@ -31,18 +31,18 @@ class UnreadEngine(V2Engine):
         torch.cuda._sleep(busy_cycles)
         self._kept.append(self.propose(planned, num_speculative_tokens=k).clone())
 
-    def land(self):
+    def drain(self):
         self.drafts = [drafts.tolist() for drafts in self._kept]
 
 
 def test_the_stream_passes_its_self_test_and_a_step_returns_while_it_is_busy(device, daemon):
     with contextlib.closing(UnreadEngine(new_config(name=daemon.name, **LOOKUP), device)) as engine:
-        assert engine.speculator._async_steps.is_stream_ordered
+        assert engine.speculator._async_steps._launch is not None
         engine.add("a", [1, 2, 3])
         engine.queue(a=[1])  # It loads the kernels.
         engine.queue(busy_cycles=BUSY_CYCLES, a=[2])
         assert not torch.cuda.current_stream().query()
-        engine.land()
+        engine.drain()
     assert engine.drafts == [[[2, 3, 1, 1, 1]], [[3, 1, 2, 2, 2]]]
 
 

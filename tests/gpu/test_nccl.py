@@ -6,7 +6,7 @@ import torch
 from tests.distributed.test_transfers import check_scenarios
 from tests.support.processes import torchrun
 
-_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU a rank")
+_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU per rank")
 ranks = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=_two_gpus)])
 
 

@@ -1,1 +1,1 @@
-"""What any engine needs."""
+"""Test the code that all engines' adapters share."""

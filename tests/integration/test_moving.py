@@ -67,7 +67,7 @@ def test_busy_and_idle_replicas_move_with_no_draft_lost_and_then_follow_the_daem
             V1Engine(replica_config(server, 2)),
         )
     )
-    (fall_back,) = find_daemons()
+    (fallback,) = find_daemons()
     cycle, steps = list(range(10, 20)), itertools.count()
     for engine in (v1, v2):
         engine.add("open all along", [1, 2, 3])
@@ -76,7 +76,7 @@ def test_busy_and_idle_replicas_move_with_no_draft_lost_and_then_follow_the_daem
     def step():
         token = next(steps) % len(cycle)
         if token == 0:
-            v2.land()
+            v2.drain()
             for engine in (v1, v2):
                 engine.finish("busy")
                 engine.add("busy", cycle * 2)
@@ -89,8 +89,8 @@ def test_busy_and_idle_replicas_move_with_no_draft_lost_and_then_follow_the_daem
     starter.start()
     resources.callback(starter.join)
     expected = []
-    wait_until(lambda: expected.append(step()) or fall_back not in find_daemons(), timeout_s=250)
-    v2.land()
+    wait_until(lambda: expected.append(step()) or fallback not in find_daemons(), timeout_s=250)
+    v2.drain()
     assert v2.drafts == expected
     assert find_daemons() == [name]
     assert len(read_status(name).clients) == 3
@@ -126,16 +126,16 @@ def test_a_hung_daemon_and_a_forgotten_open_response_each_hold_the_move_back(
     freeze(supervisor := start_daemon(1).pid)
     with contextlib.ExitStack() as frozen:
         frozen.callback(thaw, supervisor)
-        fall_back = resources.enter_context(PrivateDaemon(1))
-        client = EngineClient.start(fall_back.name, None, logger, UNGOVERNED, needs_daemon=True)
+        fallback = resources.enter_context(PrivateDaemon(1))
+        client = EngineClient.start(fallback.name, None, logger, UNGOVERNED, needs_daemon=True)
         resources.enter_context(client)
         request = client.open([1], suffix("gone"))
         client.propose([request], [novel_text(30)], 1)
         respond(client, "kept", kept := novel_text(30, 1))
         wait_until(lambda: find_problems(name))
-        resources.enter_context(moving.moving_to(name, client, fall_back, logger))
+        resources.enter_context(moving.moving_to(name, client, fallback, logger))
         wait_until(lambda: "the supervisor has stalled" in caplog.text)
-        forget_namespace(fall_back.name, "gone")
+        forget_namespace(fallback.name, "gone")
     wait_until(lambda: "responses that a forget covers" in caplog.text)
     client.propose([request], [novel_text(30, 2)], 1)
     assert read_status(name).clients == []

@@ -1,4 +1,4 @@
-"""V2 engines that keep their drafts for later, and rough traffic to compare them on."""
+"""V2 engines that record their drafts, and irregular traffic to compare them on."""
 
 import collections
 import random
@@ -8,7 +8,7 @@ from tests.support.stand_in_engines import MAX_MODEL_LEN, ROWS, K, V2Engine
 
 
 class AheadEngine(V2Engine):
-    """As vLLM's async scheduling: a step's tokens are sampled only after the next is queued."""
+    """Mimic vLLM's async scheduling: a step's tokens are sampled only after the next is queued."""
 
     def __init__(self, config, stream):
         super().__init__(config, STAND_IN)
@@ -20,27 +20,27 @@ class AheadEngine(V2Engine):
         release = self._stream.hold()
         self._stream.call(self.sample, planned)
         try:
-            drafts = self.propose(planned, num_speculative_tokens=k)  # To wait here is to fail.
+            drafts = self.propose(planned, num_speculative_tokens=k)  # A wait fails the test.
             self._stream.call(lambda: self.drafts.append(drafts.tolist()))
         finally:
             self._in_flight.append((release, self._stream.mark()))
-        self.land(keep=1)
+        self.drain(keep=1)
 
-    def land(self, keep=0):
+    def drain(self, keep=0):
         while len(self._in_flight) > keep:
             release, wait = self._in_flight.popleft()
             release()
             wait()
 
     def step(self, k=None, **sampled):
-        """Here the adapter may wait."""
-        self.land()
+        """Run a step in which the adapter may wait."""
+        self.drain()
         planned = self.plan_step(sampled)
         self._stream.call(self.sample, planned)
         return self.propose(planned, num_speculative_tokens=k).tolist()
 
     def close(self):
-        self.land()
+        self.drain()
         super().close()
 
 
@@ -52,19 +52,19 @@ class BlockingEngine(V2Engine):
     def queue(self, k=None, **sampled):
         self.drafts.append(self.step(k, **sampled))
 
-    def land(self):
+    def drain(self):
         pass
 
 
 def decode(engine, steps, on_step=lambda _step: None):
-    """Requests end, are preempted, lose a step that was in flight, and prefill in chunks.
+    """Return the drafts for requests that end, are preempted, lose a step, and prefill in chunks.
 
     No row has a namespace. A worker may store one row's tokens before it drafts for the next, or
     after, and that moves the corpus's scores even in another namespace.
     """
     rng = random.Random(0)
     phrases = [rng.choices(range(50), k=rng.randint(2, 9)) for _ in range(40)]
-    histories, prompt_lens, unsaid, batch = {}, {}, collections.defaultdict(list), ["a"]
+    histories, prompt_lens, upcoming, batch = {}, {}, collections.defaultdict(list), ["a"]
     for step in range(steps):
         on_step(step)
         if rng.random() < 0.2:
@@ -82,11 +82,11 @@ def decode(engine, steps, on_step=lambda _step: None):
             elif event < 0.03:
                 del history[max(prompt_lens[name], len(history) - rng.randrange(3)) :]
                 engine.add(name, history, prompt_lens[name], **own)
-            while len(unsaid[name]) <= K:
-                unsaid[name] += rng.choice(phrases)
+            while len(upcoming[name]) <= K:
+                upcoming[name] += rng.choice(phrases)
             count = rng.choice([0, 1, 1, 1, 2, 3, K + 1])
-            sampled[name], unsaid[name] = unsaid[name][:count], unsaid[name][count:]
+            sampled[name], upcoming[name] = upcoming[name][:count], upcoming[name][count:]
             histories[name] += sampled[name]
         engine.queue(rng.choice([K] * 8 + [2, 0]), **sampled)
-    engine.land()
+    engine.drain()
     return engine.drafts

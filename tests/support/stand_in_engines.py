@@ -1,4 +1,4 @@
-"""Engines with no model around each adapter. A test says what they sample."""
+"""Wrap each vLLM adapter in an engine that has no model. A test says what it samples."""
 
 import functools
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ def new_config(**options):
 
 
 def with_salt(new_req_data, salt):
-    """As the plug-in leaves it. With `UNSENT`, as vLLM does without the plug-in."""
+    """Set the salt as the plug-in does. `UNSENT` leaves it out, as vLLM alone does."""
     new_req_data.ngramd_cache_salt = salt
     if salt is UNSENT:
         del new_req_data.ngramd_cache_salt
@@ -50,7 +50,7 @@ class V1Engine(StandInRunner):
         self.input_batch.req_ids = []
 
     def sample(self, **sampled):
-        """A step in which vLLM calls no proposer."""
+        """Run a step in which vLLM calls no proposer."""
         for request_id, new_tokens in sampled.items():
             self.histories[request_id] += new_tokens
             self.requests[request_id].output_token_ids += new_tokens

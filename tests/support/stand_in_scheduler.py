@@ -1,4 +1,4 @@
-"""SGLang's scheduler, without a model: a test says what each response is."""
+"""Mimic SGLang's scheduler without a model. A test says what each response is."""
 
 import array
 from types import SimpleNamespace
@@ -20,7 +20,7 @@ class Req:
         self.rid, self.response = rid, response
         self.origin_input_ids_unpadded, self.output_ids = array.array("q", prompt), array.array("q")
         self.retraction_count, self.eos_token_ids, self.tokenizer = 0, {EOS}, None
-        self.unlisted, self.is_aborted, self.steps = [], False, 0
+        self.pending, self.is_aborted, self.steps = [], False, 0
         self._user_cache_salt = self.extra_key = self.lora_id = None
         defaults = {"stop_token_ids": None, "ignore_eos": False, "max_new_tokens": len(response)}
         self.sampling_params = SimpleNamespace(custom_params=custom_params, **defaults | sampling)
@@ -34,7 +34,7 @@ class Req:
 
     @property
     def sampled(self):
-        return [*self.output_ids, *self.unlisted]
+        return [*self.output_ids, *self.pending]
 
     @property
     def still_to_come(self):
@@ -62,14 +62,14 @@ class Scheduler:
     def decode(self):
         """Return the step's tokens and masks."""
         batch = self.running
-        tokens, masks = self.proposer.propose(batch, [request.unlisted for request in batch])
+        tokens, masks = self.proposer.propose(batch, [request.pending for request in batch])
         tokens, masks = tokens.reshape(-1, NODES), masks.reshape(-1, NODES, NODES)
         self._sample(batch, list(map(verify, batch, tokens, masks)))
         return tokens, masks
 
     def retract(self, request):
         self.running.remove(request)
-        request.retraction_count, request.unlisted = request.retraction_count + 1, []
+        request.retraction_count, request.pending = request.retraction_count + 1, []
 
     def run(self, *requests):
         self.prefill(*requests)
@@ -78,9 +78,9 @@ class Scheduler:
 
     def _sample(self, batch, new_tokens):
         for request, tokens in zip(batch, new_tokens, strict=True):
-            request.output_ids.extend(request.unlisted if self.overlap else tokens)
-            request.unlisted = tokens if self.overlap else []
-            if request.finished() and request.steps:  # It tells of no end at a prefill.
+            request.output_ids.extend(request.pending if self.overlap else tokens)
+            request.pending = tokens if self.overlap else []
+            if request.finished() and request.steps:  # SGLang reports no end in a prefill.
                 self.proposer.note_finish(request.rid)
         self.running = [request for request in self.running if not request.finished()]
 

@@ -1,4 +1,4 @@
-"""A CUDA stream's ordering with no GPU: a real thread that runs what is queued on it, late."""
+"""Mimic a CUDA stream's ordering with no GPU: a real thread runs what is queued, late."""
 
 import contextlib
 import ctypes
@@ -56,7 +56,7 @@ class StandInStream(TorchFunctionMode):
         self.call(_HOST_FUNCTION(function), argument)
 
     def hold(self):
-        """Nothing that is queued after this runs, until the result is called."""
+        """Block all later work until the returned function is called."""
         gate = threading.Lock()
         gate.acquire()
         self._gates.add(gate)

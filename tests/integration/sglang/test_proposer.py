@@ -113,7 +113,7 @@ def test_a_request_that_ended_after_its_batch_was_chosen_is_stored_once(schedule
     await_corpus(name, [(TEAM, 2, 103)])
 
 
-def test_requests_that_end_untold_are_closed(scheduler, name):
+def test_requests_whose_end_is_not_reported_are_closed(scheduler, name):
     scheduler.prefill(*(Req(rid, [5], novel_text(50)) for rid in "abc"), Req("d", [5], [6]))
     scheduler.decode()
     scheduler.decode()
@@ -173,7 +173,7 @@ def test_it_drafts_trees_where_they_can_be_verified(monkeypatch, given, can_veri
         ('{"stream_ordered": true}', "stream_ordered is for vLLM"),
     ],
 )
-def test_an_unfit_option_is_named(monkeypatch, given, cause):
+def test_an_invalid_option_is_named(monkeypatch, given, cause):
     monkeypatch.setenv(OPTIONS_VARIABLE, given)
     with pytest.raises(ValueError, match=cause):
         read_options(can_verify_trees=True)

@@ -1,4 +1,4 @@
-"""Both adapters lend a long prompt to their client."""
+"""Both adapters let their client borrow a long prompt."""
 
 import contextlib
 
@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.support.stand_in_runner import new_vllm_config
 from ngramd.shm.client import client as client_module
-from ngramd.shm.client import loans
+from ngramd.shm.client.upload import BorrowedPrompts
 from tests.support import stand_in_engines
 from tests.support.processes import wait_until
 
@@ -23,10 +23,8 @@ def engine(request, daemon, monkeypatch):
 
 
 def test_a_long_prompt_is_read_after_its_first_step_and_then_drafted_from(engine, monkeypatch):
-    chunks, hand_over = [], loans.BorrowedPrompts._hand_over
-    monkeypatch.setattr(
-        loans.BorrowedPrompts, "_hand_over", lambda *a: chunks.append(a) or hand_over(*a)
-    )
+    chunks, queue = [], BorrowedPrompts._queue_chunk
+    monkeypatch.setattr(BorrowedPrompts, "_queue_chunk", lambda *a: chunks.append(a) or queue(*a))
     engine.add("a", list(range(40_000)))
     assert not chunks
     assert engine.step(a=[39_900, 39_901, 39_902]) == [[39_903, 39_904, 39_905, 39_906]]

@@ -25,7 +25,7 @@ def new_engine(request, daemon):
 
 
 def drafts(engine, **sampled):
-    """Without V2's filling."""
+    """Run a step, and return its drafts without V2's filler tokens."""
     rows = zip(engine.step(**sampled), sampled.values(), strict=True)
     return [[token for token in draft if token != new[-1]] for draft, new in rows]
 
@@ -43,7 +43,7 @@ def test_a_request_can_limit_its_own_drafts(new_engine, drafter, caplog):
     ("limit", "cause"),
     [(-1, "negative"), ("2", "type str"), (1.5, "type float"), (True, "type bool"), ([1], "list")],
 )
-def test_a_bad_limit_is_logged_and_passed_over(new_engine, caplog, limit, cause):
+def test_a_bad_limit_is_logged_and_ignored(new_engine, caplog, limit, cause):
     engine = new_engine(min_confidence=0)
     extra_args = {"ngramd_max_draft_tokens": limit, "ngramd_prediction": [20, 1, 2, 3, 4, 5]}
     engine.add("bad", [7], extra_args=extra_args)

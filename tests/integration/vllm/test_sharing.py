@@ -63,7 +63,7 @@ def team():
 
 @pytest.fixture
 def stored(monkeypatch):
-    """The tokens that each namespace is given: those passed to a step, in order."""
+    """Record, in order, the tokens that steps pass to each namespace."""
     namespaces, tokens = {}, collections.defaultdict(list)
     real_open, real_propose, real_step = Client.open, Client.propose, AsyncStepRing.step
 
@@ -101,7 +101,7 @@ def answer(engine, extra_args=None, salt=None):
 
 
 def drafts_on(engine, text, extra_args=None, salt=None):
-    """Whether a request that has begun with `text` is drafted the next of it."""
+    """Return whether a request that begins with `text` gets its continuation as a draft."""
     engine.add("asking", OTHER_PROMPT + text[: CUE - 1], extra_args=extra_args, salt=salt)
     (draft,) = engine.step(asking=text[CUE - 1 : CUE])
     engine.finish("asking")

@@ -46,7 +46,7 @@ def test_its_drafts_are_the_blocking_paths_through_ends_preemptions_and_a_dead_d
     def run(engine):
         def on_step(step):
             if step in deaths or step - dead_steps in deaths:
-                engine.land()  # Or which step meets the change would be a matter of chance.
+                engine.drain()  # Or any step in flight could be the first to meet the change.
                 stop() if supervisors else supervisors.append(start_daemon(1))
 
         with contextlib.closing(engine):
@@ -113,13 +113,11 @@ def test_the_last_finish_reaches_the_daemon_though_no_step_follows(new_engine, n
     engine.queue(a=[2])
     engine.finish("a")
     assert read_status(name).workers[0].requests == 1
-    engine.land()
+    engine.drain()
     wait_until(lambda: read_status(name).workers[0].requests == 0)
 
 
-def test_an_async_step_that_finds_the_client_busy_gives_up_and_its_request_is_mended(
-    new_engine, daemon
-):
+def test_an_async_step_that_finds_the_client_busy_gives_up_and_resyncs_later(new_engine, daemon):
     engine = new_engine(name=daemon.name, deadline_ms=500)
     owner = engine.speculator._core.client._state.owner
     engine.add("a", [1, 2, 3, 4, 5])

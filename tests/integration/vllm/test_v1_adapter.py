@@ -151,7 +151,7 @@ def test_a_step_that_wants_no_drafts_does_not_wait_for_the_daemon(new_engine, na
     assert engine.step(a=[2]) == [[3, 1, 2]]
 
 
-def test_by_default_it_learns_to_spare_an_engine_whose_drafts_are_dear(daemon):
+def test_by_default_it_learns_to_stop_drafting_when_drafts_are_expensive(daemon):
     rng, drafted = random.Random(0), []
     with contextlib.closing(V1Engine(new_config(name=daemon.name))) as engine:
         governor, draft = engine.drafter._core.client._state.owner.governor, []

@@ -88,7 +88,7 @@ def test_a_request_is_found_where_vllm_passes_only_its_slot(new_engine, caplog):
     assert "Upgrade both" in caplog.text
 
 
-def test_a_adapter_built_in_inference_mode_works_outside_it(new_engine):
+def test_an_adapter_built_in_inference_mode_works_outside_it(new_engine):
     with torch.inference_mode():
         engine = new_engine(**LOOKUP)
         engine.add("a", [1, 2, 3])
@@ -161,7 +161,7 @@ def test_no_hook_raises_whatever_the_client_does(new_engine, monkeypatch):
     assert engine.step(d=[1]) == [[2, 3, 1, 1, 1]]
 
 
-def test_a_history_that_went_out_of_step_is_mended_a_step_later(new_engine):
+def test_a_history_that_went_out_of_sync_is_repaired_a_step_later(new_engine):
     engine = new_engine(**LOOKUP)
     engine.add("a", [1, 2, 3, 4, 5])
     engine.add("b", [6, 7, 8])

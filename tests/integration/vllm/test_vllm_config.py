@@ -15,7 +15,7 @@ from tests.support.processes import ngramd, run
 
 @pytest.fixture
 def vllm_with(tmp_path):
-    """The environment of a vLLM that is nothing but these files."""
+    """Install a fake vLLM that has only the given hooks, and return its environment."""
 
     def install(*generations):
         (tmp_path / "vllm").mkdir()
