@@ -1,1 +1,1 @@
-"""Scripts that make files which the project ships."""
+"""These scripts generate files that the project ships."""

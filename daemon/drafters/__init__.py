@@ -1,1 +1,1 @@
-"""The algorithms that turn a history into a draft, each in a folder, behind one interface."""
+"""Drafters turn a history into a draft. Each has a folder, and all share one interface."""

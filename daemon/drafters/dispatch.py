@@ -23,7 +23,7 @@ _DRAFTERS: Final = [_load(name) for name in DRAFTERS]
 
 
 def _each(operation: str) -> Callable[..., Any]:
-    """It takes the drafter's number, and then what `Drafter` says."""
+    """Return a kernel that takes a drafter's number and calls that drafter's `operation`."""
     return switch([getattr(drafter, operation) for drafter in _DRAFTERS])
 
 

@@ -1,4 +1,4 @@
-"""What a drafter is: the `DRAFTER` in the `drafter.py` of its folder."""
+"""Define what a drafter must provide, as the `DRAFTER` in its folder's `drafter.py`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Final, NamedTuple
@@ -16,33 +16,33 @@ GROUP_LEN_MAX: Final = RECORDS_PER_PUBLISH
 
 @struct
 class Request(Struct):
-    """What a drafter is shown of a request. It may change only `own`."""
+    """This is a drafter's view of a request. The drafter may change only `own`."""
 
     drafter: int
     namespace: int  # The address of a Namespace to draft from, or 0.
-    base: int  # Likewise, of a second one.
+    base: int  # The address of a second Namespace to draft from, or 0.
     history: TokenBuffer  # A prediction, if there is one, comes first, between two -1s.
-    own: Annotated[list[int], OWN_BYTES_MAX // 8]  # The drafter's `state`: zeros until it opens.
-    workspace: int  # The address of what its `new_workspace` made.
-    prompt_len: int  # With the prediction.
+    own: Annotated[list[int], OWN_BYTES_MAX // 8]  # The drafter's `state`, zero before `open`.
+    workspace: int  # The address of what the drafter's `new_workspace` returned.
+    prompt_len: int  # Includes the prediction.
     planned_len: int  # The history will soon be this long.
-    missing_len: int  # The history's tokens before this have not come yet, and must not be read.
+    missing_len: int  # The history's tokens before this have not arrived, and must not be read.
     has_prediction: bool
 
 
 @struct
 class Turn(Struct):
-    """A request's turn to be drafted for, in a group that is drafted for together."""
+    """This holds the parameters of one draft, in a group of requests that are drafted together."""
 
     k: int
     min_confidence: int  # Out of PROBABILITY_SCALE. The client would cut what is less likely.
     is_hurried: bool  # The step has no time for the best draft.
-    place: int  # In the group: below GROUP_LEN_MAX.
-    links: int  # How often `prepare` has been called in this turn.
+    index: int  # The request's index in the group, below GROUP_LEN_MAX.
+    prepare_calls: int  # How often `prepare` has been called for this draft.
 
 
 def options_layout(drafter: str) -> Any:
-    """For `open`: a struct with a word for each of the drafter's options, under its name."""
+    """Return the struct that `open` reads: a word for each of the drafter's options, by name."""
     fields = dict.fromkeys(options_of(drafter), Int32)
     return struct(type("Options", (Struct,), {"__annotations__": fields}))
 
@@ -68,7 +68,7 @@ def _no_work(_request: Request, _granted_bytes: int) -> int:
 
 
 @kernel
-def _no_link(_request: Request, _turn: Turn) -> bool:
+def _no_preparing(_request: Request, _turn: Turn) -> bool:
     return False
 
 
@@ -78,35 +78,35 @@ def _no_warming(_request: Request, _k: int) -> None:
 
 
 class Drafter(NamedTuple):
-    """Every function but the last is a kernel, which must return within microseconds."""
+    """A drafter's functions are kernels that return within microseconds, but for the last."""
 
     state: type[Struct]
-    """What it keeps in each request's `own`."""
+    """The drafter keeps this struct in each request's `own`."""
     open: Callable[[Request, int], bool]
-    """Read the options at this address, each in its range. False if they contradict each other."""
+    """Read the options at this address, each within its range. Return False if they conflict."""
     draft: Callable[[Request, Turn, Reply], int]
     """Put up to k tokens, and any confidences, into the reply, and return how many.
 
     For a tree, also give their parents, and make the reply's kind TREE_DRAFT.
     """
-    prepare: Callable[[Request, Turn], bool] = _no_link
-    """Go on with a draft as far as its next cache miss, start that load, and return True.
+    prepare: Callable[[Request, Turn], bool] = _no_preparing
+    """Advance a draft to its next cache miss, prefetch that memory, and return True.
 
     A group's requests take turns at this until each returns False, so their misses overlap. It is
     not called for a request that is alone.
     """
     warm_cache: Callable[[Request, int], None] = _no_warming
-    """A step is about to come. Warm what a draft of this length will use, and change nothing."""
+    """Load the memory that an imminent draft of this length will use, and change nothing."""
     note_tokens: Callable[[Request], None] = _nothing
-    """Tokens were appended to the history."""
+    """React to tokens that were just appended to the history."""
     has_work: Callable[[Request], bool] = _never
-    """Whether `work` should be called between steps."""
+    """Return whether `work` should be called between steps."""
     lag: Callable[[Request], int] = _zero
-    """How many tokens `work` must get through before a draft is as good as it can be."""
+    """Return how many tokens `work` must process before a draft is as good as it can be."""
     work: Callable[[Request, int], int] = _no_work
-    """Do a slice of work, taking at most so many more bytes. Return 0, or the bytes it needs."""
+    """Do a slice of work, allocating at most the given bytes. Return 0, or the bytes it needs."""
     size_bytes: Callable[[Request], int] = _zero
-    """What it has allocated for the request."""
+    """Return how much memory the drafter has allocated for the request."""
     free: Callable[[Request], None] = _nothing
     new_workspace: Callable[[CorpusMemory], Struct] | None = None
-    """Scratch and constants. Called once, at the daemon's start; each worker inherits a copy."""
+    """Allocate scratch and constants, once, as the daemon starts. Each worker inherits a copy."""

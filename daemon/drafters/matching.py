@@ -3,8 +3,8 @@
 A vector may overhang its history by up to the guard words of a `TokenBuffer`. Callers discard the
 bits of what lies outside.
 
-The scans find the longest earlier occurrence of the history's last tokens, with no index. They
-cover at least the ends from `first_end` on, and return the match's end, or 0.
+The scans find the longest earlier occurrence of the history's last tokens without an index. They
+consider at least the matches that end at `first_end` or later, and return the best one's end, or 0.
 """
 
 from typing import Final
@@ -31,13 +31,13 @@ def token_mask(tokens: Int32Array, start: int, token: int) -> int:
 
 @kernel
 def agreeing_tail(agreement: int) -> int:
-    """How many tokens at a vector's end all agree."""
+    """Return how many consecutive tokens at a vector's end are equal, given their mask."""
     return VECTOR_LEN - 1 - highest_bit(agreement ^ _FULL_MASK)
 
 
 @kernel
 def match_len(tokens: Int32Array, earlier_end: int, end: int, len_max: int) -> int:
-    """How many tokens before `earlier_end` equal those before `end`, up to `len_max`."""
+    """Return how many tokens before `earlier_end` equal those before `end`, up to `len_max`."""
     limit = min(len_max, earlier_end)
     matched = 0
     while matched < limit:
@@ -90,10 +90,10 @@ def scan_for_latest(
 def _next_candidates(
     tokens: Int32Array, length: int, len_min: int, start: int, stop: int, stride: int
 ) -> tuple[int, int]:
-    """The first vector in the range that has candidates, and their mask.
+    """Return the start of the first vector in the range that may hold a match's end, and a mask.
 
-    Ends are filtered on two tokens: the last, and the first of the shortest match that would still
-    be an improvement.
+    The filter compares two tokens: the history's last, and the first of the shortest match that
+    would still be an improvement.
     """
     last = tokens[length - 1]
     first = tokens[length - len_min]

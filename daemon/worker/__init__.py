@@ -1,1 +1,1 @@
-"""Compiled code in each worker process: the loop, serving lanes, and keeping requests."""
+"""A worker process runs this compiled code: its loop, serving lanes, and keeping requests."""

@@ -1,7 +1,7 @@
-"""What a worker puts off until it has replied: storing new tokens, and its drafters' work.
+"""Do the work that can wait until after a reply: storing new tokens, and indexing by drafters.
 
-It goes in slices of a few microseconds, so as to delay nobody. Lanes take turns, so one engine's
-prompts do not hold up another's.
+The work is done in slices of a few microseconds, so that it delays no step. Lanes take turns, so
+one engine's prompts do not hold up another's.
 """
 
 from typing import Final
@@ -13,7 +13,7 @@ from ngramd.shm.native.arithmetic import lowest_bit
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, struct_at
 
-# A lane's two queues. The next step would have to do the first's chores itself, so they go first.
+# Each lane has two queues. Recent work goes first, as the next step would otherwise have to do it.
 _RECENT: Final = 0
 _BACKLOG: Final = 1
 _RECENT_AT_ONCE: Final = 16
@@ -21,19 +21,19 @@ _RECENT_AT_ONCE: Final = 16
 
 @kernel
 def defer_work(state: WorkerState, client: int, request: ServedRequest) -> None:
-    """Call after any record that brought the request tokens."""
+    """Queue whatever work the request has. Call this after any record that brought it tokens."""
     if requests.unstored_len(request):
         _queue(state, client, request, _RECENT)
     if requests.has_work(request):
-        is_recent = (
-            0 < dispatch.lag(request.shown.drafter, request.shown) <= requests.CATCH_UP_LEN_MAX
+        lag = dispatch.lag(request.shown.drafter, request.shown)
+        _queue(
+            state, client, request, _RECENT if 0 < lag <= requests.CATCH_UP_LEN_MAX else _BACKLOG
         )
-        _queue(state, client, request, _RECENT if is_recent else _BACKLOG)
 
 
 @kernel
 def do_deferred_work(state: WorkerState) -> bool:
-    """Do one slice, for the next lane that has any. False if none has."""
+    """Do one slice for the next lane that has work. Return False if no lane has any."""
     clients = state.clients_with_work
     if clients == 0:
         return False
@@ -47,7 +47,7 @@ def do_deferred_work(state: WorkerState) -> bool:
 
 @kernel
 def clear_recent(state: WorkerState, client: int) -> bool:
-    """Do some of what the lane's earlier steps have left. Return whether that was all."""
+    """Do some of the work left by the lane's earlier steps. Return whether all is done."""
     for _ in range(_RECENT_AT_ONCE):
         _do_recent(state, client)
     return state.lanes[client].deferred[_RECENT].first == 0
@@ -60,7 +60,7 @@ def _do_recent(state: WorkerState, client: int) -> bool:
         return False
     request = struct_at(ServedRequest, lane.deferred[_RECENT].first)
     requests.store_response(state, request)
-    if requests.has_work(request) and requests.work(state, request) and requests.has_work(request):
+    if _work_once(state, request):
         _queue(state, client, request, _BACKLOG)
     _drop_first(lane, _RECENT)
     return True
@@ -71,12 +71,17 @@ def _do_backlog(state: WorkerState, lane: ServedLane) -> bool:
     if lane.deferred[_BACKLOG].first == 0:
         return False
     request = struct_at(ServedRequest, lane.deferred[_BACKLOG].first)
-    if not (
-        requests.has_work(request) and requests.work(state, request) and requests.has_work(request)
-    ):
+    if not _work_once(state, request):
         _drop_first(lane, _BACKLOG)
         requests.counters_of(state).unindexed_requests -= 1
     return True
+
+
+@kernel
+def _work_once(state: WorkerState, request: ServedRequest) -> bool:
+    """Do a slice of the drafter's work, if it has any. Return whether it can do more."""
+    has_worked = requests.has_work(request) and requests.work(state, request)
+    return has_worked and requests.has_work(request)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""A worker's loop, which never returns to Python: steps first, then chores, then waiting.
+"""Run a worker's loop, which never returns to Python: serve steps, do deferred work, then wait.
 
 Waking a worker takes far longer than a small step does. So it spins while a step is likely, on a
 core that no peer needs, and sleeps otherwise.
@@ -7,8 +7,7 @@ core that no peer needs, and sleeps otherwise.
 from collections.abc import Callable
 from typing import Final
 
-from ngramd.daemon.worker import serving
-from ngramd.daemon.worker.cores import is_crowded, meets_worker, move_aside, roam
+from ngramd.daemon.worker import cores, serving
 from ngramd.daemon.worker.deferred import do_deferred_work
 from ngramd.daemon.worker.requests import counters_of, map_corpus_slice
 from ngramd.daemon.worker.rhythm import give_up_ns, note_answer, wake_ns
@@ -22,14 +21,14 @@ from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, note_cpu, sleep
 from ngramd.shm.wire.lane import peer_cpu
 from ngramd.shm.wire.layout import Control, Doorbell
 
-SPIN_NS: Final = 100_000  # After any work.
+SPIN_NS: Final = 100_000  # A worker spins for this long after any work.
 SLEEP_NS_MAX: Final = 1_000_000_000  # An idle worker still shows a heartbeat.
 _SHORT_SLEEPS_BEFORE_MOVE: Final = 2
 _MOVE_INTERVAL_NS: Final = 1_000_000
 
-# A client on our core gets it for as long again as its step took, and the least of these besides.
-_QUIET_NS_MIN: Final = 100_000
-_QUIET_NS_MAX: Final = 2_000_000
+# After a reply, a client on our core gets the core for the minimum plus the time its step took.
+_YIELD_NS_MIN: Final = 100_000
+_YIELD_NS_MAX: Final = 2_000_000
 
 
 def compile_loop() -> Callable[[int], None]:
@@ -54,17 +53,16 @@ def _serve_forever(address: int) -> None:
                 last_client = client
         wipes = load_acquire(worker_slot, "wipes_asked")
         if wipes != worker_slot.counters.wipes_done:
-            serving.wipe_lanes(state)
-            serving.wipe_workspaces(state)
+            serving.wipe_memory(state)
             store_release(worker_slot.counters, "wipes_done", wipes)
         has_requests = worker_slot.counters.requests > 0
         if worker_slot.has_requests != has_requests:
             store_release(worker_slot, "has_requests", has_requests)
-        # One slice even when busy, or steps that never pause would be scanned for ever.
+        # Do one slice even when busy, or a client that never pauses would never be indexed.
         has_worked = do_deferred_work(state) or map_corpus_slice(state)
         if not has_worked:
-            state.quiet_until_ns = 0
-        if not has_worked or _should_keep_quiet(state, worker_slot.doorbell.cpu):
+            state.yield_until_ns = 0
+        if not has_worked or _should_yield(state, worker_slot.doorbell.cpu):
             _idle(state, worker_slot.doorbell, last_client)
 
 
@@ -72,49 +70,49 @@ def _serve_forever(address: int) -> None:
 def _note_answer(state: WorkerState, client: int, asked_ns: int) -> None:
     lane, now_ns = state.lanes[client], monotonic_ns()
     note_answer(lane.rhythm, asked_ns, now_ns)
-    quiet_ns = min(_QUIET_NS_MIN + now_ns - lane.rhythm.step_began_ns, _QUIET_NS_MAX)
-    if now_ns + quiet_ns > state.quiet_until_ns:
-        state.quiet_until_ns, state.quiet_client = now_ns + quiet_ns, client
+    yield_ns = min(_YIELD_NS_MIN + now_ns - lane.rhythm.step_began_ns, _YIELD_NS_MAX)
+    if now_ns + yield_ns > state.yield_until_ns:
+        state.yield_until_ns, state.yield_client = now_ns + yield_ns, client
 
 
 @kernel
-def _should_keep_quiet(state: WorkerState, cpu: int) -> bool:
-    """Whether chores would take the core from a client that has just had its drafts."""
-    if state.quiet_until_ns and monotonic_ns() > state.quiet_until_ns:
-        state.quiet_until_ns = 0
-    return state.quiet_until_ns != 0 and peer_cpu(state.lanes[state.quiet_client].port) == cpu
+def _should_yield(state: WorkerState, cpu: int) -> bool:
+    """Return whether deferred work would take the core from a client that just got its drafts."""
+    if state.yield_until_ns and monotonic_ns() > state.yield_until_ns:
+        state.yield_until_ns = 0
+    return state.yield_until_ns != 0 and peer_cpu(state.lanes[state.yield_client].port) == cpu
 
 
 @kernel
 def _idle(state: WorkerState, doorbell: Doorbell, last_client: int) -> None:
-    """Return when there may be work, or after SLEEP_NS_MAX."""
+    """Wait until there may be work, for at most SLEEP_NS_MAX."""
     now_ns = monotonic_ns()
     if now_ns >= state.next_idle_check_ns:
         state.next_idle_check_ns = now_ns + SLEEP_NS_MAX // 2
-        serving.close_quiet_lanes(state, now_ns)
-        roam(state.cores)
+        serving.close_idle_lanes(state, now_ns)
+        cores.restore_affinity(state.cores)
     has_requests = counters_of(state).requests > 0
     is_polling = state.limits.busy_poll and has_requests
     wants_a_core = is_polling or state.short_sleeps >= _SHORT_SLEEPS_BEFORE_MOVE
-    wants_a_core |= has_requests and meets_worker(state, doorbell.cpu)
-    if not is_crowded(state, last_client, doorbell.cpu):
+    wants_a_core |= has_requests and cores.has_other_worker(state, doorbell.cpu)
+    if not cores.is_shared(state, last_client, doorbell.cpu):
         state.short_sleeps = 0
     elif wants_a_core and now_ns > state.next_move_ns:
         state.next_move_ns = now_ns + _MOVE_INTERVAL_NS
-        move_aside(state, last_client, doorbell)
+        cores.move_to_free_core(state, last_client, doorbell)
     if _spin(state, doorbell, last_client, now_ns + SPIN_NS):
         return
-    if is_polling and not is_crowded(state, last_client, doorbell.cpu):
+    if is_polling and not cores.is_shared(state, last_client, doorbell.cpu):
         return
     client = _next_expected_client(state, now_ns)
-    stop_ns = state.quiet_until_ns or now_ns + SLEEP_NS_MAX
+    stop_ns = state.yield_until_ns or now_ns + SLEEP_NS_MAX
     if client < 0:
         woken = _sleep(state, doorbell, stop_ns)
     else:
         rhythm = state.lanes[client].rhythm
         woken = _sleep(state, doorbell, min(wake_ns(rhythm), stop_ns))
         if not woken and monotonic_ns() >= wake_ns(rhythm):
-            if not is_crowded(state, client, note_cpu(doorbell)):
+            if not cores.is_shared(state, client, note_cpu(doorbell)):
                 serving.warm_cache(state, client)
             _spin(state, doorbell, client, give_up_ns(rhythm))
             rhythm.late_ns = 0
@@ -124,8 +122,8 @@ def _idle(state: WorkerState, doorbell: Doorbell, last_client: int) -> None:
 
 @kernel
 def _spin(state: WorkerState, doorbell: Doorbell, client: int, stop_ns: int) -> bool:
-    """Return whether work came."""
-    if is_crowded(state, client, note_cpu(doorbell)):
+    """Spin until `stop_ns`, unless a peer needs this core. Return whether work came."""
+    if cores.is_shared(state, client, note_cpu(doorbell)):
         return False
     while not serving.any_news(state):
         if monotonic_ns() > stop_ns:
@@ -136,7 +134,7 @@ def _spin(state: WorkerState, doorbell: Doorbell, client: int, stop_ns: int) -> 
 
 @kernel
 def _sleep(state: WorkerState, doorbell: Doorbell, stop_ns: int) -> bool:
-    """Return whether work came."""
+    """Sleep until `stop_ns` or until woken. Return whether work came."""
     wakeups_seen = announce_sleep(doorbell)
     timeout_ns = stop_ns - monotonic_ns()
     if timeout_ns > 0 and not serving.any_news(state):
@@ -147,7 +145,7 @@ def _sleep(state: WorkerState, doorbell: Doorbell, stop_ns: int) -> bool:
 
 @kernel
 def _next_expected_client(state: WorkerState, now_ns: int) -> int:
-    """Or -1, if no client's step is expected."""
+    """Return the client whose next step is expected first, or -1 if none is expected."""
     found = -1
     for client in range(CLIENTS_MAX):
         rhythm = state.lanes[client].rhythm

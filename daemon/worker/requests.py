@@ -1,6 +1,6 @@
-"""A request's life in a worker: its history, its response, its drafter's work, and their memory.
+"""Keep a worker's requests: their histories, responses, drafters' work and memory.
 
-What finds no room is put off, and tried again at the request's next step.
+Anything that fails for lack of memory is tried again at the request's next step.
 """
 
 import ctypes
@@ -30,8 +30,9 @@ from ngramd.shm.wire.layout import Control, WorkerCounters
 from ngramd.shm.wire.records import LOST, RESEND, Opening, Reply
 
 CATCH_UP_LEN_MAX: Final = 256  # A drafter that lags by no more catches up within a step.
-_UNSTORED_LEN_MAX: Final = 128  # No more wait for a chore.
-# Drafters get this much of the limit: with no index a draft is slow, with no history empty.
+_UNSTORED_LEN_MAX: Final = 128  # More new tokens than this are stored at once, not deferred.
+# Indexes stop growing at this share of the memory limit, to leave room for histories. Without its
+# index a request's draft is slow, but without its history the draft is empty.
 _WORK_PERCENT_MAX: Final = 75
 _MAPPED_SLICE_BYTES: Final = 1 << 16
 _REQUEST_BYTES: Final = ctypes.sizeof(Request)
@@ -47,7 +48,7 @@ def counters_of(state: WorkerState) -> WorkerCounters:
 
 @kernel
 def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -> bool:
-    """In place of the slot's former request. False if the drafter refuses the options."""
+    """Open a request, closing the slot's previous one. Return False if its options are refused."""
     close_request(state, request)
     counters_of(state).requests += 1
     request.is_open, request.is_lost, request.is_blocking = True, False, opening.is_blocking
@@ -59,10 +60,10 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     shown.workspace = state.drafters[opening.drafter].workspace
     shown.prompt_len, shown.planned_len = opening.prompt_len, opening.history_len
     shown.missing_len, shown.has_prediction = opening.missing_len, opening.has_prediction
-    has_namespace = _share(state, request, opening)
+    has_memory = _share(state, request, opening)
     if not dispatch.open(shown.drafter, shown, address_of(opening.options)):
         return False
-    if has_namespace and _make_room(state, request, opening.history_len):
+    if has_memory and _make_room(state, request, opening.history_len):
         shown.history.length = opening.missing_len
     else:
         _lose(state, request)
@@ -71,7 +72,7 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
 
 @kernel
 def _share(state: WorkerState, request: ServedRequest, opening: Opening) -> bool:
-    """False if there is no memory for that."""
+    """Set up the request's namespace and base, if it has any. Return False if memory ran out."""
     if opening.namespace.size == 0 and not opening.has_base:
         return True
     state.is_corpus_used = True
@@ -92,9 +93,9 @@ def _share(state: WorkerState, request: ServedRequest, opening: Opening) -> bool
 
 @kernel
 def complete_request(state: WorkerState, request: ServedRequest) -> None:
-    """Its response has come whole."""
+    """Close a request whose whole response has arrived, and mark that complete in the corpus."""
     if request.stores:
-        _offer_tokens(state, request)  # Even with no new ones: some may have found no room.
+        _offer_tokens(state, request)  # Even with no new tokens: earlier ones may not have fit.
         sharing = struct_at(Sharing, request.sharing)
         length = request.shown.history.length - request.shown.prompt_len
         finish_response(state.writer, sharing.namespace, sharing.response, length)
@@ -113,13 +114,13 @@ def close_request(state: WorkerState, request: ServedRequest) -> None:
 def append_tokens(
     state: WorkerState, request: ServedRequest, port: Port, count: int, is_hurried: bool
 ) -> bool:
-    """Move `count` tokens from the lane to the history. False if no client could have sent them."""
+    """Move `count` tokens from the lane to the history. Return False if they are malformed."""
     shown = request.shown
     history = shown.history
     request.received_len += count
     if not request.is_open or request.received_len > HISTORY_LEN_MAX:
         return False
-    if not is_hurried:  # A draft is then the same whether or not there was time for the chore.
+    if not is_hurried:  # Storing now makes the draft independent of whether deferred work ran.
         store_response(state, request)
     is_full = request.received_len > history.span.size and not request.is_lost
     if is_full and not _make_room(state, request, request.received_len):
@@ -141,7 +142,7 @@ def append_tokens(
 
 @kernel
 def prepend_tokens(request: ServedRequest, port: Port, count: int) -> bool:
-    """As `append_tokens`, for a piece of the history's missing start."""
+    """Move a chunk from the lane to the history's missing start. Return False if malformed."""
     shown = request.shown
     if not request.is_open or count > shown.missing_len:
         return False
@@ -155,7 +156,7 @@ def prepend_tokens(request: ServedRequest, port: Port, count: int) -> bool:
 
 @kernel
 def prepare_slice(state: WorkerState, request: ServedRequest, k: int) -> bool:
-    """Do a little of what a blocking request waits for. False if nothing is left."""
+    """Do a slice of the work that a blocking request waits for. Return False if none is left."""
     if request.is_lost:
         return False
     shown = request.shown
@@ -170,7 +171,7 @@ def catch_up(state: WorkerState, request: ServedRequest, turn: Turn) -> bool:
     if request.is_lost:
         return False
     if turn.k == 0:
-        if request.is_blocking:  # With nothing to draft, the corpus is what it waits for.
+        if request.is_blocking:  # With no draft to make, it waits for its tokens to be stored.
             store_response(state, request)
         return False
     shown = request.shown
@@ -186,7 +187,7 @@ def draft(state: WorkerState, request: ServedRequest, turn: Turn, reply: Reply) 
     shown = request.shown
     reply.length = 0
     if request.is_lost:
-        # The room is held from now on, or every lost request would be sent again for the same.
+        # Reserve the memory now, or every lost request would be resent for the same free bytes.
         reply.kind = RESEND if _make_room(state, request, request.received_len) else LOST
         return
     reply.kind = state.drafters[shown.drafter].reply_kind
@@ -196,7 +197,7 @@ def draft(state: WorkerState, request: ServedRequest, turn: Turn, reply: Reply) 
 
 @kernel
 def map_corpus_slice(state: WorkerState) -> bool:
-    """Once the corpus is in use, take its page faults ahead of the steps. False if none is left."""
+    """Pre-fault a slice of the corpus, once it is in use. Return False if none is left."""
     if not state.is_corpus_used:
         return False
     corpus = state.writer.corpus
@@ -222,16 +223,10 @@ def store_response(state: WorkerState, request: ServedRequest) -> None:
 @kernel
 def _offer_tokens(state: WorkerState, request: ServedRequest) -> None:
     history, sharing = request.shown.history, struct_at(Sharing, request.sharing)
-    first, request.stored_len = request.shown.prompt_len, history.length
-    counters_of(state).stored_tokens += store_tokens(
-        state.writer,
-        sharing.namespace,
-        sharing.response,
-        words(history.span),
-        first,
-        history.length,
-        0,
-    )
+    tokens, first, stop = words(history.span), request.shown.prompt_len, history.length
+    request.stored_len = stop
+    stored = store_tokens(state.writer, sharing.namespace, sharing.response, tokens, first, stop, 0)
+    counters_of(state).stored_tokens += stored
 
 
 @kernel
@@ -242,7 +237,7 @@ def has_work(request: ServedRequest) -> bool:
 
 @kernel
 def work(state: WorkerState, request: ServedRequest) -> bool:
-    """Do a slice of the drafter's work. False if it needs memory that there is not."""
+    """Do a slice of the drafter's work. Return False if there is not enough memory for it."""
     shown, granted_bytes = request.shown, 0
     while True:
         wanted_bytes: int = dispatch.work(shown.drafter, shown, granted_bytes)
@@ -274,7 +269,7 @@ def _make_room(state: WorkerState, request: ServedRequest, length: int) -> bool:
 
 @kernel
 def _spare_bytes(state: WorkerState, limit_bytes: int) -> int:
-    """Workers share the limit with no lock, so two that grow at once can pass it a little."""
+    """Return the bytes left. There is no lock, so workers that grow at once can overshoot."""
     worker_slots = struct_at(Control, state.control).workers
     for worker in range(state.workers):
         limit_bytes -= load_acquire(worker_slots[worker].counters, "memory_bytes")
@@ -303,7 +298,7 @@ def _free(state: WorkerState, request: ServedRequest) -> None:
     if not request.is_lost:
         store_response(state, request)
         dispatch.free(shown.drafter, shown)
-    if request.sharing:  # Its namespace may be forgotten, and must then be nowhere.
+    if request.sharing:  # Leave no copy on the heap, as the namespace may be forgotten later.
         wipe_and_release(shown.history)
         explicit_bzero(request.sharing, _SHARING_BYTES)
         clear(address_of(shown.own), OWN_BYTES_MAX)

@@ -12,7 +12,7 @@ from ngramd.shm.native.structs import Struct, struct
 
 _PAUSES: Final = 8
 _BURST_NS: Final = 300_000  # Calls closer than this belong to one forward pass.
-# Spinning costs a sixteenth of a core if the passes are all alike, and a quarter at most.
+# Spinning costs a sixteenth of a core if all passes take the same time, and a quarter at most.
 _MARGINS_PER_PAUSE: Final = 16
 _MARGIN_NS_MAX: Final = 1_000_000
 _MARGINS_PER_SPREAD: Final = 2
@@ -25,7 +25,7 @@ class Rhythm(Struct):
     step_began_ns: int
     last_answer_ns: int
     pauses_ns: Annotated[list[int], _PAUSES]  # From a step's last answer to the next step.
-    # From an answer to the window's ends. 0 if the pauses are irregular.
+    # The window opens and closes this long after an answer. Both are 0 if pauses are irregular.
     early_ns: int
     late_ns: int
 
@@ -48,13 +48,13 @@ def wake_ns(rhythm: Rhythm) -> int:
 
 @kernel
 def give_up_ns(rhythm: Rhythm) -> int:
-    """It lies in the past if no step is expected."""
+    """Return when to stop waiting for the next step. If none is expected, that is in the past."""
     return rhythm.last_answer_ns + rhythm.late_ns
 
 
 @kernel
 def _fit_window(rhythm: Rhythm) -> None:
-    """Around the most pauses that are alike, if they are at least half."""
+    """Fit the window around the largest cluster of similar pauses, if it has at least half."""
     rhythm.early_ns = rhythm.late_ns = 0
     count_min = _PAUSES // 2
     for first in range(min(rhythm.steps, _PAUSES)):

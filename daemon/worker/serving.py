@@ -1,4 +1,4 @@
-"""The worker's half of a lane: agree to its epoch, act on its records, and answer its asks."""
+"""Serve the worker's side of a lane: agree on its epoch, apply its records, answer its asks."""
 
 import ctypes
 from typing import Final
@@ -35,7 +35,7 @@ from ngramd.shm.wire.lane import (
     wipe,
 )
 
-_LANE_TURN_NS: Final = 100_000  # After so long with one lane, the others have their turns.
+_LANE_TURN_NS: Final = 100_000  # After this long on one lane, a worker serves the others.
 _REQUEST_BYTES: Final = ctypes.sizeof(ServedRequest)
 _REPLY_BYTES, _OPENING_BYTES = map(ctypes.sizeof, (records.Reply, records.Opening))
 _CACHE_LINE_BYTES: Final = 64
@@ -45,7 +45,7 @@ _WARMED_SLOTS_MAX: Final = 64
 
 @kernel
 def disown_lane(lane: ServedLane) -> None:
-    """For a new worker: close the lane if its predecessor had agreed to the client's epoch."""
+    """Close the lane if the previous worker had accepted its epoch. A new worker calls this."""
     epoch = peer_epoch(lane.port)
     if abs(own_epoch(lane.port)) == epoch:
         lane.epoch = epoch
@@ -54,6 +54,7 @@ def disown_lane(lane: ServedLane) -> None:
 
 @kernel
 def has_news(lane: ServedLane) -> bool:
+    """Return whether the client has changed its epoch, written records or broken the ring."""
     if peer_epoch(lane.port) != lane.epoch:
         return True
     return lane.is_open and (not poll(lane.port) or lane.port.read < lane.port.read_limit)
@@ -72,9 +73,10 @@ def serve_lane(state: WorkerState, client: int) -> bool:
     """Act on what `has_news` saw, and return whether an ask was answered."""
     lane = state.lanes[client]
     epoch, written = peer_epoch(lane.port), lane.port.written
-    # A client that has left may have written its responses' ends just before.
-    has_left_records = epoch == -lane.epoch and lane.is_open and _has_records(lane)
-    if epoch != lane.epoch and not has_left_records:
+    # A client that has left may have written the ends of its responses just before.
+    has_left = epoch == -lane.epoch and lane.is_open
+    has_last_records = has_left and poll(lane.port) and lane.port.read < lane.port.read_limit
+    if epoch != lane.epoch and not has_last_records:
         lane.epoch = epoch
         _wipe_lane(lane, False)
         _start_over(state, client, epoch)
@@ -87,29 +89,27 @@ def serve_lane(state: WorkerState, client: int) -> bool:
 
 
 @kernel
-def close_quiet_lanes(state: WorkerState, now_ns: int) -> None:
-    """Free the requests of a frozen client. One that was only idle sends them again."""
+def close_idle_lanes(state: WorkerState, now_ns: int) -> None:
+    """Free the requests of frozen clients. A client that was only idle sends its own again."""
     for client in range(CLIENTS_MAX):
         lane = state.lanes[client]
         if lane.slots_used == 0 or lane.port.read != lane.read_at_check:
             lane.read_at_check = lane.port.read
-            lane.quiet_since_ns = now_ns
-        elif now_ns - lane.quiet_since_ns > state.limits.idle_ns:
+            lane.idle_since_ns = now_ns
+        elif now_ns - lane.idle_since_ns > state.limits.idle_ns:
             _start_over(state, client, -lane.epoch)
 
 
 @kernel
-def wipe_lanes(state: WorkerState) -> None:
-    """Leave no draft in the rings but those since the last wipe, which may be unread."""
+def wipe_memory(state: WorkerState) -> None:
+    """Zero the tokens and names that earlier steps left in the rings and in scratch memory.
+
+    Only drafts written since the last wipe may stay, as their clients may not have read them.
+    """
     for client in range(CLIENTS_MAX):
         lane = state.lanes[client]
         if peer_epoch(lane.port):
             _wipe_lane(lane, lane.is_open)
-
-
-@kernel
-def wipe_workspaces(state: WorkerState) -> None:
-    """Zero the tokens and the name that the last steps have left in the worker's own memory."""
     for number in range(len(state.drafters)):
         served = state.drafters[number]
         copy_bytes(served.workspace, served.blank_workspace, served.workspace_bytes)
@@ -129,13 +129,12 @@ def _wipe_lane(lane: ServedLane, is_in_use: bool) -> None:
 
 
 @kernel
-def _has_records(lane: ServedLane) -> bool:
-    return poll(lane.port) and lane.port.read < lane.port.read_limit
-
-
-@kernel
 def warm_cache(state: WorkerState, client: int) -> None:
-    """Just before the lane's next step. The forward pass has left the caches cold."""
+    """Reload what the lane's next step will read, as the forward pass has evicted it.
+
+    This cuts the paced step of benchmarks/latency/suffix_step.py from 28 to 25 µs for one request,
+    and gains nothing measurable from 32 requests on.
+    """
     lane, count = state.lanes[client], 0
     for slot in range(min(lane.slots_used, _WARMED_SLOTS_MAX) if lane.k else 0):
         request = state.requests[client * SLOTS + slot]
@@ -149,6 +148,7 @@ def warm_cache(state: WorkerState, client: int) -> None:
 
 @kernel
 def _start_over(state: WorkerState, client: int, answer: int) -> None:
+    """Drop the lane's requests, and announce `answer` as its epoch. A negative one closes it."""
     lane = state.lanes[client]
     for slot in range(lane.slots_used):
         requests.close_request(state, state.requests[client * SLOTS + slot])
@@ -160,7 +160,7 @@ def _start_over(state: WorkerState, client: int, answer: int) -> None:
 
 @kernel
 def _serve_records(state: WorkerState, client: int) -> bool:
-    """Return False at the first malformed record."""
+    """Serve the lane's records for one time slice. Return False at the first malformed one."""
     port = state.lanes[client].port
     state.asks_held = stop_ns = 0
     while port.read < port.read_limit:
@@ -179,13 +179,13 @@ def _serve_records(state: WorkerState, client: int) -> bool:
             stop_ns = stop_ns or now_ns + _LANE_TURN_NS
             if now_ns > stop_ns:
                 return True
-    wake_peer(port)  # Only now: a client woken on our core would take it from us.
+    wake_peer(port)  # Wake it last, as a client woken on our core would preempt us.
     return True
 
 
 @kernel
 def _prefetch_requests(state: WorkerState, client: int) -> None:
-    """Those of the next group of records. Nothing is checked yet, and any address is safe."""
+    """Prefetch the requests of the next records. Unchecked slots are safe to prefetch."""
     port = state.lanes[client].port
     position = port.read
     for _ in range(records.RECORDS_PER_PUBLISH):
@@ -214,71 +214,69 @@ def _serve_record(state: WorkerState, client: int) -> bool:
         return False
     if kind == records.OPEN:
         lane.slots_used = max(lane.slots_used, slot % records.LEFTOVER_SLOT + 1)
-        return records.take_open(port, size, state.opening) and requests.open_request(
-            state, request, state.opening
-        )
+        is_valid = records.take_open(port, size, state.opening)
+        return is_valid and requests.open_request(state, request, state.opening)
     if kind == records.FINISH:
         requests.close_request(state, request)
         return True
     if kind == records.COMPLETE:
         requests.complete_request(state, request)
         return True
+    count = size - records.APPEND_WORDS
     if kind == records.APPEND:
-        is_sound = requests.append_tokens(state, request, port, size - records.APPEND_WORDS, False)
+        is_valid = requests.append_tokens(state, request, port, count, False)
     else:
-        is_sound = kind == records.PREPEND and requests.prepend_tokens(
-            request, port, size - records.APPEND_WORDS
-        )
+        is_valid = kind == records.PREPEND and requests.prepend_tokens(request, port, count)
     defer_work(state, client, request)
-    return is_sound
+    return is_valid
 
 
 @kernel
 def _hold_ask(
     state: WorkerState, client: int, request: ServedRequest, size: int, is_hurried: bool
 ) -> bool:
+    """Read an ask, and hold it to be answered with its group. Return False if it is malformed."""
     lane, held = state.lanes[client], state.asks[state.asks_held]
     port, ask, turn = lane.port, held.ask, held.turn
     if not records.take_ask(port, size, ask) or not request.is_open:
         return False
-    if request.is_blocking:  # It drafts from all that earlier steps brought.
+    if request.is_blocking:  # Its draft must see all the tokens of earlier steps.
         if ask.step != lane.step and clear_recent(state, client):
             lane.step = ask.step
         if ask.step != lane.step or requests.prepare_slice(state, request, ask.k):
             put_off(port, records.ASK_WORDS)  # The other lanes go first.
             return True
     held.request, lane.k = address_of(request), ask.k
-    turn.k, turn.is_hurried, turn.place, turn.links = ask.k, is_hurried, state.asks_held, 0
-    turn.min_confidence = ask.min_confidence
+    turn.k, turn.min_confidence, turn.is_hurried = ask.k, ask.min_confidence, is_hurried
+    turn.index, turn.prepare_calls = state.asks_held, 0
     state.asks_held += 1
     return requests.append_tokens(state, request, port, size - records.ASK_WORDS, is_hurried)
 
 
 @kernel
 def _answer_asks(state: WorkerState, client: int) -> bool:
-    """Write a reply to each held ask. False if the client left no room for one.
+    """Write a reply to each held ask. Return False if the client left no room for one.
 
-    A draft is a chain of cache misses. Taking the whole group through one link at a time lets the
+    A draft is a chain of cache misses. Advancing the whole group by one miss at a time lets the
     misses overlap.
     """
     port, count, reply = state.lanes[client].port, state.asks_held, state.reply
     state.asks_held = unprepared = 0
-    for place in range(count):
-        held = state.asks[place]
-        unprepared |= (
-            requests.catch_up(state, struct_at(ServedRequest, held.request), held.turn) << place
-        )
+    for index in range(count):
+        held = state.asks[index]
+        request = struct_at(ServedRequest, held.request)
+        unprepared |= requests.catch_up(state, request, held.turn) << index
     while unprepared and count > 1:
         rest = unprepared
         while rest:
-            place, rest = lowest_bit(rest), rest & (rest - 1)
-            held = state.asks[place]
+            index, rest = lowest_bit(rest), rest & (rest - 1)
+            held = state.asks[index]
             shown = struct_at(ServedRequest, held.request).shown
             if not dispatch.prepare(shown.drafter, shown, held.turn):
-                unprepared ^= 1 << place
-            held.turn.links += 1
-    for place in range(count):
-        held = state.asks[place]
+                unprepared ^= 1 << index
+            held.turn.prepare_calls += 1
+    for index in range(count):
+        held = state.asks[index]
         request = struct_at(ServedRequest, held.request)
         reply.step, reply.row = held.ask.step, held.ask.row
         requests.draft(state, request, held.turn, reply)

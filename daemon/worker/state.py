@@ -1,4 +1,4 @@
-"""A worker's private memory."""
+"""Declare the layout of a worker's private memory."""
 
 import ctypes
 from collections.abc import Sequence
@@ -21,42 +21,40 @@ from ngramd.shm.wire.records import DRAFT, LEFTOVER_SLOT, SCORED_DRAFT, Ask, Ope
 
 CPU_SET_WORDS: Final = 16  # A cpu_set_t.
 DEFERRED_KINDS: Final = 2
-SLOTS: Final = LEFTOVER_SLOT + 1  # Of one lane.
+SLOTS: Final = LEFTOVER_SLOT + 1  # A lane has this many request slots.
 
-_blank_workspaces: Final[list[bytes]] = []  # Compiled code has only their addresses.
+_blank_workspaces: Final[list[bytes]] = []  # Keeps them alive: compiled code has only addresses.
 
 
 @struct
 class Limits(Struct):
     memory_bytes: int  # For all workers together.
-    idle_ns: int  # A lane that is quiet for longer loses its requests.
+    idle_ns: int  # A lane that is idle for longer loses its requests.
     busy_poll: bool  # A worker that has requests never sleeps, if it has a core to itself.
 
 
 @struct
 class Sharing(Struct):
-    """On the C heap, for a request that has a namespace or a base."""
+    """A request that has a namespace or a base keeps this on the C heap."""
 
     response: Response
     namespace: Namespace
-    base: Namespace  # Only its key.
+    base: Namespace  # Only the key is set.
 
 
 @struct
 class ServedRequest(Struct):
-    """Five cache lines, of which a step with no corpus reads the first two or three."""
+    """A request takes five cache lines. A step with no corpus reads the first two or three."""
 
     is_open: bool
     is_lost: bool  # There was no room for its history.
-    is_starved: bool  # There was none for its drafter.
+    is_starved: bool  # There was no room for its drafter's index.
     is_blocking: bool
-    deferred: (
-        Int32  # A bit for each queue that it is in. This and `next_queued` outlast the request.
-    )
+    deferred: Int32  # A bit for each queue that it is in. This and `next_queued` outlast a close.
     received_len: Int32  # The history's length, even if that is lost.
     stores: bool  # Its response joins the corpus.
-    shown: Request  # To its drafter.
-    sharing: int  # An address, or 0.
+    shown: Request  # The part that its drafter sees.
+    sharing: int  # The address of a Sharing, or 0.
     stored_len: int  # The tokens up to here have been offered to the corpus, or are the prompt.
     counted_bytes: int  # Its part of the worker's `memory_bytes`.
     next_queued: Annotated[list[int], DEFERRED_KINDS]  # Addresses, or 0.
@@ -78,16 +76,16 @@ class DeferredQueue(Struct):
 @struct
 class ServedLane(Struct):
     port: Port
-    epoch: int  # The client's, when we last looked.
+    epoch: int  # The client's epoch when we last looked.
     is_open: bool
     slots_used: int  # No slot from here on was taken in this epoch.
-    step: int  # Of the latest blocking ask.
-    k: int  # Of the latest ask.
+    step: int  # The step number of the latest blocking ask.
+    k: int  # The draft length of the latest ask.
     rhythm: Rhythm
     deferred: Annotated[list[DeferredQueue], DEFERRED_KINDS]
     written_at_wipe: int
     read_at_check: int
-    quiet_since_ns: int
+    idle_since_ns: int
 
 
 @struct
@@ -100,7 +98,7 @@ class ServedDrafter(Struct):
 
 @struct
 class Cores(Struct):
-    is_narrowed: bool  # From `allowed` to `kept`.
+    is_narrowed: bool  # We have changed our affinity mask from `allowed` to `kept`.
     allowed: Annotated[list[int], CPU_SET_WORDS]
     kept: Annotated[list[int], CPU_SET_WORDS]
     scratch: Annotated[list[int], CPU_SET_WORDS]
@@ -114,13 +112,13 @@ class WorkerState(Struct):
     workers: int
     limits: Limits
     next_idle_check_ns: int
-    clients_with_work: int  # A bit for each.
-    last_worked_client: int  # Whose turn it was last.
-    quiet_client: int
-    quiet_until_ns: int  # Or 0. Until then, that client should have its core.
+    clients_with_work: int  # A bit for each client whose lane has deferred work.
+    last_worked_client: int  # The client that got the last slice of deferred work.
+    yield_client: int
+    yield_until_ns: int  # Until then, `yield_client` should have its core. 0 if none should.
     is_corpus_used: bool
     corpus_bytes_mapped: int
-    short_sleeps: int  # In a row.
+    short_sleeps: int  # How many sleeps in a row ended within a spin's time.
     next_move_ns: int
     drafters: Annotated[list[ServedDrafter], len(DRAFTERS)]
     asks_held: int
@@ -135,7 +133,7 @@ class WorkerState(Struct):
 def new_worker_state(
     segment: Segment, corpus: CorpusMemory, workspaces: Sequence[Struct], limits: Limits
 ) -> WorkerState:
-    """For every worker to inherit, and to finish with `assign`. Keep the workspaces alive."""
+    """Return the state that workers inherit and `assign`. The caller keeps `workspaces` alive."""
     state = allocate(WorkerState)
     state.control = segment.address
     state.workers = segment.workers

@@ -1,7 +1,7 @@
-"""Fit the scorer to the traces in a folder and its `more`, and write the drafter's weights.
+"""Fit the scorer to the traces in a folder and its `more` subfolder, and write the weights.
 
-With --check it writes nothing. It fits once for each trace, without that trace, and shows how
-well that trace is then drafted beside the shipped weights.
+With --check it writes nothing. Instead it leaves out each trace in turn, fits to the others, and
+compares the result with the shipped weights on the trace that was left out.
 """
 
 import functools
@@ -22,14 +22,14 @@ from scripts.scorer.simulation import K, Outcome, Trace, simulate
 from scripts.scorer.training import train
 
 # The scorer's choices shape what it sees next, so each round decodes with the last one's weights.
-# Each has a number of steps to record from every trace, and of epochs.
+# A round is the number of steps to record from every trace, and the number of epochs.
 _ROUNDS: Final = ((4000, 4), (8000, 6), (60_000, 30))
 _USUAL_TOKENS_PER_STEP: Final = 2.5
-_FITTED_PLACES: Final = 16
+_FITTED_TREE_SIZE: Final = 16
 
 
 class Traffic(NamedTuple):
-    """One trace, twice."""
+    """This holds one trace twice: with its own tokenizer, and with a token per byte."""
 
     in_tokens: Trace
     in_bytes: Trace
@@ -37,7 +37,7 @@ class Traffic(NamedTuple):
 
 def fit(traffic: Collection[Traffic], for_trees: bool) -> dict[str, Any]:
     weights: dict[str, Any] | None = None
-    record = functools.partial(_record, tree_places=_FITTED_PLACES if for_trees else 0)
+    record = functools.partial(_record, tree_size=_FITTED_TREE_SIZE if for_trees else 0)
     for steps, epochs in _ROUNDS:
         outcomes = []
         for in_tokens, in_bytes in traffic:
@@ -57,16 +57,16 @@ def _record(
     trace: Trace,
     weights: dict[str, Any] | None,
     steps: int,
-    tree_places: int,
+    tree_size: int,
     has_corpus: bool = True,
     is_hurried: bool = False,
 ) -> Outcome:
     share = steps * _USUAL_TOKENS_PER_STEP / sum(len(response) for _, response in trace)
-    return simulate(trace, weights, has_corpus, share, is_hurried, tree_places)
+    return simulate(trace, weights, has_corpus, share, is_hurried, tree_size)
 
 
 def format_weights(weights: dict[str, Any]) -> str:
-    """JSON with a line for each input's row."""
+    """Return the weights as JSON, with a line for each input's row."""
     return re.sub(r'([{,])"', r'\1\n"', json.dumps(weights, separators=(",", ":"))) + "\n"
 
 
@@ -79,8 +79,8 @@ def _load(traces: Path, tokenizer: str | None) -> dict[str, Trace]:
 
 @click.command(help=__doc__)
 @traces_argument
-@click.option("--check", is_flag=True)
-@click.option("--tree", is_flag=True, help="The weights for trees, in place of those for chains.")
+@click.option("--check", is_flag=True, help="Cross-validate, and write nothing.")
+@click.option("--tree", is_flag=True, help="Fit the weights for trees instead of chains.")
 def main(traces: Path, check: bool, tree: bool) -> None:
     in_tokens, in_bytes = _load(traces, None), _load(traces, BYTES)
     traffic = {name: Traffic(in_tokens[name], in_bytes[name]) for name in in_tokens}
@@ -93,10 +93,10 @@ def main(traces: Path, check: bool, tree: bool) -> None:
     print_heading("trace", "shipped weights", "fitted without it", "ratio")
     ratios = []
     for name, trace in in_tokens.items():
-        blind = fit([one for other, one in traffic.items() if other != name], tree)
+        refitted = fit([one for other, one in traffic.items() if other != name], tree)
         seen, unseen = (
-            simulate(trace, one, True, tree_places=K * tree).tokens_per_step
-            for one in (shipped, blind)
+            simulate(trace, one, True, tree_size=K * tree).tokens_per_step
+            for one in (shipped, refitted)
         )
         ratios.append(unseen / seen)
         print_row(name, f"{seen:.3f}", f"{unseen:.3f}", f"{ratios[-1]:.3f}")

@@ -14,23 +14,9 @@ from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.corpus.store.storing import store_tokens
 from ngramd.daemon.corpus.store.writer import Writer
 from ngramd.daemon.drafters.interface import Request, Turn
-from ngramd.daemon.drafters.suffix.candidates import (
-    UNCHECKED,
-    Candidates,
-    candidate_at,
-    check_hints,
-)
+from ngramd.daemon.drafters.suffix import drafting
+from ngramd.daemon.drafters.suffix.candidates import UNCHECKED, candidate_at, check_hints
 from ngramd.daemon.drafters.suffix.drafter import Workspace, new_workspace
-from ngramd.daemon.drafters.suffix.drafting import (
-    State,
-    begin,
-    is_worth_copying,
-    read_tables,
-    set_up,
-    state_of,
-    take_candidate,
-    take_copy,
-)
 from ngramd.daemon.drafters.suffix.gathering import probe, start_probing
 from ngramd.daemon.drafters.suffix.indexing import drop_table, extend_table, uncounted_len
 from ngramd.daemon.drafters.suffix.scorer import (
@@ -53,11 +39,11 @@ Trace = Sequence[tuple[Int32Array, Int32Array]]  # Prompts and responses.
 
 
 class Examples(NamedTuple):
-    """A choice for each drafted token whose predecessors were right, with a row for a candidate."""
+    """Each token drafted after a correct prefix is a choice, with a row for each candidate."""
 
     situations: NDArray[np.float32]
     evidence: NDArray[np.float32]
-    choices: NDArray[np.int64]  # Of each row.
+    choices: NDArray[np.int64]  # The choice that each row belongs to.
     is_right: NDArray[np.bool_]
 
 
@@ -69,7 +55,7 @@ class Outcome(NamedTuple):
 
 class _Recording(NamedTuple):
     examples: Examples
-    filled: NDArray[np.int64]  # Choices and rows.
+    filled: NDArray[np.int64]  # How many choices and how many rows are recorded.
 
 
 def simulate(
@@ -78,20 +64,21 @@ def simulate(
     has_corpus: bool,
     recorded_share: float = 0.0,
     is_hurried: bool = False,
-    tree_places: int = 0,
+    tree_size: int = 0,
 ) -> Outcome:
-    """The examples are of `recorded_share` of the steps. With no `tree_places`, of chains."""
+    """Decode a trace, and record `recorded_share` of its steps. Tree size 0 drafts chains."""
     corpus = CorpusMemory(_CORPUS_BYTES)
     writer, space = Writer(corpus=corpus.view()), new_workspace(corpus)
-    if weights:  # With none, every candidate scores the same.
-        load_weights(space.scorers[tree_places > 0], weights)
+    if weights:  # Without weights, every candidate scores the same.
+        load_weights(space.scorers[tree_size > 0], weights)
     recordings = _new_recording(SITUATION_LEN, EVIDENCE_LEN), _new_recording(0, COPYING_LEN)
     rng = np.random.default_rng(0)
-    namespace, turn, steps = Namespace.of("fit"), Turn(tree_places or K, is_hurried=is_hurried), 0
+    namespace, turn, steps = Namespace.of("fit"), Turn(tree_size or K, is_hurried=is_hurried), 0
     for number, (prompt, response) in enumerate(trace):
         request = Request(prompt_len=len(prompt), workspace=ctypes.addressof(space))
         request.namespace = ctypes.addressof(namespace) if has_corpus else 0
-        State.from_buffer(request.own).wants_trees = tree_places > 0  # type: ignore[arg-type]
+        state = drafting.State.from_buffer(request.own)  # type: ignore[arg-type]
+        state.wants_trees = tree_size > 0
         stored = Response(id=number, began_ms=1)
         addresses = tuple(map(ctypes.addressof, (request, turn, writer, stored)))
         text = np.concatenate([prompt, response])
@@ -124,14 +111,11 @@ def _decode(
     is_recorded: NDArray[np.bool_],
     recordings: tuple[_Recording, _Recording],
 ) -> int:
-    """Return the steps."""
+    """Decode one request, and return how many steps it took."""
     request, turn = struct_at(Request, addresses[0]), struct_at(Turn, addresses[1])
     writer, response = struct_at(Writer, addresses[2]), struct_at(Response, addresses[3])
-    space, state, history = (
-        struct_at(Workspace, request.workspace),
-        state_of(request),
-        request.history,
-    )
+    scratch = struct_at(Workspace, request.workspace).count_scratch
+    state, history = drafting.state_of(request), request.history
     reserve(history, len(text))
     copy_bytes(history.span.address, address_of(text), text.nbytes)
     state.followed_len = state.index.settled_len = stored_len = request.prompt_len
@@ -141,10 +125,10 @@ def _decode(
         accepted = 0
         if history.length < len(text):
             while uncounted_len(state.index, history.length):
-                extend_table(state.index, space.counters, history, 0, 1 << 40)
+                extend_table(state.index, scratch, history, 0, 1 << 40)
             accepted = _draft(request, turn, len(text), is_recorded[history.length], recordings)
             steps += 1
-        if request.namespace:  # After the draft, as in the daemon.
+        if request.namespace:  # Store after the draft, as the daemon does.
             namespace = struct_at(Namespace, request.namespace)
             store_tokens(writer, namespace, response, text, request.prompt_len, history.length, 0)
         stored_len, history.length = history.length, min(len(text), history.length + accepted + 1)
@@ -161,29 +145,29 @@ def _draft(
     is_recorded: bool,
     recordings: tuple[_Recording, _Recording],
 ) -> int:
-    """Return how many tokens were right. A chain ends at its first wrong one."""
-    space, state = struct_at(Workspace, request.workspace), state_of(request)
+    """Make one draft, and return how many tokens were right. A chain ends at a wrong one."""
+    space, state = struct_at(Workspace, request.workspace), drafting.state_of(request)
     draft, scorer = space.drafts[0], space.scorers[int(state.wants_trees)]
     expected = words(request.history.span)[request.history.length : text_len]
-    set_up(draft, request, turn, space.empty_bucket)
-    begin(draft, request)
+    drafting.set_up(draft, request, turn, space.empty_bucket)
+    drafting.begin(draft, request)
     accepted, reached, is_on_path, wants_more = 0, -1, True, True
     while wants_more and (is_on_path or draft.is_tree) and accepted < len(expected):
         right, size = expected[accepted], draft.tree.size if draft.is_tree else draft.length
-        if is_worth_copying(draft, scorer):
+        if drafting.is_worth_copying(draft, scorer):
             if is_recorded and is_on_path:
                 _add_row(recordings[1], address_of(draft.copying), draft.copied_token == right)
                 _end_choice(recordings[1], 0)
-            wants_more = take_copy(draft, state)
+            wants_more = drafting.take_copy(draft, state)
         else:
             start_probing(draft.candidates, draft.sources, draft.window)
             while probe(draft.candidates, draft.sources, draft.window):
                 pass
-            read_tables(draft, request)
+            drafting.read_tables(draft, request)
             check_hints(draft.candidates, draft.sources, draft.window)
-            wants_more = take_candidate(draft, state, scorer)
+            wants_more = drafting.take_candidate(draft, state, scorer)
             if is_recorded and is_on_path:
-                _record_look_up(recordings[0], draft.candidates, right)
+                _record_look_up(recordings[0], draft, right)
         if draft.is_tree:
             node = node_at(draft.tree, size)
             is_on_path = draft.tree.size > size and node.parent == reached and node.token == right
@@ -195,7 +179,8 @@ def _draft(
 
 
 @kernel
-def _record_look_up(recording: _Recording, candidates: Candidates, right: int) -> None:
+def _record_look_up(recording: _Recording, draft: drafting.Draft, right: int) -> None:
+    candidates = draft.candidates
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
         if candidate.token != UNCHECKED:
@@ -215,7 +200,7 @@ def _add_row(recording: _Recording, evidence: int, is_right: bool) -> None:
 @kernel
 def _end_choice(recording: _Recording, situation: int) -> None:
     examples, (choice, rows) = recording.examples, recording.filled
-    if rows and examples.choices[rows - 1] == choice:  # Or it has no rows, or they had no room.
+    if rows and examples.choices[rows - 1] == choice:  # Drop a choice that has no recorded row.
         target = examples.situations[choice]
         copy_bytes(address_of(target), situation, target.nbytes)
         recording.filled[0] += 1

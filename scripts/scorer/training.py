@@ -19,7 +19,7 @@ from scripts.scorer.simulation import Examples, Outcome
 _BATCH_CHOICES: Final = 2048
 _LEARNING_RATE: Final = 0.04
 _WEIGHT_DECAY: Final = 0.01
-_COPY_EPOCHS_MAX: Final = 4  # That network has few weights.
+_COPY_EPOCHS_MAX: Final = 4  # The network for copies has few weights.
 _DECIMALS: Final = 3
 
 
@@ -32,22 +32,20 @@ class _Network(torch.nn.Module):
         self.output = torch.nn.Linear(hidden_len, 1, bias=False)
 
     def forward(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The mean surprise at what came next: one of the candidates, or none."""
+        """Return the mean cross-entropy of the next token, which is a candidate or "none"."""
         situations, evidence, choices, is_right = batch
-        sums = self.evidence(evidence) + (situations @ self.situation + self.bias).index_select(
-            0, choices
-        )
+        situation_sums = situations @ self.situation + self.bias
+        sums = self.evidence(evidence) + situation_sums.index_select(0, choices)
         scores = self.output(sums.relu()).squeeze(1).clamp(max=30)
         total_odds = torch.ones(len(situations)).index_add(0, choices, scores.exp())
         return (total_odds.log().sum() - (scores * is_right).sum()) / len(situations)  # type: ignore[no-any-return]
 
 
 def train(outcomes: Sequence[Outcome], epochs: int) -> dict[str, Any]:
-    """Return what `load_weights` takes."""
+    """Train both networks, and return their weights in the form that `load_weights` takes."""
     look_ups = _train([one.look_ups for one in outcomes], HIDDEN_LEN, epochs)
-    copies = _train(
-        [one.copies for one in outcomes], COPYING_HIDDEN_LEN, min(epochs, _COPY_EPOCHS_MAX)
-    )
+    copy_epochs = min(epochs, _COPY_EPOCHS_MAX)
+    copies = _train([one.copies for one in outcomes], COPYING_HIDDEN_LEN, copy_epochs)
     return {
         "evidence": _by_name(Evidence, look_ups.evidence.weight.T),
         "situation": _by_name(Situation, look_ups.situation),

@@ -178,7 +178,7 @@ print(client.propose([request], [[1]], 3).tolist(), len(read_status({daemon.name
 
 
 @pytest.mark.parametrize("deadline_ms", [5, None])
-@pytest.mark.parametrize("word", ["client.epoch", "client.tail", "worker.epoch"])
+@pytest.mark.parametrize("word", ["client.epoch", "client.written", "worker.epoch"])
 def test_a_lane_that_a_stray_write_has_wedged_starts_over(
     name, start_daemon, word, deadline_ms, options
 ):
@@ -188,10 +188,10 @@ def test_a_lane_that_a_stray_write_has_wedged_starts_over(
         request = client.open([1, 2, 1], options)
         wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
         freeze(worker_pids(name)[0])
-        tail = lane.client.tail
+        written = lane.client.written
         client.submit([request], [[]], 1)
         side, field = word.split(".")
-        setattr(getattr(lane, side), field, tail)  # As a tail, it hides the ask.
+        setattr(getattr(lane, side), field, written)  # As a write position, it hides the ask.
         thaw(worker_pids(name)[0])
         client.collect()
         wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
@@ -206,9 +206,9 @@ def test_a_lane_whose_worker_never_seems_to_catch_up_starts_over(name, start_dae
         freeze(worker_pids(name)[0])
         assert client.propose([request], [[]], 1).tolist() == [[]]
         thaw(worker_pids(name)[0])
-        wait_until(lambda: lane.worker.head == lane.client.tail)
+        wait_until(lambda: lane.worker.read == lane.client.written)
         epoch = lane.client.epoch
-        lane.worker.head -= 1
+        lane.worker.read -= 1
         wait_until(lambda: client.propose([request], [[]], 1).tolist() == [[2]])
         assert lane.client.epoch > epoch
 
@@ -219,7 +219,7 @@ def test_clients_killed_at_random_points_disturb_no_other(name, start_daemon, op
 import os, random, signal
 from ngramd.shm import Client, DraftOptions
 Client.connect({name!r}).close()
-for seed in range(100):  # More than there are seats.
+for seed in range(100):  # More than there are client slots.
     if os.fork() == 0:
         signal.setitimer(signal.ITIMER_REAL, random.Random(seed).uniform(0.0001, 0.02))
         client = Client.connect({name!r}, None)
@@ -247,14 +247,12 @@ def test_garbage_in_a_lane_crashes_no_worker_and_no_other_client(name, start_dae
         traffic = new_traffic(victim, seed=5, open_requests=4)
         other_traffic = new_traffic(bystander, seed=6, open_requests=4)
         lane = lane_number(0, 0)
+        sides = segment.control.lanes[lane].client, segment.control.lanes[lane].worker
         start, stop = map(segment.geometry.token_ring_offset, (lane, lane + 1))
         for _ in range(20):
             wait_until(traffic.step_is_whole)
             segment.memory[start:stop] = rng.randbytes(stop - start)
-            side = rng.choice(
-                [segment.control.lanes[lane].client, segment.control.lanes[lane].worker]
-            )
-            side.tail += rng.choice([3, 50, 4000, -1, 1 << 40])
+            rng.choice(sides).written += rng.choice([3, 50, 4000, -1, 1 << 40])
             other_traffic.check_steps(3)
         wait_until(traffic.step_is_whole)
     assert read_status(name).workers[0].restarts == 0

@@ -1,4 +1,4 @@
-/* The sleep and wake handshake of shm/wire/doorbell.py: one worker, and two clients that may die.
+/* This models the handshake of shm/wire/doorbell.py, with one worker and two clients that may die.
  *
  * Stores go through store buffers, so a load can pass an earlier store unless a fence stands
  * between. The worker's sleep has no timeout here, so a lost wake-up is a deadlock. */
@@ -6,9 +6,9 @@
 #define CLIENTS 2
 #define STEPS 2
 
-byte nap, wakeups, tail[CLIENTS];     /* As other processes see them. */
-byte own_sleep, own_tail[CLIENTS];      /* As their writers do. */
-byte head[CLIENTS];
+byte nap, wakeups, tail[CLIENTS];     /* The doorbell and write positions, as others see them. */
+byte own_sleep, own_tail[CLIENTS];      /* The same words, as their writers see them. */
+byte head[CLIENTS];                     /* The worker's read positions. */
 bool in_futex;
 bool may_wake_spuriously = true;
 

@@ -1,7 +1,7 @@
-/* Opening, closing and reclaiming one lane: shm/client/exchange.py, daemon/worker/serving.py and
- * shm/segment/client_slots.py.
+/* This models opening, closing and reclaiming one lane, as in shm/client/lanes.py,
+ * shm/client/exchange.py, daemon/worker/serving.py and shm/segment/client_slots.py.
  *
- * Two clients take the seat in turn, and may die at any point, as may the worker. Checked: a
+ * Two clients take one client slot in turn. They and the worker may die at any point. Checked: a
  * worker only ever extends a whole history of the client that is asking; a client only takes
  * replies to its own asks; a live client is always answered; and nothing of a client that has
  * gone is left in the worker. Each statement is one access to the segment. */
@@ -11,8 +11,8 @@
 #define FAULTS 2
 
 short client_epoch, worker_epoch;
-byte client_tail, worker_tail;
-byte asks[RING], replies[RING];         /* Each names the client and the place in its history. */
+byte client_tail, worker_tail;          /* Each side's published write position. */
+byte asks[RING], replies[RING];         /* Each names the client and an index in its history. */
 bool locked, has_pid;
 byte held;                              /* How many records the worker holds. */
 byte faults, clients_gone;
@@ -44,7 +44,7 @@ reset:
     FAULT(dead);
     if
     :: ABS(worker_epoch) == epoch
-    :: atomic { faults < FAULTS -> faults++ }; goto reset        /* Taken to be stuck. */
+    :: atomic { faults < FAULTS -> faults++ }; goto reset        /* The lane seems stuck. */
     fi;
     do
     :: read == RECORDS -> break

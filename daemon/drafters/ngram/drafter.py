@@ -1,4 +1,4 @@
-"""Combine the index with a scan of what it does not cover yet."""
+"""Draft from the n-gram index, and scan the tokens that it does not cover yet."""
 
 from typing import Final
 
@@ -9,8 +9,7 @@ from ngramd.daemon.drafters.ngram.index import (
     drop_index,
     extend_index,
     look_up,
-    prefetch_cell,
-    prefetch_match,
+    prefetch_look_up,
 )
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import (
@@ -26,7 +25,7 @@ from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.options import TIES
 from ngramd.shm.wire.records import Reply
 
-# Shorter histories are only scanned. `benchmarks/latency/scan_threshold.py` measures the break-even.
+# Shorter histories are only scanned. benchmarks/latency/scan_threshold.py finds the break-even.
 INDEXED_LEN_MIN: Final = 1024
 # New tokens are indexed this many at a time, after the reply. Scanning them is nearly free.
 UNINDEXED_LEN_MAX: Final = 32
@@ -37,9 +36,9 @@ _LATEST: Final = TIES.index("latest")
 
 @kernel
 def find_continuation(index: Index, tokens: Int32Array, length: int) -> int:
-    """Where in the history the draft starts, or `length` if its last tokens occur nowhere else."""
+    """Return where in the history the draft starts, or `length` if there is no match."""
     end, matched = look_up(index, tokens, length)
-    # What is scanned lies after what is indexed, so it wins a tie only if the latest does.
+    # The scanned tokens follow the indexed ones, so they win a tie only with `tie="latest"`.
     if index.latest:
         len_min = max(index.len_min, matched)
         scanned = scan_for_latest(tokens, length, index.ends_indexed, len_min, index.len_max)
@@ -75,7 +74,7 @@ def _draft(request: Request, turn: Turn, reply: Reply) -> int:
 
 @kernel
 def _prefetch_tail(request: Request) -> None:
-    """Every draft scans it."""
+    """Prefetch the history's unindexed end, which every draft scans."""
     tokens, length = words(request.history.span), request.history.length
     for position in range(length - UNINDEXED_LEN_MAX - VECTOR_LEN, length + VECTOR_LEN, VECTOR_LEN):
         prefetch(word_address(tokens, position))
@@ -83,12 +82,9 @@ def _prefetch_tail(request: Request) -> None:
 
 @kernel
 def _prepare(request: Request, turn: Turn) -> bool:
-    tokens, length = words(request.history.span), request.history.length
-    if turn.links == 0:
-        prefetch_cell(_index_of(request), tokens, length)
-    else:
-        prefetch_match(_index_of(request), tokens, length)
-    return turn.links == 0
+    history, is_first = request.history, turn.prepare_calls == 0
+    prefetch_look_up(_index_of(request), words(history.span), history.length, is_first)
+    return is_first
 
 
 @kernel
@@ -115,7 +111,7 @@ def _free(request: Request) -> None:
     drop_index(_index_of(request))
 
 
-# It never lags: the scan gives the same draft as the index.
+# This drafter needs no `lag`, because the scan gives the same draft as the index.
 DRAFTER: Final = Drafter(
     Index,
     _open,

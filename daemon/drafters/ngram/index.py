@@ -1,4 +1,4 @@
-"""An exact index of a history's n-grams: a path-compressed trie, kept in one hash table.
+"""Index a history's n-grams exactly, in a path-compressed trie that is kept in one hash table.
 
 A look-up starts with the last `len_min` tokens, whose entry is their earliest occurrence. If that
 agrees with the history for m tokens, then no longer match lies before it, and the look-up goes on
@@ -6,11 +6,11 @@ with the last m + 1. So a longer n-gram needs an entry only where it first branc
 earliest occurrence of its last tokens. That is at most one entry for each token, and none inside a
 repeat. A look-up takes at most `len_max - len_min + 1` hops, whatever the text.
 
-For the latest occurrence, each new end takes over the entries on its path, and the ends that it
-displaces are filed under the n-grams at which they branch off.
+An occurrence is identified by its end: the position just past its last token. An n-gram's last
+`len_min` tokens, its root, have a rolling hash, and the rest are hashed backwards.
 
-An n-gram is named by its end: the position just past its last token. Its last `len_min` tokens, its
-root, have a rolling hash, and the rest are hashed backwards.
+When the latest occurrence is wanted, each new end takes over the entries on its path, and the ends
+that it displaces are stored under the n-grams at which they branch off.
 """
 
 from typing import Final
@@ -49,12 +49,12 @@ class Index(Struct):
 
 @kernel
 def look_up(index: Index, tokens: Int32Array, length: int) -> tuple[int, int]:
-    """The end and length of the best match among the indexed ends, or zeros."""
+    """Return the end and the length of the best indexed match, or two zeros."""
     best_end = best_len = 0
     if index.ends_indexed <= index.len_min:
         return best_end, best_len
     gram_len = index.len_min
-    gram_hash = hash_root(tokens, length, index.len_min)
+    gram_hash = _hash_root(tokens, length, index.len_min)
     tag_base = _tag_base(gram_hash)
     while True:
         _, end, matched = _probe(index, tokens, length, gram_len, gram_hash, tag_base)
@@ -63,28 +63,23 @@ def look_up(index: Index, tokens: Int32Array, length: int) -> tuple[int, int]:
         best_end, best_len = end, matched
         if matched == index.len_max:
             break
-        gram_hash = extend_hash(gram_hash, tokens, length, gram_len, matched + 1)
+        gram_hash = _extend_hash(gram_hash, tokens, length, gram_len, matched + 1)
         gram_len = matched + 1
     return best_end, best_len
 
 
 @kernel
-def prefetch_cell(index: Index, tokens: Int32Array, end: int) -> None:
-    """Start loading the first cell that a look-up at `end` reads."""
-    if index.ends_indexed > index.len_min:
-        gram_hash = hash_root(tokens, end, index.len_min)
-        prefetch(word_address(words(index.table), _home_cell(index, gram_hash)))
-
-
-@kernel
-def prefetch_match(index: Index, tokens: Int32Array, end: int) -> None:
-    """Start loading the history around that cell's end: what is compared, and what is copied."""
-    if index.ends_indexed > index.len_min:
-        gram_hash = hash_root(tokens, end, index.len_min)
-        found = words(index.table)[_home_cell(index, gram_hash)] & _END_MASK
-        if found:
-            for position in (found - VECTOR_LEN, found, found + VECTOR_LEN - 1):
-                prefetch(word_address(tokens, position))
+def prefetch_look_up(index: Index, tokens: Int32Array, end: int, is_first: bool) -> None:
+    """Prefetch a look-up's first cell, or on the second call the tokens that the cell points to."""
+    if index.ends_indexed <= index.len_min:
+        return
+    table, cell = words(index.table), _home_cell(index, _hash_root(tokens, end, index.len_min))
+    if is_first:
+        prefetch(word_address(table, cell))
+    elif table[cell] & _END_MASK:
+        found = table[cell] & _END_MASK
+        for position in (found - VECTOR_LEN, found, found + VECTOR_LEN - 1):
+            prefetch(word_address(tokens, position))
 
 
 @kernel
@@ -133,12 +128,14 @@ def _replace_table(index: Index, planned_len: int, granted_bytes: int) -> int:
 
 @kernel
 def _insert_ends(index: Index, tokens: Int32Array, first_end: int, stop_end: int) -> bool:
-    """Return False if the table filled up."""
-    weight = oldest_weight(index.len_min)
-    root_hash = ahead_hash = hash_root(tokens, first_end, index.len_min)
+    """Index a range of ends, and return False if the table filled up."""
+    weight = 1  # The factor of a root's first token in its hash.
+    for _ in range(index.len_min):
+        weight = add_multiply(weight, 0, MULTIPLIER)
+    root_hash = ahead_hash = _hash_root(tokens, first_end, index.len_min)
     for end in range(first_end, stop_end):
         prefetch(word_address(words(index.table), _home_cell(index, ahead_hash)))
-        ahead_hash = roll_root(ahead_hash, tokens, end, index.len_min, weight)
+        ahead_hash = _roll_root(ahead_hash, tokens, end, index.len_min, weight)
     repeated_end = 0  # Where the n-gram before this one had occurred in full, or 0.
     for end in range(first_end, stop_end):
         if repeated_end and tokens[repeated_end] == tokens[end - 1]:
@@ -149,7 +146,7 @@ def _insert_ends(index: Index, tokens: Int32Array, first_end: int, stop_end: int
             _insert_as_latest(index, tokens, end, root_hash)
         else:
             repeated_end = _insert_as_earliest(index, tokens, end, root_hash)
-        root_hash = roll_root(root_hash, tokens, end, index.len_min, weight)
+        root_hash = _roll_root(root_hash, tokens, end, index.len_min, weight)
     return True
 
 
@@ -160,7 +157,7 @@ def _hops_max(index: Index) -> int:
 
 @kernel
 def _insert_as_earliest(index: Index, tokens: Int32Array, end: int, gram_hash: int) -> int:
-    """Return the earlier end that matches for all of `len_max`, or 0."""
+    """Index one end. Return an earlier end that matches it for all of `len_max`, or 0."""
     gram_len = index.len_min
     tag_base = _tag_base(gram_hash)
     while True:
@@ -170,7 +167,7 @@ def _insert_as_earliest(index: Index, tokens: Int32Array, end: int, gram_hash: i
             return 0
         if matched == index.len_max:
             return earlier_end
-        gram_hash = extend_hash(gram_hash, tokens, end, gram_len, matched + 1)
+        gram_hash = _extend_hash(gram_hash, tokens, end, gram_len, matched + 1)
         gram_len = matched + 1
 
 
@@ -180,16 +177,16 @@ def _insert_as_latest(index: Index, tokens: Int32Array, end: int, gram_hash: int
     tag_base = _tag_base(gram_hash)
     cell, displaced, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
     _store(index, cell, end, gram_len, tag_base)
-    # Longer n-grams of `end` keep their stale entries. None is read before `end` is displaced in
-    # its turn, which writes over it.
+    # Longer n-grams of `end` keep their stale entries. None is read before `end` is itself
+    # displaced, which overwrites the entry.
     while displaced and matched < index.len_max:
-        shared_hash = extend_hash(gram_hash, tokens, end, gram_len, matched)
+        shared_hash = _extend_hash(gram_hash, tokens, end, gram_len, matched)
         gram_len = matched + 1
         if displaced >= gram_len:
-            branch_hash = extend_hash(shared_hash, tokens, displaced, matched, gram_len)
+            branch_hash = _extend_hash(shared_hash, tokens, displaced, matched, gram_len)
             cell, _, _ = _probe(index, tokens, displaced, gram_len, branch_hash, tag_base)
             _store(index, cell, displaced, gram_len, tag_base)
-        gram_hash = extend_hash(shared_hash, tokens, end, matched, gram_len)
+        gram_hash = _extend_hash(shared_hash, tokens, end, matched, gram_len)
         _, displaced, matched = _probe(index, tokens, end, gram_len, gram_hash, tag_base)
 
 
@@ -197,7 +194,7 @@ def _insert_as_latest(index: Index, tokens: Int32Array, end: int, gram_hash: int
 def _probe(
     index: Index, tokens: Int32Array, end: int, gram_len: int, gram_hash: int, tag_base: int
 ) -> tuple[int, int, int]:
-    """Find the n-gram's cell. If it is taken, also return its end and how far that matches."""
+    """Return the n-gram's cell, the end stored there and its match length (zeros if empty)."""
     table = words(index.table)
     tag = (tag_base + gram_len) & _TAG_MASK
     cell = _home_cell(index, gram_hash)
@@ -232,7 +229,7 @@ def _tag_base(gram_hash: int) -> int:
 
 
 @kernel
-def hash_root(tokens: Int32Array, end: int, root_len: int) -> int:
+def _hash_root(tokens: Int32Array, end: int, root_len: int) -> int:
     root_hash = 0
     for position in range(end - root_len, end):
         root_hash = _mix(root_hash, tokens, position)
@@ -240,23 +237,14 @@ def hash_root(tokens: Int32Array, end: int, root_len: int) -> int:
 
 
 @kernel
-def oldest_weight(root_len: int) -> int:
-    """For `roll_root`: what a root's first token has been multiplied by."""
-    weight = 1
-    for _ in range(root_len):
-        weight = add_multiply(weight, 0, MULTIPLIER)
-    return weight
-
-
-@kernel
-def roll_root(root_hash: int, tokens: Int32Array, end: int, root_len: int, weight: int) -> int:
-    """From the hash of the root at `end` to that of the root at `end + 1`."""
+def _roll_root(root_hash: int, tokens: Int32Array, end: int, root_len: int, weight: int) -> int:
+    """Turn the hash of the root at `end` into the hash of the root at `end + 1`."""
     minus_oldest = add_multiply(-_token_at(tokens, end - root_len), -1, weight)
     return _mix(add_multiply(root_hash, minus_oldest, 1), tokens, end)
 
 
 @kernel
-def extend_hash(gram_hash: int, tokens: Int32Array, end: int, old_len: int, new_len: int) -> int:
+def _extend_hash(gram_hash: int, tokens: Int32Array, end: int, old_len: int, new_len: int) -> int:
     for distance in range(old_len, new_len):
         gram_hash = _mix(gram_hash, tokens, end - 1 - distance)
     return gram_hash

@@ -1,1 +1,1 @@
-"""The `suffix` drafter: our best guess, from a request's history and its namespace's corpus."""
+"""The `suffix` drafter predicts tokens from a request's history and its namespace's corpus."""

@@ -1,6 +1,7 @@
-"""The tokens that might come next, each with its evidence.
+"""Keep the candidates for a draft's next token, each with the evidence that the scorer reads.
 
-A table gives only hints. Each is read from its source before its candidate counts.
+The count tables are lossy, so an entry is only a hint. A candidate counts once its token has been
+read from the history or the corpus.
 """
 
 import ctypes
@@ -32,17 +33,17 @@ CANDIDATES_MAX: Final = 16
 _NARROW_CANDIDATES_MAX: Final = 8
 UNCHECKED: Final = -1
 NO_CANDIDATE: Final = -1
-_AGE_MAX: Final = 1 << 16  # So that a large corpus looks like those of the fit.
+_AGE_MAX: Final = 1 << 16  # The cap makes a large corpus look like the training data.
 _SOURCE_EVIDENCE_BYTES: Final = ctypes.sizeof(SourceEvidence)
 
 
 @struct
 class Hint(Struct):
-    """Where a table says that the token followed a context of `length` tokens."""
+    """A table says that the token occurs at `position`, after a context of `length` tokens."""
 
     position: int
     length: int
-    age: int  # Once it is checked.
+    age: int  # Set by `check_hints`.
 
 
 @struct
@@ -50,18 +51,18 @@ class Candidate(Struct):
     evidence: Evidence
     hints: Annotated[list[Hint], SOURCES]
     best: Copy  # The occurrence with the longest match.
-    token: int  # Or UNCHECKED, while only its tag is known.
-    odds: float  # Once it is scored.
+    token: int  # UNCHECKED while only the token's tag, a short hash, is known.
+    odds: float  # Set by `drafting.score_candidates`.
 
 
 @struct
 class Candidates(Struct):
     tags: Annotated[list[Int32], VECTOR_LEN]
     situation: Situation
-    depths: Annotated[list[int], SOURCES]  # How many levels each table has.
-    probing: int  # A bit for each that may have more.
-    longest_contexts: Annotated[list[int], SOURCES]  # That have been read, in tokens.
-    is_wide: bool  # Unlikely ones are wanted too.
+    depths: Annotated[list[int], SOURCES]  # How many context levels match in each table.
+    probing: int  # A bit for each source whose table may match a deeper level.
+    longest_contexts: Annotated[list[int], SOURCES]  # The longest read so far, in tokens.
+    is_wide: bool  # Unlikely candidates are wanted too.
     count_max: int
     count: int
     items: Annotated[list[Candidate], CANDIDATES_MAX]
@@ -88,7 +89,7 @@ def find_candidate(candidates: Candidates, tag: int) -> int:
 
 @kernel
 def add_candidate(candidates: Candidates, tag: int) -> int:
-    """There must be room."""
+    """Add an unchecked candidate and return its number. The caller must ensure there is room."""
     number = candidates.count
     candidates.count += 1
     candidates.tags[np.uint64(number)] = tag
@@ -104,31 +105,35 @@ def candidate_at(candidates: Candidates, number: int) -> Candidate:
 
 
 @kernel
-def candidate_for(candidates: Candidates, token: int) -> Candidate:
-    """Find or add a token that was read from its source."""
+def add_match(
+    candidates: Candidates, token: int, source: int, position: int, matched: int
+) -> Evidence:
+    """Find or add the candidate for a token that was read at `position`. Return its evidence."""
     number = find_candidate(candidates, token_tag(token))
     if number == NO_CANDIDATE:
         number = add_candidate(candidates, token_tag(token))
         candidate_at(candidates, number).token = token
-    return candidate_at(candidates, number)
+    candidate = candidate_at(candidates, number)
+    _note_occurrence(candidate, source, position, matched)
+    return candidate.evidence
 
 
 @kernel
-def note_occurrence(candidate: Candidate, source: int, position: int, matched: int) -> None:
+def _note_occurrence(candidate: Candidate, source: int, position: int, matched: int) -> None:
     if matched > candidate.best.length or candidate.best.position == 0:
         set_copy(candidate.best, source, position, matched)
 
 
 @kernel
 def hinting_sources(candidate: Candidate) -> int:
-    """A bit for each. The others' evidence is all 0."""
+    """Return a bit for each source that has a hint. The other sources' evidence is all zero."""
     hints = candidate.hints
     return (hints[HISTORY].position != 0) << HISTORY | (hints[CORPUS].position != 0) << CORPUS
 
 
 @inlined_kernel
 def check_hints(candidates: Candidates, sources: Sources, window: Window) -> None:
-    """A wrong hint loses its evidence. A candidate with no right one stays UNCHECKED."""
+    """Check each hint against its source, and clear the evidence of those that are wrong."""
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
         for source in range(sources.count):
@@ -148,7 +153,7 @@ def check_hints(candidates: Candidates, sources: Sources, window: Window) -> Non
 def describe_tokens(
     candidates: Candidates, sources: Sources, broken: Copy, prompt_len: int
 ) -> None:
-    """Add how common each candidate is, and where it lies."""
+    """Add to each candidate's evidence how common its token is, and where it occurs."""
     broken_age = age_of(sources, broken.source, broken.position) if broken.position else 0
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
@@ -178,7 +183,7 @@ def _check_hint(
     if matched < hint.length:
         return False
     candidate.token = token
-    note_occurrence(candidate, source, hint.position, matched)
+    _note_occurrence(candidate, source, hint.position, matched)
     evidence = candidate.evidence.sources[source]
     evidence.match_len = magnitude(matched)
     evidence.near_agreement = magnitude(near)

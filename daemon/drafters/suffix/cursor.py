@@ -1,4 +1,4 @@
-"""Follow the passage that a response is copying, and remember where an edit broke off from it."""
+"""Track the passage that a response is copying, and where an edit broke off the last copy."""
 
 from typing import Final
 
@@ -8,16 +8,16 @@ from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.structs import Struct, struct
 
-EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is forgotten.
-_COPY_LEN_MIN: Final = 3  # A shorter one is not worth resuming.
-_COPY_LEN_SURE: Final = 8  # One this long displaces any broken before it.
-_USUAL_SPAN: Final = 32  # In tokens.
+EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is dropped.
+_COPY_LEN_MIN: Final = 3  # A shorter copy is not worth resuming.
+_COPY_LEN_SURE: Final = 8  # When a copy this long breaks, it replaces any earlier broken copy.
+_USUAL_SPAN: Final = 32  # `usual_len` averages over about this many tokens.
 
 
 @struct
 class Copy(Struct):
     source: int
-    position: int  # Of the next token to copy, or 0.
+    position: int  # Where the next token to copy is, or 0 if there is no copy.
     length: int
 
 
@@ -25,9 +25,9 @@ class Copy(Struct):
 class CopyCursor(Struct):
     current: Copy
     broken: Copy
-    usual_len: float  # A running mean of the current copy's magnitude.
+    usual_len: float  # A moving average of the `magnitude` of the current copy's length.
     edit_len: int  # Tokens since the break.
-    aligned: int  # Where the broken copy would be if each of them had replaced one token.
+    aligned: int  # Where the broken copy would be if each token since had replaced one.
 
 
 @kernel
@@ -47,7 +47,7 @@ def prefetch_cursor(cursor: CopyCursor, sources: Sources) -> None:
 
 @kernel
 def follow(cursor: CopyCursor, sources: Sources, token: int) -> None:
-    """Move past the response's next token."""
+    """Move the cursor past the response's next token."""
     current = cursor.current
     is_copied = current.position and token_at(sources, current.source, current.position) == token
     move_on(cursor, sources, bool(is_copied))
@@ -55,7 +55,7 @@ def follow(cursor: CopyCursor, sources: Sources, token: int) -> None:
 
 @inlined_kernel
 def move_on(cursor: CopyCursor, sources: Sources, is_copied: bool) -> None:
-    """As `follow`, for who knows whether the token is the current copy's."""
+    """Move the cursor past one token, given whether that token continues the current copy."""
     current, broken = cursor.current, cursor.broken
     if is_copied:
         current.position = position_after(sources, current.source, current.position)

@@ -1,4 +1,4 @@
-"""Join drafting and indexing behind the drafters' interface."""
+"""Implement the `Drafter` interface with `drafting.py` and `indexing.py`."""
 
 import ctypes
 from typing import Annotated, Final
@@ -13,7 +13,7 @@ from ngramd.daemon.drafters.suffix.cursor import set_copy
 from ngramd.daemon.drafters.suffix.drafting import Draft, State, advance, set_up, state_of
 from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weights
 from ngramd.daemon.drafters.suffix.sources import HISTORY
-from ngramd.daemon.drafters.suffix.tree import Tree, node_at
+from ngramd.daemon.drafters.suffix.tree import node_at
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, copy_bytes, copy_words, struct_at
 from ngramd.shm.native.structs import Struct, allocate, struct
@@ -26,12 +26,11 @@ _OPTIONS: Final = options_layout("suffix")
 
 @struct
 class Workspace(Struct):
-    scorers: Annotated[list[Scorer], 2]  # For chains and trees. First, to start on a cache line.
+    scorers: Annotated[list[Scorer], 2]  # For chains and trees. They go first, to be aligned.
     empty_bucket: Bucket
     drafts: Annotated[list[Draft], GROUP_LEN_MAX]
     count_scratch: CountScratch
-    # For rehearsals.
-    scratch_request: Request
+    scratch_request: Request  # This and `turn` are for `_warm_cache`.
     turn: Turn
 
 
@@ -49,8 +48,8 @@ def _open(request: Request, options_address: int) -> bool:
 @kernel
 def _prepare(request: Request, turn: Turn) -> bool:
     space = struct_at(Workspace, request.workspace)
-    draft = space.drafts[turn.place]
-    if turn.links:
+    draft = space.drafts[turn.index]
+    if turn.prepare_calls:
         return advance(draft, request, space.scorers[int(draft.is_tree)])
     set_up(draft, request, turn, space.empty_bucket)
     return True
@@ -59,39 +58,34 @@ def _prepare(request: Request, turn: Turn) -> bool:
 @kernel
 def _draft(request: Request, turn: Turn, reply: Reply) -> int:
     while _prepare(request, turn):
-        turn.links += 1
-    draft: Draft = struct_at(Workspace, request.workspace).drafts[turn.place]
+        turn.prepare_calls += 1
+    draft: Draft = struct_at(Workspace, request.workspace).drafts[turn.index]
     if draft.is_tree:
-        return _write_tree(draft.tree, reply)
+        reply.kind = TREE_DRAFT
+        for index in range(draft.tree.size):
+            node = node_at(draft.tree, index)
+            reply.tokens[index], reply.confidences[index] = node.token, node.confidence
+            reply.parents[index] = node.parent
+        return draft.tree.size
     copy_words(draft.window.tokens, LEAD_LEN, reply.tokens, 0, draft.length)
     copy_words(draft.confidences, 0, reply.confidences, 0, draft.length)
     return draft.length
 
 
 @kernel
-def _write_tree(tree: Tree, reply: Reply) -> int:
-    reply.kind = TREE_DRAFT
-    for place in range(tree.size):
-        node = node_at(tree, place)
-        reply.tokens[place], reply.confidences[place] = node.token, node.confidence
-        reply.parents[place] = node.parent
-    return tree.size
-
-
-@kernel
 def _warm_cache(request: Request, k: int) -> None:
-    """Draft for a copy. Its code, the weights, and the places in its texts are then at hand."""
+    """Draft for a copy of the request, which loads the code, the weights and the matched text."""
     space = struct_at(Workspace, request.workspace)
     copy_bytes(address_of(space.scratch_request), address_of(request), _REQUEST_BYTES)
     turn = space.turn
-    turn.k, turn.place, turn.links = k, (turn.place + 1) % GROUP_LEN_MAX, 0
+    turn.k, turn.index, turn.prepare_calls = k, (turn.index + 1) % GROUP_LEN_MAX, 0
     while _prepare(space.scratch_request, turn):
-        turn.links += 1
+        turn.prepare_calls += 1
 
 
 @kernel
 def _has_work(request: Request) -> bool:
-    """A table is counted from the history's start, so that must have come."""
+    """Return whether to index now. Indexing begins at the first token, which must have arrived."""
     index = state_of(request).index
     return request.missing_len == 0 and indexing.is_worth_counting(index, request.history.length)
 
@@ -104,13 +98,9 @@ def _lag(request: Request) -> int:
 
 @kernel
 def _work(request: Request, granted_bytes: int) -> int:
-    index, count_scratch = (
-        state_of(request).index,
-        struct_at(Workspace, request.workspace).count_scratch,
-    )
-    return indexing.extend_table(
-        index, count_scratch, request.history, request.planned_len, granted_bytes
-    )
+    index, history = state_of(request).index, request.history
+    scratch = struct_at(Workspace, request.workspace).count_scratch
+    return indexing.extend_table(index, scratch, history, request.planned_len, granted_bytes)
 
 
 @kernel

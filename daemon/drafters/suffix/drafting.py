@@ -1,11 +1,11 @@
-"""Make a draft: choose the likeliest next token, again and again.
+"""Make a draft by repeatedly choosing the likeliest next token.
 
-For each token it gathers candidates, which have followed contexts like the present one, and a small
-fitted network gives each a probability. Gathering is a chain of cache misses, so a draft goes in
-stages, each of which ends by starting the loads that the next one needs.
+The candidates for a token are those that have followed similar contexts, and a small network gives
+each a probability. This look-up is a chain of cache misses, so a draft advances in stages, each of
+which ends by prefetching what the next one reads. Inside a long copy the look-up is left out.
 
-A chain goes on with the likeliest candidate. A tree is offered them all, and goes on from whichever
-of its offers is the likeliest, with its ancestors.
+A chain continues with the likeliest candidate. A tree is offered all of them, and continues from
+the offer with the highest cumulative probability.
 """
 
 import ctypes
@@ -45,11 +45,11 @@ from ngramd.daemon.drafters.suffix.scorer import (
 from ngramd.daemon.drafters.suffix.sources import (
     HISTORY,
     Sources,
-    look_at_corpus,
     position_after,
+    select_namespace,
     token_at,
 )
-from ngramd.daemon.drafters.suffix.tree import Tree, cursor_after, node_at, offer, show_path
+from ngramd.daemon.drafters.suffix.tree import Tree, cursor_after, load_path, node_at, offer
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
@@ -74,52 +74,47 @@ _DONE: Final = 4
 
 _CURSOR_BYTES: Final = ctypes.sizeof(CopyCursor)
 _TABLE_BYTES: Final = ctypes.sizeof(Table)
-_FOLLOWED_LEN_MAX: Final = 1024  # Of the tokens since the last draft.
-# How far back the history is scanned: until it is indexed, for a token that a full bucket may have
-# lost, and in a hurry.
-_UNINDEXED_SCAN_LEN: Final = 1 << 17
-_RESCUE_SCAN_LEN: Final = 1 << 14
+_FOLLOWED_LEN_MAX: Final = 1024  # The cursor follows at most this many tokens since the last draft.
+# These limit how far back the history is scanned.
+_UNINDEXED_SCAN_LEN: Final = 1 << 17  # While the history is not indexed yet.
+_EVICTED_SCAN_LEN: Final = 1 << 14  # For a token that a full bucket may have evicted.
 _HURRIED_SCAN_LEN: Final = 1 << 11
-_SCAN_OVERHANG: Final = (
-    contexts.LEAD_LEN + VECTOR_LEN
-)  # A scan may read so far before its first end.
+_SCAN_OVERHANG: Final = contexts.LEAD_LEN + VECTOR_LEN  # A scan reads this far before its range.
 # A look-up pays if the draft is likely right so far, and the more so the less likely the copy is.
 _LOOK_UP_PROBABILITY_MIN: Final = 0.05 * PROBABILITY_SCALE
 _LOOK_UP_PROBABILITY_PER_ODDS: Final = 0.1 * PROBABILITY_SCALE
-_HURRIED_PROBABILITY_MIN: Final = (
-    PROBABILITY_SCALE // 8
-)  # A hurried draft ends once it is less likely.
-_SURE_COPY_LEN: Final = 24
-_COPY_LEN_MAX: Final = 1024  # A longer one is no surer: the fit has seen few.
+_HURRIED_PROBABILITY_MIN: Final = PROBABILITY_SCALE // 8  # A hurried draft ends below this.
+_SURE_COPY_LEN: Final = 24  # A copy of this length continues with no look-up.
+_COPY_LEN_MAX: Final = 1024  # Longer copies score the same, as the training data has few.
 
 
 @struct
 class State(Struct):
-    """For each request. Positions are the history's, which starts with the prediction."""
+    """Each request keeps this. Positions index the history, which starts with any prediction."""
 
     index: HistoryIndex
     cursor: CopyCursor
-    followed_len: int  # The trail has moved past the tokens up to here.
+    followed_len: int  # The cursor has moved past the tokens up to here.
     min_confidence: Int32  # Out of PROBABILITY_SCALE.
     wants_trees: bool
 
 
 @struct
 class Draft(Struct):
-    """One in the making. Its tokens, or a tree's path in hand, are in the window after the lead."""
+    """This is a draft in progress. Its tokens, or a tree's current path, end the window."""
 
     stage: int
     length: int
     k: int
     is_hurried: bool
     is_tree: bool  # A hurried draft is a chain, which needs fewer look-ups.
-    running: int  # The chance that it is right so far, out of PROBABILITY_SCALE.
-    min_confidence: int  # Likewise.
+    cumulative: int  # The probability that all tokens so far are right, out of PROBABILITY_SCALE.
+    min_confidence: int  # The lowest `cumulative` that is still drafted.
     copied_token: int
     copy_odds: float
     prompt_len: int
     response_len: int
-    cursor: CopyCursor  # The request's, moved along the draft.
+    cursor: CopyCursor  # A copy of the request's cursor, moved along the draft.
     sources: Sources
     copying: Copying
     candidates: Candidates
@@ -136,9 +131,9 @@ def state_of(request: Request) -> State:
 
 @inlined_kernel
 def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> None:
-    """`empty_bucket` stands in for a table that is not ready."""
+    """Start a draft, and prefetch for `begin`. `empty_bucket` stands in for an unbuilt table."""
     history, state, sources = request.history, state_of(request), draft.sources
-    draft.stage, draft.length, draft.running = _BEGIN, 0, PROBABILITY_SCALE
+    draft.stage, draft.length, draft.cumulative = _BEGIN, 0, PROBABILITY_SCALE
     draft.k, draft.is_hurried = turn.k, turn.is_hurried
     draft.is_tree = state.wants_trees and not turn.is_hurried
     if draft.is_tree:
@@ -186,11 +181,11 @@ def advance(draft: Draft, request: Request, scorer: Scorer) -> bool:
 
 @inlined_kernel
 def begin(draft: Draft, request: Request) -> None:
-    """Catch up with the tokens since the last draft."""
+    """Catch up with the tokens that have arrived since the last draft."""
     state, sources = state_of(request), draft.sources
     tokens, length = words(request.history.span), request.history.length
     if request.namespace:
-        look_at_corpus(sources)
+        select_namespace(sources)
     contexts.open_window(draft.window, tokens, length, contexts.LEAD_LEN)
     for position in range(max(state.followed_len, length - _FOLLOWED_LEN_MAX), length):
         follow(state.cursor, sources, tokens[position])
@@ -202,7 +197,7 @@ def begin(draft: Draft, request: Request) -> None:
 
 @inlined_kernel
 def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
-    """Rather than looking up: there is a token to copy, and a look-up would seldom do better."""
+    """Return whether the current copy has a next token that a look-up would seldom improve on."""
     copying, cursor = draft.copying, draft.cursor
     draft.copied_token = token_at(draft.sources, cursor.current.source, cursor.current.position)
     if draft.copied_token < 0:
@@ -216,14 +211,13 @@ def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
     draft.copy_odds = copy_odds(scorer, copying)
     if draft.is_hurried or cursor.current.length >= _SURE_COPY_LEN:
         return True
-    return (
-        draft.running < _LOOK_UP_PROBABILITY_MIN + _LOOK_UP_PROBABILITY_PER_ODDS * draft.copy_odds
-    )
+    threshold = _LOOK_UP_PROBABILITY_MIN + _LOOK_UP_PROBABILITY_PER_ODDS * draft.copy_odds
+    return draft.cumulative < threshold
 
 
 @inlined_kernel
 def take_copy(draft: Draft, state: State) -> bool:
-    """After `is_worth_copying`. Return whether the draft wants more tokens."""
+    """Draft the token that `is_worth_copying` found. Return whether the draft wants more."""
     probability = draft.copy_odds / (draft.copy_odds + float32(1))
     if draft.is_tree:
         _offer_token(draft, draft.copied_token, probability, draft.cursor.current)
@@ -234,13 +228,14 @@ def take_copy(draft: Draft, state: State) -> bool:
 
 @inlined_kernel
 def read_tables(draft: Draft, request: Request) -> None:
+    """Gather the candidates for the next token, once probing has ended."""
     candidates, sources, window = draft.candidates, draft.sources, draft.window
     last = contexts.token_hash(window.tokens[window.end - 1])
-    is_adrift = draft.length == 0 and draft.cursor.current.position == 0
-    if is_adrift and may_have_lost(sources.tables[HISTORY], last):
-        _scan_for_copy(draft, request, _RESCUE_SCAN_LEN)
+    has_no_copy = draft.length == 0 and draft.cursor.current.position == 0
+    if has_no_copy and may_have_lost(sources.tables[HISTORY], last):
+        _scan_for_copy(draft, request, _EVICTED_SCAN_LEN)
         copy_bytes(address_of(draft.cursor), address_of(state_of(request).cursor), _CURSOR_BYTES)
-    clear_candidates(candidates, draft.is_tree and draft.length == 0)  # A tree is widest there.
+    clear_candidates(candidates, draft.is_tree and draft.length == 0)  # Only a tree's root is wide.
     gathering.add_current_copy(candidates, draft.cursor, sources)
     gathering.add_resumptions(candidates, draft.cursor, sources, window)
     gathering.add_successors(candidates, sources, window, draft.response_len + draft.length)
@@ -248,13 +243,14 @@ def read_tables(draft: Draft, request: Request) -> None:
 
 @inlined_kernel
 def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
-    """Take the likeliest, once the hints are checked. Return whether the draft wants more."""
+    """Draft the likeliest candidate after `check_hints`. Return whether the draft wants more."""
     number, total_odds = score_candidates(draft, scorer)
     if number == NO_CANDIDATE:
         return draft.is_tree and take_offer(draft)
     candidate = candidate_at(draft.candidates, number)
     best = candidate.best
-    if draft.length == 0 and best.length >= draft.cursor.current.length:  # It rests on no guess.
+    # The first token's match involves no drafted token, so the request's own cursor may keep it.
+    if draft.length == 0 and best.length >= draft.cursor.current.length:
         set_copy(state.cursor.current, best.source, best.position, best.length)
     if draft.is_tree:
         _offer_candidates(draft, total_odds)
@@ -265,21 +261,19 @@ def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
 
 @kernel
 def take_offer(draft: Draft) -> bool:
-    """Take a tree's best offer, and make its path the draft. Return whether it wants children."""
+    """Add a tree's best offer as a node, and continue from it. Return whether it wants more."""
     tree = draft.tree
     if tree.size == tree.offered:
         return False
-    node = node_at(tree, tree.size)
-    copy_bytes(
-        address_of(cursor_after(tree, tree.size - 1)), address_of(draft.cursor), _CURSOR_BYTES
-    )
+    node, saved_cursor = node_at(tree, tree.size), cursor_after(tree, tree.size - 1)
+    copy_bytes(address_of(saved_cursor), address_of(draft.cursor), _CURSOR_BYTES)
     tree.size += 1
     if tree.size == draft.k:
         return False
     copy_bytes(address_of(draft.cursor), address_of(cursor_after(tree, node.parent)), _CURSOR_BYTES)
     _move_past(draft, node.token, node.occurrence)
-    show_path(tree, draft.window)
-    draft.length, draft.running = node.depth, node.running
+    load_path(tree, draft.window)
+    draft.length, draft.cumulative = node.depth, node.cumulative
     draft.confidences[node.depth - 1] = node.confidence
     return True
 
@@ -289,20 +283,25 @@ def _move_past(draft: Draft, token: int, occurrence: Copy) -> None:
     if occurrence.length >= draft.cursor.current.length:
         set_copy(draft.cursor.current, occurrence.source, occurrence.position, occurrence.length)
     follow(draft.cursor, draft.sources, token)
-    if draft.is_tree and draft.cursor.current.position == 0:  # Or every twig would need a look-up.
+    if draft.is_tree and draft.cursor.current.position == 0:  # Spare each branch a look-up.
         position = position_after(draft.sources, occurrence.source, occurrence.position)
         set_copy(draft.cursor.current, occurrence.source, position, occurrence.length + 1)
 
 
 @inlined_kernel
 def score_candidates(draft: Draft, scorer: Scorer) -> tuple[int, float]:
-    """Give each its odds. Return the likeliest, and the odds of all, with 1 for none of them."""
+    """Score the candidates. Return the best, and the sum of their odds plus 1 for "none"."""
     candidates, longest = draft.candidates, magnitude(0)
     describe_tokens(candidates, draft.sources, draft.cursor.broken, draft.prompt_len)
-    _describe_situation(draft)
+    situation = candidates.situation
+    situation.candidates = magnitude(candidates.count)
+    situation.response_len = _response_magnitude(draft)
+    situation.history_len = magnitude(min(draft.sources.history_len, 16384)) / float32(4)
+    situation.usual_copy_len = draft.cursor.usual_len
+    situation.has_corpus = draft.sources.count - 1
     for number in range(candidates.count):
         longest = max(longest, magnitude(candidate_at(candidates, number).best.length))
-    set_situation(scorer, candidates.situation)
+    set_situation(scorer, situation)
     best, best_odds, total_odds = NO_CANDIDATE, float32(0), float32(1)
     for number in range(candidates.count):
         candidate = candidate_at(candidates, number)
@@ -326,9 +325,9 @@ def _offer_candidates(draft: Draft, total_odds: float) -> None:
 @inlined_kernel
 def _offer_token(draft: Draft, token: int, probability: float, occurrence: Copy) -> None:
     confidence = _confidence_of(probability)
-    running = draft.running * confidence // CONFIDENCE_SCALE
-    if running >= draft.min_confidence:
-        offer(draft.tree, draft.k, running, confidence, token, occurrence)
+    cumulative = draft.cumulative * confidence // CONFIDENCE_SCALE
+    if cumulative >= draft.min_confidence:
+        offer(draft.tree, draft.k, cumulative, confidence, token, occurrence)
 
 
 @kernel
@@ -339,15 +338,14 @@ def _confidence_of(probability: float) -> int:
 @kernel
 def _add_token(draft: Draft, token: int, probability: float) -> bool:
     confidence = _confidence_of(probability)
-    draft.running = draft.running * confidence // CONFIDENCE_SCALE
-    if draft.running < draft.min_confidence:
+    draft.cumulative = draft.cumulative * confidence // CONFIDENCE_SCALE
+    if draft.cumulative < draft.min_confidence:
         return False
     contexts.push(draft.window, token)
     draft.confidences[draft.length] = confidence
     draft.length += 1
-    return draft.length < draft.k and not (
-        draft.is_hurried and draft.running < _HURRIED_PROBABILITY_MIN
-    )
+    ends_early = draft.is_hurried and draft.cumulative < _HURRIED_PROBABILITY_MIN
+    return draft.length < draft.k and not ends_early
 
 
 @kernel
@@ -356,28 +354,16 @@ def _response_magnitude(draft: Draft) -> float:
 
 
 @kernel
-def _describe_situation(draft: Draft) -> None:
-    situation, sources = draft.candidates.situation, draft.sources
-    situation.candidates = magnitude(draft.candidates.count)
-    situation.response_len = _response_magnitude(draft)
-    situation.history_len = magnitude(min(sources.history_len, 16384)) / float32(4)
-    situation.usual_copy_len = draft.cursor.usual_len
-    situation.has_corpus = sources.count - 1
-
-
-@kernel
 def _scan_for_copy(draft: Draft, request: Request, scan_len: int) -> None:
-    """Take up a longer match than the request's copy, if the history's last tokens hold one."""
+    """Point the request's cursor at a longer match, if the last `scan_len` tokens hold one."""
+    if scan_len == 0:
+        return
     tokens, length = words(request.history.span), request.history.length
     first_end = length - (min(scan_len, _HURRIED_SCAN_LEN) if draft.is_hurried else scan_len)
     if request.missing_len:
         first_end = max(first_end, request.missing_len + _SCAN_OVERHANG)
     current = state_of(request).cursor.current
     len_min = current.length + 1 if current.position else 1
-    end = (
-        scan_for_latest(tokens, length, first_end, len_min, contexts.MATCH_LEN_MAX)
-        if scan_len
-        else 0
-    )
+    end = scan_for_latest(tokens, length, first_end, len_min, contexts.MATCH_LEN_MAX)
     if end:
         set_copy(current, HISTORY, end, match_len(tokens, end, length, contexts.MATCH_LEN_MAX))

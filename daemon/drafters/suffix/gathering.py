@@ -1,4 +1,4 @@
-"""Gather candidates: from the copy in hand, from a broken one, and from the tables."""
+"""Gather candidates from the current copy, from a broken copy, and from the count tables."""
 
 from typing import Final
 
@@ -17,10 +17,9 @@ from ngramd.daemon.drafters.suffix.candidates import (
     NO_CANDIDATE,
     Candidates,
     add_candidate,
+    add_match,
     candidate_at,
-    candidate_for,
     find_candidate,
-    note_occurrence,
 )
 from ngramd.daemon.drafters.suffix.cursor import CopyCursor
 from ngramd.daemon.drafters.suffix.sources import (
@@ -39,11 +38,11 @@ from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.native.vectors import as_bits, load_vector
 
-_SKIPPED_LEN_MAX: Final = 48  # How far past a break the copy is looked for.
-_SHORT_EDIT_LEN: Final = 4  # Only so long is a resumption with no matching token worth a guess.
-_STRAY_TOTAL: Final = 3  # Above it, a successor that came once counts only if it is the latest.
-_ANY_COUNT: Final = 1
-_HABIT_COUNT: Final = 2  # Less than this says nothing about what follows a new token.
+_RESUME_DISTANCE_MAX: Final = 48  # A broken copy is searched for this far past the break.
+_SHORT_EDIT_LEN: Final = 4  # After a longer edit, a copy resumes only where some token matches.
+# After a context with a higher total, a successor seen once counts only if it is the latest.
+_RARE_CONTEXT_TOTAL: Final = 3
+_AFTER_NEW_COUNT_MIN: Final = 2  # A lower count says nothing about what follows a new token.
 
 
 @inlined_kernel
@@ -51,15 +50,15 @@ def add_current_copy(candidates: Candidates, cursor: CopyCursor, sources: Source
     current = cursor.current
     token = token_at(sources, current.source, current.position)
     if token >= 0:
-        candidate = candidate_for(candidates, token)
-        candidate.evidence.copy_len = candidates.situation.copy_len = magnitude(current.length)
-        note_occurrence(candidate, current.source, current.position, current.length)
+        evidence = add_match(candidates, token, current.source, current.position, current.length)
+        evidence.copy_len = candidates.situation.copy_len = magnitude(current.length)
 
 
 @inlined_kernel
 def add_resumptions(
     candidates: Candidates, cursor: CopyCursor, sources: Sources, window: contexts.Window
 ) -> None:
+    """Add the tokens at which a broken copy might resume."""
     source, position = cursor.broken.source, cursor.broken.position
     if position == 0:
         return
@@ -68,31 +67,26 @@ def add_resumptions(
     if cursor.edit_len <= _SHORT_EDIT_LEN:
         token = token_at(sources, source, position)
         if token >= 0:
-            candidate = candidate_for(candidates, token)
-            candidate.evidence.resumes_at_break = 1
-            note_occurrence(candidate, source, position, 0)
+            add_match(candidates, token, source, position, 0).resumes_at_break = 1
         token = token_at(sources, source, cursor.aligned)
         if token >= 0:
-            candidate = candidate_for(candidates, token)
-            candidate.evidence.resumes_aligned = 1
-            note_occurrence(candidate, source, cursor.aligned, 0)
-    position, matched, skipped = _best_match_after(sources, source, position, window)
+            add_match(candidates, token, source, cursor.aligned, 0).resumes_aligned = 1
+    position, matched, distance = _best_match_after(sources, source, position, window)
     token = token_at(sources, source, position)
     if token >= 0:
-        candidate = candidate_for(candidates, token)
-        candidate.evidence.resumed_match_len = magnitude(matched)
-        candidate.evidence.resumed_nearness = _nearness(skipped)
-        candidate.evidence.resumes_aligned += position == cursor.aligned
-        note_occurrence(candidate, source, position, matched)
+        evidence = add_match(candidates, token, source, position, matched)
+        evidence.resumed_match_len = magnitude(matched)
+        evidence.resumed_nearness = _nearness(distance)
+        evidence.resumes_aligned += position == cursor.aligned
 
 
 @kernel
 def _best_match_after(
     sources: Sources, source: int, start: int, window: contexts.Window
 ) -> tuple[int, int, int]:
-    """The position, length and distance of the nearest longest match that ends after `start`."""
+    """Return the position, length and distance of the nearest longest match after `start`."""
     best_position = best_len = best_distance = distance = 0
-    while distance < _SKIPPED_LEN_MAX:
+    while distance < _RESUME_DISTANCE_MAX:
         mask, length = find_token(sources, source, start, window.tokens[window.end - 1])
         if length <= 0:
             break
@@ -125,7 +119,7 @@ def start_probing(candidates: Candidates, sources: Sources, window: contexts.Win
 
 @inlined_kernel
 def probe(candidates: Candidates, sources: Sources, window: contexts.Window) -> bool:
-    """Go a level deeper in each table, as counting did. Return whether that started any load."""
+    """Try the next longer context in each table, as counting did. Return whether it prefetched."""
     probing, is_loading, end = candidates.probing, False, window.end
     candidates.probing = 0
     for source in range(sources.count):
@@ -156,7 +150,7 @@ def _entries_after(sources: Sources, source: int, context: int) -> int:
 def add_successors(
     candidates: Candidates, sources: Sources, window: contexts.Window, response_len: int
 ) -> None:
-    """After probing. Longer contexts go first, so a hint is from the longest that there is."""
+    """Add what followed the probed contexts. Long ones go first, so they supply the hints."""
     end, depths = window.end, candidates.depths
     if sources.count > CORPUS and 0 < response_len <= contexts.START_LEN_MAX:
         context = contexts.start_hash(window, end, response_len)
@@ -164,11 +158,8 @@ def add_successors(
     for rank in range(contexts.LONG_KINDS + contexts.SHORT_LEVELS):
         for source in range(sources.count):
             if rank < contexts.LONG_KINDS:
-                level, kind, lowest = (
-                    depths[source] - 1 - rank,
-                    contexts.LONGEST + rank,
-                    contexts.SHORT_LEVELS,
-                )
+                level, kind = depths[source] - 1 - rank, contexts.LONGEST + rank
+                lowest = contexts.SHORT_LEVELS
             else:
                 level = kind = contexts.LONG_KINDS + contexts.SHORT_LEVELS - 1 - rank
                 lowest = 0
@@ -183,20 +174,15 @@ def add_successors(
         if depths[source] < contexts.SHORT_LEVELS and _entries_after(sources, source, context):
             _read(candidates, sources, source, contexts.GAPPED, context, 0)
         if is_new_token or (candidates.is_wide and candidates.count < candidates.count_max):
-            _read(
-                candidates,
-                sources,
-                source,
-                contexts.AFTER_NEW_TOKEN,
-                contexts.AFTER_NEW_TOKEN_HASH,
-                0,
-            )
+            context = contexts.AFTER_NEW_TOKEN_HASH
+            _read(candidates, sources, source, contexts.AFTER_NEW_TOKEN, context, 0)
 
 
 @kernel
 def _read(
     candidates: Candidates, sources: Sources, source: int, kind: int, context: int, length: int
 ) -> None:
+    """Add one context's successors as candidates, with their counts as evidence."""
     table = sources.tables[source]
     address = bucket_for(sources, source, context)
     bucket = struct_at(Bucket, address)
@@ -204,16 +190,16 @@ def _read(
     candidates.situation.sources[source].totals[kind] = magnitude(total)
     candidates.situation.sources[source].successors[kind] = magnitude(count_bits(entries))
     per_count = float32(1) / float32(total + 1)
-    count_min = _HABIT_COUNT if kind == contexts.AFTER_NEW_TOKEN else _ANY_COUNT
-    if not candidates.is_wide:  # Weighing more successors takes time, and gains a chain nothing.
+    count_min = _AFTER_NEW_COUNT_MIN if kind == contexts.AFTER_NEW_TOKEN else 1
+    if not candidates.is_wide:  # Scoring more successors takes time, and gains a chain nothing.
         usual_min = highest if candidates.longest_contexts[source] else (highest + 3) // 4
         count_min = max(count_min, usual_min)
     if entries and kind < contexts.GAPPED:
         candidates.longest_contexts[source] = max(candidates.longest_contexts[source], length)
-    # A vector at a time, as a branch for each entry would often be mispredicted.
+    # Filter the entries as a vector, because a branch for each entry would often be mispredicted.
     keys = load_vector(address, ENTRIES)
     wanted = as_bits(entry_count(keys) > count_min - 1)
-    if total > _STRAY_TOTAL and not candidates.is_wide:
+    if total > _RARE_CONTEXT_TOTAL and not candidates.is_wide:
         wanted &= as_bits(entry_count(keys) > 1) | entries_at(address, latest)
     for number in range(candidates.count):
         wanted |= as_bits(entry_tag(keys) == candidates.tags[number])

@@ -1,4 +1,4 @@
-"""Keep the table of a request's history up to date.
+"""Keep the count table of a request's history up to date.
 
 A step's few new tokens are counted after its reply, and its draft scans them instead. What is
 counted, and in which slices, depends only on the steps, so a draft does not depend on timing.
@@ -16,8 +16,8 @@ from ngramd.shm.native.memory import clear, words
 from ngramd.shm.native.structs import Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 
-_TOKENS_PER_BUCKET: Final = 2.75  # In a new table.
-_TOKENS_PER_BUCKET_MAX: Final = 4  # Then it is replaced.
+_TOKENS_PER_BUCKET: Final = 2.75  # A new table is sized for this load.
+_TOKENS_PER_BUCKET_MAX: Final = 4  # A fuller table is replaced.
 _RESPONSE_LEN_PLANNED: Final = 512
 _RECENT_LEN_MAX: Final = 32  # More new tokens than this are counted before the draft.
 _BUCKETS_CLEARED_AT_ONCE: Final = 256  # Touching a large table's every page would hold up a step.
@@ -39,23 +39,23 @@ def index_bytes(index: HistoryIndex) -> int:
 
 @kernel
 def uncounted_len(index: HistoryIndex, history_len: int) -> int:
-    """Of the tokens that a draft expects to find in the table."""
+    """Return how many of the tokens that a draft expects in the table are not counted yet."""
     due_len = _due_len(index, history_len)
     return due_len if _needs_table(index, due_len) else due_len - index.length
 
 
 @kernel
 def is_worth_counting(index: HistoryIndex, history_len: int) -> bool:
-    """Between steps. Only whole slices, or a draft would depend on how its prompt's chunks came."""
-    return (
-        history_len - index.length >= SLICE_LEN or index.length < index.settled_len <= history_len
-    )
+    """Return whether there are tokens to count between steps."""
+    # Wait for a whole slice, or a draft would depend on how its prompt was split into chunks.
+    has_whole_slice = history_len - index.length >= SLICE_LEN
+    return has_whole_slice or index.length < index.settled_len <= history_len
 
 
 @kernel
 def extend_table(
     index: HistoryIndex,
-    count_scratch: CountScratch,
+    scratch: CountScratch,
     history: TokenBuffer,
     planned_len: int,
     granted_bytes: int,
@@ -73,16 +73,16 @@ def extend_table(
         return 0
     start, count = index.length, min(due_len - index.length, SLICE_LEN)
     for offset in range(count):
-        count_scratch.positions[offset] = start + offset
+        scratch.positions[offset] = start + offset
     table.position_limit = start + count
-    count_slice(table, count_scratch, words(history.span), start, count, start)
+    count_slice(table, scratch, words(history.span), start, count, start)
     index.length += count
     return 0
 
 
 @kernel
 def drop_table(index: HistoryIndex) -> None:
-    """Free the table, zeroed: its entries give most of a response away, which may be forgotten."""
+    """Zero and free the table. Its entries reveal most of a response, which may be forgotten."""
     explicit_bzero(index.table.buckets, index.buckets_cleared * BUCKET_BYTES)
     free(index.allocation)
     index.allocation = index.table.bucket_count = index.buckets_cleared = index.length = 0
@@ -101,7 +101,7 @@ def _needs_table(index: HistoryIndex, history_len: int) -> bool:
 
 @kernel
 def _replace_table(index: HistoryIndex, planned_len: int, granted_bytes: int) -> int:
-    """Start again with an empty table. Or keep the old one, and return the bytes that it takes."""
+    """Switch to a larger, empty table and return 0, or keep this one and return the bytes due."""
     bucket_count = int((planned_len + _RESPONSE_LEN_PLANNED) / _TOKENS_PER_BUCKET)
     growth_bytes = bucket_count * BUCKET_BYTES - index_bytes(index)
     allocation = malloc((bucket_count + 1) * BUCKET_BYTES) if growth_bytes <= granted_bytes else 0

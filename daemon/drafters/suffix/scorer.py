@@ -1,8 +1,9 @@
 """Score tokens with two networks of one hidden layer. `scripts/scorer/fit.py` fits them.
 
-One weighs candidates, from their `Evidence` and the `Situation`. A far smaller one is for a copy
-that goes on with no look-up. No input depends on a token's id. Counts, lengths and distances are
-given as their `magnitude`, and what does not apply is 0.
+One scores candidates from their `Evidence` and the `Situation`. A far smaller one scores a copy
+that continues with no look-up. No input depends on a token's id. Counts, lengths and distances are
+given as their `magnitude`, and an input that does not apply is 0. The inputs' field names are the
+keys of the weights' JSON files.
 """
 
 import ctypes
@@ -25,44 +26,42 @@ from ngramd.shm.native.vectors import add_product, rectified_dot
 @struct
 class SourceEvidence(Struct):
     counts: Annotated[list[float], CONTEXTS]  # How often the token followed each context.
-    shares: Annotated[list[float], CONTEXTS]  # The same, as a part of all that followed it.
-    # Of its last occurrence after the longest of those.
+    shares: Annotated[list[float], CONTEXTS]  # Each count over its context's total.
+    # The rest describe the token's last occurrence after the longest of those contexts.
     match_len: float
     near_agreement: float
     age: float
-    is_latest: float  # Of that context's successors.
+    is_latest: float  # No other token has followed that context since.
 
 
 @struct
 class Evidence(Struct):
     sources: Annotated[list[SourceEvidence], SOURCES]
-    # Of the token in the history, after any context.
-    frequency: float
+    frequency: float  # This and `recency` are the token's in the history, after any context.
     recency: float
     match_lead: float  # 1 for the longest match of all, and less for shorter ones.
-    is_from_response: float  # Rather than from the prompt.
-    copy_len: float  # If it goes on with the current copy.
-    # If it resumes the broken copy: where that broke, level with the edit, or further on.
+    is_from_response: float  # The token occurs in the response, rather than in the prompt.
+    copy_len: float  # The current copy's length, if the token continues it.
+    # The token may resume the broken copy: at the break, aligned with the edit, or further on.
     resumes_at_break: float
     resumes_aligned: float
     resumed_match_len: float
     resumed_nearness: float
-    # How near to the break it lies, on either side.
-    nearness_ahead: float
+    nearness_ahead: float  # These two say how near to the break the token occurs, on either side.
     nearness_behind: float
 
 
 @struct
 class SourceSituation(Struct):
-    totals: Annotated[list[float], CONTEXTS]  # How often each context occurred,
-    successors: Annotated[list[float], CONTEXTS]  # and with how many different tokens after it.
-    context_len: float  # The longest that the table has.
-    match_len: float  # The longest.
+    totals: Annotated[list[float], CONTEXTS]  # How often each context occurred.
+    successors: Annotated[list[float], CONTEXTS]  # How many distinct tokens followed each.
+    context_len: float  # The longest context that the table has.
+    match_len: float  # The longest match of any candidate.
 
 
 @struct
 class Situation(Struct):
-    """What holds for all candidates alike."""
+    """These inputs are the same for all candidates."""
 
     sources: Annotated[list[SourceSituation], SOURCES]
     candidates: float
@@ -81,7 +80,7 @@ class Copying(Struct):
     usual_copy_len: float
     is_from_corpus: float
     response_len: float
-    last_confidence: float  # Of the draft's token before, if there is one.
+    last_confidence: float  # The confidence of the draft's previous token, if it has one.
 
 
 EVIDENCE_LEN: Final = ctypes.sizeof(Evidence) // WORD_BYTES
@@ -89,7 +88,7 @@ SITUATION_LEN: Final = ctypes.sizeof(Situation) // WORD_BYTES
 COPYING_LEN: Final = ctypes.sizeof(Copying) // WORD_BYTES
 HIDDEN_LEN: Final = 32
 COPYING_HIDDEN_LEN: Final = 16
-# For chains, and for trees, which weigh more candidates and follow unlikely ones.
+# Trees have their own weights, because they score more candidates and follow unlikely ones.
 WEIGHTS_PATHS: Final = [Path(__file__).with_name(f"{kind}weights.json") for kind in ("", "tree_")]
 
 _SOURCE_BYTES: Final = ctypes.sizeof(SourceEvidence)
@@ -99,7 +98,7 @@ _REST_LEN: Final = EVIDENCE_LEN - SOURCES * _SOURCE_LEN
 
 @struct
 class Scorer(Struct):
-    """Weights have a row for each input."""
+    """This holds both networks. A weight matrix has a row for each input."""
 
     evidence_weights: Annotated[list[float], EVIDENCE_LEN * HIDDEN_LEN]
     situation_weights: Annotated[list[float], SITUATION_LEN * HIDDEN_LEN]
@@ -114,7 +113,7 @@ class Scorer(Struct):
 
 
 def name_inputs(layout: Any, prefix: str = "") -> Iterator[str]:
-    """The names of a struct's floats in their order, such as `corpus.counts.gapped`."""
+    """Yield the names of a struct's floats in order, such as `corpus.counts.gapped`."""
     for name, kind in layout._fields_:
         if name == "sources":
             for source in SOURCE_NAMES:
@@ -126,7 +125,7 @@ def name_inputs(layout: Any, prefix: str = "") -> Iterator[str]:
 
 
 def read_weights(for_trees: bool) -> dict[str, Any]:
-    """The fitted ones. Each input has a row under its name."""
+    """Read the shipped weights, in which each input has a row under its name."""
     return dict(json.loads(WEIGHTS_PATHS[for_trees].read_text()))
 
 
@@ -147,7 +146,7 @@ def set_situation(scorer: Scorer, situation: Situation) -> None:
 
 @inlined_kernel
 def candidate_odds(scorer: Scorer, evidence: Evidence, sources: int) -> float:
-    """Against the next token being no candidate. `sources` has a bit for each that has evidence."""
+    """Return a candidate's odds against "none". `sources` has a bit for each with evidence."""
     inputs, weights = address_of(evidence), address_of(scorer.evidence_weights)
     sums, start = address_of(scorer.sums), address_of(scorer.situation_sums)
     rest = SOURCES * _SOURCE_BYTES
@@ -160,7 +159,7 @@ def candidate_odds(scorer: Scorer, evidence: Evidence, sources: int) -> float:
 
 @kernel
 def copy_odds(scorer: Scorer, copying: Copying) -> float:
-    """Of the copy's next token being right."""
+    """Return the odds that the copy's next token is right."""
     weights, bias = address_of(scorer.copying_weights), address_of(scorer.copying_bias)
     sums, outputs = address_of(scorer.sums), address_of(scorer.copying_output_weights)
     add_product(sums, bias, address_of(copying), weights, COPYING_LEN, COPYING_HIDDEN_LEN)

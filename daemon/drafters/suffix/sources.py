@@ -1,4 +1,4 @@
-"""Read the two texts that drafts come from, a request's history and the corpus, in one way."""
+"""Read the two sources of drafts, a request's history and the corpus, through one interface."""
 
 from typing import Annotated, Final
 
@@ -33,22 +33,22 @@ _LONG_AGO: Final = 1 << 40
 
 @struct
 class Sources(Struct):
-    """What the request in hand may draft from."""
+    """These are the texts and tables that one request may draft from."""
 
-    count: int  # 1 if it has no namespace.
+    count: int  # 2, or 1 if the request has no namespace and so only its history.
     history: Span
     history_len: int
-    namespace: int  # Addresses.
-    base: int  # Or 0. To the scorer, its text is the corpus's too.
-    blocks_taken: int  # By the namespace.
+    namespace: int  # The address of a Namespace, or 0.
+    base: int  # The address of the base Namespace, or 0. Its text counts as part of CORPUS.
+    blocks_taken: int  # How many blocks the namespace has ever taken.
     corpus: layout.CorpusView
     tables: Annotated[list[Table], SOURCES]
     base_table: Table
-    merged: Bucket
+    merged: Bucket  # Scratch for `_merge_with_base`.
 
 
 @inlined_kernel
-def look_at_corpus(sources: Sources) -> None:
+def select_namespace(sources: Sources) -> None:
     namespace = struct_at(Namespace, sources.namespace)
     aim_at_corpus(sources.tables[CORPUS], sources.corpus, namespace)
     account = find_account(sources.corpus, namespace)
@@ -66,7 +66,7 @@ def prefetch_bucket(sources: Sources, source: int, context: int) -> None:
 
 @inlined_kernel
 def bucket_for(sources: Sources, source: int, context: int) -> int:
-    """An address, which is good until the next call."""
+    """Return the address of the context's bucket, which is valid until the next call."""
     if sources.base and source == CORPUS:
         return _merge_with_base(sources, context)
     return bucket_address(sources.tables[source], context)
@@ -83,7 +83,7 @@ def _merge_with_base(sources: Sources, context: int) -> int:
 
 @inlined_kernel
 def age_of(sources: Sources, source: int, position: int) -> int:
-    """In its own namespace's positions, so that what other tenants store changes no draft."""
+    """Return a position's age within its namespace, so that other tenants change no draft."""
     age, block = sources.tables[source].position_limit - position, position >> layout.BLOCK_SHIFT
     if source == HISTORY or not holds(sources.corpus, block):
         return age
@@ -99,7 +99,7 @@ def age_of(sources: Sources, source: int, position: int) -> int:
 
 @inlined_kernel
 def token_at(sources: Sources, source: int, position: int) -> int:
-    """Negative where there is none to draft."""
+    """Return the token at a position, or a negative number if none there may be drafted."""
     if source == CORPUS:
         token = blocks.read_token(sources.corpus, struct_at(Namespace, sources.namespace), position)
         return _base_token_at(sources, position) if sources.base and token < 0 else token
@@ -118,7 +118,7 @@ def position_after(sources: Sources, source: int, position: int) -> int:
 
 @kernel
 def prefetch_around(sources: Sources, source: int, position: int) -> None:
-    """Start loading what `token_at` and `compare_context` will read."""
+    """Prefetch what `token_at` and `compare_context` will read."""
     if source == HISTORY:
         prefetch(word_address(words(sources.history), position))
         prefetch(word_address(words(sources.history), position - VECTOR_LEN))
@@ -132,16 +132,15 @@ def prefetch_around(sources: Sources, source: int, position: int) -> None:
 def compare_context(
     sources: Sources, source: int, position: int, window: Window
 ) -> tuple[int, int]:
-    """Compare what precedes a token that `token_at` found with the window's end.
+    """Compare the window's end with the text before a token that `token_at` found.
 
     Return the length of the match, and how many more agree just before the first difference.
     """
     matched = 0
     while True:
         if source == CORPUS and position & CELL_MASK == layout.FIRST_VALUE:
-            previous = blocks.linked_block(
-                sources.corpus, position >> layout.BLOCK_SHIFT, layout.TO_PREVIOUS
-            )
+            block = position >> layout.BLOCK_SHIFT
+            previous = blocks.linked_block(sources.corpus, block, layout.TO_PREVIOUS)
             if previous == 0:
                 return matched, 0
             position = (previous + 1) << layout.BLOCK_SHIFT
@@ -158,7 +157,7 @@ def compare_context(
 
 @kernel
 def find_token(sources: Sources, source: int, position: int, token: int) -> tuple[int, int]:
-    """A mask of where `token` lies in the next few positions, and how many those are."""
+    """Return a mask of where `token` occurs in the next few positions, and how many it covers."""
     if source == HISTORY:
         length = min(VECTOR_LEN, sources.history_len - position)
         mask = token_mask(words(sources.history), position, token) if length > 0 else 0
@@ -172,7 +171,7 @@ def find_token(sources: Sources, source: int, position: int, token: int) -> tupl
 
 @kernel
 def _compare_vector(sources: Sources, source: int, end: int, other: Vector) -> tuple[int, int]:
-    """The agreement of the vector before `end`, and how much of that vector is the text's."""
+    """Return a mask of where the vector before `end` equals `other`, and its valid length."""
     if source == HISTORY:
         earlier = tokens_from(words(sources.history), end - VECTOR_LEN)
         return as_bits(earlier == other), min(end, VECTOR_LEN)

@@ -1,7 +1,7 @@
-"""The nodes of a tree that grows best first.
+"""Keep the nodes of a draft tree that grows best first.
 
-One list, sorted by running chance, holds the nodes that are taken and then those on offer. No child
-is likelier than its parent, so an offer never moves a node that is taken.
+One list, sorted by cumulative probability, holds the tree's nodes and then the offers, which may
+become nodes. No child is likelier than its parent, so a new offer never moves a node.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ ROOT: Final = -1  # The history's end.
 
 @struct
 class Node(Struct):
-    running: Int32  # The chance that it is right, with its ancestors. Out of PROBABILITY_SCALE.
+    cumulative: Int32  # The probability of the path to here, out of PROBABILITY_SCALE.
     confidence: Int32
     token: Int32
     parent: Int32
@@ -31,8 +31,8 @@ class Node(Struct):
 
 @struct
 class Tree(Struct):
-    size: int  # The nodes that are taken. The last of them is the one whose children are offered.
-    offered: int  # With those.
+    size: int  # How many nodes the tree has. New offers are children of the last.
+    offered: int  # How many nodes and offers there are together.
     nodes: Annotated[list[Node], DRAFT_LEN_MAX]
     cursors: Annotated[list[CopyCursor], DRAFT_LEN_MAX + 1]  # After the root, and after each node.
 
@@ -41,39 +41,41 @@ _NODE_BYTES: Final = ctypes.sizeof(Node)
 
 
 @kernel
-def node_at(tree: Tree, place: int) -> Node:
-    return tree.nodes[np.uint64(place)]
+def node_at(tree: Tree, index: int) -> Node:
+    return tree.nodes[np.uint64(index)]
 
 
 @kernel
-def cursor_after(tree: Tree, place: int) -> CopyCursor:
-    return tree.cursors[np.uint64(place - ROOT)]
+def cursor_after(tree: Tree, index: int) -> CopyCursor:
+    return tree.cursors[np.uint64(index - ROOT)]
 
 
 @inlined_kernel
-def offer(tree: Tree, k: int, running: int, confidence: int, token: int, occurrence: Copy) -> None:
-    """A child of the last node taken. Among equals, the earlier offer goes first."""
-    place = tree.offered
-    while place > tree.size and node_at(tree, place - 1).running < running:
-        if place < k:
-            target = address_of(node_at(tree, place))
+def offer(
+    tree: Tree, k: int, cumulative: int, confidence: int, token: int, occurrence: Copy
+) -> None:
+    """Offer a child of the tree's last node. Among equals, the earlier offer goes first."""
+    index = tree.offered
+    while index > tree.size and node_at(tree, index - 1).cumulative < cumulative:
+        if index < k:
+            target = address_of(node_at(tree, index))
             copy_bytes(target, target - _NODE_BYTES, _NODE_BYTES)
-        place -= 1
-    if place < k:
+        index -= 1
+    if index < k:
         tree.offered = min(tree.offered + 1, k)
-        node = node_at(tree, place)
-        node.running, node.confidence, node.token = running, confidence, token
+        node = node_at(tree, index)
+        node.cumulative, node.confidence, node.token = cumulative, confidence, token
         node.parent = tree.size - 1
         node.depth = node_at(tree, tree.size - 1).depth + 1 if tree.size else 1
         set_copy(node.occurrence, occurrence.source, occurrence.position, occurrence.length)
 
 
 @inlined_kernel
-def show_path(tree: Tree, window: Window) -> None:
-    """Make the window, which ends with the last node but one, end with the last."""
-    place = tree.size - 1
-    last = node_at(tree, place)
-    if last.parent != place - 1:
+def load_path(tree: Tree, window: Window) -> None:
+    """Replace the path to the previous node, in the window, with the path to the last node."""
+    index = tree.size - 1
+    last = node_at(tree, index)
+    if last.parent != index - 1:
         ancestor = last.parent
         while ancestor != ROOT:
             node = node_at(tree, ancestor)

@@ -1,1 +1,1 @@
-"""Each drafter's drafts."""
+"""Test each drafter's drafts."""

@@ -1,4 +1,4 @@
-"""The scan and the index against the oracle, with no daemon."""
+"""Check the scan and the index against the oracle, with no daemon."""
 
 import ctypes
 import itertools

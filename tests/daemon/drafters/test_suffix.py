@@ -1,4 +1,4 @@
-"""The `suffix` drafter on one request's own text: history, confidences and predictions."""
+"""Test the `suffix` drafter on one request's own text: history, confidences and predictions."""
 
 import itertools
 import random
@@ -6,15 +6,17 @@ import random
 import numpy as np
 import pytest
 
+from ngramd.daemon.drafters.suffix.scorer import read_weights
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.limits import DRAFT_LEN_MAX, HISTORY_LEN_MAX, TOKEN_MAX
+from scripts.scorer.simulation import simulate
 from tests.support.processes import wait_until
 from tests.support.suffix_traffic import decode, draft_after, novel_text, suffix
 
 
 def source_file(lines, seed=0):
-    """Lines that look alike, as code's do: few words, one indent and one ending."""
+    """Return lines that look alike, as in code: few words, one indent and one ending."""
     rng = random.Random(seed)
     return [[10, *rng.choices(range(20, 50), k=rng.randint(3, 12)), 11] for _ in range(lines)]
 
@@ -49,7 +51,7 @@ def test_the_commoner_successor_beats_the_latest(client):
 
 
 def test_text_of_few_symbols_is_told_apart_by_long_contexts(client):
-    """As under a byte-level tokenizer. Only the twelfth token back tells what comes next."""
+    """Mimic a byte-level tokenizer. Only the twelfth token back tells what comes next."""
     rng = random.Random(0)
     stem, firsts = rng.choices(range(10, 14), k=11), range(20, 32)
     words = {first: [first, *stem, first + 100] for first in firsts}
@@ -66,7 +68,7 @@ def test_a_loop_is_drafted_past_the_end_of_the_history(client, period):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_where_a_token_has_had_one_successor_that_is_drafted_and_never_a_stranger(client, seed):
+def test_a_tokens_only_successor_is_drafted_and_never_an_unseen_token(client, seed):
     rng = random.Random(seed)
     history, request, checked = [], client.open([], suffix()), 0
     for _ in range(400):
@@ -98,14 +100,14 @@ def test_a_prompt_that_is_not_indexed_yet_is_drafted_from(daemon):
         assert draft_after(client, None, text + text[250_000:250_020]) == text[250_020:250_028]
 
 
-def test_min_confidence_ends_a_draft_where_the_running_product_falls_below_it(client):
+def test_min_confidence_ends_a_draft_where_the_cumulative_probability_falls_below_it(client):
     history = joined(source_file(100))
     cuts = set()
-    for end, floor in itertools.product(range(500, 530), (0.02, 0.1, 0.5, 1)):
-        requests = [client.open(history[:end], suffix(min_confidence=p)) for p in (0, floor)]
+    for end, minimum in itertools.product(range(500, 530), (0.02, 0.1, 0.5, 1)):
+        requests = [client.open(history[:end], suffix(min_confidence=p)) for p in (0, minimum)]
         drafts = client.propose(requests, [[], []], 8)
         whole, cut = drafts.tolist()
-        assert cut == whole[: (np.cumprod(drafts.confidences[0], dtype=float) >= floor).sum()]
+        assert cut == whole[: (np.cumprod(drafts.confidences[0], dtype=float) >= minimum).sum()]
         assert ((drafts.confidences > 0) == (drafts.tokens >= 0)).all()
         cuts.add(len(cut))
         for request in requests:
@@ -168,6 +170,14 @@ def test_a_prediction_is_drafted_from_and_drafting_recovers_after_an_edit(client
 def test_a_prediction_does_not_run_on_into_the_prompt(client):
     request = client.open([7, 8, 9], suffix(prediction=np.array([1, 2, 3])))
     assert client.propose([request], [[1]], 8).tolist() == [[2, 3]]
+
+
+@pytest.mark.long  # It compiles the drafter again, with no cache.
+def test_the_simulation_that_fits_the_weights_drafts_a_copied_prompt():
+    text = np.array(novel_text(200), np.int32)
+    outcome = simulate([(text, text)], read_weights(False), has_corpus=True, recorded_share=1)
+    assert outcome.tokens_per_step > 4
+    assert outcome.copies.is_right.any()
 
 
 def test_finished_requests_give_their_memory_back(start_daemon, name):

@@ -1,4 +1,4 @@
-"""Trees and their masks, against plain oracles."""
+"""Check trees and their masks against plain oracles."""
 
 import ctypes
 import heapq
@@ -21,7 +21,7 @@ from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.limits import DRAFT_LEN_MAX, WORKERS_MAX
 from ngramd.shm.native.compiler import compile_entry
-from ngramd.shm.native.memory import address_of, copy_bytes, struct_at, words
+from ngramd.shm.native.memory import address_of, copy_bytes, struct_at
 from ngramd.shm.native.token_buffer import release, reserve
 from ngramd.shm.options import PROBABILITY_SCALE, EngineOptions
 from ngramd.shm.wire.records import CONFIDENCE_SCALE, Reply
@@ -41,7 +41,6 @@ def index_history(address, tokens, length):
     while uncounted_len(state.index, length):
         scratch = struct_at(Workspace, request.workspace).count_scratch
         extend_table(state.index, scratch, history, 0, 1 << 40)
-    return len(words(history.span))
 
 
 def list_children(original, path_address, out_address):
@@ -56,10 +55,8 @@ def list_children(original, path_address, out_address):
         out.length, occurrence, probability = 0, draft.cursor.current, np.float32(0)
         if drafting.is_worth_copying(draft, space.scorers[1]):
             probability = draft.copy_odds / (draft.copy_odds + np.float32(1))
-            out.tokens[0], out.confidences[0] = (
-                draft.copied_token,
-                drafting._confidence_of(probability),
-            )
+            out.tokens[0] = draft.copied_token
+            out.confidences[0] = drafting._confidence_of(probability)
             out.length = 1
         else:
             start_probing(draft.candidates, draft.sources, draft.window)
@@ -82,7 +79,7 @@ def list_children(original, path_address, out_address):
 
 
 class Oracle:
-    """It shares the scorer with the drafter, but starts from the root for every node."""
+    """The oracle shares the scorer with the drafter, but starts from the root for every node."""
 
     def __init__(self):
         self.corpus = CorpusMemory(1 << 20)
@@ -96,22 +93,21 @@ class Oracle:
         compile_entry(list_children)(*map(ctypes.addressof, (self.request, given, out)))
         return zip(out.tokens[: out.length], out.confidences, strict=False)
 
-    def best_first(self, history, k, floor):
-        """Each node's path, and its confidence."""
+    def best_first(self, history, k, minimum):
+        """Return each node's path and confidence, likeliest first."""
         tokens = np.array(history, np.int32)
-        compile_entry(index_history)(
-            ctypes.addressof(self.request), tokens.ctypes.data, len(tokens)
-        )
+        address = ctypes.addressof(self.request)
+        compile_entry(index_history)(address, tokens.ctypes.data, len(tokens))
         frontier, serials, taken = [], itertools.count(), []
-        path, running = (), PROBABILITY_SCALE
+        path, cumulative = (), PROBABILITY_SCALE
         while len(taken) < k:
             for token, confidence in self.children(path):
-                probability = running * confidence // CONFIDENCE_SCALE
+                probability = cumulative * confidence // CONFIDENCE_SCALE
                 heapq.heappush(frontier, (-probability, next(serials), (*path, token), confidence))
-            if not frontier or -frontier[0][0] < floor * PROBABILITY_SCALE:
+            if not frontier or -frontier[0][0] < minimum * PROBABILITY_SCALE:
                 break
             negative, _, path, confidence = heapq.heappop(frontier)
-            running = -negative
+            cumulative = -negative
             taken.append((path, confidence))
         return taken
 
@@ -133,13 +129,13 @@ def test_a_batch_of_trees_is_what_plain_best_first_growth_gives(client, oracle, 
     rng, branched = random.Random(seed), 0
     for k in (1, 2, 8, 64, DRAFT_LEN_MAX):
         histories = [forked_text(rng, rng.choice([5, 60, 700])) for _ in range(20)]
-        floors = rng.choices([0, 0, 0.01, 0.2], k=len(histories))
-        options = [suffix(tree=True, min_confidence=floor) for floor in floors]
+        minimums = rng.choices([0, 0, 0.01, 0.2], k=len(histories))
+        options = [suffix(tree=True, min_confidence=minimum) for minimum in minimums]
         requests = list(map(client.open, histories, options))
         drafts = client.propose(requests, [[]] * len(requests), k)
         for row, paths in enumerate(paths_of(drafts)):
             confidences = (drafts.confidences[row] * CONFIDENCE_SCALE).round().tolist()
-            expected = oracle.best_first(histories[row], k, floors[row])
+            expected = oracle.best_first(histories[row], k, minimums[row])
             assert list(zip(paths, confidences, strict=False)) == expected
             assert len(set(paths)) == len(paths)
             branched += len(set(map(len, paths))) < len(paths)

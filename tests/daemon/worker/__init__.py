@@ -1,1 +1,1 @@
-"""A worker's memory and its waiting."""
+"""Test a worker's memory and its waiting."""

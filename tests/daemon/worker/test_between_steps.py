@@ -1,4 +1,4 @@
-"""What a worker does with the time of a forward pass."""
+"""Test what a worker does during the engine's forward pass."""
 
 import os
 import random
@@ -63,7 +63,7 @@ def test_warming_the_cache_changes_no_draft(name, start_daemon, request):
 
 @pytest.fixture
 def narrowed_worker(name, start_daemon, request):
-    """One of two workers on two CPUs, once it has kept off the other's, and those CPUs."""
+    """Run two workers on two CPUs. Return one that has narrowed its affinity, and the CPUs."""
     cpus = sorted(os.sched_getaffinity(0))[:2]
     start_daemon(2, cpus=cpus)
     request.getfixturevalue("two_cpus")
@@ -84,7 +84,7 @@ def test_a_worker_takes_all_its_cpus_back_once_idle(narrowed_worker):
     wait_until(lambda: worker.cpu_affinity() == cpus)
 
 
-def test_it_does_not_undo_an_operators_pinning(narrowed_worker, name):
+def test_a_worker_does_not_undo_an_operators_pinning(narrowed_worker, name):
     worker, cpus = narrowed_worker
     wait_until(lambda: not any(one.requests for one in read_status(name).workers))
     chosen = [cpus[worker.cpu_affinity() == cpus[:1]]]

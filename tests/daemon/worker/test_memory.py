@@ -52,7 +52,7 @@ def test_requests_that_found_no_room_all_draft_again_once_there_is_some(
             return requests
 
         def step(requests):
-            """How many got the right draft, or None if one came late."""
+            """Return how many requests got the right draft, or None if a draft came late."""
             late = read_status(name).timeouts
             drafts = client.propose(requests, [[]] * len(requests), 2).tolist()
             assert all(draft in ([], [0, 1]) for draft in drafts)
@@ -64,7 +64,7 @@ def test_requests_that_found_no_room_all_draft_again_once_there_is_some(
         for request in large:
             client.finish(request)
         wait_until(lambda: step(small) == 16)
-        # And their indexes, which were refused too: a history alone is 4.5 bytes a token.
+        # Their refused indexes are built too: a history alone takes 4.5 bytes per token.
         wait_until(lambda: step(small) and read_status(name).memory_bytes > 16 * 20_000 * 12)
         for request in small:
             client.finish(request)

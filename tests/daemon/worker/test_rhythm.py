@@ -8,7 +8,7 @@ MS = 1_000_000
 
 
 def step(rhythm, pause_ms):
-    """Kernels that use no primitive also run as plain Python. Return the next window, in ms."""
+    """Return the next window in ms. These kernels use no primitive, so they run as Python."""
     asked_ns = rhythm.last_answer_ns + int(pause_ms * MS)
     now_ns = asked_ns + MS // 10
     note_answer(rhythm, asked_ns, now_ns)

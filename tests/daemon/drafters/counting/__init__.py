@@ -1,1 +1,1 @@
-"""A trivial drafter, to show what a new one takes. It counts on from the last token."""
+"""This trivial drafter shows what a new one needs. It counts up from the last token."""

@@ -21,8 +21,8 @@ def open_request(request, options):
 def draft(request, turn, reply):
     history, stride = request.history, struct_at(State, address_of(request.own)).stride
     length = turn.k if history.length else 0
-    for place in range(length):
-        reply.tokens[place] = words(history.span)[history.length - 1] + (place + 1) * stride
+    for index in range(length):
+        reply.tokens[index] = words(history.span)[history.length - 1] + (index + 1) * stride
     return length
 
 
