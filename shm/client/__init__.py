@@ -1,1 +1,1 @@
-"""An engine's connection: `Client`, whose calls are queued for the one owner of its state."""
+"""An engine's connection to the daemon. Start reading at `client.py`, and then `state.py`."""

@@ -1,8 +1,7 @@
-"""A step whose tokens are not there yet when it is queued: a device's stream runs it later.
+"""Run a step that was queued before its tokens were sampled, when a device's stream reaches it.
 
-`run_async_step` is that stream's host function. So it makes no call to the device or to Python, waits
-for nothing past its deadline, and cannot raise. What goes wrong is left in the async step, to be read
-later.
+`run_async_step` is that stream's host function. So it makes no call to the device or to Python,
+waits for nothing past its deadline, and cannot raise. It leaves its failures in the `AsyncStep`.
 """
 
 import functools
@@ -31,14 +30,14 @@ class AsyncStep(Struct):
     """The caller fills the first part, and reads the second once it `is_done`."""
 
     state: int  # The address of the ClientState.
-    position: int  # In its queue.
+    position: int  # The step's position in the client's queue.
     batch: int
     k: int
     k_max: int
-    # Each row's history length, then each row's count of new tokens, then k_max + 1 places a row.
+    # Each row's history length, then each row's count of new tokens, then k_max + 1 tokens per row.
     sampled: Span
-    tokens: Span  # For the drafts: k_max places a row. With a k of 0 they are left alone.
-    confidences: Span  # Likewise, as float32. It may be empty.
+    tokens: Span  # The drafts go here, k_max per row. With a k of 0 it is left alone.
+    confidences: Span  # Their confidences go here, as float32. It may be empty.
 
     is_done: int
     rows_out_of_sync: int  # Their histories are no longer the engine's. Their handles are negated.
@@ -55,13 +54,12 @@ class _Float(Struct):
 
 
 def run_async_step(address: int) -> None:
-    """Async steps must be run in the order in which they were queued."""
+    """Carry out an async step. They must be run in the order in which they were queued."""
     async_step = struct_at(AsyncStep, address)
     state = struct_at(ClientState, async_step.state)
     owner, queue, called_ns = state.owner, state.queue, monotonic_ns()
-    async_step.rows_out_of_sync = async_step.rows_refused = async_step.late_workers = (
-        async_step.workers_wanted
-    ) = 0
+    async_step.rows_out_of_sync = async_step.rows_refused = 0
+    async_step.late_workers = async_step.workers_wanted = 0
     async_step.rows_missed = async_step.batch
     if async_step.k:
         words(async_step.tokens)[: async_step.batch * async_step.k_max] = PADDING
@@ -69,14 +67,14 @@ def run_async_step(address: int) -> None:
     if _become_owner(owner, called_ns + owner.wait_policy.wait_ns_max):
         while queue.done < async_step.position:
             carry_out_next(owner, queue)
-        if queue.done == async_step.position:  # Or it was called off.
+        if queue.done == async_step.position:  # Otherwise it was called off.
             state.step.called_ns = called_ns
             _run_step(owner, state.step, async_step)
             store_release(queue, "done", async_step.position + 1)
         store_release(owner, "is_taken", 0)
-    # If it was not carried out, its requests go out of sync, and are mended after their next step.
+    # If it was not carried out, its requests go out of sync, and are resumed after the next step.
     store_release(queue, "passed", max(queue.passed, async_step.position + 1))
-    # The engine may be idle from here on. Twice, for a call that was queued during the first.
+    # The engine may go idle now, so drain here. A second pass takes calls queued during the first.
     for _ in range(2):
         if load_acquire(queue, "last_async_step") == async_step.position:
             drain(owner, queue, NO_WAIT)
@@ -85,7 +83,7 @@ def run_async_step(address: int) -> None:
 
 @functools.cache
 def compile_async_step() -> tuple[Callable[[int], None], int]:
-    """`run_async_step`, and its address for C."""
+    """Return the compiled `run_async_step`, and the address at which C code can call it."""
     return compile_callback(run_async_step)
 
 
@@ -94,17 +92,16 @@ def _become_owner(owner: Owner, deadline_ns: int) -> bool:
     while exchange(owner, "is_taken", 1):
         if monotonic_ns() >= deadline_ns:
             return False
-        futex_wait(address_of(owner), 1, _RETRY_NS)  # Only as a sleep: nobody wakes it.
+        futex_wait(address_of(owner), 1, _RETRY_NS)  # This only sleeps: nobody wakes it.
     return True
 
 
 @kernel
 def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
-    has_room = reserve(step.new_tokens, async_step.batch * (async_step.k_max + 1))
-    if not (
-        has_room
-        and reserve(step.packed_drafts, drafts.packed_words(async_step.batch, async_step.k, SCORED))
-    ):
+    batch = async_step.batch
+    if not reserve(step.new_tokens, batch * (async_step.k_max + 1)):
+        return
+    if not reserve(step.packed_drafts, drafts.packed_words(batch, async_step.k, SCORED)):
         return
     step.number += 1
     step.k, step.sections = async_step.k, SCORED
@@ -121,19 +118,19 @@ def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
 def _read_rows(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     sampled, width = words(async_step.sampled), async_step.k_max + 1
     step.batch = 0
-    for place in range(async_step.batch):
-        handle, count = async_step.handles[place], min(sampled[async_step.batch + place], width)
+    for index in range(async_step.batch):
+        handle, count = async_step.handles[index], min(sampled[async_step.batch + index], width)
         request = owner.requests[handle & SLOT_MASK]
         if handle == 0 or request.handle != handle or request.is_out_of_sync or count <= 0:
             continue
-        is_in_step = request.history.length - request.fence_len + count == sampled[place]
-        if not (is_in_step or has_ended(request) or request.is_refused):
-            request.is_out_of_sync, async_step.handles[place] = True, -handle
+        is_in_sync = request.history.length - request.prediction_len + count == sampled[index]
+        if not (is_in_sync or has_ended(request) or request.is_refused):
+            request.is_out_of_sync, async_step.handles[index] = True, -handle
             async_step.rows_out_of_sync += 1
             continue
         row = step.rows[step.batch]
-        row.handle, row.place = handle, place
-        row.first_token, row.token_count = place * width, count
+        row.handle, row.async_row = handle, index
+        row.first_token, row.token_count = index * width, count
         first = 2 * async_step.batch + row.first_token
         copy_words(sampled, first, words(step.new_tokens.span), row.first_token, count)
         step.batch += 1
@@ -143,15 +140,11 @@ def _read_rows(owner: Owner, step: Step, async_step: AsyncStep) -> None:
 def _write_drafts(step: Step, async_step: AsyncStep) -> None:
     packed = words(step.packed_drafts.span)
     for row in range(step.batch):
-        length, first = packed[drafts.length_index(row)], step.rows[row].place * async_step.k_max
-        copy_words(
-            packed,
-            drafts.token_index(step.batch, step.k, row),
-            words(async_step.tokens),
-            first,
-            length,
-        )
-        for place in range(length if async_step.confidences.size else 0):
-            confidence = packed[drafts.confidence_index(step.batch, step.k, row) + place]
-            target = word_address(words(async_step.confidences), first + place)
+        length = packed[drafts.length_index(row)]
+        source = drafts.token_index(step.batch, step.k, row)
+        first = step.rows[row].async_row * async_step.k_max
+        copy_words(packed, source, words(async_step.tokens), first, length)
+        for position in range(length if async_step.confidences.size else 0):
+            confidence = packed[drafts.confidence_index(step.batch, step.k, row) + position]
+            target = word_address(words(async_step.confidences), first + position)
             struct_at(_Float, target).value = confidence / CONFIDENCE_SCALE

@@ -9,17 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from ngramd.shm.client import status_codes
+from ngramd.shm.client import codes
 from ngramd.shm.client.calls import compile_entries
-from ngramd.shm.client.state import (
-    ATTACH_CALL,
-    CLOSE_CALL,
-    FINISH_SHARING_CALL,
-    GREET_CALL,
-    ClientState,
-    SlotAddresses,
-    WaitPolicy,
-)
+from ngramd.shm.client.state import ClientState, SlotAddresses, WaitPolicy
 from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.structs import allocate
@@ -41,7 +33,7 @@ class _Binding(NamedTuple):
     segment: Segment
     client_slot: int
     addresses: SlotAddresses
-    position: int  # In the queue, of its ATTACH_CALL or of a later call.
+    position: int  # The queue position of its ATTACH_CALL, or of a later call.
 
     def leave(self) -> None:
         vacate_client_slot(self.segment, self.client_slot)
@@ -58,14 +50,14 @@ class Attachment:
         self.state.owner.wait_policy = wait_policy
         self.address = ctypes.addressof(self.state)
         self._next_check_s = 0.0
-        # A blocking step has no deadline to tell it, so its verdict must be fresh.
+        # A blocking step raises if the daemon is gone, so it needs a fresh answer each time.
         self._check_interval_s = 0 if wait_policy.is_blocking else _LIVENESS_CHECK_S
         self._is_daemon_alive = self._has_had_daemon = not segment.is_vacant
-        # Behind an async step, or after an interrupt, the owner may be at any of these.
+        # Behind an async step, or after an interrupt, the owner may still use any of these.
         self._bindings: list[_Binding] = []
         self._is_watched = False
         self._closing = threading.Event()
-        # Held to change segments. A client that another thread may move also holds it to step.
+        # This guards a change of segment, and the steps of a client that another thread may move.
         self.lock = threading.RLock()
         self._move_to(segment)
         segment.prefault()  # Not in `try_reattach`, which is called inside a step.
@@ -77,7 +69,7 @@ class Attachment:
 
     def call(self, entry: Callable[..., int], *arguments: Any) -> int:
         """Queue a call and drain the queue. If that is interrupted, the next call drains it."""
-        while (status := entry(self.address, *arguments)) == status_codes.QUEUE_FULL:
+        while (status := entry(self.address, *arguments)) == codes.QUEUE_FULL:
             self._drain_shortly()
         self.drain()
         return status
@@ -92,20 +84,20 @@ class Attachment:
             while self.is_moving and self.state.queue.done > self._bindings[1].position:
                 self._bindings.pop(0).leave()
 
-    def order(self, kind: int, argument: int = 0) -> int:
+    def queue_call(self, kind: int, argument: int = 0) -> int:
         return self.call(self.entries.queue_other, kind, argument)
 
     def await_lanes(self) -> None:
-        """Spare the first step the handshake. A worker that is slow now can still catch up."""
+        """Wait briefly for the lanes to open, to spare the first step. Slow ones can open later."""
         deadline = time.monotonic() + _HANDSHAKE_TIMEOUT_S * self._is_daemon_alive
         owner = self.state.owner
-        self.order(GREET_CALL)
+        self.queue_call(codes.HANDSHAKE_CALL)
         while owner.open_lanes < owner.workers and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-            self.order(GREET_CALL)
+            self.queue_call(codes.HANDSHAKE_CALL)
 
     def is_daemon_alive(self) -> bool:
-        """Cheap enough for every step: it looks only a few times a second."""
+        """Return whether the daemon runs. The answer is cached, so every step can afford to ask."""
         now_s = time.monotonic()
         if self._is_daemon_alive and now_s >= self._next_check_s:
             self._next_check_s = now_s + self._check_interval_s
@@ -140,17 +132,17 @@ class Attachment:
             self._is_daemon_alive = self._has_had_daemon = True
 
     def watch_unacked(self) -> None:
-        """From now on, responses that a worker has missed are sent even if no more steps come."""
+        """Start a thread that resends unacknowledged responses even if no more steps come."""
         if not self._is_watched:
             self._is_watched = True
-            threading.Thread(target=self._watch, name="ngramd-partings", daemon=True).start()
+            threading.Thread(target=self._watch, name="ngramd-flush", daemon=True).start()
 
     def close(self) -> None:
         self._closing.set()
         with self.lock:
-            if self._is_watched and self.order(FINISH_SHARING_CALL) == status_codes.QUEUED:
+            if self._is_watched and self.queue_call(codes.FINISH_SHARING_CALL) == codes.QUEUED:
                 self._await_unacked()
-            if self.order(CLOSE_CALL, ctypes.addressof(self.state.step)) == status_codes.QUEUED:
+            if self.queue_call(codes.CLOSE_CALL, ctypes.addressof(self.state.step)) == codes.QUEUED:
                 while not self.state.owner.is_closed:
                     self._drain_shortly()
                 while self._bindings:
@@ -174,7 +166,7 @@ class Attachment:
             self._flush_unacked()
 
     def _drain_shortly(self) -> None:
-        """For when another thread is the owner, which it never is for long."""
+        """Drain after a pause. Another thread is the owner, which never lasts long."""
         time.sleep(_POLL_S)
         self.drain()
 
@@ -193,18 +185,18 @@ class Attachment:
             port = locate_port(control, segment.geometry, worker, client_slot, as_worker=False)
             addresses.ports[worker] = port
         self._bindings.append(_Binding(segment, client_slot, addresses, self.state.queue.pushed))
-        self.order(ATTACH_CALL, ctypes.addressof(addresses))
+        self.queue_call(codes.ATTACH_CALL, ctypes.addressof(addresses))
         # Each call is queued whole, under the GIL, but another thread's may have come before ours.
         self._bindings[-1] = self._bindings[-1]._replace(position=self.state.queue.pushed - 1)
         self.catch_up()
 
 
 def _disown_inherited() -> None:
-    """A lane has one writer, so a forked child must leave its parent's alone."""
+    """Close the clients in a forked child, because a lane may have only one writer."""
     for attachment in list(_attachments):
-        attachment.lock = threading.RLock()  # A thread that is gone here may have held it.
+        attachment.lock = threading.RLock()  # A thread of the parent may have held it.
         attachment.state.caller.is_closed = True
-        attachment.state.owner.is_taken = 1  # For good, so nothing that is queued is carried out.
+        attachment.state.owner.is_taken = 1  # It is never released, so no queued call runs.
 
 
 os.register_at_fork(after_in_child=_disown_inherited)

@@ -8,33 +8,15 @@ leave it half done.
 import ctypes
 from typing import Final
 
-from ngramd.shm.client.counters import find_counters, name_request
-from ngramd.shm.client.histories import carry_on, release_buffers
+from ngramd.shm.client import codes, state
+from ngramd.shm.client.counters import find_counters, find_request_counters
+from ngramd.shm.client.histories import release_buffers, try_resume
 from ngramd.shm.client.lanes import sync_lane, widen
 from ngramd.shm.client.pacing import assign_worker
 from ngramd.shm.client.responses import drop_unacked, flush_unacked, hold_response, resend_unacked
-from ngramd.shm.client.state import (
-    ASYNC_STEP_CALL,
-    ATTACH_CALL,
-    CALLS_MAX,
-    CHUNK_CALL,
-    CLOSE_CALL,
-    FINISH_CALL,
-    FINISH_SHARING_CALL,
-    FLUSH_CALL,
-    GREET_CALL,
-    OPEN_CALL,
-    SLOT_MASK,
-    STEP_CALL,
-    Lane,
-    Owner,
-    Queue,
-    Request,
-    SlotAddresses,
-    Step,
-)
+from ngramd.shm.client.state import SLOT_MASK, Lane, Owner, Queue, Request, SlotAddresses, Step
 from ngramd.shm.client.step import NO_WAIT, await_drafts, begin_step, end_step
-from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_owed, take_chunk
+from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_pending, take_chunk
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
@@ -52,13 +34,13 @@ _PORT_BYTES: Final = ctypes.sizeof(Port)
 @kernel
 def is_full(queue: Queue) -> bool:
     # Acquire, paired with the release in `drain`: a call is not written over before it is read.
-    return bool(queue.pushed - load_acquire(queue, "done") == CALLS_MAX)
+    return bool(queue.pushed - load_acquire(queue, "done") == state.CALLS_MAX)
 
 
 @kernel
 def push(queue: Queue, kind: int, argument: int) -> None:
-    """Only the caller may, and only if the queue is not full."""
-    call = queue.calls[queue.pushed & (CALLS_MAX - 1)]
+    """Append a call. Only the caller may do so, and only if the queue is not full."""
+    call = queue.calls[queue.pushed & (state.CALLS_MAX - 1)]
     call.kind, call.argument = kind, argument
     # Release, paired with the acquire in `drain`: the owner sees all that the call points to.
     store_release(queue, "pushed", queue.pushed + 1)
@@ -75,7 +57,9 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
     while waiting == NO_WAIT or not owner.is_stepping or await_drafts(owner, waiting):
         if queue.done == load_acquire(queue, "pushed"):
             break
-        is_async_step = queue.calls[queue.done & (CALLS_MAX - 1)].kind == ASYNC_STEP_CALL
+        is_async_step = (
+            queue.calls[queue.done & (state.CALLS_MAX - 1)].kind == codes.ASYNC_STEP_CALL
+        )
         if is_async_step and queue.done >= load_acquire(queue, "passed"):
             break
         carry_out_next(owner, queue)
@@ -88,47 +72,47 @@ def drain(owner: Owner, queue: Queue, waiting: int) -> None:
 
 @kernel
 def carry_out_next(owner: Owner, queue: Queue) -> None:
-    """An async step that gets here was not run in its time, and is passed over."""
-    call = queue.calls[queue.done & (CALLS_MAX - 1)]
+    """Carry out one call. An async step that gets here has missed its turn, and is dropped."""
+    call = queue.calls[queue.done & (state.CALLS_MAX - 1)]
     _carry_out(owner, call.kind, call.argument)
     store_release(queue, "done", queue.done + 1)
 
 
 @kernel
 def _carry_out(owner: Owner, kind: int, argument: int) -> None:
-    if kind == STEP_CALL:
+    if kind == codes.STEP_CALL:
         begin_step(owner, argument)
-    elif kind == OPEN_CALL:
+    elif kind == codes.OPEN_CALL:
         _open(owner, argument)
-    elif kind == FINISH_CALL:
+    elif kind == codes.FINISH_CALL:
         _finish(owner, argument & SLOT_MASK)
-    elif kind == CHUNK_CALL:
+    elif kind == codes.CHUNK_CALL:
         take_chunk(owner, argument)
-    elif kind == FLUSH_CALL:
+    elif kind == codes.FLUSH_CALL:
         owner.governor.ended_ns = 0
-        send_owed(owner)
-    elif kind == GREET_CALL:
+        send_pending(owner)
+    elif kind == codes.HANDSHAKE_CALL:
         owner.open_lanes = 0
         for worker in range(owner.workers):
             owner.open_lanes += sync_lane(owner, owner.lanes[worker])
-    else:  # None of the rest lets a step go on.
+    else:  # Every other call ends a step that is under way.
         if owner.is_stepping:
             end_step(owner)
-        if kind == ATTACH_CALL:
+        if kind == codes.ATTACH_CALL:
             _attach(owner, struct_at(SlotAddresses, argument))
-        elif kind == FINISH_SHARING_CALL:
+        elif kind == codes.FINISH_SHARING_CALL:
             _finish_sharing_requests(owner)
-        elif kind == CLOSE_CALL:
+        elif kind == codes.CLOSE_CALL:
             _close(owner, struct_at(Step, argument))
 
 
 @kernel
 def _open(owner: Owner, address: int) -> None:
-    """Or resume the request that has the same handle."""
+    """Open a request, or resume the one that has the same handle."""
     opened = struct_at(Request, address)
     slot = opened.handle & SLOT_MASK
     request = owner.requests[slot]
-    if request.handle and carry_on(request, opened):
+    if request.handle and try_resume(request, opened):
         release_buffers(opened)
     else:
         if request.handle:
@@ -136,7 +120,7 @@ def _open(owner: Owner, address: int) -> None:
         copy_bytes(address_of(request), address, _REQUEST_BYTES)
         owner.slots_used = max(owner.slots_used, slot + 1)
         assign_worker(owner, request)
-        name_request(owner, request)
+        find_request_counters(owner, request)
     free(address)
     widen(owner.lanes[request.worker].backlog, slot)
     send_backlog(owner, request.worker)
@@ -154,7 +138,7 @@ def _finish(owner: Owner, slot: int) -> None:
     release_buffers(request)
     lane.load -= request.load
     if not is_ended:
-        owner.finishes_owed[slot] |= 1 << request.worker
+        owner.pending_finishes[slot] |= 1 << request.worker
     widen(lane.backlog, slot)
     send_backlog(owner, request.worker)
 
@@ -168,12 +152,11 @@ def _finish_sharing_requests(owner: Owner) -> None:
 
 @kernel
 def _attach(owner: Owner, addresses: SlotAddresses) -> None:
+    """Switch to a new segment, whose workers are then sent every request and held response."""
     owner.client_slot, owner.lock_fd = addresses.client_slot, addresses.lock_fd
     owner.workers, owner.first_worker = addresses.workers, addresses.first_worker
-    engines, client_slot = (
-        struct_at(CounterTable, addresses.engines),
-        struct_at(ClientSlot, owner.client_slot),
-    )
+    engines = struct_at(CounterTable, addresses.engines)
+    client_slot = struct_at(ClientSlot, owner.client_slot)
     engine = find_counters(engines, address_of(addresses.engine_name.words))
     owner.engine, owner.namespaces = address_of(engines.items[engine]), addresses.namespaces
     client_slot.engine, client_slot.last_pid = engine, client_slot.pid
@@ -187,10 +170,10 @@ def _attach(owner: Owner, addresses: SlotAddresses) -> None:
         resend_unacked(owner, worker, worker % owner.workers)
     for slot in range(owner.slots_used):
         request = owner.requests[slot]
-        request.epoch = owner.finishes_owed[slot] = 0
+        request.epoch = owner.pending_finishes[slot] = 0
         if request.handle:
             assign_worker(owner, request)
-            name_request(owner, request)
+            find_request_counters(owner, request)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""`Client`: open requests on a daemon, and get their drafts step by step.
+"""Open requests on a daemon, and get their drafts step by step.
 
 Each change of state is one compiled call, so an exception, such as Ctrl-C, cannot split one.
 """
@@ -13,25 +13,14 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike
 
-from ngramd.shm import arguments
-from ngramd.shm.client import status_codes
+from ngramd.shm import arguments, limits
+from ngramd.shm.client import codes
 from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
-from ngramd.shm.client.state import ABANDON_CALL, FINISH_CALL, Step, WaitPolicy
-from ngramd.shm.client.upload import NEWEST_LEN, BorrowedPrompts
+from ngramd.shm.client.state import Step, WaitPolicy
+from ngramd.shm.client.upload import NEWEST_LEN, BorrowedPrompts, queue_prompt
 from ngramd.shm.errors import DaemonError
-from ngramd.shm.limits import (
-    BRANCHED,
-    DEFAULT_DEADLINE_MS,
-    DRAFT_LEN_MAX,
-    HISTORY_LEN_MAX,
-    PADDING,
-    PLAIN,
-    REQUESTS_MAX,
-    SCORED,
-    TOKEN_MAX,
-    WORKERS_MAX,
-)
+from ngramd.shm.limits import BRANCHED, DRAFT_LEN_MAX, PADDING, PLAIN, SCORED, TOKEN_MAX
 from ngramd.shm.log import logger
 from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.options import DRAFTERS, DraftOptions, EngineOptions, load_of
@@ -47,9 +36,9 @@ _Self = TypeVar("_Self", bound="Client")
 
 UNNAMED: Final = "unnamed"
 BLOCKING_TIMEOUT_S: Final = 60  # With no deadline, a daemon this slow is taken to be stuck.
-STUCK_S: Final = 1.0  # A lane on which nothing moves for this long starts over.
+STUCK_S: Final = 1.0  # A lane on which nothing moves for this long is reset.
 _OVERSLEEP_MS: Final = 0.3  # A wait ends this much early, as waking from it takes time.
-_TOKENS_SENT_PER_MS: Final = 1024  # A step can wait for a prompt this long, and hardly notice.
+_TOKENS_SENT_PER_MS: Final = 1024  # Per ms of deadline, a step hardly notices this many tokens.
 _DEFAULT_OPTIONS: Final = DraftOptions()
 
 _new_object: Final = object.__new__
@@ -87,7 +76,7 @@ class Client:
     def connect(
         cls,
         name: str = DEFAULT_NAME,
-        deadline_ms: float | None = DEFAULT_DEADLINE_MS,
+        deadline_ms: float | None = limits.DEFAULT_DEADLINE_MS,
         *,
         engine_name: str = UNNAMED,
     ) -> "Client":
@@ -111,14 +100,14 @@ class Client:
     ) -> int:
         """Start a request and return its handle, without waiting for the daemon.
 
-        With `borrow`, a long prompt may be read in pieces during later steps, and not now. Its
+        With `borrow`, a long prompt may be read in chunks during later steps, and not now. Its
         tokens must then stay as they are until the request is finished.
         """
         self._check_open()
         options = _DEFAULT_OPTIONS if options is None else options
         if not isinstance(options, DraftOptions):
             raise TypeError(f"options must be a DraftOptions, not {type(options).__name__}")
-        # Before it is read.
+        # Refuse a huge prompt before reading it.
         arguments.check_history_len(operator.length_hint(prompt_tokens), "prompt_tokens")
         newest: Any = prompt_tokens
         missing_len = 0
@@ -141,7 +130,7 @@ class Client:
         """
         packed = self._propose(self._address, requests, new_tokens, k)
         if packed is None:
-            if self._caller.status != status_codes.QUEUED:
+            if self._caller.status != codes.QUEUED:
                 self._queue_step_slowly(requests, new_tokens, k)
             packed = self._collect()
         drafts = _new_object(Drafts)  # A Python `__init__` would take a tenth of a small step.
@@ -149,14 +138,14 @@ class Client:
         return drafts
 
     def submit(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> None:
-        """The first half of `propose`. It does not wait."""
+        """Start a step as `propose` does, without waiting for its drafts."""
         if self._queue_step(self._address, requests, new_tokens, k):
             self._queue_step_slowly(requests, new_tokens, k)
         self._attachment.drain()
         self._owes_collect = True
 
     def collect(self) -> Drafts:
-        """The second half of `propose`. Time between the halves is not part of the deadline."""
+        """Return the submitted step's drafts. The deadline excludes the time since `submit`."""
         self._owes_collect = False
         return Drafts(self._collect())
 
@@ -164,7 +153,7 @@ class Client:
         """End a request, and free what it holds here and in the daemon."""
         self._check_open()
         handle = arguments.as_int(request, "a request's handle")
-        if not 0 < handle < 1 << 63 or self._attachment.order(FINISH_CALL, handle):
+        if not 0 < handle < 1 << 63 or self._attachment.queue_call(codes.FINISH_CALL, handle):
             raise _unknown_handle(handle)
         self._borrowed.prompts.pop(handle, None)
 
@@ -180,16 +169,6 @@ class Client:
         self.close()
 
     def _open(self, prompt: Any, options: DraftOptions, missing_len: int, resumed: int = 0) -> int:
-        handle = status_codes.UNCOMMON_FORM
-        if isinstance(prompt, list):
-            handle = self._queue_open(prompt, options, missing_len, resumed)
-        if handle == status_codes.UNCOMMON_FORM:
-            handle = self._queue_open(arguments.as_prompt(prompt), options, missing_len, resumed)
-        return handle
-
-    def _queue_open(
-        self, prompt: Any, options: DraftOptions, missing_len: int, resumed: int
-    ) -> int:
         # To the drafter a prediction is earlier text, fenced off by tokens that no draft holds.
         fenced = [PADDING, *options.prediction, PADDING] if options.prediction else []
         traits, end_tokens, end_len = DRAFTERS[options.drafter], [], 0
@@ -201,23 +180,29 @@ class Client:
         if options.namespace:
             began_ms = time.time_ns() // 1_000_000
             self._attachment.watch_unacked()
-        return self._attachment.call(
-            self._attachment.entries.queue_open,
-            serial,
-            resumed,
-            [fenced, prompt, *token_sets, encode_options(options, self._origin + serial, began_ms)],
-            options.max_model_len or TOKEN_MAX,
-            options.vocab_size or TOKEN_MAX + 1,
-            DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
-            end_len,
-            load_of(options.drafter, options.tree),
-            BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN,
-            _takes_chunks(options),
-            options.namespace is not None,
-            missing_len,
-        )
+        encoded_options = encode_options(options, self._origin + serial, began_ms)
+
+        def queue(tokens: Any) -> int:
+            return self._attachment.call(
+                self._attachment.entries.queue_open,
+                serial,
+                resumed,
+                [fenced, tokens, *token_sets, encoded_options],
+                options.max_model_len or TOKEN_MAX,
+                options.vocab_size or TOKEN_MAX + 1,
+                DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
+                end_len,
+                load_of(options.drafter, options.tree),
+                BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN,
+                _takes_chunks(options),
+                options.namespace is not None,
+                missing_len,
+            )
+
+        return queue_prompt(queue, prompt)
 
     def _queue_step_slowly(self, requests: Any, new_tokens: Any, k: Any) -> None:
+        """Queue a step that compiled code refused: convert its arguments, or raise the error."""
         self._check_open()
         if self._owes_collect:
             self._owes_collect = False  # An exception may have kept the caller from collecting.
@@ -226,24 +211,19 @@ class Client:
                 "drop its drafts"
             )
         if self._caller.has_step:
-            self._attachment.order(ABANDON_CALL)
+            self._attachment.queue_call(codes.ABANDON_CALL)
             self._await_drafts()
         k = arguments.as_int_in_range(k, "k", 0, DRAFT_LEN_MAX)
-        handles = [
-            arguments.as_int(handle, "a request's handle")
-            for handle in arguments.as_list(requests, "requests")
-        ]
+        listed = arguments.as_list(requests, "requests")
+        handles = [arguments.as_int(handle, "a request's handle") for handle in listed]
         rows = arguments.as_new_tokens(new_tokens, len(handles))
         status = self._attachment.call(self._queue_step, handles, rows, k)
         row = self._caller.refused_row
-        if status in (
-            status_codes.UNKNOWN_HANDLE,
-            status_codes.UNCOMMON_FORM,
-        ):  # Too large for a handle.
+        if status in (codes.UNKNOWN_HANDLE, codes.UNCOMMON_FORM):  # The latter is a huge handle.
             raise _unknown_handle(handles[row])
-        if status == status_codes.REPEATED_HANDLE:
+        if status == codes.REPEATED_HANDLE:
             raise ValueError(f"request {handles[row]} is in the batch twice")
-        if status != status_codes.QUEUED:
+        if status != codes.QUEUED:
             raise self._explain(status, f"new_tokens[{row}]")
 
     def _await_drafts(self) -> bytearray:
@@ -257,7 +237,7 @@ class Client:
         attachment, step = self._attachment, self._step
         packed = self._await_drafts()
         if self._caller.has_borrowed:
-            self._borrowed.read_on()
+            self._borrowed.read_more()
         self._report(step)
         if not step.rows_missed:
             return packed
@@ -280,27 +260,26 @@ class Client:
         name = self._attachment.name
         if step.workers_wanted:
             self._logger.warning(
-                "daemon %r is overloaded, so drafts are hurried or shed in turns. %d requests a "
-                "step want about %d workers, each with a core, or a longer deadline",
+                "daemon %r is overloaded, so drafts are hurried or shed in turns. %d requests per "
+                "step need about %d workers, each with a core, or a longer deadline",
                 *(name, step.batch, step.workers_wanted),
             )
         if step.rows_refused:
             self._logger.error("no memory for the histories of %d request(s)", step.rows_refused)
         if (late := step.late_workers) and self._attachment.is_daemon_alive():
-            workers = ", ".join(f"worker {n}" for n in range(WORKERS_MAX) if late >> n & 1)
+            workers = ", ".join(f"worker {n}" for n in range(limits.WORKERS_MAX) if late >> n & 1)
             self._logger.warning("%s of daemon %r missed the deadline", workers, name)
 
     def _explain(self, status: int, what: str) -> Exception:
         self._check_open()
         match status:
-            case status_codes.OUT_OF_SLOTS:
-                return ValueError(f"this client has {REQUESTS_MAX} open requests, its limit")
-            case status_codes.TOKEN_AFTER_PADDING:
+            case codes.OUT_OF_SLOTS:
+                return ValueError(f"this client has {limits.REQUESTS_MAX} open requests, its limit")
+            case codes.TOKEN_AFTER_PADDING:
                 return ValueError(f"{what} has a token after -1, which pads a row's end")
-            case status_codes.HISTORY_TOO_LONG:
-                return ValueError(
-                    f"{what} would take its history past {HISTORY_LEN_MAX} tokens, the limit"
-                )
+            case codes.HISTORY_TOO_LONG:
+                limit = limits.HISTORY_LEN_MAX
+                return ValueError(f"{what} would take its history past {limit} tokens, the limit")
         return MemoryError(f"no memory for {what}")
 
     def _check_open(self) -> None:
@@ -309,7 +288,7 @@ class Client:
 
 
 def _takes_chunks(options: DraftOptions) -> bool:
-    """A prediction lies before the prompt, and is needed first."""
+    """Return whether the history may go newest first. A prediction at its start can't wait."""
     return DRAFTERS[options.drafter].takes_chunks and not options.prediction
 
 

@@ -12,14 +12,9 @@ from ngramd.shm.native.atomics import add, load_acquire, replace, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import address_of, copy_bytes, read_at, struct_at, word_address, words
 from ngramd.shm.native.structs import WORD_BYTES
+from ngramd.shm.wire import layout
 from ngramd.shm.wire.latency import BUCKETS, BUCKETS_PER_DOUBLING, FIRST_POWER
-from ngramd.shm.wire.layout import (
-    NAMED_COUNTERS_MAX,
-    OTHERS,
-    ClientSlot,
-    CounterTable,
-    NamedCounters,
-)
+from ngramd.shm.wire.layout import OTHERS, ClientSlot, CounterTable, NamedCounters
 from ngramd.shm.wire.records import namespace_start
 
 _NAME_OFFSET: Final = (NAME_SIZE_WORD + 1) * WORD_BYTES
@@ -27,17 +22,15 @@ _NAME_OFFSET: Final = (NAME_SIZE_WORD + 1) * WORD_BYTES
 
 @kernel
 def find_counters(table: CounterTable, name: int) -> int:
-    """For the address of a name's `namespace_words`. It claims one if there is none."""
+    """Find or claim the counters for the `namespace_words` at `name`, and return their index."""
     key = read_at(np.int64, name) | 1
-    for number in range(OTHERS + 1, NAMED_COUNTERS_MAX):
+    for number in range(OTHERS + 1, layout.NAMED_COUNTERS_MAX):
         if table.keys[number].key == key:
             return number
-    for number in range(OTHERS + 1, NAMED_COUNTERS_MAX):
+    for number in range(OTHERS + 1, layout.NAMED_COUNTERS_MAX):
         if table.keys[number].key == 0 and replace(table.keys[number], "key", 0, key):
-            counters, size = (
-                table.items[number],
-                read_at(np.int32, name + _NAME_OFFSET - WORD_BYTES),
-            )
+            counters = table.items[number]
+            size = read_at(np.int32, name + _NAME_OFFSET - WORD_BYTES)
             copy_bytes(address_of(counters.name), name + _NAME_OFFSET, size)
             store_release(counters, "name_size", size)
         if load_acquire(table.keys[number], "key") == key:
@@ -46,18 +39,18 @@ def find_counters(table: CounterTable, name: int) -> int:
 
 
 @kernel
-def name_request(owner: Owner, request: Request) -> None:
+def find_request_counters(owner: Owner, request: Request) -> None:
+    """Look up the counters of the request's namespace, if it has one."""
     if request.shares:
-        name = word_address(
-            words(request.encoded_options.span), namespace_start(request.encoded_options)
-        )
+        options = request.encoded_options
+        name = word_address(words(options.span), namespace_start(options))
         request.counters = find_counters(struct_at(CounterTable, owner.namespaces), name)
         request.counters_key, owner.has_sharers = read_at(np.int64, name) | 1, True
 
 
 @kernel
 def latency_bucket(latency_ns: int) -> int:
-    """The inverse of `bucket_limit_ns`."""
+    """Return a latency's bucket. This is the inverse of `latency.bucket_limit_ns`."""
     latency_ns = max(latency_ns, 1 << FIRST_POWER)
     power = highest_bit(latency_ns)
     quarter = (latency_ns * BUCKETS_PER_DOUBLING >> power) - BUCKETS_PER_DOUBLING
@@ -66,7 +59,7 @@ def latency_bucket(latency_ns: int) -> int:
 
 @kernel
 def count_step(owner: Owner, step: Step) -> None:
-    """Into the segment, for `ngramd status` and the metrics."""
+    """Add a step that has ended to the counters that `ngramd status` and the metrics read."""
     client_slot, packed = struct_at(ClientSlot, owner.client_slot), words(step.packed_drafts.span)
     hits = drafted_tokens = 0
     for row in range(step.batch):
@@ -85,45 +78,37 @@ def count_step(owner: Owner, step: Step) -> None:
         traffic.drafted_tokens += drafted_tokens
     client_slot.latency_sum_ns += owner.spent_ns
     client_slot.latency_buckets[latency_bucket(owner.spent_ns)] += 1
-    _count_by_name(owner, step, drafted_tokens)
-
-
-@kernel
-def _count_by_name(owner: Owner, step: Step, drafted_tokens: int) -> None:
-    counters = struct_at(NamedCounters, owner.engine)
-    _add_step(counters, owner.spent_ns)
-    late, shed = step.rows_missed * (step.k > 0), step.rows_shed
-    _add_rows(
-        counters, step.batch * (step.k > 0), drafted_tokens, owner.accepted_tokens, late, shed
-    )
+    engine = struct_at(NamedCounters, owner.engine)
+    _add_step(engine, owner.spent_ns)
+    rows, late = step.batch * (step.k > 0), step.rows_missed * (step.k > 0)
+    _add_rows(engine, rows, drafted_tokens, owner.accepted_tokens, late, step.rows_shed)
     if owner.has_sharers and step.batch:
         _count_by_namespace(owner, step)
 
 
 @kernel
 def _count_by_namespace(owner: Owner, step: Step) -> None:
-    """A run of rows with one namespace is added at once."""
+    """Count the rows by namespace, with one atomic update for each run of the same one."""
     table, packed = struct_at(CounterTable, owner.namespaces), words(step.packed_drafts.span)
-    owner.steps += 1
     current, rows, drafted, accepted, late, shed = -1, 0, 0, 0, 0, 0
     for index in range(step.batch + 1):
         row, number = step.rows[min(index, step.batch - 1)], -1
         request = owner.requests[row.handle & SLOT_MASK]
         if index < step.batch and request.shares:
-            # Its tally is freed if it is forgotten, or long idle.
+            # The daemon frees the counters of a namespace that is forgotten or long idle.
             is_own = table.keys[request.counters].key == request.counters_key
             number = request.counters if is_own else OTHERS
         if number != current:
             if current >= 0:
                 _add_rows(table.items[current], rows, drafted, accepted, late, shed)
-            if number >= 0 and owner.counted_steps[number] != owner.steps:
-                owner.counted_steps[number] = owner.steps
+            if number >= 0 and owner.counted_steps[number] != step.number:
+                owner.counted_steps[number] = step.number
                 _add_step(table.items[number], owner.spent_ns)
             current, rows, drafted, accepted, late, shed = number, 0, 0, 0, 0, 0
         accepted += row.accepted
         if step.k and index < step.batch:
             rows, drafted = rows + 1, drafted + packed[length_index(index)]
-            late, shed = late + (row.fate == WAS_LATE), shed + (row.fate == WAS_SHED)
+            late, shed = late + (row.drop_reason == WAS_LATE), shed + (row.drop_reason == WAS_SHED)
 
 
 @kernel

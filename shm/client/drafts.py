@@ -1,8 +1,8 @@
-"""The result of a step, and how it is packed.
+"""Pack a step's drafts into int32 words, and read them back as `Drafts`.
 
-The words are: batch, k, each row's length, and then up to three sections with k words for each row.
-Those are the tokens, their confidences, and their skips: how many places lie between a token and
-its parent. A client leaves out the last sections until a request needs them, and they count as 0.
+The words are: batch, k, each row's length, and then up to three sections with k words per row. They
+hold the tokens, their confidences, and their parent offsets: how many draft positions lie between a
+token and its parent. The last two are left out until a request needs them, and read as 0.
 """
 
 import functools
@@ -71,7 +71,7 @@ class Drafts:
 
     @property
     def tokens(self) -> NDArray[np.int32]:
-        """int32 `[batch, k]`, padded with -1."""
+        """The drafted tokens, as int32 `[batch, k]`, padded with -1."""
         packed = np.frombuffer(self._packed, np.int32)
         batch, k = packed[:_HEADER_WORDS].tolist()
         first = token_index(batch, k, 0)
@@ -79,7 +79,7 @@ class Drafts:
 
     @property
     def confidences(self) -> NDArray[np.float32]:
-        """float32 `[batch, k]`: each token's chance of being right if its ancestors are.
+        """Each token's probability of being right if its ancestors are, as float32 `[batch, k]`.
 
         Padding is 0, and so are the rows of a drafter that gives none, such as `ngram`.
         """
@@ -89,26 +89,23 @@ class Drafts:
 
     @property
     def parents(self) -> NDArray[np.int32]:
-        """int32 `[batch, k]`: the earlier place that each token follows.
+        """The draft position of each token's parent, as int32 `[batch, k]`.
 
         It is -1 for a child of the history's end, and for padding. A chain's are -1, 0, 1, ...
         """
         tokens, parent_offsets = self.tokens, self._read_section(BRANCHED)
         before = np.arange(-1, tokens.shape[1] - 1, dtype=np.int32)
-        return np.where(
-            tokens == PADDING,
-            np.int32(-1),
-            before if parent_offsets is None else before - parent_offsets,
-        )
+        parents = before if parent_offsets is None else before - parent_offsets
+        return np.where(tokens == PADDING, np.int32(-1), parents)
 
     @property
     def lengths(self) -> NDArray[np.int32]:
-        """int32 `[batch]`."""
+        """The number of tokens in each draft, as int32 `[batch]`."""
         packed = np.frombuffer(self._packed, np.int32)
         return packed[_HEADER_WORDS : length_index(packed[0])]
 
     def tolist(self) -> list[list[int]]:
-        """The drafts without their padding."""
+        """Return the drafts as lists, without their padding."""
         return compile_unpack()(self._packed)
 
     def __len__(self) -> int:
@@ -118,7 +115,7 @@ class Drafts:
         return f"Drafts({self.tolist()})"
 
     def _read_section(self, section: int) -> NDArray[np.int32] | None:
-        """The one that SCORED or BRANCHED adds, if it is there."""
+        """Return the section that SCORED or BRANCHED adds, or None if it was left out."""
         batch, k = _HEADER.unpack_from(self._packed)
         first = packed_words(batch, k, section - 1) * WORD_BYTES
         if first >= len(self._packed):
@@ -149,7 +146,7 @@ def _unpack(packed: cpython.PyObject) -> Any:
 
 @kernel
 def _to_list(tokens: int, length: int) -> int:
-    """Return 0 if memory ran out."""
+    """Return a new Python list of the tokens, or 0 if memory ran out."""
     draft: int = cpython.new_list(length)
     for index in range(length if draft else 0):
         token = cpython.new_int(read_at(np.int32, tokens + index * WORD_BYTES))

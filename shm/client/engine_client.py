@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from ngramd.shm.client import codes
 from ngramd.shm.client.async_step import AsyncStep
 from ngramd.shm.client.client import UNNAMED, Client, TokenRows, Tokens
 from ngramd.shm.client.drafts import Drafts
-from ngramd.shm.client.state import ASYNC_STEP_CALL, CALLS_MAX, FLUSH_CALL
+from ngramd.shm.client.state import CALLS_MAX
 from ngramd.shm.errors import MismatchError, NotRunningError
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
@@ -18,21 +19,21 @@ _CROWDED_CALLS: Final = CALLS_MAX // 2
 
 
 class EngineClient(Client):
-    """It never waits in a step whose k is 0. Use either `propose` or async steps, and not both."""
+    """This client never waits in a step whose k is 0. Use `propose` or async steps, not both."""
 
     def __init__(
         self,
         segment: Segment,
         deadline_ms: float | None,
         logger: logging.Logger,
-        governing: int,
+        governor_mode: int,
         engine_name: str = UNNAMED,
     ) -> None:
         self._logger = logger
         super().__init__(segment, deadline_ms, engine_name)
         self._state = self._attachment.state
-        self._state.owner.governor.mode = governing
-        self._state.owner.wait_policy.asks_for_nothing = False
+        self._state.owner.governor.mode = governor_mode
+        self._state.owner.wait_policy.waits_at_zero_k = False
 
     @classmethod
     def start(
@@ -40,21 +41,21 @@ class EngineClient(Client):
         name: str,
         deadline_ms: float | None,
         logger: logging.Logger,
-        governing: int,
+        governor_mode: int,
         needs_daemon: bool,
         engine_name: str = UNNAMED,
     ) -> "EngineClient":
-        """With no daemon and no need of one, it drafts nothing until the daemon comes."""
+        """Attach. Unless `needs_daemon`, a missing daemon only means no drafts until it starts."""
         try:
             segment = Segment.attach(name)
         except (NotRunningError, MismatchError) as error:
             if needs_daemon:
                 raise
-            if isinstance(error, MismatchError):  # As half way through an upgrade.
+            if isinstance(error, MismatchError):  # An upgrade may be half done.
                 logger.error("%s", error)
             segment = Segment.vacant(name)
         try:
-            return cls(segment, deadline_ms, logger, governing, engine_name)
+            return cls(segment, deadline_ms, logger, governor_mode, engine_name)
         except BaseException:
             segment.close()
             raise
@@ -69,7 +70,7 @@ class EngineClient(Client):
         return self._state.queue.pushed - self._state.queue.done > _CROWDED_CALLS
 
     def assume_step_time(self, seconds: float) -> None:
-        """For an engine that is only simulated: the governor takes its last step to be so long."""
+        """Tell the governor how long a simulated engine's last step took."""
         self._state.owner.governor.ended_ns = time.monotonic_ns() - int(seconds * 1e9)
 
     def propose(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> Drafts:
@@ -84,7 +85,7 @@ class EngineClient(Client):
         self._attachment.switch_daemon(segment)
 
     def has_left_former_daemon(self) -> bool:
-        """Leave it now if no queued call needs it any more. Any thread may call."""
+        """Return whether the former daemon is left, leaving it if possible. Any thread may call."""
         self._attachment.catch_up()
         return not self._attachment.is_moving
 
@@ -105,39 +106,39 @@ class EngineClient(Client):
             yield
 
     def resume(self, request: int, history: Tokens, options: DraftOptions) -> None:
-        """Give an open request its whole history anew. It starts over unless that only adds."""
+        """Give an open request its whole history anew. It is reopened unless that only adds."""
         status = self._open(history, options, 0, request)
         if status < 0:
             raise self._explain(status, "the history with its prediction")
         self._borrowed.prompts.pop(request, None)
 
     def flush(self) -> None:
-        """Call in a step that holds a prefill: prompts travel on, and the step is not timed."""
-        self._borrowed.read_on()
-        self._attachment.order(FLUSH_CALL)
+        """Send more of the pending prompts. Call in a step with a prefill, which is not timed."""
+        self._borrowed.read_more()
+        self._attachment.queue_call(codes.FLUSH_CALL)
         self._find_daemon()
 
     def queue_async_step(self, async_step: AsyncStep) -> None:
-        """Later calls wait behind it until `run_async_step` has been called."""
+        """Queue an async step. Later calls wait behind it until `run_async_step` is called."""
         self._check_open()
         if self._is_blocking:  # Its drafts must not depend on how late a report is read.
             self._find_daemon()
         async_step.state, async_step.is_done = self._address, 0
         with self._attachment.lock:  # Or a switch of daemons could take this position.
             async_step.position = self._state.queue.last_async_step = self._state.queue.pushed
-            self._attachment.order(ASYNC_STEP_CALL, ctypes.addressof(async_step))
+            self._attachment.queue_call(codes.ASYNC_STEP_CALL, ctypes.addressof(async_step))
         if self._caller.has_borrowed:
-            self._borrowed.read_on()
+            self._borrowed.read_more()
 
     def retire_async_step(self, async_step: AsyncStep) -> None:
-        """Log what it met, and look for a new daemon if it found none."""
+        """Log a finished async step's problems, and look for a new daemon if it missed drafts."""
         self._report(async_step)
         if async_step.rows_missed:
             self._find_daemon()
         self._attachment.catch_up()
 
     def call_off_async_steps(self) -> None:
-        """For when those that are queued will never be run."""
+        """Drop the queued async steps, which their stream will never run."""
         self._state.queue.passed = self._state.queue.pushed
         self._attachment.catch_up()
 
@@ -146,6 +147,6 @@ class EngineClient(Client):
             self._attachment.try_reattach()
 
     def _give_up(self, is_alive: bool) -> None:
-        """That the daemon is gone has been logged once, which is enough."""
+        """Raise only for a stuck daemon. One that is gone has been logged, which is enough."""
         if is_alive:
             super()._give_up(is_alive)

@@ -1,7 +1,7 @@
 """Grow a request's history, up to the end of its response.
 
-Its latest guess lies just past its end, in runs of `guess_len` words: the tokens, their confidences
-if it is governed, and their parents if it wants trees.
+The latest draft is kept just past the history's end, in runs of `untrimmed_len` words: its tokens,
+their confidences if the client is governed, and their parents if the request wants trees.
 """
 
 from ngramd.shm.client.state import Request
@@ -12,7 +12,7 @@ from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
 
 
 @kernel
-def holds(tokens: TokenBuffer, token: int) -> bool:
+def contains(tokens: TokenBuffer, token: int) -> bool:
     found = False
     for index in range(tokens.length):
         found |= words(tokens.span)[index] == token
@@ -20,48 +20,48 @@ def holds(tokens: TokenBuffer, token: int) -> bool:
 
 
 @kernel
-def confidence_position(request: Request, place: int) -> int:
-    return request.history.length + request.guess_len + place
+def saved_confidence_index(request: Request, position: int) -> int:
+    return request.history.length + request.untrimmed_len + position
 
 
 @kernel
-def parent_position(request: Request, place: int) -> int:
-    return confidence_position(request, request.guess_len + place)
+def saved_parent_index(request: Request, position: int) -> int:
+    return saved_confidence_index(request, request.untrimmed_len + position)
 
 
 @kernel
-def guessed_parent(request: Request, place: int) -> int:
+def draft_parent(request: Request, position: int) -> int:
     if request.wants_trees:
-        return int(words(request.history.span)[parent_position(request, place)])
-    return place - 1
+        return int(words(request.history.span)[saved_parent_index(request, position)])
+    return position - 1
 
 
 @kernel
 def count_accepted(request: Request, tokens: Words, first: int, count: int) -> int:
-    """How many of these new tokens lay on a path of the request's latest draft."""
-    guess, length, right = words(request.history.span), request.history.length, 0
+    """Return how many of the new tokens lie on a path of the request's latest draft."""
+    draft, length, accepted = words(request.history.span), request.history.length, 0
     if not request.wants_trees:
         comparable = min(count, request.draft_len)
-        while right < comparable and guess[length + right] == tokens[first + right]:
-            right += 1
-        return right
+        while accepted < comparable and draft[length + accepted] == tokens[first + accepted]:
+            accepted += 1
+        return accepted
     reached = -1
-    for place in range(request.draft_len):
-        is_next = right < count and guessed_parent(request, place) == reached
-        if is_next and guess[length + place] == tokens[first + right]:
-            reached, right = place, right + 1
-    return right
+    for position in range(request.draft_len):
+        is_next = accepted < count and draft_parent(request, position) == reached
+        if is_next and draft[length + position] == tokens[first + accepted]:
+            reached, accepted = position, accepted + 1
+    return accepted
 
 
 @kernel
 def extend_history(request: Request, tokens: Words, first: int, count: int, k: int) -> bool:
-    """Leave room for a guess of `k` tokens. False if there is none."""
+    """Append tokens, and reserve room for a draft of `k`. Return False if they do not fit."""
     history = request.history
-    request.draft_len = request.guess_len = 0
+    request.draft_len = request.untrimmed_len = 0
     if request.end_len:
         count = max(min(count, request.end_len - history.length), 0)
         for index in range(count if request.end_tokens.length else 0):
-            if holds(request.end_tokens, tokens[first + index]):
+            if contains(request.end_tokens, tokens[first + index]):
                 count, request.end_len = index + 1, history.length + index + 1
                 break
     length = history.length + count
@@ -79,7 +79,7 @@ def has_ended(request: Request) -> bool:
 
 @kernel
 def useful_depth(request: Request, k: int) -> int:
-    """The model adds a token of its own, so a response's last is never worth drafting."""
+    """Cap a draft's depth. The model adds a token itself, so a response's last is not drafted."""
     k = min(k, request.draft_len_max)
     return max(min(k, request.end_len - request.history.length - 1), 0) if request.end_len else k
 
@@ -91,8 +91,8 @@ def useful_draft_len(request: Request, k: int) -> int:
 
 
 @kernel
-def carry_on(request: Request, resumed: Request) -> bool:
-    """Bring a request up to the history that it was resumed with, if that only adds to its own."""
+def try_resume(request: Request, resumed: Request) -> bool:
+    """Extend a history to that of `resumed`. Return False unless that only adds tokens."""
     length, tokens = request.history.length, words(resumed.history.span)
     if request.missing_len or request.is_refused or resumed.history.length < length:
         return False

@@ -2,8 +2,8 @@
 
 The client announces a new epoch and leaves the rings alone. The worker forgets the lane's
 requests and announces the same epoch. Either party closes the lane by announcing the epoch's
-negative: a client when it leaves, a worker when it is new, has read nonsense, or has long heard
-nothing.
+negative: a client when it leaves, a worker when it is new, has read a malformed record, or
+has heard nothing for a long time.
 """
 
 from typing import Final
@@ -49,6 +49,7 @@ def shares_cpu(owner: Owner, lane: Lane) -> bool:
 
 @kernel
 def widen(slots: SlotRange, slot: int) -> None:
+    """Extend the range to include the slot."""
     if slots.start >= slots.stop:
         slots.start, slots.stop = slot, slot + 1
     else:

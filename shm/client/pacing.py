@@ -1,8 +1,9 @@
-"""Fit a large step into its deadline, and place requests, by the pace that each lane has shown.
+"""Fit a large step into its deadline, and assign requests to workers, by each lane's speed.
 
-The client times its lanes itself, so a pace takes in whatever slows a worker down: other engines,
-a shared core, long histories. Rows that would not all be ready in time are hurried, and those that
-even so would be late are shed. A step of little load never comes here.
+A lane's *pace* is its time per unit of load. The client measures it, so it includes whatever slows
+a worker: other engines, a shared core, long histories. If not all rows would be ready in time they
+are *hurried*, which asks for cheaper drafts. Those that would still be late are *shed*, and get no
+draft. A step of little load never comes here.
 """
 
 from typing import Final
@@ -13,18 +14,20 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 
 LOAD_BEFORE_SPILL: Final = 64  # Waking a worker costs about as much as drafting for this much.
-ROWS_ALWAYS_ASKED: Final = 64  # On each lane, in each step.
+ROWS_ALWAYS_ASKED: Final = 64  # Per lane and step.
 
 # What to do with a lane's next rows.
 ASK_BEST: Final = 0
+# Under overload, hurrying gives 2.40 tokens per step against 2.03 with shedding alone
+# (benchmarks/latency/overload.py).
 HURRY: Final = 1
-HOLD: Final = 2  # Until more replies have come.
+HOLD: Final = 2  # Ask for no more until more replies have come.
 SHED: Final = 3
 
-# Of the deadline. The rest is for the drafts' way back to the engine, and for surprises.
+# These are shares of the deadline. The rest is for returning the drafts, and a safety margin.
 _AIM_PERCENT: Final = 50
 _STOP_PERCENT: Final = 55
-_LASTING_STEPS: Final = 32
+_LASTING_STEPS: Final = 32  # An overload of this many steps is logged.
 _PACE_RATIO_MAX: Final = 2  # A lane with few rows seems slow, because of its fixed costs.
 _GOLDEN_TURN: Final = 0x61C8864680B583EB  # 0.38 of 2**64: its multiples spread out evenly.
 
@@ -39,18 +42,16 @@ def assign_worker(owner: Owner, request: Request) -> None:
 
 
 @kernel
-def first_in_turn(step: Step) -> int:
-    """The row to start with, so that each has its turn at being hurried or shed."""
+def first_row_of(step: Step) -> int:
+    """Return the row to start with, so that rows take turns at being hurried or shed."""
     return scale_hash(add_multiply(step.number, 0, _GOLDEN_TURN), step.batch)
 
 
 @kernel
-def hurried_load(load: int) -> int:
-    return (load + 1) // 2
-
-
-@kernel
 def choose_effort(owner: Owner, lane: Lane) -> int:
+    """Return what to do with the lane's next rows, from when they would be answered."""
+    if owner.wait_policy.is_blocking:
+        return ASK_BEST
     load_in_flight = lane.load_asked * lane.asks_in_flight // lane.rows_asked
     answered_ns = monotonic_ns() - owner.began_ns + load_in_flight * lane.pace_ns
     if answered_ns + lane.load_unasked * lane.pace_ns <= _part_of_deadline(owner, _AIM_PERCENT):
@@ -62,7 +63,7 @@ def choose_effort(owner: Owner, lane: Lane) -> int:
 
 @kernel
 def learn_paces(owner: Owner, step: Step) -> None:
-    """At a step's end. One slow step moves a pace only a little."""
+    """Update the paces at a step's end. One slow step moves a pace only a little."""
     load_asked = busy_ns = 0
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
@@ -75,15 +76,14 @@ def learn_paces(owner: Owner, step: Step) -> None:
     owner.overloaded_steps = owner.overloaded_steps + 1 if step.rows_hurried + step.rows_shed else 0
     if owner.overloaded_steps == _LASTING_STEPS and not owner.has_advised:
         wanted_ns = busy_ns // load_asked * owner.load
-        step.workers_wanted = max(
-            owner.workers, wanted_ns // _part_of_deadline(owner, _AIM_PERCENT)
-        )
-        step.workers_wanted += 1
+        workers_needed = wanted_ns // _part_of_deadline(owner, _AIM_PERCENT)
+        step.workers_wanted = max(owner.workers, workers_needed) + 1
         owner.has_advised = True
 
 
 @kernel
 def _spill(owner: Owner, request: Request) -> None:
+    """Move a request to the first worker with little load, or else the one that ends soonest."""
     best_pace_ns = 0
     for worker in range(owner.workers):
         pace_ns = owner.lanes[worker].pace_ns

@@ -1,8 +1,8 @@
-"""A client's private memory, and who may write each part.
+"""Declare a client's private memory, and who may write each part.
 
-The caller checks each call against its own few notes, and queues it. All that a worker hears of
-belongs to the owner, which is whoever is draining the queue. The two share only the queue, and the
-step that is in it.
+The *caller* is the Python thread. It checks each call against its own record of the open requests,
+and queues it. The *owner* is whichever thread is draining the queue, and has all the state that
+workers are told of. The two share only the queue, and the step that is in it.
 """
 
 from typing import Annotated, Final
@@ -18,30 +18,18 @@ from ngramd.shm.wire.lane import Port
 from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX
 from ngramd.shm.wire.records import Received
 
-CALLS_MAX: Final = 4096  # Those of two steps may wait behind an async step.
+CALLS_MAX: Final = 4096  # The calls of two steps may have to wait behind an async step.
 NO_ROW: Final = -1
 SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUESTS_MAX, plus a slot.
 
-# The kinds of call, with their arguments.
-OPEN_CALL: Final = 1  # The address of a Request on the C heap, which the owner takes over.
-STEP_CALL: Final = 2  # The address of a Step.
-FINISH_CALL: Final = 3  # A handle.
-ATTACH_CALL: Final = 4  # The address of a Seating.
-GREET_CALL: Final = 5  # Open the lanes now, and count those that are.
-ABANDON_CALL: Final = 6  # End the step with the drafts that it has.
-CLOSE_CALL: Final = 7  # The address of the Step, whose buffers are freed too.
-CHUNK_CALL: Final = 8  # The address of a Piece on the C heap, which the owner frees.
-ASYNC_STEP_CALL: Final = 9  # The address of an AsyncStep. Only `run_async_step` carries it out.
-FLUSH_CALL: Final = 10  # Send what is owed, in place of a step.
-FINISH_SHARING_CALL: Final = 11  # Finish every request whose response joins the corpus.
-
+# Why a row went without its draft.
 WAS_LATE: Final = 1
 WAS_SHED: Final = 2
 
-# What the governor does. Each mode includes the one before.
+# The governor's modes.
 UNGOVERNED: Final = 0
-CALIBRATES: Final = 1
-TRIMS: Final = 2
+CALIBRATES: Final = 1  # It corrects the drafter's confidences.
+TRIMS: Final = 2  # It cuts the drafts too.
 
 
 @struct
@@ -53,29 +41,29 @@ class Call(Struct):
 @struct
 class Queue(Struct):
     pushed: int  # The caller writes.
-    last_async_step: int  # Its position. The caller writes.
+    last_async_step: int  # The caller writes the latest async step's position.
     done: int  # The owner writes.
-    passed: int  # No async step before this position is still to be run.
+    passed: int  # No async step before this position will be run any more.
     calls: Annotated[list[Call], CALLS_MAX]
 
 
 @struct
 class SlotState(Struct):
-    """The caller's notes on one slot."""
+    """The caller keeps this record of each request slot."""
 
     handle: int  # 0 when the slot is free.
     history_len: int
-    missing_len: int  # The history's tokens before this are still the lender's.
+    missing_len: int  # How many of a borrowed prompt's first tokens are still unread.
     last_step: int
 
 
 @struct
 class Caller(Struct):
     is_closed: bool
-    has_step: bool  # One was queued, and its drafts have not been handed over.
-    has_borrowed: bool  # So `Client` has work to do after each step.
-    sections: int  # Of the drafts: the most that any of its requests has needed.
-    status: int  # Of the last `calls.propose`.
+    has_step: bool  # A step was queued, and its drafts have not been handed over.
+    has_borrowed: bool  # `Client` must read more of a borrowed prompt after each step.
+    sections: int  # The most sections of packed drafts that any request has needed.
+    status: int  # The status code of the last `calls.propose`.
     refused_row: int
     slots_used: int  # No slot from here on was ever taken.
     free_count: int
@@ -86,16 +74,16 @@ class Caller(Struct):
 
 @struct
 class Row(Struct):
-    """One request of a step. The caller fills the first three."""
+    """A row is one request's part in a step. The caller fills the first three fields."""
 
     handle: int
-    first_token: int  # In the step's `new_tokens`.
+    first_token: int  # An index into the step's `new_tokens`.
     token_count: Int32
-    place: Int32  # In its async step, if it has one.
+    async_row: Int32  # The row's index in its async step, if it has one.
     worker: Int32
-    next_row: Int32  # On the same lane.
-    accepted: Int32  # Of its last draft.
-    fate: Int32  # WAS_LATE, WAS_SHED or 0.
+    next_row: Int32  # The next row on the same lane, or NO_ROW.
+    accepted: Int32  # How many tokens of the request's last draft were accepted.
+    drop_reason: Int32  # WAS_LATE, WAS_SHED or 0.
     is_awaited: bool
     asked_epoch: int
 
@@ -112,54 +100,53 @@ class Step(Struct):
     new_tokens: TokenBuffer
     packed_drafts: TokenBuffer  # See `drafts.py`.
     asked_k: int  # Less than k while the governor rests.
-    confidence_min: int  # See `pack_budget`.
+    confidence_min: int  # See `records.pack_budget`.
     is_over: int
     rows_missed: int
     rows_hurried: int
-    rows_shed: int  # Not asked for, for lack of time.
-    rows_refused: int  # Their histories found no memory.
-    late_workers: int  # A bit for each that was waited for in vain.
-    workers_wanted: int  # Not 0 in the one step that finds an overload to be lasting.
+    rows_shed: int  # These were not asked for, for lack of time.
+    rows_refused: int  # There was no memory for their histories.
+    late_workers: int  # A bit for each worker that missed the deadline.
+    workers_wanted: int  # It is nonzero only in the step that finds an overload to be lasting.
     rows: Annotated[list[Row], REQUESTS_MAX]
 
 
 @struct
 class Request(Struct):
     handle: int  # 0 when the slot is free.
-    # Its latest guess lies just past its end. See `histories.py`.
-    history: TokenBuffer
-    draft_len: int  # So much of the guess was handed over.
-    guess_len: int  # A chain's is 0 unless it is governed.
-    last_step: int  # The governor's count, after the request's last step.
+    history: TokenBuffer  # The latest draft is kept just past its end. See `histories.py`.
+    draft_len: int  # How much of that draft the engine was given.
+    untrimmed_len: int  # Its length before the governor's cut. 0 for an ungoverned chain.
+    last_step: int  # The value of `Governor.steps` after the request's last step.
     worker: int
-    epoch: int  # The lane's when it was opened. Under any other, the worker must be told again.
-    sent: int  # The tokens that were sent under that epoch end here.
-    first_sent: int  # They start here.
-    missing_len: int  # The tokens before this have not been handed to us yet.
+    epoch: int  # The lane's epoch at its OPEN. Under any other, it must be opened again.
+    sent: int  # The tokens that were sent in that epoch end here.
+    first_sent: int  # Those tokens start here.
+    missing_len: int  # The tokens before this are still unread in a borrowed prompt.
     max_model_len: int
     vocab_size: int
     draft_len_max: int
-    end_len: int  # The response ends where the history is this long. 0 if it knows no end.
+    end_len: int  # The history's length at which the response ends, or 0 if none is known.
     stop_tokens: TokenBuffer
-    banned_tokens: TokenBuffer  # With the end tokens.
+    banned_tokens: TokenBuffer  # They include the end tokens.
     end_tokens: TokenBuffer
     is_out_of_sync: bool  # An async step found its history to differ from the engine's.
-    is_refused: bool  # Its history found no memory, so it is drafted for no more.
-    is_lost: bool  # Its worker found none.
+    is_refused: bool  # The client had no memory for its history, so it gets no more drafts.
+    is_lost: bool  # The worker had no memory for its history.
     shares: bool  # Its response joins the corpus.
     takes_chunks: bool
     wants_trees: bool
-    prompt_len: int  # With the prediction, which lies before the prompt in `history`.
-    fence_len: int  # Of that prediction, with its fences.
-    encoded_options: TokenBuffer  # See `encode_options`.
-    counters: int  # Its namespace's number among the segment's,
-    counters_key: int  # while that has this key.
+    prompt_len: int  # It includes the prediction, which lies before the prompt in `history`.
+    prediction_len: int  # It includes the padding token on each side of the prediction.
+    encoded_options: TokenBuffer  # See `records.encode_options`.
+    counters: int  # The index of its namespace's counters in the segment.
+    counters_key: int  # That index is valid only while the counters have this key.
     load: int
 
 
 @struct
 class Chunk(Struct):
-    """The tokens just before those that a request's history has."""
+    """A chunk of a borrowed prompt holds the tokens just before those that were read so far."""
 
     handle: int
     tokens: TokenBuffer
@@ -167,25 +154,19 @@ class Chunk(Struct):
 
 @struct
 class UnackedResponse(Struct):
-    """On the C heap: the response of a request that has ended. See `unacked.py`."""
+    """A finished response waits in this, on the C heap, to be stored. See `responses.py`."""
 
     next: int  # An address, or 0.
     encoded_options: TokenBuffer
     tokens: TokenBuffer
     sent_len: int
-    end: int  # The ring's position after its COMPLETE.
+    end: int  # The ring's write position after the response's COMPLETE.
 
 
 @struct
 class ResponseQueue(Struct):
     first: int  # Addresses, or 0.
     last: int
-
-
-@struct
-class UnackedQueues(Struct):
-    sent: ResponseQueue
-    owed: ResponseQueue
 
 
 @struct
@@ -196,13 +177,13 @@ class SlotRange(Struct):
 
 @struct
 class SlotAddresses(Struct):
-    """Where a client's seat and lanes lie in a segment."""
+    """This tells the owner where the client's slot and lanes lie in a segment."""
 
-    client_slot: int  # The address of a Seat.
+    client_slot: int  # The address of a ClientSlot.
     workers: int
     first_worker: int
-    lock_fd: int  # To ask whether the daemon lives.
-    engines: int  # The addresses of Tallies.
+    lock_fd: int  # The segment's file, whose lock shows whether the daemon is alive.
+    engines: int  # This and `namespaces` are the addresses of CounterTables.
     namespaces: int
     engine_name: Namespace
     ports: Annotated[list[Port], WORKERS_MAX]
@@ -214,72 +195,70 @@ class Lane(Struct):
     worker: int
     epoch: int  # 0 until the lane is first used.
     is_open: bool  # The worker has agreed to the epoch.
-    is_stuck: bool  # Nothing has moved for so long that it should start over.
-    is_behind: bool  # It missed a deadline, and is asked nothing until it has caught up,
-    behind_until: int  # by reading up to this position.
+    is_stuck: bool  # Nothing has moved for so long that the lane should be reset.
+    is_behind: bool  # It missed a deadline, and is asked nothing until it has caught up.
+    behind_until: int  # The worker has caught up once it has read to this position.
     first_row: int
     last_row: int
     unasked_row: int  # No row before this one is left to ask for.
     rows_awaited: int
     asks_in_flight: int
-    backlog: SlotRange  # Those that may have something unsent,
-    owed_chunks: SlotRange  # or the start of a history.
-    load: int  # Of its open requests.
-    # Of this step's rows. A hurried one has less load.
+    backlog: SlotRange  # The slots that may have a record or tokens to send.
+    pending_chunks: SlotRange  # The slots that may have the start of a long history to send.
+    load: int  # The total load of its open requests.
+    # These four describe the current step. A hurried row counts for less load.
     rows_asked: int
     load_asked: int
     load_unasked: int
     done_ns: int  # How far into the step its last reply came.
-    pace_ns: int  # What a unit of load has lately added to a step, or 0.
-    motion: int  # When last checked for being stuck.
+    pace_ns: int  # The recent time per unit of load, or 0 if it is unknown.
+    motion: int  # A sum of the lane's positions, at the last check for being stuck.
 
 
 @struct
 class WaitPolicy(Struct):
-    """Set before the first call."""
+    """These limits on waiting are set before the first call."""
 
-    wait_ns_max: int  # For one step.
+    wait_ns_max: int  # Per step.
     stuck_ns: int
-    whole_len_max: int  # A longer history goes in pieces, if its drafter takes them.
-    is_blocking: bool  # It has no deadline, so it waits for lanes that are behind, too.
-    asks_for_nothing: bool  # A step whose k is 0 still waits for the workers to have its tokens.
+    whole_len_max: int  # A longer history is sent in chunks, if its drafter takes them.
+    is_blocking: bool  # The client has no deadline, so it also waits for lanes that are behind.
+    waits_at_zero_k: bool  # A step whose k is 0 still waits for the workers to have its tokens.
 
 
 @struct
 class Governor(Struct):
     mode: int
-    steps: int  # Those whose k is not 0.
+    steps: int  # The count of steps whose k was not 0.
     ended_ns: int  # When the last of them ended, or 0 if the engine has had a prefill since.
     seed: int
-    # Of the engine's step that has just ended.
-    rows_seen: int  # Those that were in the one before, too.
+    # These describe the engine's step that has just ended.
+    rows_seen: int  # How many of its rows were also in the step before.
     tokens_verified: int
     tokens_gained: int
     last_batch: int
-    rows_gone: int  # Since the last new one came.
-    # Averages of late steps.
+    rows_gone: int  # How many rows have left the batch since a new one last joined.
+    # These are averages over recent steps.
     steps_averaged: int
-    drafted: Float64  # Tokens a row,
-    accepted: Float64  # and so is this.
-    drafting_steps: Float64  # The share that had any draft.
-    net_gain: Float64  # Of asking at all, as a share of a step.
-    # For the engine's next step.
-    tokens_per_step: Float64  # What it makes in the time of a usual step.
-    threshold: Float64  # The running chance at which a token pays.
-    entry_price: Float64  # In tokens, of having any draft.
-    idle_steps: int  # Since one had any.
-    busy_steps: int  # Since one had none.
-    rest_steps: int  # Still to go.
-    cumulative_probabilities: Annotated[
-        list[Float64], DRAFT_LEN_MAX + 1
-    ]  # Scratch: the root's, and each place's.
+    drafted: Float64  # Tokens per row.
+    accepted: Float64  # Tokens per row.
+    drafting_steps: Float64  # The share of steps that had any draft.
+    net_gain: Float64  # The gain from asking the workers at all, as a share of a step.
+    # These apply to the engine's next step.
+    tokens_per_step: Float64  # What the engine generates in the time of a usual step.
+    threshold: Float64  # The cumulative probability at which a drafted token pays.
+    entry_price: Float64  # The cost of having any draft in a step, in tokens.
+    idle_steps: int  # Consecutive steps with no draft.
+    busy_steps: int  # Consecutive steps with drafts.
+    rest_steps: int  # How many more steps will not ask the workers.
+    cumulative: Annotated[list[Float64], DRAFT_LEN_MAX + 1]  # Scratch for `policy._weigh`.
     calibration: Calibration
     costs: Costs
 
 
 @struct
 class CutNode(Struct):
-    place: Int32  # In the draft that is handed over.
+    position: Int32  # The node's position in the draft after the cut.
     room: Int32  # How much deeper its descendants may go.
 
 
@@ -288,18 +267,17 @@ class Owner(Struct):
     is_taken: int  # Someone is draining the queue.
     is_closed: bool
     is_stepping: bool
-    wants_flush: bool  # Any thread may set it: the next drain then sees to the partings.
-    unacked_words: int  # In all partings.
+    wants_flush: bool  # Any thread may set this, to have the next drain flush the responses.
+    unacked_words: int  # The size of all unacknowledged responses.
     wait_policy: WaitPolicy
-    client_slot: int  # The address of a Seat,
-    engine: int  # of a Tally,
-    namespaces: int  # and of Tallies.
-    has_sharers: bool
-    steps: int
+    client_slot: int  # The address of a ClientSlot.
+    engine: int  # The address of the engine's NamedCounters.
+    namespaces: int  # The address of a CounterTable.
+    has_sharers: bool  # Some request has had a namespace.
     workers: int
     first_worker: int
     lock_fd: int
-    open_lanes: int  # At the last GREET_CALL.
+    open_lanes: int  # The count at the last HANDSHAKE_CALL.
     slots_used: int
     cpu: int
     next_stuck_check_ns: int
@@ -307,22 +285,23 @@ class Owner(Struct):
     step: int  # The address of the latest Step.
     rows_awaited: int
     accepted_tokens: int
-    spent_ns: int  # In the step so far, but for the time between `submit` and `collect`.
-    began_ns: int  # As if there were no such time.
-    progress_ns: int  # 0 until the wait begins.
-    load: int  # Of the step's rows.
-    overloaded_steps: int  # In a row.
-    has_advised: bool
+    spent_ns: int  # The step's time so far, less any time between `submit` and `collect`.
+    began_ns: int  # The step's start, moved later by that same time.
+    progress_ns: int  # When a lane last moved, or 0 until the wait begins.
+    load: int  # The total load of the step's rows.
+    overloaded_steps: int  # Consecutive steps that hurried or shed a row.
+    has_advised: bool  # `Step.workers_wanted` has been set once.
     reply: Received
-    cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # For each node of the tree in that reply.
+    cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # Scratch for `exchange._cut_tree`.
     governor: Governor
 
-    counted_steps: Annotated[list[int], NAMED_COUNTERS_MAX]  # The last that each was told of.
+    counted_steps: Annotated[list[int], NAMED_COUNTERS_MAX]  # Each namespace's last counted step.
     lanes: Annotated[list[Lane], WORKERS_MAX]
-    unacked: Annotated[list[UnackedQueues], WORKERS_MAX]
+    sent_responses: Annotated[list[ResponseQueue], WORKERS_MAX]
+    unsent_responses: Annotated[list[ResponseQueue], WORKERS_MAX]
     requests: Annotated[list[Request], REQUESTS_MAX]
     # For each slot, a bit for each worker that still holds a former request in it.
-    finishes_owed: Annotated[list[int], REQUESTS_MAX]
+    pending_finishes: Annotated[list[int], REQUESTS_MAX]
 
 
 @struct

@@ -5,22 +5,12 @@ from typing import Final
 from ngramd.shm.client import pacing
 from ngramd.shm.client.counters import count_step
 from ngramd.shm.client.drafts import clear_drafts
-from ngramd.shm.client.exchange import ASK_TOKENS_MAX, advance_lane, drop_rows, step_of
-from ngramd.shm.client.governor.policy import govern_drafts, judge_guess, plan_step
+from ngramd.shm.client.exchange import ASK_TOKENS_MAX, advance_lane, give_up_on, step_of
+from ngramd.shm.client.governor.policy import govern_drafts, plan_step, score_last_draft
 from ngramd.shm.client.histories import count_accepted, extend_history
 from ngramd.shm.client.lanes import shares_cpu, widen
-from ngramd.shm.client.state import (
-    NO_ROW,
-    SLOT_MASK,
-    TRIMS,
-    WAS_LATE,
-    Lane,
-    Owner,
-    Request,
-    Row,
-    Step,
-)
-from ngramd.shm.client.upload import send_owed, unsent
+from ngramd.shm.client.state import NO_ROW, SLOT_MASK, TRIMS, Owner, Request, Row, Step
+from ngramd.shm.client.upload import send_pending, unsent
 from ngramd.shm.native.atomics import spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import is_locked_elsewhere, monotonic_ns
@@ -29,12 +19,12 @@ from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, note_cpu, sleep
 from ngramd.shm.wire.lane import peer_delays
 from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, ClientSlot
 
-# How `drain` waits for a step's drafts.
+# How `call_queue.drain` waits for a step's drafts.
 NO_WAIT: Final = 0
-SPIN: Final = 1  # For as long as they keep coming, which suits a thread that holds the GIL.
+SPIN: Final = 1  # Spin for as long as replies keep coming, which suits a thread with the GIL.
 SLEEP: Final = 2
 
-_SPIN_NS: Final = 200_000  # With no progress. Longer than a sleeping worker takes to wake.
+_SPIN_NS: Final = 200_000  # The longest spin with no progress. A sleeping worker wakes sooner.
 # `drain` returns after this long, for Python to run other threads and its signal handlers.
 _SPIN_NS_MAX: Final = 1_000_000
 _SLEEP_NS_MAX: Final = 50_000_000
@@ -44,7 +34,7 @@ _PREFETCHED_BATCH_MIN: Final = 8
 
 @kernel
 def begin_step(owner: Owner, address: int) -> None:
-    """Hand the rows to their lanes."""
+    """Append each row's new tokens to its history, and hand the rows to their lanes."""
     owner.step, owner.is_stepping = address, True
     owner.progress_ns = owner.rows_awaited = owner.accepted_tokens = owner.load = 0
     step = step_of(owner)
@@ -61,13 +51,13 @@ def begin_step(owner: Owner, address: int) -> None:
         _prefetch_histories(owner, step)
     if owner.governor.mode:
         _consult_governor(owner, step)
-    asks = step.asked_k > 0 or owner.wait_policy.asks_for_nothing
-    index = pacing.first_in_turn(step) if step.batch > pacing.ROWS_ALWAYS_ASKED else 0
+    asks = step.asked_k > 0 or owner.wait_policy.waits_at_zero_k
+    index = pacing.first_row_of(step) if step.batch > pacing.ROWS_ALWAYS_ASKED else 0
     for _ in range(step.batch):
         index = (index or step.batch) - 1
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
-        row.worker, row.asked_epoch, row.accepted, row.fate = request.worker, 0, 0, 0
+        row.worker, row.asked_epoch, row.accepted, row.drop_reason = request.worker, 0, 0, 0
         row.is_awaited = _append_tokens(owner, step, row, request)
         if row.is_awaited and asks:
             _link_row(owner, step, index, request)
@@ -85,14 +75,14 @@ def begin_step(owner: Owner, address: int) -> None:
     for worker in range(owner.workers if deferred else 0):
         if deferred >> worker & 1:
             _start_lane(owner, worker)
-    # Last, because the workers are busy by now.
+    # This comes last, so that it overlaps with the workers' drafting.
     clear_drafts(step.packed_drafts, step.batch, step.k, step.sections)
     owner.spent_ns = monotonic_ns() - step.called_ns
 
 
 @kernel
 def _prefetch_histories(owner: Owner, step: Step) -> None:
-    """A loop with no branches has many cache misses under way at once."""
+    """Prefetch in a loop with no branches, so that many cache misses overlap."""
     for index in range(step.batch):
         request = owner.requests[step.rows[index].handle & SLOT_MASK]
         prefetch(word_address(words(request.history.span), request.history.length))
@@ -103,8 +93,7 @@ def _prefetch_histories(owner: Owner, step: Step) -> None:
 def _consult_governor(owner: Owner, step: Step) -> None:
     for index in range(step.batch):
         row = step.rows[index]
-        request = owner.requests[row.handle & SLOT_MASK]
-        judge_guess(owner.governor, step, row, request)
+        score_last_draft(owner.governor, step, row, owner.requests[row.handle & SLOT_MASK])
     if owner.governor.mode == TRIMS and step.k and step.batch:
         plan_step(owner.governor, step)
 
@@ -123,13 +112,13 @@ def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool
 
 @kernel
 def _link_row(owner: Owner, step: Step, index: int, request: Request) -> None:
-    """First in its lane's chain. One with much to send goes last, where it delays no other."""
+    """Put a row first in its lane's list, or last if its unsent tokens would delay the others."""
     row, lane = step.rows[index], owner.lanes[request.worker]
     owner.rows_awaited += 1
     lane.rows_awaited += 1
     owner.load += request.load
     lane.load_unasked += request.load
-    # While rows are shed, the last are never reached.
+    # Under overload the last rows are shed, so only one that fills a whole ring goes there.
     light_len_max = lane.port.outgoing.size if owner.overloaded_steps else ASK_TOKENS_MAX
     if lane.first_row == NO_ROW:
         row.next_row = NO_ROW
@@ -148,12 +137,12 @@ def _link_row(owner: Owner, step: Step, index: int, request: Request) -> None:
 def _start_lane(owner: Owner, worker: int) -> None:
     advance_lane(owner, worker)
     if owner.lanes[worker].is_behind and not owner.wait_policy.is_blocking:
-        _give_up_on(owner, owner.lanes[worker])
+        give_up_on(owner, owner.lanes[worker])
 
 
 @kernel
 def await_drafts(owner: Owner, waiting: int) -> bool:
-    """Return whether the step is over."""
+    """Collect replies for a bounded time, and return whether the step is over."""
     doorbell = struct_at(ClientSlot, owner.client_slot).doorbell
     now_ns = monotonic_ns()
     if owner.progress_ns == 0:
@@ -179,9 +168,9 @@ def await_drafts(owner: Owner, waiting: int) -> bool:
             end_sleep(doorbell)
             is_sleep_announced = False
         elif not (progressed or is_over):
-            if now_ns - owner.progress_ns <= _SPIN_NS and not _holds_a_workers_cpu(owner):
+            if now_ns - owner.progress_ns <= _SPIN_NS and not _shares_an_awaited_cpu(owner):
                 spin_hint()
-            elif _waits_for_nobody(owner, now_ns):
+            elif _is_daemon_gone(owner, now_ns):
                 is_over = True
             elif waiting == SLEEP and now_ns < return_ns:
                 wakeups_seen, is_sleep_announced = announce_sleep(doorbell), True
@@ -195,13 +184,14 @@ def await_drafts(owner: Owner, waiting: int) -> bool:
 
 
 @kernel
-def _waits_for_nobody(owner: Owner, now_ns: int) -> bool:
+def _is_daemon_gone(owner: Owner, now_ns: int) -> bool:
+    """Return whether a blocking client, which has no deadline to end its wait, should give up."""
     is_due = owner.wait_policy.is_blocking and now_ns - owner.progress_ns > _SPIN_NS
     return is_due and not is_locked_elsewhere(owner.lock_fd, SUPERVISOR_LOCK_BYTE)
 
 
 @kernel
-def _holds_a_workers_cpu(owner: Owner) -> bool:
+def _shares_an_awaited_cpu(owner: Owner) -> bool:
     found = False
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
@@ -216,8 +206,8 @@ def end_step(owner: Owner) -> None:
         lane = owner.lanes[worker]
         if lane.rows_awaited:
             step.late_workers |= 1 << worker
-            _give_up_on(owner, lane)
-    send_owed(owner)
+            give_up_on(owner, lane)
+    send_pending(owner)
     if owner.governor.mode and step.k and step.batch:
         govern_drafts(owner, step)
     if owner.load > pacing.LOAD_BEFORE_SPILL and step.k:
@@ -231,15 +221,8 @@ def end_step(owner: Owner) -> None:
 
 
 @kernel
-def _give_up_on(owner: Owner, lane: Lane) -> None:
-    if not lane.is_behind:
-        lane.is_behind, lane.behind_until = True, lane.port.written
-    step_of(owner).rows_missed += drop_rows(owner, lane, lane.first_row, WAS_LATE)
-
-
-@kernel
 def _find_stuck_lanes(owner: Owner) -> None:
-    """Whatever was written over a lane, a new epoch mends it. Call while drafts are late."""
+    """Mark stalled lanes for a reset, which repairs any corruption. Call while drafts are late."""
     now_ns = monotonic_ns()
     if now_ns < owner.next_stuck_check_ns:
         return

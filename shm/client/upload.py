@@ -4,14 +4,16 @@ A short history goes whole, before its first draft. Of a long one only the newes
 older ones follow in chunks after each step. What a full ring does not take waits in the history.
 """
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
 from ngramd.shm import arguments
-from ngramd.shm.client import status_codes
+from ngramd.shm.client import codes
 from ngramd.shm.client.lanes import sync_lane, widen
-from ngramd.shm.client.responses import flush_unacked, has_unacked
+from ngramd.shm.client.responses import flush_unacked
 from ngramd.shm.client.state import SLOT_MASK, Chunk, Lane, Owner, Request
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
@@ -19,13 +21,13 @@ from ngramd.shm.native.libc import free
 from ngramd.shm.native.memory import copy_words, struct_at, words
 from ngramd.shm.native.token_buffer import release
 from ngramd.shm.wire import records
-from ngramd.shm.wire.lane import Port, publish, room, wake_peer
+from ngramd.shm.wire.lane import Port, notify_peer, publish, room
 from ngramd.shm.wire.layout import TOKEN_RING_WORDS_MAX
 
 if TYPE_CHECKING:
     from ngramd.shm.client.attachment import Attachment
 
-NEWEST_LEN: Final = 1024  # Of a history that goes in pieces, a step waits for this much.
+NEWEST_LEN: Final = 1024  # A step waits for only this much of a history that goes in chunks.
 _CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
 _READ_LEN_MAX: Final = TOKEN_RING_WORDS_MAX  # More could not be sent before the next step.
 
@@ -37,7 +39,7 @@ def unsent(request: Request) -> int:
 
 @kernel
 def send_history(owner: Owner, lane: Lane, slot: int) -> bool:
-    """Return whether the worker has now been sent all of it that a step waits for."""
+    """Send what a step needs of a history, opening it first if need be. Return whether all fit."""
     port, request = lane.port, owner.requests[slot]
     if request.epoch != lane.epoch:
         if room(port) < records.OPEN_WORDS + request.encoded_options.length:
@@ -47,13 +49,12 @@ def send_history(owner: Owner, lane: Lane, slot: int) -> bool:
         older_len = request.prompt_len if request.shares else request.history.length
         if request.takes_chunks and older_len > owner.wait_policy.whole_len_max:
             request.sent = request.first_sent = older_len - NEWEST_LEN
-            widen(lane.owed_chunks, slot)
+            widen(lane.pending_chunks, slot)
         lengths = request.history.length, request.prompt_len, request.sent
-        records.put_open(
-            port, slot, lengths, owner.wait_policy.is_blocking, request.encoded_options
-        )
+        is_blocking = owner.wait_policy.is_blocking
+        records.put_open(port, slot, lengths, is_blocking, request.encoded_options)
         request.epoch, request.is_lost = lane.epoch, False
-        owner.finishes_owed[slot] &= ~(1 << request.worker)  # An OPEN replaces the slot's former.
+        owner.pending_finishes[slot] &= ~(1 << request.worker)  # An OPEN implies a FINISH.
     while unsent(request):
         count = min(unsent(request), _chunk_len_max(port))
         if room(port) < records.APPEND_WORDS + count:
@@ -76,22 +77,20 @@ def send_backlog(owner: Owner, worker: int) -> None:
     while backlog.start < backlog.stop:
         slot = backlog.start
         request = owner.requests[slot]
-        if owner.finishes_owed[slot] >> worker & 1:
+        if owner.pending_finishes[slot] >> worker & 1:
             if room(lane.port) < records.FINISH_WORDS:
                 break
             records.put_finish(lane.port, records.FINISH, slot)
-            owner.finishes_owed[slot] &= ~(1 << worker)
+            owner.pending_finishes[slot] &= ~(1 << worker)
         if request.handle and request.worker == worker and not send_history(owner, lane, slot):
             break
         backlog.start += 1
-    if lane.port.written != written:
-        publish(lane.port)
-        wake_peer(lane.port)
+    notify_peer(lane.port, written)
 
 
 @kernel
 def take_chunk(owner: Owner, address: int) -> None:
-    """Of a borrowed prompt. It is sent after the next step."""
+    """Copy a chunk of a borrowed prompt into its history, to be sent after the next step."""
     chunk = struct_at(Chunk, address)
     slot, count = chunk.handle & SLOT_MASK, chunk.tokens.length
     request = owner.requests[slot]
@@ -99,41 +98,38 @@ def take_chunk(owner: Owner, address: int) -> None:
     copy_words(words(chunk.tokens.span), 0, words(request.history.span), request.missing_len, count)
     release(chunk.tokens)
     free(address)
-    widen(owner.lanes[request.worker].owed_chunks, slot)
+    widen(owner.lanes[request.worker].pending_chunks, slot)
 
 
 @kernel
 def _send_chunks(owner: Owner, worker: int) -> None:
-    """One history after another, so that each can be indexed as soon as may be."""
+    """Send older tokens, one history after another, so that each can be indexed early."""
     lane = owner.lanes[worker]
-    port, owed = lane.port, lane.owed_chunks
+    port, pending = lane.port, lane.pending_chunks
     if not sync_lane(owner, lane) or lane.is_behind:
         return
     written = port.written
-    while owed.start < owed.stop and room(port) > records.APPEND_WORDS:
-        request = owner.requests[owed.start]
-        is_held = request.handle and request.worker == worker and request.epoch == lane.epoch
-        owed_len = request.first_sent - request.missing_len if is_held else 0
-        count = min(owed_len, _chunk_len_max(port), room(port) - records.APPEND_WORDS)
+    while pending.start < pending.stop and room(port) > records.APPEND_WORDS:
+        request = owner.requests[pending.start]
+        is_open = request.handle and request.worker == worker and request.epoch == lane.epoch
+        unsent_len = request.first_sent - request.missing_len if is_open else 0
+        count = min(unsent_len, _chunk_len_max(port), room(port) - records.APPEND_WORDS)
         if count:
-            request.first_sent -= count
-            records.put_tokens(
-                port, records.PREPEND, owed.start, request.history, request.first_sent, count
-            )
+            request.first_sent = start = request.first_sent - count
+            records.put_tokens(port, records.PREPEND, pending.start, request.history, start, count)
         else:
-            owed.start += 1
-    if port.written != written:
-        publish(port)
-        wake_peer(port)
+            pending.start += 1
+    notify_peer(port, written)
 
 
 @kernel
-def send_owed(owner: Owner) -> None:
+def send_pending(owner: Owner) -> None:
+    """Send the backlog, the chunks and the finished responses, as far as the rings allow."""
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
         if lane.backlog.start < lane.backlog.stop:
             send_backlog(owner, worker)
-        if lane.owed_chunks.start < lane.owed_chunks.stop:
+        if lane.pending_chunks.start < lane.pending_chunks.stop:
             _send_chunks(owner, worker)
     flush_all_unacked(owner)
 
@@ -146,12 +142,23 @@ def _chunk_len_max(port: Port) -> int:
 @kernel
 def flush_all_unacked(owner: Owner) -> None:
     for worker in range(owner.workers if owner.unacked_words else 0):
-        if has_unacked(owner, worker) and sync_lane(owner, owner.lanes[worker]):
+        has_unacked = owner.sent_responses[worker].first or owner.unsent_responses[worker].first
+        if has_unacked and sync_lane(owner, owner.lanes[worker]):
             flush_unacked(owner, worker)
 
 
+def queue_prompt(queue: Callable[[Any], int], prompt: Any) -> int:
+    """Call `queue` with the prompt, which is converted only if compiled code cannot read it."""
+    status = queue(prompt) if isinstance(prompt, list) else codes.UNCOMMON_FORM
+    return queue(arguments.as_prompt(prompt)) if status == codes.UNCOMMON_FORM else status
+
+
 class BorrowedPrompts:
-    """Prompts that the client has borrowed, and reads from their ends, a chunk after each step."""
+    """Read borrowed prompts backwards from their ends, one chunk after each step.
+
+    Opening 8 prompts of 128k tokens adds 1.0 ms to a step, and 7.8 ms without borrowing
+    (benchmarks/latency/long_prompts.py).
+    """
 
     def __init__(self, attachment: "Attachment") -> None:
         self._attachment = attachment
@@ -162,7 +169,7 @@ class BorrowedPrompts:
         self._caller.has_borrowed = True
         self.prompts[handle] = prompt
 
-    def read_on(self) -> None:
+    def read_more(self) -> None:
         """Queue as many of the unread tokens as the next step could send."""
         budget = _READ_LEN_MAX
         while self.prompts and budget:
@@ -177,7 +184,7 @@ class BorrowedPrompts:
             except Exception as error:  # The prompt is at fault, so the step must not fail.
                 message = "drafting without the first %d tokens of a prompt: %s"
                 self._attachment.logger.error(message, stop, error)
-                # A worker indexes a history only once it is whole, so padding takes their place.
+                # A worker indexes a history only once it is whole, so send padding instead.
                 self.prompts[handle] = np.broadcast_to(np.int32(PADDING), stop)
                 break
             if count == stop:
@@ -188,11 +195,6 @@ class BorrowedPrompts:
         chunk, attachment = self.prompts[handle][start:stop], self._attachment
         if len(chunk) != stop - start:
             raise ValueError("it was shortened while it was borrowed")
-        status = status_codes.UNCOMMON_FORM
-        if isinstance(chunk, list):
-            status = attachment.call(attachment.entries.queue_chunk, handle, chunk)
-        if status == status_codes.UNCOMMON_FORM:
-            chunk = arguments.as_prompt(chunk)
-            status = attachment.call(attachment.entries.queue_chunk, handle, chunk)
-        if status != status_codes.QUEUED:
+        queue_chunk = functools.partial(attachment.call, attachment.entries.queue_chunk, handle)
+        if queue_prompt(queue_chunk, chunk) != codes.QUEUED:
             raise MemoryError("there is no memory for them")

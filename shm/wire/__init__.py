@@ -1,1 +1,1 @@
-"""What client and worker say to each other: the layout, lanes, doorbells and records."""
+"""The protocol between clients and workers: the segment's layout, lanes, doorbells and records."""

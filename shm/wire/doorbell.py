@@ -1,7 +1,8 @@
 """Sleep and wake without a lost wake-up.
 
-Sleeper: `announce_sleep`, look for work once more, `sleep`, `end_sleep`. Waker: publish, `wake`.
-Each has a full fence between its store and its load, so at least one sees the other's store.
+The sleeper calls `announce_sleep`, looks for work once more, and calls `sleep` and `end_sleep`.
+The waker publishes its work and calls `wake`. Each has a full fence between its store and its
+load, so at least one sees the other's store.
 """
 
 from ngramd.shm.native.atomics import add, full_fence, load_acquire, store_release
@@ -13,7 +14,7 @@ from ngramd.shm.wire.layout import WAKEUPS_OFFSET, Doorbell
 
 @kernel
 def announce_sleep(doorbell: Doorbell) -> int:
-    """Return the ticket for `sleep`. Only the doorbell's sleeper may call."""
+    """Return the wake-up count to pass to `sleep`. Only the doorbell's sleeper may call."""
     wakeups_seen: int = load_acquire(doorbell, "wakeups")
     store_release(doorbell, "sleeps", (doorbell.sleeps + 2) | 1)
     full_fence()  # Paired with the fence in `wake`.
@@ -22,7 +23,7 @@ def announce_sleep(doorbell: Doorbell) -> int:
 
 @kernel
 def sleep(doorbell: Doorbell, wakeups_seen: int, timeout_ns: int) -> None:
-    """Returns at once if anyone has woken us since the ticket was taken."""
+    """Sleep until woken or timed out. Return at once if woken since `announce_sleep`."""
     futex_wait(address_of(doorbell) + WAKEUPS_OFFSET, wakeups_seen, timeout_ns)
 
 
@@ -35,7 +36,7 @@ def end_sleep(doorbell: Doorbell) -> None:
 def wake(doorbell: Doorbell, sleep_woken: int) -> int:
     """Wake the sleeper if it sleeps, and return the `sleep_woken` for the next call.
 
-    A sleeper takes a while to come round, and one system call for each nap is enough.
+    A sleeper takes a while to wake, and `sleep_woken` limits us to one system call per sleep.
     """
     full_fence()  # Paired with the fence in `announce_sleep`.
     sleeps: int = load_acquire(doorbell, "sleeps")
@@ -49,6 +50,6 @@ def wake(doorbell: Doorbell, sleep_woken: int) -> int:
 def note_cpu(doorbell: Doorbell) -> int:
     """Tell the peers where the sleeper runs, so that they don't spin on its core."""
     cpu: int = sched_getcpu()
-    if doorbell.cpu != cpu:  # An idle store would take the line from those who read it.
+    if doorbell.cpu != cpu:  # A needless store would take the cache line from its readers.
         store_release(doorbell, "cpu", cpu)
     return cpu

@@ -1,4 +1,4 @@
-"""A port is one party's hold on a lane: it fills one ring of int32 words and drains the other.
+"""Read and write a lane: the two rings of int32 words between one client and one worker.
 
 Positions only grow, and are masked on each access, so nothing that the peer writes can lead
 outside a ring. Writes and reads stay private until `publish`.
@@ -18,19 +18,19 @@ from ngramd.shm.wire.layout import Control, Doorbell, Geometry, LaneSide, lane_n
 
 @struct
 class Port(Struct):
-    """Private to its party."""
+    """A port is one party's private end of a lane. It fills one ring and drains the other."""
 
     own_side: int  # The address of a LaneSide.
-    peer_side: int  # Likewise.
+    peer_side: int  # The address of a LaneSide.
     peer_doorbell: int  # The address of a Doorbell.
-    peer_sleep_woken: int
+    peer_sleep_woken: int  # See `doorbell.wake`.
     outgoing: Span
     incoming: Span
     written: int
-    write_limit: int  # From the peer's head when we last looked.
+    write_limit: int  # The peer's read position at the last `poll`, plus the ring's size.
     read: int
-    read_limit: int  # The peer's tail when we last looked.
-    wiped: int  # What was read before this is zeros.
+    read_limit: int  # The peer's write position at the last `poll`.
+    wiped: int  # The incoming ring is zeroed up to this position.
 
 
 def locate_port(
@@ -52,7 +52,7 @@ def locate_port(
 
 @kernel
 def announce_epoch(port: Port, epoch: int) -> None:
-    """Start over with empty rings, and say under which epoch."""
+    """Empty both rings, and tell the peer the new epoch."""
     port.written = port.read = port.read_limit = port.wiped = 0
     port.write_limit = port.outgoing.size
     side = struct_at(LaneSide, port.own_side)
@@ -80,7 +80,7 @@ def peer_cpu(port: Port) -> int:
 
 @kernel
 def poll(port: Port) -> bool:
-    """Learn how far the peer has written and read. False if what it says is impossible."""
+    """Load the peer's read and write positions. Return False if they are impossible."""
     side = struct_at(LaneSide, port.peer_side)
     # Acquires, paired with the releases in `publish`: no record is seen half written, and no
     # word is written over before it has been read.
@@ -97,7 +97,7 @@ def poll(port: Port) -> bool:
 
 @kernel
 def room(port: Port) -> int:
-    """How many words may be written, as of the last `poll`."""
+    """Return how many words may be written, as of the last `poll`."""
     return port.write_limit - port.written
 
 
@@ -105,14 +105,22 @@ def room(port: Port) -> int:
 def publish(port: Port) -> None:
     """Show the peer what was written and what was read. Call between records, then wake it."""
     side = struct_at(LaneSide, port.own_side)
-    # Releases, paired with `poll`. Head goes first: who sees a record sees the room for its reply.
+    # Releases, paired with `poll`. `read` goes first, so a record is seen with room for its reply.
     store_release(side, "read", port.read)
     store_release(side, "written", port.written)
 
 
 @kernel
+def notify_peer(port: Port, written_before: int) -> None:
+    """Publish and wake the peer, if anything was written since that position."""
+    if port.written != written_before:
+        publish(port)
+        wake_peer(port)
+
+
+@kernel
 def publish_and_wipe(port: Port) -> None:
-    """As `publish`, but leave nothing of what was read. The peer sees the new records first."""
+    """Publish, and zero the words that were read. The peer sees the new records first."""
     side = struct_at(LaneSide, port.own_side)
     store_release(side, "written", port.written)
     wipe(port.incoming, port.wiped, port.read)
@@ -132,13 +140,13 @@ def wipe(ring: Span, start: int, stop: int) -> None:
 
 @kernel
 def peer_read(port: Port) -> int:
-    """As of the last `poll`."""
+    """Return the peer's read position, as of the last `poll`."""
     return port.write_limit - port.outgoing.size
 
 
 @kernel
 def put_off(port: Port, words_read: int) -> None:
-    """Go back to the start of a record, and read no further until the next `poll`."""
+    """Rewind to the start of a record, and read no further until the next `poll`."""
     port.read = port.read_limit = port.read - words_read
     side = struct_at(LaneSide, port.own_side)
     store_release(side, "delays", side.delays + 1)
@@ -146,7 +154,7 @@ def put_off(port: Port, words_read: int) -> None:
 
 @kernel
 def peer_delays(port: Port) -> int:
-    """It moves with each `put_off`."""
+    """Return how many times the peer has called `put_off`."""
     return int(load_acquire(struct_at(LaneSide, port.peer_side), "delays"))
 
 

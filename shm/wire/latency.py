@@ -1,4 +1,4 @@
-"""The histogram of step latencies: four buckets to each doubling, from 256 ns to about a minute."""
+"""The histogram of step latencies has four buckets per doubling, from 256 ns to about a minute."""
 
 import bisect
 import itertools
@@ -11,16 +11,15 @@ BUCKETS: Final = 28 * BUCKETS_PER_DOUBLING
 
 
 def bucket_limit_ns(bucket: int) -> int:
-    """The latencies in a bucket lie below this."""
+    """Return the exclusive upper bound of a bucket's latencies."""
     doublings, quarter = divmod(bucket, BUCKETS_PER_DOUBLING)
-    return (
-        (BUCKETS_PER_DOUBLING + quarter + 1) << (FIRST_POWER + doublings)
-    ) // BUCKETS_PER_DOUBLING
+    doubling_start_ns = 1 << (FIRST_POWER + doublings)
+    return doubling_start_ns + doubling_start_ns * (quarter + 1) // BUCKETS_PER_DOUBLING
 
 
 def percentile_us(buckets: Sequence[int], percent: float) -> float | None:
-    """The limit of the bucket that holds it, so up to a quarter too high. None with no steps."""
-    running = list(itertools.accumulate(buckets))
-    if running[-1] <= 0:
+    """Return the limit of the percentile's bucket (up to 25% too high), or None with no steps."""
+    cumulative = list(itertools.accumulate(buckets))
+    if cumulative[-1] <= 0:
         return None
-    return bucket_limit_ns(bisect.bisect_left(running, running[-1] * percent / 100)) / 1000
+    return bucket_limit_ns(bisect.bisect_left(cumulative, cumulative[-1] * percent / 100)) / 1000

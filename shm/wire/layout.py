@@ -1,4 +1,4 @@
-"""What lies where in the segment, and who writes it.
+"""Declare the layout of the segment, and who writes each word.
 
 The segment is one `Control` followed by every lane's two rings. Words with different writers lie
 128 bytes apart, so that neither a cache line nor its prefetched neighbour is shared.
@@ -24,12 +24,12 @@ FIRST_CLIENT_LOCK_BYTE: Final = 2
 MESSAGE_BYTES: Final = 32_768
 TEXT_BYTES: Final = 256
 NAMED_COUNTERS_MAX: Final = 256
-OTHERS: Final = 0  # The tally of the names that find no room.
+OTHERS: Final = 0  # The shared counters of all names that do not fit in a `CounterTable`.
 
 
 @struct
 class Header(Struct):
-    """The supervisor writes. No version moves `magic`, `wire_version` or `stop_requested`."""
+    """The supervisor writes this. No version moves `magic`, `wire_version` or `stop_requested`."""
 
     magic: int
     wire_version: int
@@ -41,8 +41,8 @@ class Header(Struct):
     last_tick_unix_ms: int
     corpus_bytes: int
     drafters_digest: int  # See `options.digest_drafters`.
-    progress: int  # Moves while a start or a stop gets on with its work.
-    loaded_tokens: int  # Ever put into the corpus by its jobs, which write this one at a time.
+    progress: int  # Increases while a start or a stop is making progress.
+    loaded_tokens: int  # The total that corpus jobs have stored. One job writes at a time.
     _pad0: Annotated[list[int], 4]
     stop_requested: int  # `ngramd stop` writes. Unlike a signal, this crosses containers.
     _pad1: Annotated[list[int], 15]
@@ -50,7 +50,7 @@ class Header(Struct):
 
 @struct
 class Doorbell(Struct):
-    """Where one process sleeps and others wake it."""
+    """One process sleeps on a doorbell, and others wake it. See `doorbell.py`."""
 
     sleeps: int  # The sleeper writes: odd while it sleeps, and new for each sleep.
     cpu: int  # The sleeper writes: where it last ran.
@@ -64,25 +64,23 @@ WAKEUPS_OFFSET: Final[int] = Doorbell.wakeups.offset  # type: ignore[attr-define
 
 @struct
 class WorkerCounters(Struct):
-    """The worker writes."""
+    """The worker writes these. Each is a running total unless it says otherwise."""
 
     heartbeat: int
-    requests: int  # Open now.
-    memory_bytes: int  # Histories and indexes, now.
-    unindexed_requests: int  # Waiting for their drafters' work now.
-    drafts: int  # Ever made, empty ones too.
+    requests: int  # How many are open now.
+    memory_bytes: int  # What histories and indexes use now.
+    unindexed_requests: int  # How many are waiting to be indexed now.
+    drafts: int  # Empty drafts count too.
     memory_refusals: int
     malformed_records: int
-    stored_tokens: int  # Ever put into the corpus.
-    wipes_done: int
-    warming_drafts: int  # Ever made only to warm the CPU's caches.
+    stored_tokens: int  # Tokens added to the corpus.
+    wipes_done: int  # The last `wipes_asked` that the worker has carried out.
+    warming_drafts: int  # Drafts made only to warm the CPU's caches.
     _pad: Annotated[list[int], 6]
 
 
 @struct
 class WorkerSlot(Struct):
-    """A worker's place in the segment."""
-
     doorbell: Doorbell
     counters: WorkerCounters
     has_requests: int  # The worker writes, and rarely: other workers read it at every step.
@@ -95,7 +93,7 @@ class WorkerSlot(Struct):
 
 @struct
 class TrafficCounters(Struct):
-    """See `status.Traffic`."""
+    """The client counts its steps here. `admin.status.Traffic` explains the fields."""
 
     steps: int
     hits: int
@@ -109,7 +107,7 @@ class TrafficCounters(Struct):
 
 @struct
 class ClientSlot(Struct):
-    """Whoever holds this seat's lock byte writes, here and in its side of its lanes.
+    """The client that holds this slot's lock byte writes here, and in its side of its lanes.
 
     The counts go on from one client to the next, so that the daemon's totals never fall.
     """
@@ -118,22 +116,22 @@ class ClientSlot(Struct):
     pid: int  # 0 when no client is attached.
     latency_sum_ns: int
     traffic: TrafficCounters
-    traffic_before: TrafficCounters  # When this client attached.
-    attaches: int  # Ever. These outlast a client, for the log.
+    traffic_before: TrafficCounters  # The value of `traffic` when this client attached.
+    attaches: int  # This total and the next two fields outlast a client, for the daemon's log.
     last_pid: int
-    engine: int  # The number of its tally.
+    engine: int  # The index of the client's counters in `Control.engines`.
     _pad: Annotated[list[int], 11]
     latency_buckets: Annotated[list[int], BUCKETS]
 
 
 @struct
 class LaneSide(Struct):
-    """One party's words of a lane. Positions count words since the epoch began."""
+    """One party of a lane writes these. Positions count words since the epoch began."""
 
     epoch: int
-    written: int  # Of the ring that this party fills.
-    read: int  # Of the ring that this party drains.
-    delays: int  # Moves while a worker prepares for a record, so that the lane won't look stuck.
+    written: int  # The write position in the ring that this party fills.
+    read: int  # The read position in the ring that this party drains.
+    delays: int  # Increases while a worker prepares for a record, so the lane won't look stuck.
     _pad: Annotated[list[int], 12]
 
 
@@ -155,12 +153,12 @@ class Message(Struct):
 @struct
 class Mailbox(Struct):
     question: Message  # Whoever holds the mailbox's lock byte writes.
-    answer: Message  # The supervisor writes, or its corpus job.
+    answer: Message  # The supervisor or its corpus job writes.
 
 
 @struct
 class CorpusFigures(Struct):
-    """The supervisor writes, or its corpus job. See `status.CorpusStatus`."""
+    """The supervisor or its corpus job writes these. See `admin.status.CorpusStatus`."""
 
     held_bytes: int
     pinned_bytes: int
@@ -177,13 +175,13 @@ class CorpusFigures(Struct):
 
 @struct
 class FleetFigures(Struct):
-    """The fleet's process writes. See `status.FleetStatus`."""
+    """The fleet's process writes these. See `admin.status.FleetStatus`."""
 
     heartbeat: int
     synced_unix_ms: int
     sent_tokens: int
     received_tokens: int
-    shared_forgettings: int  # So many of the ledger's are carried out in the log and the process.
+    shared_forgettings: int  # How many of the ledger's forgets the log and process have applied.
     _pad: Annotated[list[int], 11]
     address: Annotated[list[int], TEXT_BYTES // 8]  # UTF-8, and then zeros. Empty with no fleet.
     problem: Annotated[list[int], TEXT_BYTES // 8]
@@ -191,7 +189,7 @@ class FleetFigures(Struct):
 
 @struct
 class NamedCounters(Struct):
-    """Any client adds to it atomically. See `table.Usage`."""
+    """Clients add atomically to an engine's or a namespace's counters. See `admin.counters`."""
 
     steps: int
     waited_ns: int
@@ -238,12 +236,12 @@ def write_text(field: list[int], text: str) -> None:
 
 
 def lane_number(worker: int, client: int) -> int:
-    """A worker's lanes are neighbours, because it polls them all."""
+    """Return a lane's index. A worker's lanes are adjacent, because it polls them all."""
     return worker * CLIENTS_MAX + client
 
 
 class Geometry(NamedTuple):
-    """Ring sizes, which follow from the number of workers. Each is a power of two."""
+    """The ring sizes follow from the number of workers. Each is a power of two."""
 
     lanes: int
     token_ring_words: int

@@ -1,4 +1,4 @@
-"""Correct a drafter's confidences by how its guesses fare on the traffic at hand."""
+"""Correct a drafter's confidences by how often its tokens are right on the current traffic."""
 
 from typing import Annotated, Final
 
@@ -7,7 +7,7 @@ from ngramd.shm.native.structs import Float64, Struct, struct
 from ngramd.shm.wire.records import CONFIDENCE_BITS, CONFIDENCE_SCALE
 
 _BIN_BITS: Final = 4
-_PRIOR_GUESSES: Final = 24  # The drafter's word counts for so many.
+_PRIOR_GUESSES: Final = 24  # The drafter's own confidence weighs as much as this many outcomes.
 _REMEMBERED_GUESSES: Final = 512
 
 
@@ -24,7 +24,7 @@ class Calibration(Struct):
 
 @kernel
 def calibrated(calibration: Calibration, confidence: int) -> float:
-    """The chance of a token that its drafter gives `confidence`, out of CONFIDENCE_SCALE."""
+    """Return the corrected probability for a drafter's `confidence`, out of CONFIDENCE_SCALE."""
     probability = confidence / CONFIDENCE_SCALE + _bin_of(calibration, confidence).correction
     return min(max(probability, 1 / CONFIDENCE_SCALE), 1.0)
 

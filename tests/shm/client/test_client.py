@@ -129,14 +129,14 @@ def test_submit_and_collect_are_the_halves_of_propose(client):
 
 
 @pytest.mark.parametrize("padding", [0, 100_000])  # The ask has, or has not, been sent by then.
-def test_a_request_finished_in_mid_step_gets_no_draft_and_nor_does_its_heir(client, padding):
+def test_a_request_finished_in_mid_step_gets_no_draft_and_nor_does_its_successor(client, padding):
     gone = client.open([0] * padding + [1, 2, 3], ANY_MATCH)
     kept = client.open([4, 5, 6], ANY_MATCH)
     client.submit([gone, kept], [[1], [4]], k=2)
     client.finish(gone)
-    heir = client.open([7, 8, 9, 7], ANY_MATCH)
+    successor = client.open([7, 8, 9, 7], ANY_MATCH)
     assert client.collect().tolist() == [[], [5, 6]]
-    assert client.propose([heir], [[]], k=2).tolist() == [[8, 9]]
+    assert client.propose([successor], [[]], k=2).tolist() == [[8, 9]]
 
 
 def test_clients_share_a_daemon_without_seeing_each_other(daemon):

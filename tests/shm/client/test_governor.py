@@ -1,4 +1,4 @@
-"""The governor, on simulated engines and made-up traffic. benchmarks/engine/governor.py has real."""
+"""Test the governor on simulated engines and synthetic traffic."""
 
 import functools
 import itertools
@@ -59,7 +59,7 @@ def test_it_trims_trees_as_well_as_the_best_fixed_setting(daemon, engine):
         assert all(abs(alike.correction) < 0.35 for alike in bins)
 
 
-def test_it_stops_drafting_where_any_draft_is_too_dear_and_starts_again(daemon):
+def test_it_stops_drafting_where_any_draft_is_too_costly_and_starts_again(daemon):
     def share_that_draft():
         steps = governed.run(traffic(), 8, 1500, in_steps=True)[-300:]
         return sum(step.drafted > 0 for step in steps) / len(steps)
@@ -72,15 +72,15 @@ def test_it_stops_drafting_where_any_draft_is_too_dear_and_starts_again(daemon):
 
 
 def test_confidences_are_calibrated_to_the_traffic(daemon):
-    """A model that never repeats the draft, however long the copy, as a penalty can make it."""
+    """The model never accepts the draft, however long the copy, as under a repetition penalty."""
 
     def guesses_and_misses():
         request = client.open([*range(60), *range(39)], DraftOptions(drafter="suffix"))
         client.propose([request], [[39]], 1)
-        guess_len = client._state.owner.requests[request & SLOT_MASK].guess_len
+        untrimmed_len = client._state.owner.requests[request & SLOT_MASK].untrimmed_len
         client.propose([request], [[999]], 0)
         client.finish(request)
-        return guess_len
+        return untrimmed_len
 
     with Simulation(daemon.name, engine=ENGINES["memory-bound"]) as governed:
         client = governed.client
@@ -105,11 +105,8 @@ def test_steps_with_a_prefill_or_after_a_skipped_one_are_not_timed(daemon):
         assert [is_timed([first]), is_timed([first])] == [False, True]
         assert [is_timed([first, second]), is_timed([second])] == [False, True]
         assert [is_timed([first]), is_timed([first])] == [False, True]
-        assert [is_timed([first], k=0), is_timed([first]), is_timed([first])] == [
-            False,
-            False,
-            True,
-        ]
+        assert not is_timed([first], k=0)
+        assert [is_timed([first]), is_timed([first])] == [False, True]
         client.flush()
         assert [is_timed([first]), is_timed([first])] == [False, True]
 
@@ -133,8 +130,8 @@ def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_no_noise_makes_a_token_seem_much_dearer_than_a_row(daemon, seed):
-    """Or it would draft too little ever to learn better."""
+def test_no_noise_makes_a_token_seem_much_costlier_than_a_row(daemon, seed):
+    """Otherwise the governor would draft too little ever to learn better."""
     with Simulation(daemon.name, engine=ENGINES["compute-bound"], seed=seed) as governed:
         governed.run(traffic(), 48, 40, in_steps=True)
         estimate = governed.governor.costs.estimates[governed.governor.costs.last_range]

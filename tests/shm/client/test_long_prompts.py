@@ -1,4 +1,4 @@
-"""A long prompt goes to its worker in pieces, newest first, and a lent one is read in pieces."""
+"""A long prompt goes to its worker in chunks, newest first, and a borrowed one is read so too."""
 
 import array
 import sys
@@ -28,7 +28,7 @@ FORMS = {
 
 @pytest.fixture
 def connect(monkeypatch):
-    """A client that takes all but short prompts to be long, and that no busy host makes late."""
+    """Make clients that treat all but short prompts as long, and that no busy host makes late."""
     monkeypatch.setattr(client_module, "_TOKENS_SENT_PER_MS", 0)
     return lambda name: Client.connect(name, deadline_ms=10_000)
 
@@ -40,7 +40,7 @@ def client(connect, daemon):
 
 
 def copies(client, request, start):
-    """Whether the passage of TEXT that starts there is drafted, after a mention of its own."""
+    """Return whether the passage of TEXT at `start` is drafted after its first tokens."""
     tokens = [1, *TEXT[start : start + 6]]
     return client.propose([request], [tokens], 8).tolist() == [TEXT[start + 6 : start + 14]]
 
@@ -60,7 +60,7 @@ def test_the_newest_part_is_drafted_from_at_once_and_the_oldest_later(client, bo
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_whatever_can_be_sliced_can_be_lent_and_is_let_go_of(client, form):
+def test_whatever_can_be_sliced_can_be_borrowed_and_is_let_go_of(client, form):
     prompt = FORMS[form](TEXT)
     references = sys.getrefcount(prompt)
     request = client.open(prompt, suffix(), borrow=True)
@@ -69,14 +69,14 @@ def test_whatever_can_be_sliced_can_be_lent_and_is_let_go_of(client, form):
     assert sys.getrefcount(prompt) == references
 
 
-def test_a_prompt_that_was_not_lent_may_be_changed_at_once(client):
+def test_a_prompt_that_was_not_borrowed_may_be_changed_at_once(client):
     prompt = list(TEXT)
     request = client.open(prompt, suffix())
     prompt.clear()
     await_start(client, request)
 
 
-def test_a_lent_prompt_may_grow(client):
+def test_a_borrowed_prompt_may_grow(client):
     prompt = list(TEXT)
     request = client.open(prompt, suffix(), borrow=True)
     prompt += [5, 6, 7]
@@ -91,7 +91,7 @@ def test_a_drafter_that_needs_the_whole_history_gets_it_in_the_first_step(client
     assert copies(client, client.open(TEXT, options, borrow=True), 0)
 
 
-def test_a_blocking_client_drafts_from_all_of_a_lent_prompt_at_once(daemon):
+def test_a_blocking_client_drafts_from_all_of_a_borrowed_prompt_at_once(daemon):
     with Client.connect(daemon.name, None) as blocking:
         assert copies(blocking, blocking.open(TEXT, suffix(), borrow=True), 0)
 
@@ -100,7 +100,7 @@ def test_a_blocking_client_drafts_from_all_of_a_lent_prompt_at_once(daemon):
     ("spoil", "cause"),
     [(list.clear, "shortened"), (lambda prompt: prompt.__setitem__(50_000, "x"), "prompt_tokens")],
 )
-def test_a_fault_in_a_lent_prompt_is_logged_and_costs_only_its_start(client, caplog, spoil, cause):
+def test_a_bad_borrowed_prompt_is_logged_and_costs_only_its_start(client, caplog, spoil, cause):
     prompt = list(TEXT)
     request, other = (client.open(one, suffix(), borrow=True) for one in (prompt, TEXT))
     spoil(prompt)
@@ -115,7 +115,7 @@ def test_the_rest_of_a_borrowed_prompt_with_a_bad_token_is_indexed(client):
     await_start(client, client.open(prompt, suffix(), borrow=True))  # No scan reaches so far back.
 
 
-def test_a_lent_prompt_past_the_limit_is_refused_at_once(client):
+def test_a_borrowed_prompt_past_the_limit_is_refused_at_once(client):
     with pytest.raises(ValueError, match="a history holds at most"):
         client.open(np.zeros(HISTORY_LEN_MAX + 1, np.int32), suffix(), borrow=True)
 
@@ -127,10 +127,10 @@ def test_a_slots_next_request_gets_no_chunk_of_the_last(client):
         for _ in range(steps):
             client.propose([request], [[1]], 8)
         client.finish(request)
-        heir = client.open(TEXT, suffix(), borrow=True)
-        await_start(client, heir)
-        assert all(copies(client, heir, start) for start in range(10_000, 99_000, 4999))
-        client.finish(heir)
+        successor = client.open(TEXT, suffix(), borrow=True)
+        await_start(client, successor)
+        assert all(copies(client, successor, start) for start in range(10_000, 99_000, 4999))
+        client.finish(successor)
 
 
 @pytest.mark.parametrize("steps", [0, 2, 40])

@@ -21,16 +21,16 @@ class Interrupt(BaseException):
     pass
 
 
-def interrupted_at(place, call):
-    """Raise before the `place`-th bytecode of ngramd's. Return False if `call` has fewer."""
+def interrupted_at(count, call):
+    """Raise before the `count`-th bytecode of ngramd. Return False if `call` has fewer."""
 
     def trace(frame, event, _argument):
-        nonlocal place
+        nonlocal count
         if not frame.f_globals["__name__"].startswith("ngramd."):
             return None
         frame.f_trace_opcodes = True
-        place -= event == "opcode"
-        if place < 0:
+        count -= event == "opcode"
+        if count < 0:
             raise Interrupt
         return trace
 
@@ -56,10 +56,10 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 def test_after_an_exception_at_any_bytecode_the_next_step_works(client, options, call):
-    place, refusals = 0, 0
+    count, refusals = 0, 0
     while True:
         request, bystander = (client.open([1, 2] * 3, options) for _ in range(2))
-        if not interrupted_at(place, lambda: CALLS[call](client, request, options)):  # noqa: B023
+        if not interrupted_at(count, lambda: CALLS[call](client, request, options)):  # noqa: B023
             break
         batch = [bystander] if call == "finish" else [bystander, request]
         try:
@@ -67,15 +67,15 @@ def test_after_an_exception_at_any_bytecode_the_next_step_works(client, options,
         except RuntimeError:  # The submit had done all of its work.
             refusals += 1
             drafts = client.propose(batch, [[1]] * len(batch), 1)
-        assert drafts.tolist() == [[2]] * len(batch), place
-        place += 1
-    assert place > 20
+        assert drafts.tolist() == [[2]] * len(batch), count
+        count += 1
+    assert count > 20
     assert refusals <= (2 if call == "submit" else 0)
 
 
 @pytest.mark.parametrize("deadline_ms", [10, None])
 def test_five_hundred_interrupts_inside_propose_cost_no_later_call(daemon, options, deadline_ms):
-    """In a process of its own, since pytest has this one's timer."""
+    """Run in a separate process, because pytest uses this one's timer."""
     program = f"""
 import random, signal
 from ngramd.shm import Client, DraftOptions
@@ -121,12 +121,12 @@ def test_another_thread_can_drain_late_and_a_finish_follows_its_last_step(
         request = client.open([1, 2, 3, 1, 2, 3], options)
         client.submit([request], [[1]], 2)
         client.finish(request)
-        heir = client.open([7, 8, 9, 7, 8, 9], options)  # In the same slot.
+        successor = client.open([7, 8, 9, 7, 8, 9], options)  # In the same slot.
         assert read_status(name).workers[0].requests == 0
         owner.is_taken = 0
         pool.submit(compile_entry(drain_as_a_stream_would, nogil=True), client._address).result()
         assert client.collect().tolist() == [[2, 3]]
-        assert client.propose([heir], [[7]], 2).tolist() == [[8, 9]]
+        assert client.propose([successor], [[7]], 2).tolist() == [[8, 9]]
 
 
 def test_calls_wait_for_room_in_the_queue(client, options):

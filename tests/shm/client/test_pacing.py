@@ -66,7 +66,7 @@ def test_only_a_lasting_overload_is_advised_on_and_only_once():
         step.workers_wanted = 0
         pacing.learn_paces(owner, step)
         advice.append(step.workers_wanted)
-    assert {place: workers for place, workers in enumerate(advice) if workers} == {52: 7}
+    assert {index: workers for index, workers in enumerate(advice) if workers} == {52: 7}
 
 
 def first_row(number, batch):

@@ -15,7 +15,7 @@ TRIPLE = "aarch64-unknown-linux-gnu"
 
 
 def aarch64_barriers(function):
-    """The ordering instructions of the function's body, in order."""
+    """Return the ordering instructions of the function's body, in order."""
     dispatcher = numba.njit("(int64,)", _nrt=False, no_cfunc_wrapper=True)(function)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -13,7 +13,7 @@ import pytest
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.drafters.ngram.index import Index
-from ngramd.daemon.worker.deferred import do_chore
+from ngramd.daemon.worker.deferred import do_deferred_work
 from ngramd.daemon.worker.serving import has_news, serve_lane, warm_cache
 from ngramd.daemon.worker.state import Limits, WorkerState, assign, new_worker_state
 from ngramd.shm import Client, DraftOptions
@@ -22,22 +22,9 @@ from ngramd.shm.native.compiler import compile_entry
 from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.options import TIES, digest_drafters
 from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import locate_port
-from ngramd.shm.wire.records import (
-    APPEND,
-    ASK,
-    COMPLETE,
-    DRAFT,
-    FINISH,
-    HURRIED_ASK,
-    LOST,
-    OPEN,
-    PREPEND,
-    RESEND,
-    SCORED_DRAFT,
-    TREE_DRAFT,
-    encode_options,
-)
+from ngramd.shm.wire.records import DRAFT, LOST, OPEN, RESEND, SCORED_DRAFT, TREE_DRAFT
 from tests.support.processes import run
 from tests.support.suffix_traffic import paths_of
 
@@ -46,7 +33,7 @@ ODD_WORDS = [0, 1, -1, 2, 255, 256, 257, 1024, 1025, REQUESTS_MAX, HISTORY_LEN_M
 
 
 class Forger:
-    """Plays one side of lane 0 in plain Python."""
+    """Play one side of lane 0 in plain Python."""
 
     def __init__(self, segment, as_worker, rng):
         self.rng = rng
@@ -84,7 +71,7 @@ def serve_once(address):
     if has_news(state.lanes[0]):
         serve_lane(state, 0)
     for _ in range(8):
-        do_chore(state)
+        do_deferred_work(state)
     warm_cache(state, 0)
 
 
@@ -114,7 +101,7 @@ def opening(slot, rng):
     prompt_len, history_len = sorted(rng.choices([0, 5, 2000], k=2))
     takes_chunks = options.drafter == "suffix" and not options.prediction
     missing_len = rng.choice([0, prompt_len]) if takes_chunks else 0
-    encoded_options = encode_options(options, rng.randrange(50), 1)
+    encoded_options = records.encode_options(options, rng.randrange(50), 1)
     fields = history_len, prompt_len, missing_len, rng.randrange(2), *encoded_options
     return (OPEN, slot, *fields), missing_len
 
@@ -141,17 +128,17 @@ def fuzz_worker(segment, rng):
                 record, missing_lens[slot] = opening(slot, rng)
                 forger.write(*record)
             elif rng.random() < 0.01:
-                forger.write(rng.choice([FINISH, COMPLETE]), slot)
+                forger.write(rng.choice([records.FINISH, records.COMPLETE]), slot)
                 del missing_lens[slot]
             elif missing_lens[slot] and rng.random() < 0.5:
                 chunk = forger.tokens(min(missing_lens[slot], 600))
-                forger.write(PREPEND, slot, *chunk)
+                forger.write(records.PREPEND, slot, *chunk)
                 missing_lens[slot] -= len(chunk)
                 chunks += 1
             elif rng.random() < 0.5:
-                forger.write(APPEND, slot, *forger.tokens(300))
+                forger.write(records.APPEND, slot, *forger.tokens(300))
             else:
-                kind = rng.choice([ASK, ASK, HURRIED_ASK])
+                kind = rng.choice([records.ASK, records.ASK, records.HURRIED_ASK])
                 forger.write(kind, slot, 1, 0, rng.randint(0, 20), *forger.tokens(5))
         serve(address)
         for _ in range(100):  # A blocking request's ASK waits for the indexer.
@@ -207,14 +194,8 @@ def fuzz_client(segment, rng):
 
 @pytest.mark.parametrize("decoder", ["worker", "client"])
 def test_no_record_makes_the_decoder_leave_its_memory(name, decoder):
-    result = run(
-        sys.executable,
-        "-m",
-        "tests.shm.wire.test_fuzz",
-        name,
-        decoder,
-        env={"NUMBA_BOUNDSCHECK": "1"},
-    )
+    command = sys.executable, "-m", "tests.shm.wire.test_fuzz", name, decoder
+    result = run(*command, env={"NUMBA_BOUNDSCHECK": "1"})
     assert result.stdout == "survived\n"
 
 

@@ -10,17 +10,9 @@ import numpy as np
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.memory import struct_at
 from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire import lane
 from ngramd.shm.wire.doorbell import announce_sleep, end_sleep, sleep
-from ngramd.shm.wire.lane import (
-    Port,
-    locate_port,
-    poll,
-    publish,
-    put_all,
-    room,
-    take_all,
-    wake_peer,
-)
+from ngramd.shm.wire.lane import Port, poll, publish, put_all, room, take_all, wake_peer
 from ngramd.shm.wire.layout import Doorbell
 from ngramd.shm.wire.records import APPEND, put_header, take_header
 from tests.support.processes import kill, run
@@ -90,9 +82,9 @@ def main(name):
     segment = Segment.create(name, WORKERS_MAX)
     segment.unlink()
     is_consumer = (producer := os.fork()) != 0
-    port = locate_port(segment.control, segment.geometry, 0, 0, as_worker=is_consumer)
-    block = (segment.control.workers if is_consumer else segment.control.clients)[0]
-    addresses = ctypes.addressof(port), ctypes.addressof(block.doorbell)
+    port = lane.locate_port(segment.control, segment.geometry, 0, 0, as_worker=is_consumer)
+    slot = (segment.control.workers if is_consumer else segment.control.clients)[0]
+    addresses = ctypes.addressof(port), ctypes.addressof(slot.doorbell)
     if not is_consumer:
         produce(*addresses)
         os._exit(0)
