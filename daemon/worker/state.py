@@ -6,8 +6,8 @@ from typing import Annotated, Final
 
 import numpy as np
 
-from ngramd.daemon.corpus.store.chains import Response
 from ngramd.daemon.corpus.store.layout import CorpusMemory
+from ngramd.daemon.corpus.store.storing import Response
 from ngramd.daemon.corpus.store.writer import Writer
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Request, Turn
 from ngramd.daemon.worker.rhythm import Rhythm

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.index.contexts import LEAD_LEN
-from ngramd.daemon.corpus.store.chains import Response
 from ngramd.daemon.corpus.store.layout import CorpusMemory
-from ngramd.daemon.corpus.store.storing import store_tokens
+from ngramd.daemon.corpus.store.storing import Response, store_tokens
 from ngramd.daemon.corpus.store.writer import Writer
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.suffix import drafting

@@ -1,8 +1,8 @@
-/* The corpus's ring, with a base that is kept: daemon/corpus/store/blocks.py and sweeping.py.
+/* The corpus's ring, with a base that is kept: daemon/corpus/store/blocks.py and eviction.py.
  *
  * Two tenants write, and may sleep through a lap between any two statements. The sweeper copies the
- * base's block to the head and drops the others, and may die at any point. Checked: a reader with a
- * base gets only its own tokens or the base's, from whatever position it is pointed at; and the
+ * base's block to the write position and drops the others, and may die at any point. Spin checks
+ * that a reader with a base gets only its own tokens or the base's, wherever it reads, and that the
  * base is there exactly once in the end, unless a writer that slept through a lap wrote over it.
  * A block is one key cell and one token cell. A token's value is its namespace. */
 

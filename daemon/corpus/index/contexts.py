@@ -1,4 +1,4 @@
-"""The last tokens of a text, and hashes of the contexts that end in them."""
+"""Keep a window on a text's last tokens, and hash the contexts (n-grams) that end in it."""
 
 from typing import Annotated, Final
 
@@ -16,8 +16,8 @@ LEVEL_LENS: Final = (1, 2, 3, 4, 6, 8, 12, 16)
 LEVELS: Final = len(LEVEL_LENS)
 
 # The kinds of context that the scorer is told of. Changing them needs new weights.
-SHORT_LEVELS: Final = 2  # Each is a kind.
-LONGEST: Final = SHORT_LEVELS  # Of the other levels, the longest that a table has, and the next.
+SHORT_LEVELS: Final = 2  # Each of the first two levels is a kind.
+LONGEST: Final = SHORT_LEVELS  # The two longest of the other levels that a table has.
 LONG_KINDS: Final = 2
 GAPPED: Final = LONGEST + LONG_KINDS  # The two tokens before the last.
 AFTER_NEW_TOKEN: Final = GAPPED + 1  # Any token that had not occurred before.
@@ -33,7 +33,7 @@ GAPPED_LEN: Final = 3
 START_LEN_MAX: Final = 6
 CONTEXT_LEN_MAX: Final = max(START_LEN_MAX, *LEVEL_LENS)
 MATCH_LEN_MAX: Final = 48
-LEAD_LEN: Final = MATCH_LEN_MAX + GUARD_WORDS  # What a window holds before any push.
+LEAD_LEN: Final = MATCH_LEN_MAX + GUARD_WORDS  # How many tokens a window holds before any push.
 PUSHES_MAX: Final = DRAFT_LEN_MAX
 
 _LENS: Final = np.array(LEVEL_LENS)
@@ -45,22 +45,22 @@ _MINUS_POWERS: Final = np.array(
 @struct
 class Window(Struct):
     tokens: Annotated[list[Int32], LEAD_LEN + PUSHES_MAX]
-    # A running hash up to each end. A context's hash is the difference of two.
+    # The rolling hash of each prefix. A context's hash is the difference of two.
     sums: Annotated[list[int], LEAD_LEN + PUSHES_MAX + 1]
     end: int
 
 
 @inlined_kernel
 def open_window(window: Window, tokens: Int32Array, end: int, lead_len: int) -> None:
-    """Start with the `lead_len` tokens before `end`, which may reach before the text's start."""
+    """Fill the window with the `lead_len` tokens before `end`, padded if the text is shorter."""
     known_len = min(lead_len, end)
     copy_words(tokens, end - known_len, window.tokens, LEAD_LEN - known_len, known_len)
     for back in range(known_len + 1, lead_len + 1):
         window.tokens[np.uint64(LEAD_LEN - back)] = TOKEN_MIN
-    running = window.sums[LEAD_LEN - CONTEXT_LEN_MAX] = 0
+    rolling = window.sums[LEAD_LEN - CONTEXT_LEN_MAX] = 0
     for index in range(LEAD_LEN - CONTEXT_LEN_MAX, LEAD_LEN):
-        running = add_multiply(running, window.tokens[index] + 1, MULTIPLIER)
-        window.sums[index + 1] = running
+        rolling = add_multiply(rolling, window.tokens[index] + 1, MULTIPLIER)
+        window.sums[index + 1] = rolling
     window.end = LEAD_LEN
 
 
@@ -84,7 +84,7 @@ def level_hash(window: Window, end: int, level: int) -> int:
 
 @kernel
 def token_hash(token: int) -> int:
-    """Level 0's, for a context that is not in a window."""
+    """Return the hash of a one-token context, as `level_hash` would, without a window."""
     return add_multiply(token, 1, MULTIPLIER)
 
 

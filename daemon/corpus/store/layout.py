@@ -1,14 +1,15 @@
-"""What lies where in the corpus: a ring of blocks, and three tables of hints about it.
+"""Declare the corpus's memory: a ring of blocks, a directory, accounts and the n-gram table.
 
-Blocks are numbered for ever, and block n lies at n modulo the ring's size. Writers take blocks at
-the ring's head. The sweep goes ahead of them, and drops each block or copies it to the head.
+Block numbers only grow, and block n lies at n modulo the ring's size. Writers take new blocks at
+the write position. The sweep runs ahead of them, and drops each old block or copies it there.
 
-Every cell is one atomic word: a stamp made of its block's number above, and a value below. So a
-cell proves which block it was written for, and that block's key cells prove the namespace. No kill,
-race or reuse can make one namespace's token pass for another's, and no reader takes a lock.
+Every cell is one atomic word: its high half is a stamp made of its block's number, and its low half
+is a value. So a cell proves which block it was written for, and that block's key cells prove the
+namespace. No kill, race or reuse can make one namespace's token pass for another's, and no reader
+takes a lock. The three tables hold only hints about the ring.
 
-Linked blocks make a chain. Its values are its namespace's name, and then one response or several
-short ones, each a head and its tokens. A response is gone once its chain's first block is.
+Linked blocks make a chain. It holds its namespace's name, and then one response or several short
+ones, each a header followed by tokens. A response is gone once its chain's first block is.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ import numpy as np
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import KEY_WORDS, Namespace
 from ngramd.shm.native.huge_pages import AlignedMapping
-from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
+from ngramd.shm.native.structs import Struct, struct
 
 CELL_BYTES: Final = 8
 BLOCK_SHIFT: Final = 6
@@ -28,22 +29,22 @@ BLOCK_CELLS: Final = 1 << BLOCK_SHIFT
 BLOCK_BYTES: Final = BLOCK_CELLS * CELL_BYTES
 
 # A block's first cells hold the namespace's key. Links hold the low 32 bits of a block's number.
-TO_PREVIOUS: Final = KEY_WORDS  # A NOTE in a chain's first block.
-TO_NEXT: Final = KEY_WORDS + 1  # Written when there is one.
-ORDINAL: Final = KEY_WORDS + 2  # See `shares.py`. Blank once the block is given up.
+TO_PREVIOUS: Final = KEY_WORDS  # In a chain's first block, this is a META cell with the value 0.
+TO_NEXT: Final = KEY_WORDS + 1  # Blank until the block has a next one.
+ORDINAL: Final = KEY_WORDS + 2  # See `shares.py`. Blank once the block is released.
 FIRST_VALUE: Final = KEY_WORDS + 3
 
 # The kinds of cell, which differ in their stamps.
-TOKEN: Final = 0  # Or a key, a link or an ordinal. A token of -1 is filling.
-HEAD: Final = 1 << 30  # A head's first cell.
-NOTE: Final = 2 << 30  # Its others, and names.
+TOKEN: Final = 0  # Keys, links and ordinals have this kind too. A token of -1 is padding.
+HEADER: Final = 1 << 30  # The first cell of a response's header.
+META: Final = 2 << 30  # A header's other cells, and a namespace's name.
 
 BUCKET_BYTES: Final = 64
 TOMBSTONES_MAX: Final = 1024
 JOURNAL_LEN: Final = 1 << 16
 NEVER_MS: Final = 1 << 62
 
-# Of the corpus's size. The table of successors takes the rest.
+# How the corpus's size is divided. The n-gram table takes the rest.
 _RING_PERCENT: Final = 35
 _DIRECTORY_PERCENT: Final = 3
 _ACCOUNTS_PERCENT: Final = 2
@@ -51,7 +52,7 @@ _ACCOUNTS_PERCENT: Final = 2
 
 @struct
 class Tombstone(Struct):
-    """Responses that began by this time are not to be stored under this name."""
+    """A tombstone keeps responses that began by `until_ms` from being stored in a namespace."""
 
     until_ms: int
     is_recursive: bool
@@ -60,34 +61,34 @@ class Tombstone(Struct):
 
 @struct
 class JournalEntry(Struct):
-    """A response has grown, or has finished."""
+    """An entry tells the fleet's process that a response has grown or finished."""
 
-    head: int
+    head: int  # The position of the response's header.
     after: int  # The position that the new tokens follow.
-    offset: int  # How many of its tokens came before them.
-    checksum: int  # The sum of those, the entry's number and 1.
+    offset: int  # How many of the response's tokens came before the new ones.
+    checksum: int  # The sum of the fields above, the entry's number and 1.
 
 
 @struct
-class CorpusHeader(Struct):
-    """Groups that are written at different paces lie apart."""
+class CorpusControl(Struct):
+    """All processes share this state. The padding prevents false sharing between its groups."""
 
     # The ring holds the blocks between these. Both start at its size: no block is numbered 0.
     blocks_swept: int
     blocks_taken: int
     _pad0: Annotated[list[int], 14]
 
-    tombstone_count: int  # Ever raised.
-    tombstone_time_ms: int  # The latest time of any bar,
-    lost_tombstone_ms: int  # and of any that was written over.
+    tombstone_count: int  # How many were ever added.
+    tombstone_time_ms: int  # The latest `until_ms` of any tombstone.
+    lost_tombstone_ms: int  # The latest `until_ms` of any tombstone that was overwritten.
     expired_until_ms: int
     has_journal: int
-    ages: int  # The address of a time for each block, or 0. See `ages.py`.
+    ages: int  # The address of a time for each block, or 0 with no retention. See `flag_block`.
     _pad1: Annotated[list[int], 10]
 
-    sweeper: int  # The pid of who may move and erase blocks, or 0.
-    sweeper_beat: int
-    moving_from: int  # The latest move, which is done again if its sweeper was killed.
+    sweeper: int  # The ring's lock: the pid of the process that may move and erase blocks, or 0.
+    heartbeat: int  # The lock's holder raises this as it makes progress.
+    moving_from: int  # The latest move, which is repeated if the lock's holder was killed.
     moving_to: int
     moves_in_a_row: int
     _pad2: Annotated[list[int], 11]
@@ -95,8 +96,8 @@ class CorpusHeader(Struct):
     held_blocks: int
     pinned_blocks: int
     tenants: int
-    evicted: int  # Responses.
-    finishes: int
+    evicted: int  # Responses evicted so far.
+    finishes: int  # Responses finished so far.
     journal_len: int
     _pad3: Annotated[list[int], 10]
 
@@ -116,27 +117,27 @@ class Block(Struct):
 
 @struct
 class CorpusView(Struct):
-    """One process's view of the corpus."""
+    """A view holds one process's addresses for the corpus, and the ring's bounds as last read."""
 
-    # As of the last look. The ring holds the blocks from the floor up to the limit.
-    block_floor: int
+    # As of the last `refresh`, the ring holds `range(oldest_block, block_limit)`.
+    oldest_block: int
     block_limit: int
     lap_start: int  # The latest block that lies at the ring's start.
     block_count: int
-    header: int  # Addresses.
+    control: int  # An address, as are `ring`, `buckets`, `accounts` and `directory`.
     ring: int
     buckets: int
     bucket_count: int
     accounts: int
     account_count: int
     directory: int
-    directory_words: int
+    directory_lines: int
     size_bytes: int
-    sees_swept: bool  # It reads on in blocks that are swept, until they are written over.
+    sees_swept: bool  # Whether swept blocks stay readable until they are overwritten.
 
 
 class CorpusMemory:
-    """The mappings, which forked processes share. They take memory only once they are used."""
+    """Map the corpus for forked processes to share. Pages take memory only once they are used."""
 
     def __init__(self, size_bytes: int, has_retention: bool = False) -> None:
         self.block_count = size_bytes * _RING_PERCENT // 100 // BLOCK_BYTES
@@ -145,7 +146,7 @@ class CorpusMemory:
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
         self.memory = self.mapping.memory
-        self.header = CorpusHeader.from_buffer(mmap.mmap(-1, ctypes.sizeof(CorpusHeader)))
+        self.header = CorpusControl.from_buffer(mmap.mmap(-1, ctypes.sizeof(CorpusControl)))
         self.header.blocks_taken = self.header.blocks_swept = self.block_count
         if has_retention:
             self.ages = np.frombuffer(mmap.mmap(-1, self.block_count * CELL_BYTES), np.int64)
@@ -157,7 +158,7 @@ class CorpusMemory:
         return self.header.blocks_taken > self.block_count
 
     def bytes_of(self, blocks: int) -> int:
-        """With their part of the tables, so that all blocks make the corpus's size."""
+        """Return the size of so many blocks, including their proportional part of the tables."""
         return blocks * len(self.memory) // self.block_count
 
     def view(self) -> CorpusView:
@@ -171,13 +172,13 @@ class CorpusMemory:
         buckets = accounts + account_lines * BUCKET_BYTES
         return CorpusView(
             block_count=self.block_count,
-            header=ctypes.addressof(self.header),
+            control=ctypes.addressof(self.header),
             ring=ring,
             buckets=buckets,
             bucket_count=(ring + size_bytes - buckets) // BUCKET_BYTES,
             accounts=accounts,
             account_count=account_lines,
             directory=directory,
-            directory_words=directory_lines * BUCKET_BYTES // WORD_BYTES,
+            directory_lines=directory_lines,
             size_bytes=size_bytes,
         )

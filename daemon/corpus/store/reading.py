@@ -7,21 +7,9 @@ from typing import Annotated, Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.daemon.corpus.store import headers, layout
+from ngramd.daemon.corpus.store import blocks, headers, layout
 from ngramd.daemon.corpus.store.batch import RECORD, RECORDS_AT_ONCE, TOKENS_AT_ONCE, Batch, Record
-from ngramd.daemon.corpus.store.blocks import (
-    BLANK,
-    NO_VALUE,
-    first_block_of,
-    has_key,
-    holds,
-    is_first,
-    is_in_use,
-    linked_block,
-    look_at,
-    next_position,
-    refresh,
-)
+from ngramd.daemon.corpus.store.blocks import is_in_use, look_at, next_position, refresh
 from ngramd.daemon.corpus.store.shares import Account, account_of
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_WORDS_MAX, Namespace, namespace_words
@@ -29,31 +17,31 @@ from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.memory import Span, struct_at, words
 from ngramd.shm.native.structs import Int32, Struct, struct
 
-_RECORDS_MAX: Final = RECORDS_AT_ONCE + 256  # The last chain is read whole.
+_RECORDS_MAX: Final = RECORDS_AT_ONCE + 256  # A batch's last chain is read whole, so may overshoot.
 _TOKENS_MAX: Final = TOKENS_AT_ONCE + HISTORY_LEN_MAX + 1024
 _LAPS_MAX: Final = 3
 
 
 @struct
-class Place(Struct):
-    """Where a record came from."""
+class _Origin(Struct):
+    """An origin says where in the ring a record was read."""
 
     key: Annotated[list[Int32], KEY_WORDS]
-    name_start: Int32  # In the reading's `names`.
-    head: int
-    blocks: int  # Of its chain, if it is the first there.
-    evicted: int  # Of its namespace.
+    name_start: Int32  # An index into `_Reading.names`.
+    head: int  # The position of the response's header.
+    blocks: int  # The length of its chain, for the chain's first record, and otherwise 0.
+    evicted: int  # How many of its namespace's responses were evicted.
 
 
 @struct
 class _Reading(Struct):
     corpus: layout.CorpusView
-    namespace: Namespace  # The key of the chain in hand.
+    namespace: Namespace  # The key of the chain that is being read.
     next: int  # A block, or a journal entry's address.
     stop: int
-    skipped_block: int
+    duplicate_block: int  # The target of a move that was under way when the scan began, or 0.
     skips_shared: bool
-    is_overtaken: bool
+    is_overtaken: bool  # Writers have overwritten the block that was to be read next.
     count: int
     token_count: int
     name_start: int
@@ -61,28 +49,29 @@ class _Reading(Struct):
     evicted: int
     tokens: Span
     names: Span
-    records: int  # Addresses.
-    places: int
+    records: int  # This and the next are addresses of arrays.
+    origins: int
 
 
-PLACE: Final = np.dtype(Place)
-_RECORD_BYTES, _PLACE_BYTES, _ENTRY_BYTES = map(ctypes.sizeof, (Record, Place, layout.JournalEntry))
+_RECORD_BYTES, _ORIGIN_BYTES = ctypes.sizeof(Record), ctypes.sizeof(_Origin)
+_ENTRY_BYTES: Final = ctypes.sizeof(layout.JournalEntry)
 
 
 class Found(NamedTuple):
     batch: Batch
-    places: NDArray[Any]  # For each record.
+    origins: NDArray[Any]  # An `_Origin` for each record.
 
     def only(self, is_chosen: NDArray[np.bool_]) -> "Found":
-        return Found(self.batch.only(is_chosen), self.places[is_chosen])
+        return Found(self.batch.only(is_chosen), self.origins[is_chosen])
 
 
 class Reader:
-    """Its buffers take memory only as far as they are filled."""
+    """Read batches from the ring. The buffers take memory only as far as they are filled."""
 
     def __init__(self, corpus: layout.CorpusMemory) -> None:
         self._corpus = corpus
-        self._records, self._places = np.zeros(_RECORDS_MAX, RECORD), np.zeros(_RECORDS_MAX, PLACE)
+        self._records = np.zeros(_RECORDS_MAX, RECORD)
+        self._origins = np.zeros(_RECORDS_MAX, np.dtype(_Origin))
         self._tokens = np.empty(_TOKENS_MAX, np.int32)
         self._names = np.empty(_RECORDS_MAX * NAMESPACE_WORDS_MAX, np.int32)
 
@@ -91,20 +80,20 @@ class Reader:
 
         With `skips_shared`, those that the fleet's log has had are left out, unless pinned.
         """
-        header, reading = self._corpus.header, self._new_reading()
+        control, reading = self._corpus.header, self._new_reading()
         reading.skips_shared = skips_shared
-        reading.corpus.sees_swept = True  # So a block that moves meanwhile is read where it was.
+        reading.corpus.sees_swept = True  # A block that moves meanwhile is read where it was.
         for _ in range(_LAPS_MAX):
             reading.next, reading.is_overtaken = 0, False
-            while reading.next != header.blocks_swept:
-                reading.next, reading.stop = header.blocks_swept, header.blocks_taken
-                reading.skipped_block = header.moving_to * (header.moving_from == reading.next)
+            while reading.next != control.blocks_swept:
+                reading.next, reading.stop = control.blocks_swept, control.blocks_taken
+                reading.duplicate_block = control.moving_to * (control.moving_from == reading.next)
             yield from self._read(compile_readers()[0], reading)
             if not reading.is_overtaken:
                 return
 
     def follow(self, entries: NDArray[Any]) -> Iterator[Found]:
-        """For journal entries: each response's tokens from there on, or all if it has finished."""
+        """Yield each journal entry's response from that entry on, or whole if it has finished."""
         reading = self._new_reading()
         reading.next, reading.stop = entries.ctypes.data, entries.ctypes.data + entries.nbytes
         yield from self._read(compile_readers()[1], reading)
@@ -115,7 +104,7 @@ class Reader:
             tokens=Span(self._tokens.ctypes.data, len(self._tokens)),
             names=Span(self._names.ctypes.data, len(self._names)),
             records=self._records.ctypes.data,
-            places=self._places.ctypes.data,
+            origins=self._origins.ctypes.data,
         )
 
     def _read(self, fill: Callable[[int], None], reading: _Reading) -> Iterator[Found]:
@@ -123,18 +112,18 @@ class Reader:
             reading.count = reading.token_count = reading.name_count = 0
             fill(ctypes.addressof(reading))
             if reading.count:
-                records, places = self._records[: reading.count], self._places[: reading.count]
-                keys = np.ascontiguousarray(places["key"]).view(f"V{4 * KEY_WORDS}").ravel()
+                records, origins = self._records[: reading.count], self._origins[: reading.count]
+                keys = np.ascontiguousarray(origins["key"]).view(f"V{4 * KEY_WORDS}").ravel()
                 _, firsts, records["namespace"] = np.unique(keys, True, True)
-                names = [self._name_at(place) for place in places[firsts]]
+                names = [self._name_at(origin) for origin in origins[firsts]]
                 batch = Batch(names, records, self._tokens[: reading.token_count])
-                yield Found(batch, places).only(batch.by_namespace(bool))
+                yield Found(batch, origins).only(batch.by_namespace(bool))
 
-    def _name_at(self, place: Any) -> str:
-        """Empty unless it is whole, and gives the key."""
-        size_bytes, *_ = text = self._names[place["name_start"] :][:NAMESPACE_WORDS_MAX]
+    def _name_at(self, origin: Any) -> str:
+        """Return a record's namespace, or an empty string if the name does not match the key."""
+        size_bytes, *_ = text = self._names[origin["name_start"] :][:NAMESPACE_WORDS_MAX]
         name = text[1:].tobytes()[:size_bytes].decode(errors="replace")
-        return name if list(namespace_words(name)[:KEY_WORDS]) == place["key"].tolist() else ""
+        return name if list(namespace_words(name)[:KEY_WORDS]) == origin["key"].tolist() else ""
 
 
 def compile_readers() -> tuple[Callable[[int], None], Callable[[int], None]]:
@@ -147,10 +136,11 @@ def _read_chains(address: int) -> None:
     while reading.next < reading.stop and _has_room(reading):
         block, count, token_count = reading.next, reading.count, reading.token_count
         refresh(corpus)
-        if block != reading.skipped_block and is_first(corpus, block) and is_in_use(corpus, block):
+        is_start = block != reading.duplicate_block and blocks.starts_chain(corpus, block)
+        if is_start and is_in_use(corpus, block):
             _read_chain(reading, block)
             refresh(corpus)
-        if not holds(corpus, block):
+        if not blocks.holds(corpus, block):
             reading.count, reading.token_count, reading.is_overtaken = count, token_count, True
             return
         reading.next += 1
@@ -163,7 +153,7 @@ def _read_chunks(address: int) -> None:
         entry = struct_at(layout.JournalEntry, reading.next)
         reading.next += _ENTRY_BYTES
         refresh(corpus)
-        block = first_block_of(corpus, entry.head >> layout.BLOCK_SHIFT)
+        block = blocks.first_block_of(corpus, entry.head >> layout.BLOCK_SHIFT)
         if block and headers.is_live(corpus, entry.head):
             _read_name(reading, block)
             _read_response(reading, entry.head, entry.after, entry.offset)
@@ -180,45 +170,38 @@ def _read_chain(reading: _Reading, block: int) -> None:
     position = _read_name(reading, block)
     while reading.count < _RECORDS_MAX:
         kind, _ = look_at(corpus, position)
-        if kind == BLANK:
+        if kind == blocks.BLANK:
             break
-        if (
-            kind == layout.HEAD
-            and headers.is_live(corpus, position)
-            and not _is_skipped(reading, position)
-        ):
+        if kind == layout.HEADER and _is_wanted(reading, position):
             position = _read_response(reading, position, 0, 0)
         else:
             position = next_position(corpus, position)
     if reading.count == first:
         reading.name_count = reading.name_start
     while block and reading.count > first:
-        struct_at(Place, reading.places + first * _PLACE_BYTES).blocks += 1
-        block = linked_block(corpus, block, layout.TO_NEXT)
+        struct_at(_Origin, reading.origins + first * _ORIGIN_BYTES).blocks += 1
+        block = blocks.linked_block(corpus, block, layout.TO_NEXT)
 
 
 @kernel
-def _is_skipped(reading: _Reading, head: int) -> bool:
-    return (
-        reading.skips_shared
-        and headers.marks_at(reading.corpus, head) & (headers.SHARED | headers.IS_PINNED)
-        == headers.SHARED
-    )
+def _is_wanted(reading: _Reading, header: int) -> bool:
+    if not headers.is_live(reading.corpus, header):
+        return False
+    marks = headers.marks_at(reading.corpus, header) if reading.skips_shared else 0
+    return marks & (headers.SHARED | headers.IS_PINNED) != headers.SHARED
 
 
 @kernel
 def _read_name(reading: _Reading, block: int) -> int:
-    """Return the position after it."""
+    """Read the key and the name of a chain's namespace, and return the position after the name."""
     account = account_of(reading.corpus, block, reading.namespace)
     is_own = account != 0 and struct_at(Account, account).tenant != 0
     reading.evicted = struct_at(Account, account).evicted if is_own else 0
-    position, reading.name_start = (
-        (block << layout.BLOCK_SHIFT) + layout.FIRST_VALUE,
-        reading.name_count,
-    )
+    reading.name_start = reading.name_count
+    position = (block << layout.BLOCK_SHIFT) + layout.FIRST_VALUE
     for _ in range(NAMESPACE_WORDS_MAX):
         kind, value = look_at(reading.corpus, position)
-        if kind != layout.NOTE:
+        if kind != layout.META:
             break
         words(reading.names)[reading.name_count] = value
         reading.name_count += 1
@@ -227,33 +210,35 @@ def _read_name(reading: _Reading, block: int) -> int:
 
 
 @kernel
-def _read_response(reading: _Reading, head: int, after: int, offset: int) -> int:
-    """From its start, unless it is open and `after` is in place. Return the position after it."""
+def _read_response(reading: _Reading, header: int, after: int, offset: int) -> int:
+    """Copy a response, and return the position after it.
+
+    If it is unfinished and `after` has not moved, only the tokens that follow `after` are copied.
+    """
     corpus, start = reading.corpus, reading.token_count
     record = struct_at(Record, reading.records + reading.count * _RECORD_BYTES)
-    record.marks = headers.marks_at(
-        corpus, head
-    )  # First: if it has finished, all its tokens are there.
+    # Read the marks first: if they say that it has finished, all its tokens are there.
+    record.marks = headers.marks_at(corpus, header)
     block = after >> layout.BLOCK_SHIFT
-    is_in_place = is_in_use(corpus, block) and has_key(corpus, reading.namespace, block)
-    if record.marks & headers.FINISHED or not is_in_place:
-        after, offset = head + headers.HEADER_CELLS - 1, 0
+    is_unmoved = is_in_use(corpus, block) and blocks.has_key(corpus, reading.namespace, block)
+    if record.marks & headers.FINISHED or not is_unmoved:
+        after, offset = header + headers.HEADER_CELLS - 1, 0
     position = next_position(corpus, after)
     while reading.token_count < _TOKENS_MAX:
-        kind, token = look_at(corpus, position)
-        if kind != layout.TOKEN or token == NO_VALUE:
+        token = blocks.read_any_token(corpus, position)
+        if token == blocks.NO_VALUE:
             break
         words(reading.tokens)[reading.token_count] = token
         reading.token_count += 1
         position = next_position(corpus, position)
-    record.id, record.began_ms = headers.id_at(corpus, head), headers.began_ms_at(corpus, head)
+    record.id, record.began_ms = headers.id_at(corpus, header), headers.began_ms_at(corpus, header)
     record.offset, record.length = offset, reading.token_count - start
-    place = struct_at(Place, reading.places + reading.count * _PLACE_BYTES)
+    origin = struct_at(_Origin, reading.origins + reading.count * _ORIGIN_BYTES)
     for index in range(KEY_WORDS):
-        place.key[index] = reading.namespace.words[index]
-    place.name_start, place.head, place.evicted = reading.name_start, head, reading.evicted
-    place.blocks = 0
-    if headers.is_live(corpus, head):
+        origin.key[index] = reading.namespace.words[index]
+    origin.name_start, origin.head, origin.evicted = reading.name_start, header, reading.evicted
+    origin.blocks = 0
+    if headers.is_live(corpus, header):
         reading.count += 1
     else:  # It was dropped or erased meanwhile.
         reading.token_count = start

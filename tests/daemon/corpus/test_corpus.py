@@ -60,9 +60,8 @@ def test_prompts_predictions_and_requests_with_no_namespace_are_not_stored(start
     with Client.connect(name, None) as client:
         respond(client, None, private)
         decode(client, suffix("a", prediction=prediction), prompt, [1, 2, 3])
-        assert [draft_after(client, "a", text[:20]) for text in (prompt, prediction, private)] == [
-            []
-        ] * 3
+        for text in (prompt, prediction, private):
+            assert draft_after(client, "a", text[:20]) == []
         assert draft_after(client, "a", prompt) == []  # Nor is what followed the prompt's end.
     assert list_sizes(name) == [("a", 1, 3)]
 
@@ -72,7 +71,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(start_daemon, name):
     with Client.connect(name, None) as client:
         request = client.open(novel_text(50), suffix("a"))
         client.propose([request], [novel_text(30, 1)], 1)
-        wait_until(lambda: read_status(name).stored_tokens == 30)  # That follows the reply.
+        wait_until(lambda: read_status(name).stored_tokens == 30)  # Storing follows the reply.
         kill(worker_pids(name)[0])
         wait_until(lambda: read_status(name).restarts == 1)
         client.propose([request], [novel_text(20, 2)], 1)
@@ -127,24 +126,21 @@ def test_a_response_longer_than_the_corpus_keeps_its_end(start_daemon, name):
 
 
 def tenant_traffic(name, tenant, seconds):
-    """Tenants share most tokens, so their contexts collide. Return the drafted and the foreign."""
-    base = "base" if tenant else None
+    """Return how many own and foreign tokens were drafted. Common tokens make contexts collide."""
+    options = suffix(f"tenant {tenant}", base_namespace="base" if tenant else None)
     rng = random.Random(tenant)
     own = range(1000 * (tenant + 1), 1000 * (tenant + 1) + 5)
+    allowed = {-1, *range(10), *own, *(BASE_TOKENS if tenant else ())}
     drafted = foreign = 0
     with Client.connect(name, deadline_ms=50) as client:
         end_s = time.monotonic() + seconds
         while time.monotonic() < end_s:
-            requests = [
-                client.open([], suffix(f"tenant {tenant}", base_namespace=base)) for _ in range(20)
-            ]
+            requests = [client.open([], options) for _ in range(20)]
             for _ in range(rng.randint(1, 30)):
                 rows = [rng.choices([*range(10), *own], k=rng.choice([1, 3, 90])) for _ in requests]
                 tokens = client.propose(requests, rows, 8).tokens
                 drafted += int(np.isin(tokens, own).sum())
-                foreign += len(
-                    set(tokens.flat) - {-1, *range(10), *own, *(BASE_TOKENS if base else ())}
-                )
+                foreign += len(set(tokens.flat) - allowed)
             for request in requests:
                 client.finish(request)
     return drafted, foreign

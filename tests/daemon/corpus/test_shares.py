@@ -26,12 +26,10 @@ def test_a_quiet_tenant_still_drafts_after_another_has_stored_two_million(start_
     start_daemon(2, corpus_bytes=16 * MIB)
     quiet = [("quiet", novel_text(300, seed)) for seed in range(10)]
     add(name, *quiet, *flood(2_000_000, busy.format))
+    options = DraftOptions(drafter="suffix", base_namespace="quiet")
     with Client.connect(name, None) as client:
         for _, text in quiet:
-            assert (
-                decode(client, DraftOptions(drafter="suffix", base_namespace="quiet"), [], text)[1]
-                > 240
-            )
+            assert decode(client, options, [], text)[1] > 240
     assert sorted(one for one in held(name) if one[0] == "quiet") == sorted(quiet)
     assert holding(name, "quiet").evictions == 0
     corpus = json.loads(ngramd("status", "--name", name, "--json").stdout)["corpus"]
@@ -152,7 +150,7 @@ def test_a_base_cannot_be_the_namespace():
 def test_every_tenant_that_can_have_a_share_keeps_it_through_a_flood(
     start_daemon, name, names_before
 ):
-    """At an eighth of the default size, so with an eighth of its 34,000 tenants."""
+    """The corpus has an eighth of the default size, so an eighth of its 34,000 tenants."""
     start_daemon(1, corpus_bytes=32 * MIB)
     load(name, [(f"busy/{number}", [number]) for number in range(names_before)])
     quiet = [(f"tenant {number}", [number, 1, 2]) for number in range(4250)]
