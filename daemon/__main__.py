@@ -1,7 +1,7 @@
-"""The background daemon that `ngramd.shm.admin.launch` starts. People use `ngramd start`.
+"""Run the background daemon that `ngramd.shm.admin.launch` starts. People use `ngramd start`.
 
-It reads its settings as JSON from standard input, and reports on standard output, once:
- "ready" and a JSON list of warnings, or why it is not.
+It reads its settings as JSON from standard input. It then writes one line to standard output:
+either "ready" and a JSON list of warnings, or the reason why it could not start.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""`ngramd corpus forget`, in one daemon, in all of a host's, or in a stopped daemon's folder."""
+"""The command `ngramd corpus forget`, for one daemon, all of a host's, or a state folder."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -25,23 +25,23 @@ _NAMES_SHOWN: Final = 10
     show_default="every daemon of `ngramd list`",
     help="Forget only in this daemon.",
 )
-@click.option("--recursive", is_flag=True, help="Also those below it, such as NAMESPACE/ada.")
+@click.option("--recursive", is_flag=True, help="Include nested names, such as NAMESPACE/ada.")
 @click.option(
     "--state-dir",
     type=parameters.GivenPath(path_type=Path),
-    help="Erase it from this folder of a stopped daemon.",
+    help="Erase the namespace from this state folder of a stopped daemon.",
 )
 def forget(namespace: str, name: str | None, recursive: bool, state_dir: Path | None) -> None:
     """Erase a namespace, under every tokenizer, from memory, state folders and fleets."""
     outcomes: dict[str, Forgotten] = {}
     failures: list[str] = []
 
-    def attempt(place: str, erase: Callable[[str, bool], Forgotten | None]) -> None:
+    def attempt(target: str, erase: Callable[[str, bool], Forgotten | None]) -> None:
         try:
             if outcome := erase(namespace, recursive):
-                outcomes[place] = outcome
+                outcomes[target] = outcome
         except DaemonError as error:
-            failures.append(f"in {place}: {error}")
+            failures.append(f"in {target}: {error}")
 
     asked: set[str] = set()
     if parameters.is_given("state_dir", as_flag=True):
@@ -61,7 +61,7 @@ def forget(namespace: str, name: str | None, recursive: bool, state_dir: Path | 
         raise click.ClickException(
             f"{missing}. See `ngramd list`, or give a stopped daemon's --state-dir."
         )
-    _report(outcomes, recursive, is_only_place=len(outcomes) + len(failures) == 1)
+    _report(outcomes, recursive, is_only_target=len(outcomes) + len(failures) == 1)
     if name and asked and (others := [one for one in find_daemons() if one != name]):
         note(f"These daemons were not asked: {_some(others)}. Leave out --name to reach them.")
     if failures:
@@ -86,7 +86,7 @@ def _forget_in_daemon(name: str, namespace: str, recursive: bool) -> Forgotten:
 def _forget_in_folder(
     folder: Path, may_be_in_use: bool, namespace: str, recursive: bool
 ) -> Forgotten | None:
-    """Return None if a running daemon has the folder, and that daemon may have been asked."""
+    """Forget in a state folder. Return None if it is in use by a daemon that was perhaps asked."""
     from ngramd.daemon.corpus.deletion.folder import forget_in_folder
     from ngramd.daemon.corpus.persistence.state_dir import FolderInUseError
 
@@ -100,15 +100,15 @@ def _forget_in_folder(
         ) from None
 
 
-def _report(outcomes: dict[str, Forgotten], recursive: bool, is_only_place: bool) -> None:
-    for place, outcome in outcomes.items():
+def _report(outcomes: dict[str, Forgotten], recursive: bool, is_only_target: bool) -> None:
+    for target, outcome in outcomes.items():
         for warning in outcome.warnings:
             note(f"Warning: {warning}")
         for forgotten in outcome.namespaces:
-            note(f"forgot {forgotten!r}" + f" in {place}" * (not is_only_place))
+            note(f"forgot {forgotten!r}" + f" in {target}" * (not is_only_target))
     if related := sorted({one for outcome in outcomes.values() for one in outcome.related}):
         hint = "" if recursive else " --recursive takes those below a name."
-        note(f"These have a like name, and are kept: {_some(related)}.{hint}")
+        note(f"These have a similar name, and are kept: {_some(related)}.{hint}")
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""A fleet's URL. It may hold a password, so no message here quotes it."""
+"""Parse a fleet's URL. It may hold a password, so no message here quotes it."""
 
 import os
 import re
@@ -18,13 +18,13 @@ class FleetAddress:
     scheme: str
     server: str  # A host and perhaps a port.
     name: str  # One server may keep the logs of several fleets.
-    shown: str  # With no credentials.
+    shown: str  # The URL without credentials, for messages.
     server_url: str = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
 
     @classmethod
     def parse(cls, url: str) -> "FleetAddress":
-        """Raises `ValueError`."""
+        """Parse a URL, or raise `ValueError`."""
         parts = _split(url.strip())
         options = dict(parse_qsl(parts.query))
         for option in _PATH_OPTIONS:
@@ -33,7 +33,7 @@ class FleetAddress:
         given = parts.username, parts.password, *map(options.get, _SECRET_OPTIONS)
         secrets = {form for secret in given if secret for form in (secret, unquote(secret))}
         if parts.scheme == RAY and (secrets or parts.query or parts.path.strip("/")):
-            raise ValueError("give Ray as ray://auto, or as ray://HOST:PORT of its head's GCS")
+            raise ValueError("give Ray as ray://auto, or as ray://HOST:PORT of its head node's GCS")
         server = parts.netloc.rpartition("@")[2]
         shown = f"{parts.scheme}://{server}{parts.path}{'#' * bool(parts.fragment)}{parts.fragment}"
         scheme = parts.scheme.replace("valkey", "redis")

@@ -1,20 +1,20 @@
-"""What a fleet needs of its log: a few topics to append to, read from a cursor, and trim."""
+"""The interface of a fleet's log: a few topics to append to, read from a cursor, and trim."""
 
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
-FORGETS: Final = "forgets"  # Never trimmed. Its first entry tells this log from an earlier one.
-PINS: Final = "pins"  # Nor is this, as pins are kept until they are forgotten.
-RESPONSES: Final = "responses"  # Whole ones, with one namespace to an entry.
-CHUNKS: Final = "pieces"  # The newest tokens of responses in flight.
+FORGETS: Final = "forgets"  # This is never trimmed. Its first entry identifies the log.
+PINS: Final = "pins"  # This is never trimmed either, as pins are kept until they are forgotten.
+RESPONSES: Final = "responses"  # Whole responses, with one namespace per entry.
+CHUNKS: Final = "pieces"  # The newest tokens of responses in flight. The stored name cannot change.
 
 TIMEOUT_S: Final = 2.0
 
-Cursor: TypeAlias = Any  # An entry's, which the back end chooses. None is before the first.
+Cursor: TypeAlias = Any  # The back end's id for an entry. None stands before the first entry.
 
 
 class LogError(Exception):
-    """The orders may have been carried out in part."""
+    """A round trip to the log failed. Its orders may have been carried out in part."""
 
 
 class Entry(NamedTuple):
@@ -24,14 +24,14 @@ class Entry(NamedTuple):
 
 @dataclass
 class Orders:
-    """One round trip's, which are carried out in this order. Each starts with its topic."""
+    """One round trip's operations, which run in this order. Each tuple starts with its topic."""
 
     deletions: list[tuple[str, Cursor]] = field(default_factory=list)
-    trims: list[tuple[str, Cursor]] = field(default_factory=list)  # Up to and with that entry.
+    trims: list[tuple[str, Cursor]] = field(default_factory=list)  # The cursor's entry goes too.
     appends: list[tuple[str, bytes]] = field(default_factory=list)
-    reads: list[tuple[str, Cursor, int]] = field(default_factory=list)  # So many after that one.
+    reads: list[tuple[str, Cursor, int]] = field(default_factory=list)  # A count after a cursor.
 
 
 class Log(Protocol):
     def carry_out(self, orders: Orders) -> list[list[Entry]]:
-        """Return what each read found. It connects as needed, and raises `LogError`."""
+        """Run the orders, connecting if need be. Return each read's page, or raise `LogError`."""

@@ -1,4 +1,4 @@
-"""Find what this host has and the fleet's log has not had.
+"""Find the responses that this host has yet to send to the fleet's log.
 
 Writers note their work in the corpus's journal, which is a ring that never waits. The corpus itself
 is the queue behind it: after any gap, a scan finds the responses that are not marked as shared.
@@ -23,9 +23,9 @@ from ngramd.daemon.fleet.log import CHUNKS, PINS, RESPONSES
 from ngramd.daemon.fleet.residue import Residue
 
 _ENTRIES_AT_ONCE: Final = 8192
-# A response is marked only so long after it was sent. A log that is lost sooner is sent it again.
+# A response is marked as shared this long after it was sent. If the log is lost sooner, we resend.
 _SETTLING_S: Final = 5.0
-# For what the journal cannot show: responses that moved meanwhile, and those that never finish.
+# Scans find what the journal cannot show: responses that have moved, and those that never finish.
 _SCAN_INTERVAL_S: Final = 60.0
 
 
@@ -36,12 +36,12 @@ def pin_keys(batch: Batch) -> list[int]:
 
 @dataclass
 class Sent:
-    """How far the log has been given this host's responses. It has no tokens."""
+    """Record how much of this host's corpus the log has received. It holds no tokens."""
 
-    confirmed_len: int  # Of the journal.
-    owes_scan: bool = True
+    confirmed_len: int  # How many journal entries the log has received.
+    needs_scan: bool = True
     pins: set[int] = field(default_factory=set)
-    # Keys are a head's position, and whether it had finished.
+    # These responses are sent but not yet marked. A key is `header position << 1 | is finished`.
     unsettled: set[int] = field(default_factory=set)
     settling: collections.deque[tuple[float, NDArray[np.int64]]] = field(
         default_factory=collections.deque
@@ -56,28 +56,28 @@ class Outbox:
         self._header.has_journal = True
         self._residue, self._sent = residue, sent or Sent(self._header.journal_len)
         self._taken_len, self._scanned_len = self._sent.confirmed_len, -1
-        self._unwritten = -1  # The entry that was not whole at the last look.
+        self._unwritten = -1  # The journal entry that was incomplete at the last look.
         self._scan: Iterator[Found] | None = None
         self._next_scan_s = time.monotonic() + _SCAN_INTERVAL_S
 
     @property
     def has_more(self) -> bool:
         is_far_behind = self._header.journal_len - self._taken_len > _ENTRIES_AT_ONCE
-        return is_far_behind or self._sent.owes_scan or self._scan is not None
+        return is_far_behind or self._sent.needs_scan or self._scan is not None
 
     def take(self) -> Iterator[tuple[str, Batch]]:
-        """Each batch comes with its topic. Then call `confirm` or `start_over`."""
+        """Yield batches to send, each with its topic. Afterwards call `confirm` or `start_over`."""
         for found in self._follower.follow(self._take_journal()):
             self._residue.note(batch := found.batch)
             is_chunk = ~batch.has(FINISHED | IS_PINNED) & (batch.records["length"] > 0)
-            yield CHUNKS, batch.only(is_chunk & ~self._store.has_lapsed(batch))
+            yield CHUNKS, batch.only(is_chunk & ~self._store.must_delete(batch))
             yield from self._take_whole(found, batch.has(FINISHED))
         if scanned := self._scan_on():
             self._residue.note(batch := scanned.batch)
             yield from self._take_whole(scanned, ~batch.has(IS_PINNED) | batch.has(FINISHED))
 
     def confirm(self) -> None:
-        """The log has all that was taken."""
+        """Record that the log has received all that `take` yielded."""
         sent = self._sent
         sent.confirmed_len = self._taken_len
         while sent.settling and sent.settling[0][0] < time.monotonic():
@@ -87,33 +87,33 @@ class Outbox:
 
     def start_over(self) -> None:
         """Send again what was sent lately, which the log may have lost."""
-        self._taken_len, self._scan, self._sent.owes_scan = self._sent.confirmed_len, None, True
+        self._taken_len, self._scan, self._sent.needs_scan = self._sent.confirmed_len, None, True
         self._sent.settling.clear()
         self._sent.unsettled.clear()
 
     def check_pins(self, logged: Iterable[int]) -> None:
-        """Send every pin but these, and those that `note_pins` is told of first."""
-        self._sent.pins, self._sent.owes_scan = set(logged), True
+        """Resend every pin except `logged`, and any that `note_pins` reports in the meantime."""
+        self._sent.pins, self._sent.needs_scan = set(logged), True
 
     def note_pins(self, logged: Iterable[int]) -> None:
         self._sent.pins.update(logged)
 
     def hand_over(self) -> Sent:
-        self._sent.owes_scan |= self._scan is not None
+        self._sent.needs_scan |= self._scan is not None
         return self._sent
 
     def _take_journal(self) -> NDArray[Any]:
-        """The first of the new entries for each response."""
+        """Consume the new journal entries, and return the first one for each response."""
         length = self._header.journal_len
         if length - self._taken_len > JOURNAL_LEN:
-            self._taken_len, self._sent.owes_scan = length, True
+            self._taken_len, self._sent.needs_scan = length, True
         numbers = np.arange(self._taken_len, min(length, self._taken_len + _ENTRIES_AT_ONCE))
         entries = self._journal[numbers % JOURNAL_LEN]
         sums = entries["head"] + entries["after"] + entries["offset"] + numbers + 1
         is_whole = entries["checksum"] == sums
         count = len(entries) if is_whole.all() else int(is_whole.argmin())
         if count < len(entries) and numbers[count] == self._unwritten:  # Its writer was killed.
-            count, self._sent.owes_scan = len(entries), True
+            count, self._sent.needs_scan = len(entries), True
         self._taken_len = self._unwritten = self._taken_len + count
         if count == len(entries):
             self._unwritten = -1
@@ -122,9 +122,9 @@ class Outbox:
 
     def _scan_on(self) -> Found | None:
         now_s, length = time.monotonic(), self._header.journal_len
-        is_due = self._sent.owes_scan or (now_s > self._next_scan_s and length != self._scanned_len)
-        if self._scan is None and is_due:
-            self._scan, self._sent.owes_scan = self._scanner.scan(skips_shared=True), False
+        is_due = now_s > self._next_scan_s and length != self._scanned_len
+        if self._scan is None and (is_due or self._sent.needs_scan):
+            self._scan, self._sent.needs_scan = self._scanner.scan(skips_shared=True), False
             self._next_scan_s, self._scanned_len = now_s + _SCAN_INTERVAL_S, length
         found = next(self._scan, None) if self._scan else None
         if found is None:
@@ -137,11 +137,11 @@ class Outbox:
         is_wanted = is_wanted & (found.batch.records["length"] > 0)
         if not is_wanted.any():
             return
-        batch, places = found.only(is_wanted & ~self._store.has_lapsed(found.batch))
+        batch, origins = found.only(is_wanted & ~self._store.must_delete(found.batch))
         is_pinned = batch.has(IS_PINNED)
         pins = batch.only(is_pinned)
         yield PINS, pins.only(_add_new(self._sent.pins, pin_keys(pins)))
-        keys = (places["head"] << 1 | batch.has(FINISHED))[~is_pinned]
+        keys = (origins["head"] << 1 | batch.has(FINISHED))[~is_pinned]
         is_new = _add_new(self._sent.unsettled, keys.tolist())
         self._sent.settling.append((time.monotonic() + _SETTLING_S, keys[is_new]))
         yield RESPONSES, batch.only(~is_pinned).only(is_new)

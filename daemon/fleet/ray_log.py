@@ -13,12 +13,12 @@ from typing import Any, Final
 from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.fleet.log import TIMEOUT_S, Entry, LogError, Orders
 
-NAMESPACE: Final = "ngramd"  # Ray's, for its actors' names.
+NAMESPACE: Final = "ngramd"  # The Ray namespace in which the actors are named.
 _START_TIMEOUT_S: Final = 10.0
 
 
 class Topics:
-    """The actor. Its cursors are times, so those of an earlier actor lie before all of its own.
+    """This is the actor. Its cursors are times, so an earlier actor's lie before all of its own.
 
     It runs in the cluster's own Python, which lacks ngramd if that came with a job's environment.
     So this class is pickled by value, and may use nothing but the standard library.
@@ -56,26 +56,22 @@ def start_log_actor(fleet_name: str, *, detached: bool = False) -> Any:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    return (
-        ray.remote(Topics)
-        .options(
-            name=f"fleet-{fleet_name}",
-            namespace=NAMESPACE,
-            get_if_exists=True,
-            lifetime="detached" if detached else None,
-            num_cpus=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=True
-            ),
-            # Tens of calls a second from each host would push jobs' tasks out of Ray's history.
-            enable_task_events=False,
-        )
-        .remote()
+    node_id = ray.get_runtime_context().get_node_id()
+    actor_class = ray.remote(Topics).options(
+        name=f"fleet-{fleet_name}",
+        namespace=NAMESPACE,
+        get_if_exists=True,
+        lifetime="detached" if detached else None,
+        num_cpus=0,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=True),
+        # Tens of calls per second from each host would push jobs' tasks out of Ray's history.
+        enable_task_events=False,
     )
+    return actor_class.remote()
 
 
 class RayLog:
-    """Ray starts threads, so it is imported only by the process that uses this."""
+    """Call the actor. Ray starts threads, so it is imported only after the fork."""
 
     def __init__(self, address: FleetAddress) -> None:
         self._address = address

@@ -16,9 +16,9 @@ _CHUNKS_LIFE_S: Final = 60
 
 class RedisLog:
     def __init__(self, address: FleetAddress, retention_s: int | None = None) -> None:
-        """Raises `ValueError` for an option that the client does not know."""
+        """Raise `ValueError` for an option that the client does not know."""
         self._prefix = f"ngramd:{{{address.name}}}:"
-        # For when no host is left to trim a stream, it expires so long after its last entry came.
+        # In case no host is left to trim a stream, it expires this long after its last append.
         self._lives_s = {CHUNKS: min(retention_s or _CHUNKS_LIFE_S, _CHUNKS_LIFE_S)}
         if retention_s:
             self._lives_s[RESPONSES] = retention_s
@@ -31,7 +31,7 @@ class RedisLog:
                 retry=Retry(NoBackoff(), 0),  # An append that is sent again is stored again.
                 **({"ssl_check_hostname": True} if address.scheme == "rediss" else {}),
             )
-            # A pool would replace a broken one in silence, and a restart would then go unnoticed.
+            # A pool would silently replace a broken connection, and hide a restart of the server.
             self._connection: Any = pool.make_connection()  # This does not connect yet.
         except (TypeError, redis.RedisError) as error:
             raise ValueError(f"an option of the URL is wrong: {error}") from None
@@ -42,9 +42,11 @@ class RedisLog:
             connection.send_packed_command(connection.pack_commands(commands))
             replies = [connection.read_response() for _ in commands]
         except (redis.RedisError, OSError) as error:
-            # After a failover the server may be a replica, and the address that of another.
+            # After a failover this server may be a replica, and the address may lead to another.
             connection.disconnect()
-            raise LogError(str(error).partition(", with args")[0]) from None  # Those are tokens.
+            # The server quotes an unknown command's arguments, which are tenants' tokens. The
+            # client has no exception type for that reply, so the quotation is cut from the text.
+            raise LogError(str(error).partition(", with args")[0]) from None
         return [
             [Entry(cursor, _data_of(fields)) for cursor, fields in page]
             for page in replies[len(replies) - len(orders.reads) :]

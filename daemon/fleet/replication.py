@@ -2,7 +2,7 @@
 
 Storing a response twice does nothing, so after any doubt a host simply sends and reads again. It
 reads the forgets before it stores or sends anything else, and gives the log any that it lacks.
-Every host deletes the entries that are forgotten or have expired, so no one host has to live to.
+Every host deletes the entries that are forgotten or have expired, so that depends on no one host.
 """
 
 import secrets
@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from ngramd.daemon.corpus.deletion.ledger import Forgetting, parse_lines
+from ngramd.daemon.corpus.deletion.ledger import Forget, parse_lines
 from ngramd.daemon.corpus.store.batch import Batch, join, now_ms
 from ngramd.daemon.corpus.store.corpus import Store
 from ngramd.daemon.corpus.store.editing import Editor
@@ -32,7 +32,7 @@ _TOPICS: Final = (FORGETS, PINS, RESPONSES, CHUNKS)
 _PAGE_LEN: Final = 256
 _DELETIONS_AT_ONCE: Final = 4096
 _CHUNKS_LIFE_MS: Final = 10_000
-_LOG_PARTS: Final = 6  # One of so many parts of a corpus's size holds about all its tokens.
+_LOG_PARTS: Final = 6  # A log that is this many times smaller than a corpus holds about as much.
 _LOG_BYTES_MIN: Final = 16 << 20
 _CLOCK_SLACK_MS: Final = 60_000  # No response is taken to lie further in the future.
 _PINS_CHECK_S: Final = 1.0
@@ -40,25 +40,25 @@ _PINS_CHECK_S: Final = 1.0
 
 @dataclass
 class _Reading:
-    """What this host has learned from reading the log once, from its start. It has no tokens."""
+    """This is what the host has learned from one pass over the log. It holds no tokens."""
 
-    first: list[Entry]  # Of the forgets, which tells this log from an earlier one.
+    first: list[Entry]  # The first entry of the forgets, which tells this log from an earlier one.
     catalogs: dict[str, Catalog]
-    stored: set[tuple[str, Cursor]]  # An earlier reading has put these entries into the corpus.
+    stored: set[tuple[str, Cursor]]  # An earlier pass has put these entries into the corpus.
     cursors: dict[str, Cursor] = field(default_factory=lambda: dict.fromkeys(_TOPICS))
     caught_up: set[str] = field(default_factory=set)
-    forgettings: set[Forgetting] = field(default_factory=set)
+    forgets: set[Forget] = field(default_factory=set)
     pins: set[int] = field(default_factory=set)
-    logged_len: int = 0  # So many of the ledger's forgets are in the log,
-    applied_len: int = 0  # and so many are applied to the catalogs.
-    # These stand until the log has confirmed them.
+    logged_len: int = 0  # How many of the ledger's first forgets are in the log.
+    applied_len: int = 0  # How many have been applied to the catalogs.
+    # These are sent in every round until the log has confirmed them.
     deletions: list[tuple[str, Cursor]] = field(default_factory=list)
     trims: dict[str, Cursor] = field(default_factory=dict)
-    is_doubtful: bool = False  # The log may differ from this, so it is to be read once more.
+    needs_reread: bool = False  # The log may differ from what this pass saw.
 
 
 class Handover(NamedTuple):
-    """All that a new process needs to go on where the last one ended."""
+    """This is all that a new process needs to go on where the last one ended."""
 
     prefix: bytes
     reading: _Reading
@@ -75,7 +75,7 @@ class Replicator:
         self._span_ms = int(1000 * store.expiry_interval_s) if store.retention_s else None
         self._rewritten: list[tuple[str, Batch]] = []  # What is left of partly forgotten entries.
         self._next_pins_check_s = 0.0
-        self.moved_s = 0.0  # When an entry last went either way.
+        self.moved_s = 0.0  # When an entry was last sent or received.
         if handover:
             self._prefix, self._reading = handover.prefix, handover.reading
         else:
@@ -83,7 +83,7 @@ class Replicator:
             self._read_from_start([], set())
 
     def hand_over(self) -> Handover:
-        """Call between two rounds, and then use this no more."""
+        """Return the state for the next process. Call this between rounds, as the last call."""
         return Handover(self._prefix, self._reading, self._outbox.hand_over())
 
     @property
@@ -91,16 +91,19 @@ class Replicator:
         return bool(self._rewritten)
 
     def start_over(self) -> None:
-        """After a failure. The server may have come back with an older copy."""
+        """Recover from a failure, after which the server may have come back with an older dump."""
         self._reading.caught_up.clear()
-        self._reading.is_doubtful = True
+        self._reading.needs_reread = True
         self._outbox.start_over()
         self._outbox.check_pins(self._reading.pins)
 
     def do_round(self) -> bool:
-        """Return whether the next is needed at once. After `LogError`, call `start_over`."""
-        self._ledger.read_on()
-        reading, ledger_len = self._reading, len(self._ledger.forgettings)
+        """Make one round trip, and return whether another is needed at once.
+
+        If this raises `LogError`, call `start_over`.
+        """
+        self._ledger.refresh()
+        reading, ledger_len = self._reading, len(self._ledger.forgets)
         topics = _TOPICS if FORGETS in reading.caught_up else _TOPICS[:1]
         may_send = reading.caught_up >= {FORGETS, PINS}
         self._find_deletions()
@@ -139,8 +142,8 @@ class Replicator:
         """Report how far this host has got, and return whether it has more to do at once."""
         reading = self._reading
         is_deleting = bool(reading.deletions or self._rewritten)
-        if reading.is_doubtful:
-            # Not before the log takes writes, or a full one would be read over and over.
+        if reading.needs_reread:
+            # Wait until the log accepts writes, or a full one would be read over and over.
             if not (is_behind or is_deleting or self._outbox.has_more):
                 catalogs = reading.catalogs.items()
                 stored = {(topic, cursor) for topic, one in catalogs for cursor in one.listings}
@@ -151,7 +154,7 @@ class Replicator:
             self._figures.synced_unix_ms = now_ms()
             if not (is_deleting or self.residue.has_forgotten()):
                 self._figures.shared_forgettings = ledger_len
-        has_new_forget = ledger_len < len(self._ledger.forgettings)
+        has_new_forget = ledger_len < len(self._ledger.forgets)
         return is_behind or is_deleting or has_new_forget or self._outbox.has_more
 
     def _read_from_start(self, first: list[Entry], stored: set[tuple[str, Cursor]]) -> None:
@@ -161,22 +164,23 @@ class Replicator:
         self._outbox.check_pins(())
 
     def _find_deletions(self) -> None:
+        """Queue the trims and deletions of entries that are in excess, expired or forgotten."""
         reading, ledger, time_ms = self._reading, self._ledger, now_ms()
         for topic, catalog in reading.catalogs.items():
             if (last := catalog.take_excess(time_ms)) is not None:
                 reading.trims[topic] = last
             going = catalog.take_expired(time_ms)
-            if reading.applied_len < len(ledger.forgettings):
-                forgotten, is_any_in_part = catalog.take_forgotten(ledger.forgotten_until_ms)
+            if reading.applied_len < len(ledger.forgets):
+                forgotten, has_partial = catalog.take_forgotten(ledger.forgotten_until_ms)
                 going += forgotten
-                reading.is_doubtful |= is_any_in_part  # To rewrite it, it must be read again.
+                reading.needs_reread |= has_partial  # To rewrite it, it must be read again.
             reading.deletions += [(topic, cursor) for cursor in going]
-        reading.applied_len = len(ledger.forgettings)
+        reading.applied_len = len(ledger.forgets)
 
     def _missing_forgets(self) -> Iterator[tuple[str, bytes]]:
-        for forgetting in self._ledger.forgettings[self._reading.logged_len :]:
-            if forgetting not in self._reading.forgettings:
-                yield FORGETS, forgetting.line()
+        for forget in self._ledger.forgets[self._reading.logged_len :]:
+            if forget not in self._reading.forgets:
+                yield FORGETS, forget.line()
 
     def _encode(self, outgoing: list[tuple[str, Batch]]) -> Iterator[tuple[str, bytes]]:
         for topic, batch in outgoing:
@@ -184,7 +188,7 @@ class Replicator:
                 yield topic, data
 
     def _find_pin_to_check(self) -> Cursor:
-        """Now and then, return the first entry of pins. A server may evict that key alone."""
+        """Now and then, return the cursor of the first pin, as a server may evict just that key."""
         if time.monotonic() < self._next_pins_check_s:
             return None
         self._next_pins_check_s = time.monotonic() + _PINS_CHECK_S
@@ -193,9 +197,10 @@ class Replicator:
     def _check_first_pin(self, expected: Cursor, page: list[Entry]) -> None:
         if page and (batch := decode(page[0].data)):
             self.residue.note(batch)
-        is_explained = self._reading.applied_len < len(self._ledger.forgettings)
+        # A forget that has just arrived may be why the first pin is gone.
+        is_explained = self._reading.applied_len < len(self._ledger.forgets)
         if not (is_explained or (page and page[0].cursor == expected)):
-            self._reading.is_doubtful = True
+            self._reading.needs_reread = True
 
     def _receive(self, topic: str, page: list[Entry]) -> None:
         if page:
@@ -211,8 +216,8 @@ class Replicator:
 
     def _receive_forgets(self, page: list[Entry]) -> None:
         received = list(parse_lines((entry.data for entry in page), "the fleet's forgets"))
-        self._reading.forgettings.update(received)
-        known = set(self._ledger.forgettings)
+        self._reading.forgets.update(received)
+        known = set(self._ledger.forgets)
         new = [one for one in dict.fromkeys(received) if one not in known]
         for name, is_recursive, _ in new:
             self._store.audit_log.add("forget", "the fleet", name=name, recursive=is_recursive)
@@ -228,9 +233,8 @@ class Replicator:
             if batch and self._is_unwanted(topic, batch):
                 self._reading.deletions.append((topic, entry.cursor))
             else:
-                self._reading.catalogs[topic].add(
-                    entry.cursor, self._list(topic, entry, batch, read_ms)
-                )
+                listing = self._describe(topic, entry, batch, read_ms)
+                self._reading.catalogs[topic].add(entry.cursor, listing)
             is_stored = (topic, entry.cursor) in self._reading.stored
             if batch and not (is_stored or entry.data.startswith(self._prefix)):
                 theirs.append(batch)
@@ -238,7 +242,7 @@ class Replicator:
             self._keep(topic, join(theirs))
 
     def _is_unwanted(self, topic: str, batch: Batch) -> bool:
-        """Return whether an entry is forgotten or repeats pins. Any rest of it is sent again."""
+        """Return whether an entry is forgotten or repeats pins. Queue any part that is to stay."""
         if batch.records["began_ms"].min() <= self._ledger.latest_ms:
             is_forgotten = self._ledger.covers(batch)
             if is_forgotten.any():
@@ -253,24 +257,25 @@ class Replicator:
         self._outbox.note_pins(keys)
         return is_repeat
 
-    def _list(self, topic: str, entry: Entry, batch: Batch | None, read_ms: int) -> Listing:
+    def _describe(self, topic: str, entry: Entry, batch: Batch | None, read_ms: int) -> Listing:
         times_ms = batch.records["began_ms"].tolist() if batch else [read_ms]
         oldest_ms, due_ms, retention_s = min(times_ms), NEVER_MS, self._store.retention_s
         if retention_s and topic != PINS:
             due_ms = min(oldest_ms, read_ms) + 1000 * retention_s
-        if topic == CHUNKS:  # Nothing is left of one that is forgotten in part.
+        if topic == CHUNKS:  # A chunk entry that is partly forgotten is deleted whole.
             due_ms, times_ms = min(due_ms, read_ms + _CHUNKS_LIFE_MS), [oldest_ms]
         namespaces = tuple(map(sys.intern, batch.namespaces if batch else ()))
         return Listing(len(entry.data), due_ms, namespaces, oldest_ms, max(times_ms))
 
     def _keep(self, topic: str, batch: Batch) -> None:
+        """Store other hosts' responses, except those that are forgotten or have expired."""
         records, latest_ms = batch.records, now_ms() + _CLOCK_SLACK_MS
         if records["began_ms"].max() > latest_ms:
             logger.warning("another host's clock is ahead, so a forget may miss its responses")
             records["began_ms"] = np.minimum(records["began_ms"], latest_ms)
         records["marks"] |= SHARED
-        with self._ledger.unchanging():
-            batch = batch.only(~self._store.has_lapsed(batch))
+        with self._ledger.read_lock():
+            batch = batch.only(~self._store.must_delete(batch))
             if topic == CHUNKS:
                 stored = self._editor.store(batch)
             else:

@@ -1,1 +1,1 @@
-"""Plain Python in the parent process: its children, corpus jobs, metrics and host limits."""
+"""The daemon's parent process, in plain Python: its children, corpus jobs, metrics and log."""

@@ -1,4 +1,4 @@
-"""Log the clients that come and go, and free the tallies that have long been idle."""
+"""Log the clients that come and go, and free the counters of names that have long been idle."""
 
 import time
 from typing import Final
@@ -17,11 +17,11 @@ class ClientMonitor:
     def __init__(self, segment: Segment) -> None:
         self._segment, self._control = segment, segment.control
         self._attaches = [0] * CLIENTS_MAX
-        self._present: dict[int, tuple[int, str]] = {}  # By seat: a pid and an engine's name.
+        self._present: dict[int, tuple[int, str]] = {}  # Each client slot's pid and engine name.
         self._steps: dict[str, dict[str, int]] = {"engines": {}, "namespaces": {}}
         self._next_sweep_s = time.monotonic() + _IDLE_S
 
-    def take(self) -> None:
+    def poll(self) -> None:
         dead = vacate_abandoned_client_slots(self._segment)
         for number, client_slot in enumerate(self._control.clients):
             if client_slot.attaches != self._attaches[number]:

@@ -1,8 +1,8 @@
-"""Look after the corpus for the supervisor: sweep it, expire it, and say when each job is to run.
+"""Maintain the corpus for the supervisor: sweep it, expire it, and schedule its jobs.
 
 Each job runs in a process of its own, so that it stalls neither a step nor the supervisor. Jobs run
-one at a time, so a save cannot bring back what was forgotten meanwhile. Commands and upkeep take
-turns, so that neither starves the other.
+one at a time, so a save cannot bring back what was forgotten meanwhile. Commands take turns with
+upkeep (saves and purges), so that neither starves the other.
 """
 
 import contextlib
@@ -28,9 +28,9 @@ from ngramd.shm.segment.mapping import Segment
 
 _JOB_NICENESS: Final = 10
 _NOTE_BYTES: Final = 8192
-_SWEEPING_S: Final = 0.05  # Of each tick, at most.
-_RETRY_S: Final = 5.0  # After a job has failed.
-# A save for expiry alone writes the whole corpus, so it waits so many times as long as one takes.
+_SWEEPING_S: Final = 0.05  # The sweep takes at most this much of each tick.
+_RETRY_S: Final = 5.0  # Upkeep waits this long after a job has failed.
+# A save for expiry alone writes the whole corpus, so it waits this multiple of a save's duration.
 _EXPIRY_SAVE_SPACING: Final = 10
 _EXPIRY_SAVE_INTERVAL_S_MAX: Final = 60.0
 
@@ -45,20 +45,20 @@ class CorpusJobs:
         self._interval_s = config.snapshot_interval_s
         self._next_save_s = time.monotonic() + self._interval_s
         self._next_retry_s = self._next_expiry_save_s = 0.0
-        # Until it is, a save would replace the snapshot with less.
+        # Nothing is saved until the snapshot is loaded, or a partial corpus would replace it.
         self.is_loaded = self._state_dir is None
-        self.warnings: list[str] = []  # Of the load, for whoever started the daemon.
+        self.warnings: list[str] = []  # The load's warnings, for whoever started the daemon.
         self._saved_changes: int | None = 0  # The count at the last save; None if it failed.
         self._served_serial = 0
         self._tried_forgets = 0  # The ledger's length when the last upkeep began.
         self._job_pid = 0
-        self._job_serial: int | None = None  # Of the latest job's command, if it had one.
-        self._save_began_s: float | None = None  # While the job is a save and no more.
+        self._job_serial: int | None = None  # The serial of the latest job's command, if any.
+        self._save_began_s: float | None = None  # This is set while the job only writes files.
         self._is_cancelled = False
-        self._note = mmap.mmap(-1, _NOTE_BYTES)  # A job's warning, or why it failed.
+        self._note = mmap.mmap(-1, _NOTE_BYTES)  # A job leaves its warning or its error here.
 
     def poll(self) -> None:
-        """Raises `DaemonError` if the snapshot cannot be loaded."""
+        """Do one tick's work. Raise `DaemonError` if the snapshot cannot be loaded."""
         if self._job_pid:
             pid, status = os.waitpid(self._job_pid, os.WNOHANG)
             if pid:
@@ -73,13 +73,13 @@ class CorpusJobs:
         self._work.show_figures()
 
     def stop(self) -> None:
-        """Call once the workers have ended."""
+        """Cancel any job and make the last save. Call this once the workers have ended."""
         if self._job_pid:
             self._cancel_job()
             os.waitpid(self._job_pid, 0)
-            self._forget_last_save()
+            self._invalidate_last_save()
         self.store.audit_log.flush()
-        if self._needs_save() or (self.is_loaded and self.deleter.owes_anything()):
+        if self._needs_save() or (self.is_loaded and self.deleter.needs_deletion()):
             with showing_progress(self._segment):
                 self.deleter.save()
 
@@ -95,27 +95,25 @@ class CorpusJobs:
         elif upkeep:
             now_s = time.monotonic()
             self._next_save_s, self._saved_changes = now_s + self._interval_s, self._count_changes()
-            self._save_began_s = None if self.deleter.owes_erasing() else now_s
+            self._save_began_s = None if self.deleter.needs_erasing() else now_s
             self._start_job(upkeep, None)
 
     def _find_upkeep(self) -> Callable[[], None] | None:
         """Return the purge or the save that is due, if one is."""
         now_s, deleter = time.monotonic(), self.deleter
         may_retry = now_s >= self._next_retry_s
-        if self._has_new_forget() or (may_retry and deleter.owes_purge()):
+        if self._has_new_forget() or (may_retry and deleter.needs_purge()):
             return deleter.purge
-        has_expired = (
-            may_retry and now_s >= self._next_expiry_save_s and deleter.has_expired_files()
-        )
-        if has_expired or (now_s >= self._next_save_s and self._needs_save()):
+        if may_retry and now_s >= self._next_expiry_save_s and deleter.has_expired_files():
+            return deleter.save
+        if now_s >= self._next_save_s and self._needs_save():
             return deleter.save
         return None
 
     def _has_new_forget(self) -> bool:
         """Return whether the fleet has brought a forget that no job has tried to carry out."""
-        return self.deleter.owes_erasing() and self._tried_forgets < len(
-            self.store.ledger.forgettings
-        )
+        ledger = self.store.ledger
+        return self.deleter.needs_erasing() and self._tried_forgets < len(ledger.forgets)
 
     def _is_forget_command(self, serial: int) -> bool:
         return mailbox.peek_action(self._segment, serial) == "forget"
@@ -131,7 +129,7 @@ class CorpusJobs:
     def _sweep(self) -> None:
         header = self.corpus.header
         if (sweeper := header.sweeper) and not _is_our_child(sweeper) and header.sweeper == sweeper:
-            header.sweeper = 0  # It was killed in its turn.
+            header.sweeper = 0  # That process was killed while it was sweeping.
         stop_s = time.monotonic() + _SWEEPING_S
         while self.corpus.is_used and self._editor.sweep() and time.monotonic() < stop_s:
             pass
@@ -165,7 +163,7 @@ class CorpusJobs:
 
         self._job_serial = serial
         if serial is None:
-            self._tried_forgets = len(self.store.ledger.forgettings)
+            self._tried_forgets = len(self.store.ledger.forgets)
         self._note[:] = bytes(_NOTE_BYTES)
         try:
             self._job_pid = fork_child("a corpus job", run)
@@ -177,33 +175,32 @@ class CorpusJobs:
         now_s, note = time.monotonic(), self._note[:].rstrip(b"\0").decode(errors="replace")
         self._job_pid = 0
         if self._is_cancelled:
-            self._forget_last_save()
+            self._invalidate_last_save()
         elif exit_code:
             self._note_failure(note or f"a corpus job ended with {describe_end(exit_code)}")
         elif not self.is_loaded:
             self.is_loaded, self._saved_changes = True, self._count_changes()
             self.warnings = [note] if note else []
         elif self._save_began_s is not None:
-            pause_s = max(
-                self.store.expiry_interval_s, (now_s - self._save_began_s) * _EXPIRY_SAVE_SPACING
-            )
+            took_s = now_s - self._save_began_s
+            pause_s = max(self.store.expiry_interval_s, took_s * _EXPIRY_SAVE_SPACING)
             self._next_expiry_save_s = now_s + min(pause_s, _EXPIRY_SAVE_INTERVAL_S_MAX)
         self._save_began_s, self._is_cancelled = None, False
 
     def _note_failure(self, cause: str) -> None:
         if not self.is_loaded:
             raise DaemonError(f"{cause}. The snapshot was not loaded, and is unharmed.")
-        self._forget_last_save()
+        self._invalidate_last_save()
         self._next_retry_s = time.monotonic() + _RETRY_S
         logger.error("%s", cause)
         figures, serial = self._segment.control.corpus, self._job_serial
         if serial is None:
             figures.save_failures += 1
-            figures.is_deletion_stuck = self.deleter.owes_anything()
+            figures.is_deletion_stuck = self.deleter.needs_deletion()
         else:
             mailbox.refuse(self._segment, serial, cause)
 
-    def _forget_last_save(self) -> None:
+    def _invalidate_last_save(self) -> None:
         self._saved_changes = None
         if self._state_dir:
             with contextlib.suppress(DaemonError):  # The next save tries again, and reports it.
@@ -211,7 +208,7 @@ class CorpusJobs:
 
 
 def _is_our_child(pid: int) -> bool:
-    """One that has not been reaped."""
+    """Return whether `pid` is a child of this process that has not been reaped."""
     try:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

@@ -1,4 +1,4 @@
-"""What the corpus's jobs do: load the snapshot, and carry out the commands of `ngramd corpus`."""
+"""The work of corpus jobs: load the snapshot, and carry out the commands of `ngramd corpus`."""
 
 import collections
 import contextlib
@@ -13,11 +13,10 @@ from ngramd.daemon.corpus.deletion.deleter import Deleter
 from ngramd.daemon.corpus.persistence.loading import load_snapshot
 from ngramd.daemon.corpus.persistence.snapshot import decode, encode
 from ngramd.daemon.corpus.persistence.state_dir import StateDir
-from ngramd.daemon.corpus.store.batch import Batch, now_ms
-from ngramd.daemon.corpus.store.corpus import Store
+from ngramd.daemon.corpus.store.batch import UNDATED, Batch, now_ms
+from ngramd.daemon.corpus.store.corpus import Store, list_namespaces
 from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
-from ngramd.daemon.corpus.store.listing import list_namespaces
 from ngramd.daemon.corpus.store.shares import PINNED_PERCENT_MAX, share_blocks
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.corpus import Imported
@@ -26,7 +25,7 @@ from ngramd.shm.log import logger
 from ngramd.shm.segment import mailbox
 from ngramd.shm.segment.mapping import Segment
 
-Counts: TypeAlias = collections.Counter[str]  # By the fields of `Imported`.
+Counts: TypeAlias = collections.Counter[str]  # The keys are the fields of `Imported`.
 
 
 class CorpusWork:
@@ -59,12 +58,13 @@ class CorpusWork:
             self._figures.saved_unix_ms = self.state_dir.snapshot.stat().st_mtime_ns // 1_000_000
         try:
             self.deleter.finish_start(self.state_dir, loaded.oldest_ms, loaded.has_forgotten)
-        except DaemonError as error:  # The corpus is sound, so the engines can have their drafts.
-            self._figures.is_deletion_stuck = self.deleter.owes_anything()
+        except DaemonError as error:  # The corpus has loaded, so the daemon can still serve.
+            self._figures.is_deletion_stuck = self.deleter.needs_deletion()
             self.state_dir.warn(f"{error}. The daemon keeps trying.")
         return " ".join(self.state_dir.warnings)
 
     def serve(self, serial: int) -> None:
+        """Read a command from the mailbox, carry it out, and answer it."""
         conversation = mailbox.Conversation(self._segment, serial)
         command = conversation.read_command()
         answer: object = None
@@ -78,8 +78,8 @@ class CorpusWork:
                 return
             case {"action": "weigh"}:
                 self._check_pins(decode(conversation.read))
-            case {"action": "import", "dated": bool(), "pin": bool(), "restore": bool()}:
-                answer = self._import(decode(conversation.read), command, by)
+            case {"action": "import", "pin": bool(pin), "restore": bool(restore)}:
+                answer = self._import(decode(conversation.read, for_import=True), pin, restore, by)
             case {"action": "forget", "namespace": str(name), "recursive": bool(is_recursive)}:
                 answer = self.deleter.forget(name, is_recursive, by)
             case _:
@@ -104,35 +104,38 @@ class CorpusWork:
                 "Raise --corpus-size, or forget a pinned namespace."
             )
 
-    def _import(self, batches: Iterable[Batch], command: dict[str, Any], by: object) -> Imported:
+    def _import(self, batches: Iterable[Batch], pin: bool, restore: bool, by: object) -> Imported:
         """With a state folder, save the responses and then store them, so a failure adds none."""
         editor, is_whole = Editor(self._corpus, is_journaled=True), False
         counts = collections.Counter(dict.fromkeys(Imported._fields, 0))
-        admitted: Iterable[Batch] = (self._admit(batch, command, counts) for batch in batches)
+        admitted: Iterable[Batch] = (self._admit(batch, pin, restore, counts) for batch in batches)
         try:
             if self.state_dir:
-                admitted = self._saved(self.state_dir, editor, admitted, command["pin"])
+                admitted = self._saved(self.state_dir, editor, admitted, pin)
             for batch in admitted:
                 self._store(editor, batch, counts)
             is_whole = True
         finally:
-            flags = {flag: command[flag] for flag in ("pin", "restore")}
-            self.store.audit_log.add("import", by, whole=is_whole, **flags, **counts)
+            audit_log = self.store.audit_log
+            audit_log.add("import", by, whole=is_whole, pin=pin, restore=restore, **counts)
         return Imported(**counts)
 
-    def _admit(self, batch: Batch, command: dict[str, Any], counts: Counts) -> Batch:
-        """Give the responses their marks and times, and leave out those that have lapsed."""
+    def _admit(self, batch: Batch, pin: bool, restore: bool, counts: Counts) -> Batch:
+        """Give imported responses their marks and times, and drop the forgotten and expired."""
         records = batch.records
-        records["marks"] = FINISHED | IS_PINNED if command["pin"] else records["marks"] & FINISHED
+        records["marks"] &= FINISHED if restore else FINISHED | UNDATED
+        if pin:
+            records["marks"] |= FINISHED | IS_PINNED
         records["began_ms"] = np.minimum(records["began_ms"], now_ms())
-        self._ledger.read_on()
-        if command["restore"]:  # As if they had begun just after the forget.
+        self._ledger.refresh()
+        if restore:  # Treat them as having begun just after the forget, at the earliest.
             after_ms = batch.by_namespace(self._ledger.forgotten_until_ms) + 1
             records["began_ms"] = np.maximum(records["began_ms"], after_ms)
-        return self._unlapsed(batch, counts, command["dated"] or command["restore"])
+        return self._filter(batch, counts)
 
-    def _unlapsed(self, batch: Batch, counts: Counts, is_dated: bool = True) -> Batch:
-        is_forgotten = self._ledger.covers(batch, is_dated)
+    def _filter(self, batch: Batch, counts: Counts) -> Batch:
+        """Count and drop the responses that are forgotten or have expired."""
+        is_forgotten = self._ledger.covers(batch)
         is_expired = self.store.has_expired(batch) & ~is_forgotten
         counts.update(forgotten=int(is_forgotten.sum()), expired=int(is_expired.sum()))
         return batch.only(~(is_forgotten | is_expired))
@@ -156,8 +159,8 @@ class CorpusWork:
             yield from spool.batches()
 
     def _store(self, editor: Editor, batch: Batch, counts: Counts) -> None:
-        with self._ledger.unchanging():
-            batch = self._unlapsed(batch, counts)  # The fleet may have brought a forget meanwhile.
+        with self._ledger.read_lock():
+            batch = self._filter(batch, counts)  # The fleet may have brought a forget meanwhile.
             stored = self.store.add(editor, batch)
         self._segment.control.header.loaded_tokens += stored.tokens
         present = len(batch.records) - stored.responses

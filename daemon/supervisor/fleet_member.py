@@ -1,4 +1,4 @@
-"""The process that speaks for this host in its fleet. Nothing that befalls it stops the daemon."""
+"""The process that connects this host to its fleet. No fault in it stops the daemon."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ from ngramd.daemon.fleet.address import RAY, FleetAddress
 from ngramd.daemon.fleet.log import Log, LogError
 from ngramd.daemon.fleet.ray_log import RayLog
 from ngramd.daemon.fleet.replication import Handover, Replicator
-from ngramd.daemon.supervisor.children import Child, Silence, describe_end
+from ngramd.daemon.supervisor.children import Child, describe_end
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment
@@ -20,16 +20,16 @@ from ngramd.shm.wire.layout import read_text, write_text
 
 _NICENESS: Final = 10
 _PAUSE_S: Final = 0.02
-_IDLE_PAUSE_S: Final = 0.1  # Once nothing has moved for `_IDLE_S`.
+_IDLE_PAUSE_S: Final = 0.1  # This applies once nothing has been sent or received for `_IDLE_S`.
 _IDLE_S: Final = 1.0
 _RETRY_S: Final = 0.5
-# A process that holds lapsed responses is replaced, but one that has work gets so long for it.
+# A process that holds deleted responses is replaced, but a busy one may work for this long first.
 _LIFE_S_MIN: Final = 2.0
-_SILENCE_S_MAX: Final = 45.0  # A call of Ray's may hang for good.
 
 
 class FleetMember(Child):
     start_interval_s = 2.0
+    silence_s_max = 45.0  # A call into Ray may hang forever.
 
     def __init__(self, url: str, segment: Segment, store: Store) -> None:
         super().__init__("the fleet's process")
@@ -40,7 +40,6 @@ class FleetMember(Child):
             raise DaemonError(f"cannot join the fleet: {error}") from None
         self._store, self._figures = store, segment.control.fleet
         self._handover = memory_file("ngramd-fleet")
-        self._silence = Silence(_SILENCE_S_MAX)
         write_text(self._figures.address, self._address.shown)
 
     @property
@@ -51,35 +50,27 @@ class FleetMember(Child):
     def has_caught_up(self) -> bool:
         return self._figures.synced_unix_ms > 0
 
-    def has_booted(self) -> bool:
-        return True
-
-    def start(self) -> None:
-        self._silence.begin()
-        super().start()
+    def heartbeat(self) -> int:
+        return self._figures.heartbeat
 
     def note_end(self, exit_code: int) -> None:
         if exit_code == 0:  # It has handed over, and the next is to start at once.
             self.pid, self._next_start_s = 0, 0.0
             return
         self._handover.write_bytes(b"")
-        write_text(
-            self._figures.problem, self.problem or f"it ended with {describe_end(exit_code)}"
-        )
+        if not self.problem:
+            write_text(self._figures.problem, f"it ended with {describe_end(exit_code)}")
         super().note_end(exit_code)
 
-    def kill_if_stalled(self, elapsed_s: float) -> None:
-        self.kill_if_silent(self._silence, self._figures.heartbeat, elapsed_s)
-
     def serve(self) -> None:
-        """Replicate until this process holds responses that have lapsed, and then hand over."""
+        """Replicate until this process holds forgotten or expired responses, and then hand over."""
         os.nice(_NICENESS)
         handed = self._handover.read_bytes()
         handover: Handover | None = pickle.loads(handed) if handed else None
         replicator = Replicator(self._log, self._store, self._figures, handover)
         pause_s, earliest_end_s = self._do_round(replicator), time.monotonic() + _LIFE_S_MIN
         while True:
-            self._store.ledger.read_on()
+            self._store.ledger.refresh()
             is_old = time.monotonic() > earliest_end_s
             if replicator.residue.has_forgotten():
                 if pause_s or (is_old and not replicator.has_unsent_rewrites):
@@ -91,7 +82,7 @@ class FleetMember(Child):
         self._handover.write_bytes(pickle.dumps(replicator.hand_over()))
 
     def _do_round(self, replicator: Replicator) -> float:
-        """Return how long to wait before the next."""
+        """Make one round trip to the log, and return how long to wait before the next."""
         self._figures.heartbeat += 1
         try:
             if replicator.do_round():
@@ -112,6 +103,7 @@ class FleetMember(Child):
 
 
 def open_log(address: FleetAddress, retention_s: int | None = None) -> Log:
+    """Return the address's back end, not yet connected, or raise `ValueError`."""
     package = RAY if address.scheme == RAY else "redis"
     if importlib.util.find_spec(package) is None:
         raise ValueError(f"it needs the {package} package: pip install 'ngramd[{package}]'")

@@ -19,13 +19,13 @@ def log_to(descriptor: int | None, config: DaemonConfig) -> None:
         handler = _SharedFileHandler(descriptor, config.log_file, config.log_bytes_max)
     line_format = f"%(asctime)s ngramd[{config.name}]: %(message)s"
     logging.basicConfig(handlers=[handler], format=line_format)
-    is_passing = config.is_private and not (config.state_dir or config.fleet)  # As `replay`'s is.
-    logger.setLevel(logging.WARNING if is_passing else logging.INFO)
+    is_temporary = config.is_private and not (config.state_dir or config.fleet)  # As in `replay`.
+    logger.setLevel(logging.WARNING if is_temporary else logging.INFO)
 
 
 @contextlib.contextmanager
 def logging_fatal_error() -> Iterator[None]:
-    """Log the error that ends the daemon, past the rate limit, and raise it again."""
+    """Log the error that ends the daemon, bypassing the rate limit, and raise it again."""
     try:
         yield
     except DaemonError as error:
@@ -37,7 +37,7 @@ def logging_fatal_error() -> Iterator[None]:
 
 
 class _SharedFileHandler(logging.Handler):
-    """Appends to a file that forked processes share, and follows its path when it is rotated.
+    """Append to a file that forked processes share, and follow its path when it is rotated.
 
     The standard handlers do not fit. They rotate safely in one process only, and keep a line that
     a full disk refused in a buffer, which each fork would write again.
@@ -74,7 +74,7 @@ class _SharedFileHandler(logging.Handler):
 
     def _follow(self, path: str) -> None:
         if not self._is_open(path):
-            # Under the same number: it may be standard error, where a crash is reported.
+            # Keep the descriptor's number: it may be standard error, where a crash is reported.
             os.dup2(reopened := open_log_file(path), self._descriptor)
             os.close(reopened)
 

@@ -31,8 +31,8 @@ _TRAFFIC_COUNTERS: Final = {
     "timeouts": "Drafts that did not come in time.",
     "drafted_tokens": "Tokens in drafts, without padding.",
     "accepted_tokens": "Drafted tokens that the request's next tokens began with.",
-    "hurried": "Drafts that were asked for the cheap way, for lack of time.",
-    "shed": "Of the timeouts, those that were not asked for, for lack of time.",
+    "hurried": "Drafts that were requested in a cheaper form, for lack of time.",
+    "shed": "Timeouts in which no draft was requested, for lack of time.",
 }
 _WORKER_COUNTERS: Final = {
     "restarts": "Times that the worker ended and was replaced.",
@@ -43,14 +43,14 @@ _WORKER_GAUGES: Final = {
     "requests": "Open requests.",
     "memory_bytes": "Memory in histories and indexes.",
 }
-_USAGE_COUNTERS: Final = {  # By field: a name, and its meaning.
-    "steps": ("steps", "Steps that it had a row in."),
-    "rows": ("rows", "Rows that wanted a draft."),
-    "drafted_tokens": ("drafted_tokens", _TRAFFIC_COUNTERS["drafted_tokens"]),
-    "accepted_tokens": ("accepted_tokens", _TRAFFIC_COUNTERS["accepted_tokens"]),
-    "late": ("late", "Drafts that were asked for, and did not come in time."),
-    "shed": ("shed", "Drafts that were not asked for, for lack of time."),
-    "waited_s": ("wait_seconds", "Time that its engine spent in those steps."),
+_USAGE_COUNTERS: Final = {  # The keys are the fields of `Usage`.
+    "steps": "Steps that included one of its requests.",
+    "rows": "Rows that wanted a draft.",
+    "drafted_tokens": _TRAFFIC_COUNTERS["drafted_tokens"],
+    "accepted_tokens": _TRAFFIC_COUNTERS["accepted_tokens"],
+    "late": "Drafts that were requested, and did not come in time.",
+    "shed": "Drafts that were not requested, for lack of time.",
+    "waited_s": "Time that the engine waited for drafts in those steps.",
 }
 LIVENESS_PATH: Final = "/livez"
 _HUNG_AFTER_S: Final = 5.0
@@ -59,7 +59,7 @@ _BOOT_S: Final = 0.05
 
 
 class Exporter(Child):
-    """A process of its own: the supervisor forks, so it may have no threads, and must not block."""
+    """The exporter is a process, as the supervisor forks: it may have no threads, nor block."""
 
     def __init__(self, segment: Segment, config: DaemonConfig) -> None:
         super().__init__("the metrics exporter")
@@ -72,9 +72,8 @@ class Exporter(Child):
                 if self.path != LIVENESS_PATH:
                     super().do_GET()
                     return
-                self.send_response(
-                    HTTPStatus.OK if _is_live(segment) else HTTPStatus.SERVICE_UNAVAILABLE
-                )
+                status = HTTPStatus.OK if _is_live(segment) else HTTPStatus.SERVICE_UNAVAILABLE
+                self.send_response(status)
                 self.end_headers()
 
         class Server(socketserver.ThreadingTCPServer):
@@ -82,7 +81,7 @@ class Exporter(Child):
             allow_reuse_address = daemon_threads = True
 
             def handle_error(self, *_request: object) -> None:
-                """By default, each dropped connection would put a traceback in the log."""
+                """Log a failed request, unless the scraper merely dropped the connection."""
                 if not isinstance(sys.exc_info()[1], ConnectionError):
                     logger.exception("a request for the metrics failed")
 
@@ -93,9 +92,8 @@ class Exporter(Child):
             cause = error.strerror if isinstance(error, OSError) else error
             raise DaemonError(f"cannot serve metrics on {host}:{port}: {cause}") from None
         asked = config.namespace_metrics
-        registry.register(
-            _SegmentCollector(segment, address.is_loopback if asked is None else asked)
-        )
+        shows_namespaces = address.is_loopback if asked is None else asked
+        registry.register(_SegmentCollector(segment, shows_namespaces))
         self._started_s = 0.0
 
     def start(self) -> None:
@@ -112,7 +110,7 @@ class Exporter(Child):
 def _is_live(segment: Segment) -> bool:
     """Return whether the daemon has started and its supervisor's loop runs.
 
-    A restart mends nothing else. The supervisor replaces a stalled worker by itself, and a daemon
+    A restart fixes nothing else. The supervisor replaces a stalled worker by itself, and a daemon
     whose disk is full would lose its corpus.
     """
     header = segment.control.header
@@ -127,16 +125,13 @@ class _SegmentCollector(Collector):
         status = take_status(self._segment)
         for name, meaning in _TRAFFIC_COUNTERS.items():
             yield CounterMetricFamily(f"ngramd_{name}", meaning, getattr(status, name))
-        started_s = self._segment.control.header.started_unix_s
-        yield GaugeMetricFamily("ngramd_start_time_seconds", "As a Unix time.", started_s)
-        yield GaugeMetricFamily("ngramd_clients", "Attached clients.", len(status.clients))
-        yield GaugeMetricFamily(
-            "ngramd_memory_limit_bytes", "For all workers together.", status.memory_limit_bytes
-        )
-        yield GaugeMetricFamily("ngramd_corpus_bytes", "The corpus's size.", status.corpus_bytes)
-        yield CounterMetricFamily(
-            "ngramd_stored_tokens", "Tokens put into the corpus.", status.stored_tokens
-        )
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        started_s, limit = self._segment.control.header.started_unix_s, status.memory_limit_bytes
+        yield gauge("ngramd_start_time_seconds", "The daemon's start, as a Unix time.", started_s)
+        yield gauge("ngramd_clients", "Attached clients.", len(status.clients))
+        yield gauge("ngramd_memory_limit_bytes", "The limit for all workers together.", limit)
+        yield gauge("ngramd_corpus_bytes", "The corpus's size.", status.corpus_bytes)
+        yield counter("ngramd_stored_tokens", "Tokens put into the corpus.", status.stored_tokens)
         families = ((CounterMetricFamily, _WORKER_COUNTERS), (GaugeMetricFamily, _WORKER_GAUGES))
         for family, meanings in families:
             for name, meaning in meanings.items():
@@ -146,7 +141,7 @@ class _SegmentCollector(Collector):
                 yield metric
         yield self._latency()
         is_healthy = not problems_of(self._segment)
-        yield GaugeMetricFamily("ngramd_healthy", "As `ngramd status` says.", is_healthy)
+        yield gauge("ngramd_healthy", "1 if `ngramd status` finds no problem.", is_healthy)
         yield from _corpus_metrics(status)
         yield from _usage_metrics("engine", status.by_engine)
         if self._shows_namespaces:
@@ -168,19 +163,20 @@ class _SegmentCollector(Collector):
 def _corpus_metrics(status: DaemonStatus) -> Iterator[Metric]:
     corpus, gauge, counter = status.corpus, GaugeMetricFamily, CounterMetricFamily
     yield gauge("ngramd_corpus_fill_ratio", "How full the corpus is.", corpus.fill)
-    yield counter("ngramd_evicted_responses", "For lack of room.", corpus.evicted_responses)
+    yield counter("ngramd_evicted_responses", "Responses evicted.", corpus.evicted_responses)
     if corpus.snapshot_age_s is not None:
-        yield gauge("ngramd_snapshot_age_seconds", "Since the last save.", corpus.snapshot_age_s)
+        yield gauge("ngramd_snapshot_age_seconds", "The last save's age.", corpus.snapshot_age_s)
     yield counter("ngramd_save_failures", "Saves and purges that failed.", corpus.save_failures)
     if fleet := status.fleet:
-        yield gauge("ngramd_fleet_lag_seconds", "Since all of the log was last read.", fleet.lag_s)
+        yield gauge("ngramd_fleet_lag_seconds", "Time since the log was fully read.", fleet.lag_s)
         has_problem = fleet.problem is not None
         yield gauge("ngramd_fleet_problem", "1 if the log cannot be read or written.", has_problem)
 
 
 def _usage_metrics(kind: str, usages: dict[str, Usage]) -> Iterator[Metric]:
-    label = "tenant_namespace" if kind == "namespace" else kind  # Kubernetes takes the other.
-    for field, (name, meaning) in _USAGE_COUNTERS.items():
+    label = "tenant_namespace" if kind == "namespace" else kind  # Kubernetes sets "namespace".
+    for field, meaning in _USAGE_COUNTERS.items():
+        name = "wait_seconds" if field == "waited_s" else field
         metric = CounterMetricFamily(f"ngramd_{kind}_{name}", meaning, labels=[label])
         for value, usage in usages.items():
             metric.add_metric([value], getattr(usage, field))

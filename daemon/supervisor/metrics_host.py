@@ -1,4 +1,4 @@
-"""Turn `--metrics-host` into an address, and refuse one that would be every interface by a slip."""
+"""Resolve `--metrics-host`, and refuse a value that means every interface only by accident."""
 
 import ipaddress
 import socket
@@ -20,7 +20,7 @@ def resolve_metrics_host(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Add
     found = socket.getaddrinfo(parse_metrics_host(host), None, family)[0][4][0]
     address = ipaddress.ip_address(found)
     # The resolver also takes 0, 0x0 and ::ffff:0.0.0.0 for every interface, and a name may be it.
-    plain = getattr(address, "ipv4_mapped", None) or address
-    if plain.is_unspecified and host not in _EVERY_INTERFACE:
+    mapped = address.ipv4_mapped if isinstance(address, ipaddress.IPv6Address) else None
+    if (mapped or address).is_unspecified and host not in _EVERY_INTERFACE:
         raise ValueError(f"{host!a} is every interface. If you mean that, write 0.0.0.0 or ::")
     return address

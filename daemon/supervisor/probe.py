@@ -36,7 +36,7 @@ class Probe:
     def close(self) -> None:
         for request in self._requests:
             self._client.finish(request)
-        # No client but us is attached yet, and our drafts are no one's traffic.
+        # Reset the counters, so that the probe does not count as traffic. It is the only client.
         control = self._segment.control
         for client_slot in control.clients:
             client_slot.traffic = TrafficCounters()

@@ -1,4 +1,4 @@
-"""Show those who wait for a start or a stop that it is getting somewhere."""
+"""Show whoever waits for a start or a stop that the daemon is making progress."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ _INTERVAL_S: Final = 0.2
 
 @contextlib.contextmanager
 def showing_progress(segment: Segment) -> Iterator[None]:
-    """The header's `progress` moves while this thread gets CPU time. Don't fork inside."""
+    """Advance the segment's `progress` while this thread gets CPU time. Do not fork inside."""
     clock = time.pthread_getcpuclockid(threading.get_ident())
     is_done = threading.Event()
 

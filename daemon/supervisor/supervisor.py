@@ -12,11 +12,10 @@ from ngramd.daemon.corpus.store.editing import compile_editor
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.corpus.store.reading import compile_readers
 from ngramd.daemon.drafters.dispatch import new_workspaces
-from ngramd.daemon.supervisor.children import Child, Worker, fork_child
+from ngramd.daemon.supervisor.children import Child, Worker, fork_child, start_janitor
 from ngramd.daemon.supervisor.client_monitor import ClientMonitor
 from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.fleet_member import FleetMember
-from ngramd.daemon.supervisor.janitor import start_janitor
 from ngramd.daemon.supervisor.probe import Probe
 from ngramd.daemon.supervisor.progress import showing_progress
 from ngramd.daemon.worker.loop import compile_loop
@@ -34,25 +33,23 @@ from ngramd.shm.segment.mapping import Segment
 TICK_S: Final = 0.1
 BOOT_TIMEOUT_S: Final = 30.0
 _JOINING_S: Final = 5.0
-_GATHERING_S: Final = 0.005  # Of each tick.
+_GATHERING_S: Final = 0.005  # Gathering huge pages takes this much of each tick.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Supervisor:
-    """Runs a daemon in this process's main thread."""
+    """The supervisor runs a daemon in this process's main thread."""
 
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
-        self._workers: list[Worker] = []
         self._children: list[Child] = []  # The workers, and any exporter and fleet member.
         self._jobs: CorpusJobs | None = None
-        self._fleet: FleetMember | None = None
         self._is_signalled = False
 
     def run(self, on_ready: Callable[[list[str]], None]) -> None:
         """Return once asked to stop. Raise `DaemonError` if the daemon cannot run.
 
-        `on_ready` is given the warnings of the start, which are in the log too.
+        `on_ready` is given the start's warnings, which are in the log too.
         """
         config = self._config
         check_memory(config.corpus_bytes)
@@ -97,8 +94,7 @@ class Supervisor:
         loop = _compile(segment)
         if self._should_stop():
             return []
-        self._workers = [Worker(segment, number, loop, state) for number in range(config.workers)]
-        self._children += self._workers
+        self._children += [Worker(segment, number, loop, state) for number in range(config.workers)]
         self._keep_children_running()
         jobs.poll()
         with contextlib.closing(Probe(config.name)) as probe:
@@ -110,12 +106,10 @@ class Supervisor:
         while not jobs.is_loaded and not self._should_stop():
             self._poll()
         self._keep_children_running()
-        return jobs.warnings + (self._join(fleet) if fleet else [])
+        return jobs.warnings + (self._join(fleet, jobs) if fleet else [])
 
-    def _join(self, fleet: FleetMember) -> list[str]:
-        """Wait a little, so that what was forgotten while we were down is not drafted from."""
-        assert self._jobs
-        self._fleet = fleet
+    def _join(self, fleet: FleetMember, jobs: CorpusJobs) -> list[str]:
+        """Join the fleet, and wait briefly for the forgets that this host missed while down."""
         self._children.append(fleet)
         deadline = time.monotonic() + _JOINING_S
         while time.monotonic() < deadline and not self._should_stop() and not fleet.problem:
@@ -123,24 +117,17 @@ class Supervisor:
             if fleet.has_caught_up:
                 break
         figures = self._segment.control.corpus
-        while self._jobs.deleter.owes_purge() and not figures.is_deletion_stuck:
-            if self._should_stop():
-                break
+        while jobs.deleter.needs_purge() and not (figures.is_deletion_stuck or self._should_stop()):
             self._poll()
         return [f"the fleet cannot be reached yet: {fleet.problem}"] if fleet.problem else []
 
     def _poll(self) -> None:
         self._keep_children_running()
         elapsed_s = self._wait_for_event()
-        for worker in self._workers:
-            worker.kill_if_stalled(elapsed_s)
-            worker.log_complaints()
         for child in self._children:
-            child.log_recovery()
-        if self._fleet:
-            self._fleet.kill_if_stalled(elapsed_s)
+            child.monitor(elapsed_s)
         if self._segment.control.header.ready:
-            self._client_monitor.take()
+            self._client_monitor.poll()
         if self._jobs:
             self._jobs.poll()
             _gather_pages(self._jobs.corpus)
@@ -166,10 +153,10 @@ class Supervisor:
             mailbox.post_last_words(self._segment, str(error))
             raise
         finally:
-            self._segment.unlink()  # Last: `ngramd stop` returns only after the save.
+            self._segment.unlink()  # This is last, so that `ngramd stop` waits for the save.
 
     def _wait_for_event(self) -> float:
-        """Return the time waited, but at most a tick: a suspended host is no stalled worker."""
+        """Wait up to a tick. Return the time, capped so that a host's suspend is not a stall."""
         began_s = time.monotonic()
         if select.select([self._wakeup_fd], [], [], TICK_S)[0]:
             os.read(self._wakeup_fd, 4096)
@@ -177,7 +164,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _signals_handled(self) -> Iterator[None]:
-        """Handlers only take a note and end the wait; the loop in `run` acts."""
+        """Install handlers that only set a flag and end the wait. The loop in `run` acts on it."""
 
         def note_stop(*_arguments: object) -> None:
             self._is_signalled = True
@@ -216,12 +203,12 @@ def _compile(segment: Segment) -> Callable[[int], None]:
     finally:
         if child_pid:
             os.waitpid(child_pid, 0)
-    compile_the_rest()  # From the cache, if there is one.
+    compile_the_rest()  # This loads from the cache, if there is one.
     return loop
 
 
 def _gather_pages(corpus: CorpusMemory) -> None:
-    """Here and not in a worker, as Linux may have to compact memory first."""
+    """Move the corpus to huge pages. No worker does, as Linux may have to compact memory first."""
     stop_s = time.monotonic() + _GATHERING_S
     while corpus.is_used and time.monotonic() < stop_s and corpus.mapping.gather_page():
         pass

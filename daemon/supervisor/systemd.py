@@ -1,4 +1,4 @@
-"""Readiness notification, for a unit of `Type=notify`."""
+"""Tell systemd that the daemon is ready, for a unit of `Type=notify`."""
 
 import os
 import socket

@@ -12,7 +12,7 @@ from ngramd.shm.segment.mailbox import ANSWER_TIMEOUT_S, ask
 class Imported(NamedTuple):
     responses: int
     tokens: int
-    # Responses that were left out.
+    # These count the responses that were left out, by reason.
     present: int
     forgotten: int
     expired: int
@@ -23,30 +23,25 @@ def list_holdings(daemon_name: str, timeout_s: float = ANSWER_TIMEOUT_S) -> list
 
 
 def export_corpus(daemon_name: str, namespaces: Sequence[str] | None = None) -> Iterator[bytes]:
-    """Yield a snapshot, of everything or of these namespaces, in parts."""
+    """Yield a snapshot in chunks, of the whole corpus or of these namespaces."""
     return ask(daemon_name, {"action": "export", "namespaces": namespaces, "uid": os.getuid()})
 
 
 def check_pins(daemon_name: str, snapshot: Iterable[bytes]) -> None:
-    """Raise `DaemonError` if there is no room to pin its responses."""
+    """Raise `DaemonError` if there is no room to pin the snapshot's responses."""
     _call(daemon_name, {"action": "weigh"}, snapshot)
 
 
 def import_snapshot(
-    daemon_name: str,
-    snapshot: Iterable[bytes],
-    *,
-    dated: bool = True,
-    pin: bool = False,
-    restore: bool = False,
+    daemon_name: str, snapshot: Iterable[bytes], *, pin: bool = False, restore: bool = False
 ) -> Imported:
-    """Unless it is `dated`, its responses are taken to be older than any forget."""
-    command = {"action": "import", "dated": dated, "pin": pin, "restore": restore}
+    """Add a snapshot's responses to the corpus. With `restore`, add the forgotten ones too."""
+    command = {"action": "import", "pin": pin, "restore": restore}
     return Imported(*_call(daemon_name, command, snapshot))
 
 
 def forget_namespace(daemon_name: str, namespace: str, recursive: bool = False) -> Forgotten:
-    """Return once its responses have left the daemon, its state folder and its fleet's log."""
+    """Erase a namespace. Return once it has left the daemon, its folder and its fleet's log."""
     check_namespace(namespace)
     command = {"action": "forget", "namespace": namespace, "recursive": recursive}
     return Forgotten(*_call(daemon_name, command))

@@ -24,7 +24,7 @@ def valkey():
 
 @pytest.fixture
 def host():
-    """Starts a daemon in a fleet, and returns its name."""
+    """Yield a function that starts a daemon in a fleet, and returns its name."""
     with contextlib.ExitStack() as running:
 
         def start(url, **settings):

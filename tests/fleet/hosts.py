@@ -1,4 +1,4 @@
-"""What the tests of both back ends ask of a fleet."""
+"""Helpers and checks that the tests of both back ends share."""
 
 import contextlib
 import threading
@@ -29,7 +29,7 @@ def whole_log(valkey):
     return [entry for topic in ("pins", "responses", "pieces") for entry in entries(valkey, topic)]
 
 
-def await_holding(names, responses, timeout_s=60):
+def await_responses(names, responses, timeout_s=60):
     sizes = sum(len(tokens) for _, tokens in responses)
     for name in names:
         wait_until(lambda: sum(s.tokens for s in list_sizes(name)) == sizes, timeout_s)  # noqa: B023
@@ -41,24 +41,24 @@ def await_problem(name):
 
 
 def check_sharing(host, url):
-    """In flight, finished, pinned, to a new host, and forgotten."""
+    """Check that open, finished and pinned responses reach all hosts, and that a forget does."""
     first, second = host(url), host(url)
     text = novel_text(200)
     with Client.connect(first, None) as writer, Client.connect(second, None) as reader:
         request = writer.open([], suffix("a"))
         for stop in (100, 200):
             writer.propose([request], [text[stop - 100 : stop]], 0)
-            await_holding([second], [("a", text[:stop])])
+            await_responses([second], [("a", text[:stop])])
         assert knows(reader, "a", text[90:])
         assert not knows(reader, "b", text)
     add(second, ("acme/ada", SECRET))
     load(second, [("base", [1, 2, 3])], pin=True)
     kept = [("a", text), ("base", [1, 2, 3])]
     names = [first, second, host(url)]
-    await_holding(names, [*kept, ("acme/ada", SECRET)])
+    await_responses(names, [*kept, ("acme/ada", SECRET)])
     assert all(read_status(name).corpus.pinned_bytes for name in names)
     assert forget_namespace(first, "acme", recursive=True).warnings == []
-    await_holding(names, kept)
+    await_responses(names, kept)
     for name in names:
         wait_until(lambda: count_traces(shared_memory_of(name), SECRET) == 0)  # noqa: B023
 

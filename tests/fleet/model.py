@@ -1,4 +1,4 @@
-"""Run a random sequence of commands and faults on real daemons, beside a model of what they owe.
+"""Run a random sequence of commands and faults on real daemons, and check them against a model.
 
 The model has no code of the product's. After a sequence, everything that was acknowledged must be
 there, and nothing that is forgotten, expired or refused may be in any memory, file or log.
@@ -37,8 +37,8 @@ STEPS = 24
 NAMESPACES = ["a", "a/ada@0123456789abcdef", "/a", "b", "b/bob", "c"]
 SIZES = [1 << 20, 4 << 20]
 RETENTIONS_S = [None, 30, 50]  # Both are erased every half second.
-TOKENS_MAX = 256  # Of a response, whose tokens count up from a multiple of this.
-EARLY_S = 3  # So long before its time, the model no longer insists on a response.
+TOKENS_MAX = 256  # A response has fewer tokens, which count up from a multiple of this.
+EARLY_S = 3  # The model stops requiring a response this long before it expires.
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,7 +46,7 @@ class Response:
     number: int
     namespace: str
     length: int
-    began_s: tuple = (0, 0)  # Between these.
+    began_s: tuple = (0, 0)  # It began between these two times.
     in_memory: set = dataclasses.field(default_factory=set)  # The hosts that must have it,
     on_disk: set = dataclasses.field(default_factory=set)  # and those that must after a kill.
     is_import: bool = False
@@ -80,7 +80,7 @@ def tenant_of(namespace):
 
 
 def numbers_in(blobs):
-    """The responses of which two successive tokens are there."""
+    """Return the numbers of the responses of which two successive tokens are there."""
     firsts = (first for first, second in pairs_in(blobs) if second == first + 1)
     return {(first - SECRET_TOKENS.start) // TOKENS_MAX for first in firsts}
 
@@ -117,9 +117,9 @@ class World:
         for _ in range(STEPS):
             host = self.rng.choice(self.hosts)
             if host.disk.is_broken and self.rng.random() < 0.3:
-                step = self.mend_disk
+                step = self.repair_disk
             elif self.is_log_down and self.rng.random() < 0.25:
-                step = self.mend_log
+                step = self.repair_log
             else:
                 step = self.rng.choice(steps) if host.process else self.restart
             self.history.append(f"{step.__name__} on {self.hosts.index(host)}")
@@ -150,7 +150,7 @@ class World:
             self.load(host, self.rng.choice(imported), pin=self.rng.random() < 0.5)
 
     def flood(self, host):
-        """More than the smaller corpus holds, so that blocks are evicted and moved."""
+        """Store more than the smaller corpus holds, so that blocks are evicted and moved."""
         self.floods += 1
         texts = np.random.default_rng(self.floods).integers(1000, 50_000, (50, 1000))
         add(host.config.name, *(("flood", text) for text in texts.tolist()))
@@ -193,7 +193,7 @@ class World:
             self.note_end(host)
 
     def restart(self, host):
-        """Perhaps with other settings. A fleet's hosts keep their common retention."""
+        """Restart, perhaps with other settings. A fleet's hosts keep their common retention."""
         if host.process:
             self.stop(host)
         if self.rng.random() < 0.5:
@@ -232,11 +232,11 @@ class World:
         if not host.disk.is_broken:
             self.rng.choice([host.disk.fill, host.disk.fill, host.disk.make_read_only])()
 
-    def mend_disk(self, host):
+    def repair_disk(self, host):
         host.disk.mend()
 
     def break_log(self, _host):
-        """The server comes back with all that it had, with an older dump, or with nothing."""
+        """Stop the server. It comes back with all that it had, an older dump, or nothing."""
         if not self.is_log_down:
             self.is_log_whole = self.rng.random() < 0.5
             self.history[-1] += f": {self.is_log_whole}"
@@ -248,7 +248,7 @@ class World:
             self.valkey.close()
             self.is_log_down = True
 
-    def mend_log(self, _host):
+    def repair_log(self, _host):
         for response in self.responses:
             response.may_miss_the_log |= not self.is_log_whole
         self.valkey.start()
@@ -272,7 +272,7 @@ class World:
         return self.responses[-1]
 
     def load(self, host, response, pin, age_s=0):
-        """As `corpus import` of a log does, which gives the same log the same ids."""
+        """Import as `corpus import` of a log does, which gives the same log the same ids."""
         is_first, response.is_import, before_s = not response.is_import, True, time.time()
         try:
             imported = load(host.config.name, [response.text], age_s, pin=pin, restore=not age_s)
@@ -339,7 +339,7 @@ class World:
     def check_the_end(self):
         self.history.append("the end")
         if self.is_log_down:
-            self.mend_log(None)
+            self.repair_log(None)
         for host in self.hosts:
             host.disk.mend()
             if not host.process:
@@ -372,26 +372,26 @@ class World:
         return faults
 
     def find_left(self, gone):
-        places = {}
+        locations = {}
         for number, host in enumerate(self.hosts):
-            places[f"folder {number}"] = files_of(host.disk.state_dir)
-            places[f"memory {number}"] = all_memory_of(host.config.name)
+            locations[f"folder {number}"] = files_of(host.disk.state_dir)
+            locations[f"memory {number}"] = all_memory_of(host.config.name)
         if self.valkey:
             with self.connect() as client:
                 entries = (entry for key in client.keys("*") for entry in client.xrange(key))
-                places["the log"] = [fields[b"data"] for _, fields in entries]
-        found = {place: numbers_in(blobs) for place, blobs in places.items()}
-        faults = [f"{place} has {one & gone}" for place, one in found.items() if one & gone]
+                locations["the log"] = [fields[b"data"] for _, fields in entries]
+        found = {where: numbers_in(blobs) for where, blobs in locations.items()}
+        faults = [f"{where} has {one & gone}" for where, one in found.items() if one & gone]
         self.age()
         for number, host in enumerate(self.hosts):
-            owed = {one.number for one in self.responses if host in one.in_memory}
-            if not owed <= found[f"memory {number}"]:
+            expected = {one.number for one in self.responses if host in one.in_memory}
+            if not expected <= found[f"memory {number}"]:
                 faults.append(f"the search misses what host {number} has, so it shows nothing")
         return faults
 
 
 def run_sequence(seed):
-    """Raises `AssertionError`, with the steps so far and the daemons' logs."""
+    """Run one sequence. A failure's `AssertionError` has the steps so far and the daemons' logs."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as resources:
         world = World(seed, Path(folder), resources)
         try:

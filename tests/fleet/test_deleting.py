@@ -13,7 +13,7 @@ from benchmarks.support.fleet_servers import Valkey
 from ngramd.shm import DaemonError
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
-from tests.fleet.hosts import SECRET, await_holding, await_problem, entries, whole_log
+from tests.fleet.hosts import SECRET, await_problem, await_responses, entries, whole_log
 from tests.support.corpus import add, count_traces, files_of, held, load, shared_memory_of
 from tests.support.disks import mounted_disk
 from tests.support.memory import remembers
@@ -25,13 +25,13 @@ def test_a_log_that_is_forgotten_and_pinned_again_reaches_a_host_that_was_down(
 ):
     first, second = host(valkey.url), host(valkey.url, state_dir=str(tmp_path))
     load(first, pins := [("base", SECRET), ("base", [1, 2, 3])], pin=True)
-    await_holding([second], pins)
+    await_responses([second], pins)
     stop_daemon(second)
     forget_namespace(first, "base")
     load(first, pins, pin=True, restore=True)
     wait_until(lambda: entries(valkey, "pins"))
     second = host(valkey.url, state_dir=str(tmp_path))
-    await_holding([first, second], pins)
+    await_responses([first, second], pins)
     assert read_status(second).corpus.pinned_bytes > 0
 
 
@@ -64,7 +64,7 @@ def test_a_host_with_a_full_disk_stops_drafting_from_it_and_is_unhealthy(host, v
     with mounted_disk(tmp_path / "disk") as disk:
         first, second = host(valkey.url), host(valkey.url, state_dir=str(disk.state_dir))
         load(second, [("acme", SECRET)])
-        await_holding([first], [("acme", SECRET)])
+        await_responses([first], [("acme", SECRET)])
         disk.fill()
         forget_namespace(first, "acme")
         wait_until(lambda: find_problems(second))
@@ -85,7 +85,7 @@ def test_an_older_dump_brings_nothing_back(host, tmp_path):
         forget_namespace(first, "acme")
         valkey.close()
         await_problem(first)
-        await_holding([first], [])  # So the other has expired in the outage.
+        await_responses([first], [])  # So the other has expired in the outage.
         valkey.start()
         wait_until(lambda: not read_status(first).fleet.problem)
         wait_until(lambda: count_traces(whole_log(valkey), SECRET) == 0)
@@ -113,10 +113,10 @@ def test_an_entry_from_both_sides_of_a_forget_keeps_its_later_part(host, valkey)
     freeze(other_child(first))
     add(second, ("acme", [5]))
     thaw(member)  # It sends both together, before it has read the forget.
-    await_holding([second], [("acme", [5])])
+    await_responses([second], [("acme", [5])])
     wait_until(lambda: count_traces(whole_log(valkey), SECRET) == 0)
     kill(other_child(first))
-    await_holding([first], [("acme", [5])])
+    await_responses([first], [("acme", [5])])
 
 
 def test_lost_pins_are_given_back(host, valkey):
@@ -124,7 +124,7 @@ def test_lost_pins_are_given_back(host, valkey):
     wait_until(lambda: entries(valkey, "pins"))
     valkey.client.delete("ngramd:{default}:pins")
     wait_until(lambda: entries(valkey, "pins"))
-    await_holding([host(valkey.url)], [("base", [1, 2, 3])])
+    await_responses([host(valkey.url)], [("base", [1, 2, 3])])
 
 
 def test_a_full_server_stays_a_problem_and_fails_a_forget(host, valkey):
@@ -171,6 +171,6 @@ def test_a_host_leaves_a_primary_that_has_been_demoted(host, tmp_path):
             endpoint.primary = promoted
             client.replicaof("127.0.0.1", promoted.port)
             add(first, ("a", [1]))
-            await_holding([host(promoted.url)], [("a", [1])])
+            await_responses([host(promoted.url)], [("a", [1])])
         finally:
             endpoint.shutdown()

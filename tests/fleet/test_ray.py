@@ -10,13 +10,7 @@ import pytest
 from benchmarks.support.fleet_servers import log_actors, running_ray
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
-from tests.fleet.hosts import (
-    await_holding,
-    await_more,
-    await_problem,
-    check_sharing,
-    steady_traffic,
-)
+from tests.fleet import hosts
 from tests.support.corpus import add, saved
 from tests.support.processes import NGRAMD, freeze, kill, run, thaw, wait_until
 
@@ -84,7 +78,7 @@ def test_hosts_share_and_forget_and_stay_out_of_the_task_history(
     host, ray_url, monkeypatch, checkout_at_the_root
 ):
     monkeypatch.setenv("RAY_ADDRESS", ray_url.removeprefix("ray://"))
-    check_sharing(host, "ray://auto")
+    hosts.check_sharing(host, "ray://auto")
     tasks = run(sys.executable, "-c", TASK_HISTORY, "auto").stdout.split()
     assert "marker" in tasks
     assert "Topics.carry_out" not in tasks
@@ -111,9 +105,8 @@ def test_the_example_gives_out_gpus_saves_and_leaves_no_actor(ray_url, tmp_path)
     snapshots = [saved(path) for path in tmp_path.glob("*/corpus.snapshot")]
     assert [one[0] for one in snapshots] == [(first["namespace"], [1, 2, 3])] * 2
     wait_until(lambda: log_actors() <= before, 60)
-    refused = run_example(
-        ray_url, tmp_path, False, tensor_parallel_size=2, pipeline_parallel_size=2
-    )
+    too_large = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    refused = run_example(ray_url, tmp_path, check=False, **too_large)
     assert "an engine needs 4 GPUs, and no node has more than 2" in refused.stderr
 
 
@@ -121,16 +114,16 @@ def test_a_frozen_or_killed_actor_costs_no_step_and_loses_no_forget(host, ray_ur
     before, url = log_actors(), f"{ray_url}#faults"
     names = [host(url), host(url)]
     add(names[0], ("acme", [1]))
-    await_holding([names[1], away := host(url, state_dir=str(tmp_path))], [("acme", [1])])
+    hosts.await_responses([names[1], away := host(url, state_dir=str(tmp_path))], [("acme", [1])])
     stop_daemon(away)
     forget_namespace(names[0], "acme")
     (actor,) = log_actors() - before
-    with steady_traffic(names) as responses:
+    with hosts.steady_traffic(names) as responses:
         freeze(actor)
-        await_problem(names[0])
+        hosts.await_problem(names[0])
         thaw(actor)
         wait_until(lambda: not read_status(names[0]).fleet.problem)
         kill(actor)
         wait_until(lambda: log_actors() - before - {actor}, 60)
-        await_more(responses)
-    await_holding([*names, host(url, state_dir=str(tmp_path))], responses)
+        hosts.await_more(responses)
+    hosts.await_responses([*names, host(url, state_dir=str(tmp_path))], responses)

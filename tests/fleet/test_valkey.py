@@ -16,9 +16,9 @@ from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from tests.fleet.hosts import (
     SECRET,
-    await_holding,
     await_more,
     await_problem,
+    await_responses,
     check_sharing,
     entries,
     steady_traffic,
@@ -75,7 +75,7 @@ def test_a_fault_in_mid_run_costs_no_step_and_the_hosts_agree_again(host, valkey
             await_more(responses)
             end()
         await_more(responses)
-    await_holding(names, responses)
+    await_responses(names, responses)
     wait_until(lambda: not any(read_status(name).fleet.problem for name in names))
 
 
@@ -84,7 +84,7 @@ def test_a_forget_reaches_a_host_that_was_down(host, valkey, tmp_path, loss):
     first, second = host(valkey.url), host(valkey.url, state_dir=str(tmp_path))
     add(first, ("acme/ada", SECRET))
     load(first, [("base", [1, 2, 3])], pin=True)
-    await_holding([second], [("acme/ada", SECRET), ("base", [1, 2, 3])])
+    await_responses([second], [("acme/ada", SECRET), ("base", [1, 2, 3])])
     stop_daemon(second)
     forget_namespace(first, "acme", recursive=True)
     if loss == "flushed":
@@ -107,14 +107,14 @@ def test_a_forget_reaches_a_host_that_was_down(host, valkey, tmp_path, loss):
 def test_a_forget_that_is_given_in_an_outage_or_offline_follows_later(host, valkey, tmp_path):
     first, second = host(valkey.url, state_dir=str(tmp_path)), host(valkey.url)
     add(first, ("a", [1]), ("b", [2]), ("c", [3]))
-    await_holding([second], [("a", [1]), ("b", [2]), ("c", [3])])
+    await_responses([second], [("a", [1]), ("b", [2]), ("c", [3])])
     valkey.close()
     unfinished = ngramd("corpus", "forget", "a", "--name", first, check=False)
     assert (unfinished.returncode, "has not taken this yet" in unfinished.stderr) == (1, True)
     stop_daemon(first)
     assert "the fleet keeps" in ngramd("corpus", "forget", "b", "--state-dir", tmp_path).stderr
     valkey.start()
-    await_holding([host(valkey.url, state_dir=str(tmp_path)), second], [("c", [3])])
+    await_responses([host(valkey.url, state_dir=str(tmp_path)), second], [("c", [3])])
 
 
 def test_a_response_that_is_open_elsewhere_does_not_bring_it_back(host, valkey):
@@ -122,12 +122,12 @@ def test_a_response_that_is_open_elsewhere_does_not_bring_it_back(host, valkey):
     with Client.connect(second, None) as client:
         request = client.open([], suffix("acme"))
         client.propose([request], [SECRET[:100]], 0)
-        await_holding([first], [("acme", SECRET[:100])])
+        await_responses([first], [("acme", SECRET[:100])])
         forget_namespace(first, "acme")
         client.propose([request], [SECRET[100:]], 0)
-    await_holding([first, second], [])
+    await_responses([first, second], [])
     add(second, ("acme", [5]))
-    await_holding([first, second], [("acme", [5])])
+    await_responses([first, second], [("acme", [5])])
 
 
 def test_a_corpus_from_before_the_fleet_is_shared_once(host, valkey, tmp_path):
@@ -135,7 +135,7 @@ def test_a_corpus_from_before_the_fleet_is_shared_once(host, valkey, tmp_path):
     load(alone := host(None, state_dir=str(tmp_path)), responses)
     stop_daemon(alone)
     names = host(valkey.url, state_dir=str(tmp_path)), host(valkey.url)
-    await_holding(names, responses)
+    await_responses(names, responses)
     assert [read_status(name).fleet.sent_tokens for name in names] == [10_000, 0]
 
 
@@ -150,7 +150,7 @@ def test_tenants_and_fleets_stay_apart(host, valkey):
                 client.propose(requests, [text[start : start + 6] for text in texts.values()], 0)
                 time.sleep(0.005)
             responses += texts.items()
-    await_holding(names[:2], responses)
+    await_responses(names[:2], responses)
     with Client.connect(names[1], None) as client:
         for number in range(8):
             prompts = rng.choice(2, (50, 4)).tolist()
@@ -171,7 +171,7 @@ def test_a_log_that_the_release_wrote_opens_whole(host, valkey):
     for topic, encoded in json.loads(LOG.read_text()).items():
         for data in map(base64.b64decode, encoded):
             valkey.client.xadd(f"ngramd:{{default}}:{topic}", {"data": data})
-    await_holding([name := host(valkey.url)], IN_STATE)
+    await_responses([name := host(valkey.url)], IN_STATE)
     check_it_has_what_6f60da3_stored(name)
 
 
@@ -181,7 +181,7 @@ def test_entries_that_are_not_ours_are_skipped(host, valkey):
         for fields in ({"other": 1}, {"data": b"\x01" + b"\xff" * 40}, {"data": b"[" * 99_999}):
             valkey.client.xadd(f"ngramd:{{default}}:{topic}", fields)
     add(first, ("a", [1]))
-    await_holding([host(valkey.url)], [("a", [1])])
+    await_responses([host(valkey.url)], [("a", [1])])
     assert read_status(first).fleet.problem is None
 
 
@@ -202,19 +202,16 @@ def test_tls_and_credentials_work_and_never_show(host, name, tmp_path, new_inter
                 shown = [daemon.stdout.readline()]
                 add(name, ("a", [1]), ("b", [2]))
                 forget_namespace(name, "b")
-                await_holding([host(url + files)], [("a", [1])])
-                problems = [
-                    await_problem(host(wrong))
-                    for wrong in (url, url.replace("w0rd", "w0rd1") + files)
-                ]
+                await_responses([host(url + files)], [("a", [1])])
+                wrong_urls = url, url.replace("w0rd", "w0rd1") + files
+                problems = [await_problem(host(wrong)) for wrong in wrong_urls]
                 assert "certificate verify failed" in problems[0]
                 assert "invalid username-password" in problems[1]
                 assert read_status(name).fleet.problem is None
                 server.close()
                 await_problem(name)
-                shown += [
-                    ngramd("status", "--name", name, *more).stdout for more in ([], ["--json"])
-                ]
+                for flags in [], ["--json"]:
+                    shown.append(ngramd("status", "--name", name, *flags).stdout)
                 shown += map(str, command_lines(daemon.pid))
             finally:
                 daemon.terminate()
@@ -231,7 +228,7 @@ def test_a_start_with_no_server_warns_and_joins_later(name, valkey, host):
         add(name, ("a", [1]))
         valkey.start()
         with PrivateDaemon(1, fleet=valkey.url.replace("redis", "valkey")) as other:
-            await_holding([other.name], [("a", [1])])
+            await_responses([other.name], [("a", [1])])
     finally:
         stop_daemon(name)
 
@@ -239,7 +236,7 @@ def test_a_start_with_no_server_warns_and_joins_later(name, valkey, host):
 def test_a_socket_will_do(host, tmp_path):
     with contextlib.closing(Valkey("--unixsocket", str(tmp_path / "s"))) as server:
         add(host(f"unix://{tmp_path}/s"), ("a", [1]))
-        await_holding([host(server.url)], [("a", [1])])
+        await_responses([host(server.url)], [("a", [1])])
 
 
 def test_an_unknown_option_is_refused_at_the_start(name):

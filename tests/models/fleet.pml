@@ -1,11 +1,11 @@
-/* A forget and two responses in a fleet of two: daemon/fleet/replication.py, outbox.py and catalog.py.
+/* This models a forget in a fleet of two. See daemon/fleet/replication.py, outbox.py and catalog.py.
  *
  * Host 0 has an old response of a tenant, and forgets the tenant at any moment. Host 1 has an old
  * one too, and another tenant's. The log may be flushed or trimmed, and a host may be away for any
- * time. Checked, once all is at rest: no host and no log holds a forgotten response; and both
- * hosts hold all that the log does. Sets of responses are masks. */
+ * time. Once all is at rest, we check that no host and no log holds a forgotten response, and that
+ * both hosts hold all that the log does. A set of responses is a bit mask. */
 
-#define FORGOTTEN 3                     /* The tenant's two. */
+#define FORGOTTEN 3                     /* The forgotten tenant's two responses. */
 #define OTHER 4
 #define FAULTS 2
 

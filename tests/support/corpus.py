@@ -14,9 +14,10 @@ from ngramd.daemon.corpus.store.batch import identify
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.corpus import export_corpus, import_snapshot, list_holdings
-from tests.support.suffix_traffic import respond
+from tests.support.suffix_traffic import novel_text, respond
 
 SECRET_TOKENS = range(0x5EC00000, 0x5EC00000 + 1_000_000)  # Far from any count or position.
+SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
 Size = collections.namedtuple("Size", ["namespace", "responses", "tokens"])
 
 
@@ -36,7 +37,13 @@ def load(name, responses, age_s=0, **flags):
 
 
 def responses_in(batches):
-    return [response for batch in batches for response in batch.responses()]
+    """Return each response of the batches as a namespace and a list of tokens."""
+    responses = []
+    for batch in batches:
+        texts = np.split(batch.tokens, batch.records["length"].cumsum())
+        for number, text in zip(batch.records["namespace"], texts, strict=False):
+            responses.append((batch.namespaces[number], text.tolist()))
+    return responses
 
 
 def held(name):
@@ -58,7 +65,7 @@ def holding(name, namespace):
 
 
 def shared_memory_of(name):
-    """Every shared mapping of the daemon's: its segment, its corpus and the corpus's header."""
+    """Yield the daemon's shared mappings: its segment, its corpus and the corpus's header."""
     pid = read_status(name).pid
     with open(f"/proc/{pid}/mem", "rb") as memory:
         for mapping in psutil.Process(pid).memory_maps(grouped=False):
@@ -75,7 +82,7 @@ def files_of(folder):
 
 
 def count_traces(blobs, tokens):
-    """How many of the tokens occur, as int32s at any offset."""
+    """Return how many of the tokens occur, as int32s at any offset."""
     wanted, found = np.array(tokens, np.int32), set()
     for blob in blobs:
         for offset in range(min(4, len(blob))):

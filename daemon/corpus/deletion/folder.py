@@ -1,4 +1,4 @@
-"""Delete what is forgotten or has expired from a state folder, a running daemon's or not."""
+"""Delete forgotten and expired responses from a running or a stopped daemon's state folder."""
 
 import json
 import mmap
@@ -7,23 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ngramd.daemon.corpus.deletion.coverage import record_forget
-from ngramd.daemon.corpus.deletion.ledger import Forgetting, Ledger
+from ngramd.daemon.corpus.deletion.ledger import Forget, Ledger, record_forget
 from ngramd.daemon.corpus.persistence.audit import AuditLog
-from ngramd.daemon.corpus.persistence.snapshot import (
-    Snapshot,
-    encode,
-    open_snapshot,
-    write_atomically,
-)
-from ngramd.daemon.corpus.persistence.state_dir import (
-    LEDGER_NAME,
-    SETTINGS_NAME,
-    SNAPSHOT_NAME,
-    StateDir,
-)
+from ngramd.daemon.corpus.persistence.snapshot import encode, open_snapshot, write_atomically
+from ngramd.daemon.corpus.persistence.state_dir import StateDir, has_saved_state
 from ngramd.daemon.corpus.store.batch import Batch, SnapshotError
-from ngramd.daemon.corpus.store.headers import IS_PINNED
 from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import NESTING, SCOPE_MARK, Forgotten, stem_of
@@ -31,8 +19,7 @@ from ngramd.shm.namespaces import NESTING, SCOPE_MARK, Forgotten, stem_of
 
 def forget_in_folder(folder: Path, name: str, is_recursive: bool) -> Forgotten:
     """Carry out a forget in the folder of a daemon that is stopped."""
-    ours = f"{SNAPSHOT_NAME}*", LEDGER_NAME, SETTINGS_NAME
-    if not any(any(folder.glob(pattern)) for pattern in ours):
+    if not has_saved_state(folder):
         raise DaemonError(f"{str(folder)!a} is not a folder in which a daemon has saved a corpus")
     state_dir = StateDir(folder)
     try:
@@ -40,7 +27,8 @@ def forget_in_folder(folder: Path, name: str, is_recursive: bool) -> Forgotten:
     finally:
         if os.geteuid() == 0:  # Or the daemon's own user could not read what root has written.
             owner, written = folder.stat(), [state_dir.ledger, state_dir.audit_log]
-            for path in filter(os.path.lexists, [*written, *folder.glob(f"{SNAPSHOT_NAME}*")]):
+            written += folder.glob(f"{state_dir.snapshot.name}*")
+            for path in filter(os.path.lexists, written):
                 os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
@@ -48,7 +36,7 @@ def count_purged(state_dir: StateDir, ledger: Ledger) -> int:
     """Return how many of the ledger's first forgets are known to be carried out in the folder."""
     settings = state_dir.read_settings()
     count = settings.purged_forgets if settings else 0
-    return count if 0 <= count <= len(ledger.forgettings) else 0
+    return count if 0 <= count <= len(ledger.forgets) else 0
 
 
 def attempt_all(*steps: Callable[[], object]) -> None:
@@ -66,23 +54,23 @@ def attempt_all(*steps: Callable[[], object]) -> None:
 def purge_set_aside(
     state_dir: StateDir,
     ledger: Ledger,
-    new: Sequence[Forgetting],
+    new: Sequence[Forget],
     was_held: bool,
     expired_until_ms: int,
 ) -> int:
-    """Rewrite each set-aside snapshot without what has lapsed, and return the oldest time left.
+    """Drop forgotten and expired responses from set-aside files. Return the oldest time left.
 
-    A file that cannot be read goes whole: once it is older than the retention, or if it has the
-    name of a `new` forget, or the corpus held that name and the file's copy of it may be damaged.
+    An unreadable file is removed if it is older than the retention, or has the name of a `new`
+    forget. It is also removed if that name `was_held`, as its copy of the name may be damaged.
     """
     oldest_ms = NEVER_MS
     for path in state_dir.set_aside_files():
         try:
-            _rewrite(path, ledger, expired_until_ms)
+            is_readable = _try_rewrite(path, ledger, expired_until_ms)
             began_ms = oldest_in(path)
             if began_ms <= expired_until_ms:
                 reason = "all in it has expired"
-            elif new and not _is_readable(path) and (was_held or _mentions(path, new)):
+            elif new and not is_readable and (was_held or _mentions(path, new)):
                 reason = "it cannot be read, and may hold what is to be forgotten"
             else:
                 oldest_ms = min(oldest_ms, began_ms)
@@ -109,17 +97,17 @@ def _forget(state_dir: StateDir, name: str, is_recursive: bool) -> Forgotten:
     with state_dir.opened() as snapshot:
 
         def held() -> Iterable[Batch]:
-            return _without_lapsed(snapshot, ledger, -1) if snapshot else ()
+            return _kept(snapshot.batches(), ledger, -1) if snapshot else ()
 
         outcome = record_forget(ledger, audit_log, held(), name, is_recursive, f"uid {os.getuid()}")
-        new, was_held = ledger.forgettings[purged:], bool(outcome.namespaces)
+        new, was_held = ledger.forgets[purged:], bool(outcome.namespaces)
         attempt_all(
-            lambda: state_dir.write_ledger(ledger.forgettings),
+            lambda: state_dir.write_ledger(ledger.forgets),
             lambda: purge_set_aside(state_dir, ledger, new, was_held, -1),
             lambda: state_dir.save(held()) if snapshot else None,
         )
     if settings:
-        state_dir.write_settings(settings._replace(purged_forgets=len(ledger.forgettings)))
+        state_dir.write_settings(settings._replace(purged_forgets=len(ledger.forgets)))
     if settings and settings.has_fleet:
         state_dir.warnings.append(
             "the fleet keeps its copies until this folder's daemon starts. "
@@ -128,40 +116,32 @@ def _forget(state_dir: StateDir, name: str, is_recursive: bool) -> Forgotten:
     return outcome._replace(warnings=state_dir.warnings)
 
 
-def _without_lapsed(snapshot: Snapshot, ledger: Ledger, expired_until_ms: int) -> Iterator[Batch]:
-    for batch in snapshot.batches():
-        is_expired = ~batch.has(IS_PINNED) & (batch.records["began_ms"] <= expired_until_ms)
-        yield batch.only(~(is_expired | ledger.covers(batch, snapshot.is_dated)))
+def _kept(batches: Iterable[Batch], ledger: Ledger, expired_until_ms: int) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch.only(~(batch.has_expired(expired_until_ms) | ledger.covers(batch)))
 
 
-def _rewrite(path: Path, ledger: Ledger, expired_until_ms: int) -> None:
-    """Rewrite the file if it can be read and holds anything that has lapsed."""
+def _try_rewrite(path: Path, ledger: Ledger, expired_until_ms: int) -> bool:
+    """Rewrite a snapshot if it holds anything to delete. Return False if it cannot be read."""
 
     def count(batches: Iterable[Batch]) -> int:
         return sum(len(batch.records) for batch in batches)
 
     try:
         with open_snapshot(path) as snapshot:
-            kept = count(_without_lapsed(snapshot, ledger, expired_until_ms))
+            kept = count(_kept(snapshot.batches(), ledger, expired_until_ms))
             if kept < count(snapshot.batches()):
-                write_atomically(path, encode(_without_lapsed(snapshot, ledger, expired_until_ms)))
-    except SnapshotError:
-        pass
-
-
-def _is_readable(path: Path) -> bool:
-    try:
-        with open_snapshot(path):
-            return True
+                write_atomically(path, encode(_kept(snapshot.batches(), ledger, expired_until_ms)))
     except SnapshotError:
         return False
+    return True
 
 
-def _mentions(path: Path, forgettings: Sequence[Forgetting]) -> bool:
-    """Return whether one of the names, or one below it, stands in the file as a JSON string."""
+def _mentions(path: Path, forgets: Sequence[Forget]) -> bool:
+    """Return whether one of the names, or one below it, occurs in the file as a JSON string."""
     if path.stat().st_size == 0:
         return False
-    names = {stem_of(name) for forgetting in forgettings for name in forgetting.spellings()}
+    names = {stem_of(name) for forget in forgets for name in forget.spellings()}
     starts = "|".join(re.escape(json.dumps(name)[:-1]) for name in names)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         return bool(re.search(f'(?:{starts})["{NESTING}{SCOPE_MARK}]'.encode(), data))

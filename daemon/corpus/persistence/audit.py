@@ -1,4 +1,4 @@
-"""A line for each forget, import and export. It has counts, and no name but the operator's."""
+"""Record each forget, import and export: its counts, and only the name that the operator gave."""
 
 import datetime
 import fcntl
@@ -10,9 +10,9 @@ from ngramd.shm.log import events, logger
 
 
 class AuditLog:
-    """Writes to the daemon's log, and to a file if there is one.
+    """An audit log writes to the daemon's log, and to a file if there is a state folder.
 
-    A line that the file will not take waits in memory, so that a full disk stops no export.
+    A line that cannot be written waits in memory, so that a full disk stops no export.
     """
 
     def __init__(self, path: Path | None) -> None:
@@ -26,7 +26,7 @@ class AuditLog:
         self.flush(f"{line}\n".encode())
 
     def flush(self, new_lines: bytes = b"") -> None:
-        """Append the lines that are waiting to the file, and these after them, if it takes them."""
+        """Try to append the waiting lines to the file, followed by `new_lines`."""
         if self._path is None:
             return
         with self._waiting.open("a+b", buffering=0) as waiting:

@@ -1,4 +1,4 @@
-"""Append to the files of lines that several of a daemon's processes share."""
+"""Helpers for the line-oriented files that several of a daemon's processes append to."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The snapshot's file formats, which `docs/corpus.md` specifies. Both are streamed."""
+"""Read and write snapshots as streams, in the format that `docs/corpus.md` specifies."""
 
 import contextlib
 import hashlib
@@ -9,43 +9,33 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Final, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ngramd.daemon.corpus.store.batch import (
-    END_FRAME,
-    Batch,
-    SnapshotError,
-    check_lengths,
-    identify,
-    parse_namespaces,
-    read_frame,
-)
-from ngramd.shm.limits import PADDING
+from ngramd.daemon.corpus.persistence import migration
+from ngramd.daemon.corpus.store.batch import END_FRAME, UNDATED, Batch, SnapshotError, read_frame
 
 MAGIC: Final = b"\x89ngramd\n"
 FORMAT_VERSION: Final = 2
 PARTIAL_EXTENSION: Final = ".partial"
 
 _START: Final = struct.Struct("<8sI")  # Magic, version.
-_SIZES_1: Final = struct.Struct("<IQQ")  # Format 1: bytes of names, responses, tokens.
-_DIGEST_BYTES: Final = hashlib.sha256().digest_size
-_CHUNK_BYTES: Final = 1 << 20
 
 
-def encode(batches: Iterable[Batch]) -> Iterator[bytes]:
+def encode(batches: Iterable[Batch], for_import: bool = False) -> Iterator[bytes]:
+    """Yield a snapshot in chunks. The mark `UNDATED` is dropped, unless this is `for_import`.
+
+    Such a stream only crosses the mailbox. It is not a valid file, so it must never be saved.
+    """
     digest = hashlib.sha256(start := _START.pack(MAGIC, FORMAT_VERSION))
     yield start
     for batch in batches:
         if len(batch.records):
-            digest.update(frame := batch.frame())
+            digest.update(frame := (batch if for_import else batch.without(UNDATED)).frame())
             yield frame
     digest.update(END_FRAME)
     yield END_FRAME + digest.digest()
 
 
-def decode(read: Callable[[int], bytes]) -> Iterator[Batch]:
-    """Of the present format. A wrong checksum shows only after the last batch."""
+def decode(read: Callable[[int], bytes], for_import: bool = False) -> Iterator[Batch]:
+    """Yield the batches that `encode` was given. A wrong checksum raises only after the last."""
     digest = hashlib.sha256()
 
     def read_and_digest(size: int) -> bytes:
@@ -56,51 +46,49 @@ def decode(read: Callable[[int], bytes]) -> Iterator[Batch]:
         raise SnapshotError(
             f"it has format version {version}, and this release reads 1 to {FORMAT_VERSION}"
         )
-    while batch := read_frame(read_and_digest):
+    while batch := read_frame(read_and_digest, UNDATED if for_import else 0):
         if batch.records["offset"].any():
             raise SnapshotError("it holds a response without its start")
         yield batch
-    if read(_DIGEST_BYTES) != digest.digest():
+    if read(digest.digest_size) != digest.digest():
         raise SnapshotError("its checksum is wrong")
     if read(1):
         raise SnapshotError("it goes on after its checksum")
 
 
 class Snapshot(NamedTuple):
-    """A file that has been checked, whole."""
+    """An open snapshot file that has been validated, and can be read any number of times."""
 
     file: IO[bytes]
-    is_dated: bool  # Format 1 has no times, so its responses get the file's.
+    reader: Callable[[IO[bytes]], Iterator[Batch]] = lambda file: decode(file.read)
 
     def batches(self) -> Iterator[Batch]:
         self.file.seek(0)
-        if self.is_dated:
-            return decode(self.file.read)
-        saved_ms = max(os.fstat(self.file.fileno()).st_mtime_ns // 1_000_000, 1)
-        return identify(_read_format_1(self.file), saved_ms)
+        return self.reader(self.file)
 
 
 @contextlib.contextmanager
 def open_snapshot(path: Path) -> Iterator[Snapshot]:
+    """Open a snapshot and validate all of it. Raise `SnapshotError` if it is damaged."""
     with path.open("rb") as file:
-        snapshot = Snapshot(file, is_dated=_read_version(file.read) != 1)
-        if snapshot.is_dated:
-            for _ in snapshot.batches():
-                pass
+        if _read_version(file.read) == migration.OLD_VERSION:
+            migration.check_file(file)
+            yield Snapshot(file, migration.read_batches)
         else:
-            _check_format_1(file)
-        yield snapshot
+            for _ in Snapshot(file).batches():
+                pass
+            yield Snapshot(file)
 
 
 def is_snapshot(path: Path) -> bool:
-    if not path.is_file():  # A look into a pipe would use up its start.
+    if not path.is_file():  # Reading from a pipe would consume its first bytes.
         return False
     with path.open("rb") as file:
         return file.read(len(MAGIC)) == MAGIC
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
-    """Whatever goes wrong, `path` holds all of the new file or is as it was. The mode is 0600."""
+    """Replace `path` with a complete new file of mode 0600, or leave it as it was."""
     # The name is chosen before the file exists, so a signal cannot fall between its creation and
     # the `try` that removes it.
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(8)}{PARTIAL_EXTENSION}")
@@ -129,36 +117,3 @@ def _read_version(read: Callable[[int], bytes]) -> int:
     if len(start) < _START.size or not start.startswith(MAGIC):
         raise SnapshotError("it does not start as a snapshot does")
     return int(_START.unpack(start)[1])
-
-
-def _check_format_1(file: IO[bytes]) -> None:
-    sizes = _SIZES_1.unpack(file.read(_SIZES_1.size).ljust(_SIZES_1.size, b"\0"))
-    body_bytes = _START.size + _SIZES_1.size + sizes[0] + 8 * sizes[1] + 4 * sizes[2]
-    if (found := file.seek(0, os.SEEK_END)) != body_bytes + _DIGEST_BYTES:
-        promised = body_bytes + _DIGEST_BYTES
-        raise SnapshotError(f"it has {found} bytes, and its header promises {promised}")
-    file.seek(0)
-    digest = hashlib.sha256()
-    for start in range(0, body_bytes, _CHUNK_BYTES):
-        digest.update(file.read(min(_CHUNK_BYTES, body_bytes - start)))
-    if digest.digest() != file.read():
-        raise SnapshotError("its checksum is wrong")
-    check_lengths(*_read_index_1(file), sizes[2])
-
-
-def _read_index_1(file: IO[bytes]) -> tuple[list[str], NDArray[np.uint32], NDArray[np.uint32]]:
-    file.seek(_START.size)
-    names_bytes, responses, _ = _SIZES_1.unpack(file.read(_SIZES_1.size))
-    namespaces = parse_namespaces(file.read(names_bytes))
-    numbers, lengths = np.frombuffer(file.read(8 * responses), np.uint32).reshape(2, -1)
-    return namespaces, numbers, lengths
-
-
-def _read_format_1(file: IO[bytes]) -> Iterator[tuple[str, list[int], NDArray[np.int32]]]:
-    """No engine gives a -1. A stray one is dropped, and ends the response that it is in."""
-    namespaces, numbers, lengths = _read_index_1(file)
-    for number, length in zip(numbers, lengths, strict=True):
-        tokens, start = np.frombuffer(file.read(4 * int(length)), np.int32), 0
-        for stop in (*(tokens == PADDING).nonzero()[0], len(tokens)):
-            yield namespaces[number], [], tokens[start:stop]
-            start = stop + 1

@@ -10,16 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from ngramd.daemon.corpus.deletion.ledger import Forgetting, parse_lines
+from ngramd.daemon.corpus.deletion.ledger import Forget, parse_lines
+from ngramd.daemon.corpus.persistence import snapshot as snapshots
 from ngramd.daemon.corpus.persistence.line_files import append_lines
-from ngramd.daemon.corpus.persistence.snapshot import (
-    PARTIAL_EXTENSION,
-    Snapshot,
-    encode,
-    open_snapshot,
-    sync_folder,
-    write_atomically,
-)
+from ngramd.daemon.corpus.persistence.snapshot import Snapshot, encode
 from ngramd.daemon.corpus.store.batch import Batch, SnapshotError
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.log import logger
@@ -33,20 +27,20 @@ _SETTINGS_BYTES: Final = 256  # Within one sector, so that a crash leaves the ol
 
 
 class Settings(NamedTuple):
-    """What the folder's last daemon ran with, and how far it got with its ledger."""
+    """The settings of the folder's last daemon, and its progress through the ledger."""
 
     corpus_bytes: int
     retention_s: int | None
     has_fleet: bool
-    purged_forgets: int  # So many of the ledger's first lines are carried out in every file.
+    purged_forgets: int  # How many of the ledger's first forgets have been applied to every file.
 
 
 class FolderInUseError(DaemonError):
-    """A running daemon keeps its state there."""
+    """A running daemon has locked the state folder."""
 
 
 class StateDir:
-    """Raises `DaemonError` where the disk fails it."""
+    """A locked state folder. Its methods report disk errors as `DaemonError`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -55,83 +49,66 @@ class StateDir:
         self.audit_log = folder / "audit.jsonl"
         self.settings = folder / SETTINGS_NAME
         self.warnings: list[str] = []
-        try:
+        with _disk_errors(f"cannot keep state in {folder}"):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = ByteLocks(os.open(folder, os.O_RDONLY))  # No child inherits this.
-            fcntl.flock(self._lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(self._lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FolderInUseError(f"another daemon keeps its state in {folder}") from None
             tempfile.TemporaryFile(dir=folder).close()  # Better to fail now than at the stop.
-        except BlockingIOError:
-            raise FolderInUseError(f"another daemon keeps its state in {folder}") from None
-        except OSError as error:
-            raise DaemonError(f"cannot keep state in {folder}: {error.strerror}") from None
         self.remove_partial_files()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Snapshot | None]:
-        """None if there is no snapshot, or if it was damaged and has been set aside."""
-        try:
-            with contextlib.ExitStack() as resources:
-                snapshot = None
-                try:
-                    snapshot = resources.enter_context(open_snapshot(self.snapshot))
-                except SnapshotError as error:
-                    self._set_snapshot_aside(str(error))
-                except FileNotFoundError:
-                    pass
-                yield snapshot
-        except OSError as error:
-            raise DaemonError(f"cannot load {self.snapshot}: {error.strerror}") from None
+        """Open the snapshot. Yield None if it is missing, or is damaged and has been set aside."""
+        with _disk_errors(f"cannot load {self.snapshot}"), contextlib.ExitStack() as resources:
+            snapshot = None
+            try:
+                snapshot = resources.enter_context(snapshots.open_snapshot(self.snapshot))
+            except SnapshotError as error:
+                self._set_snapshot_aside(str(error))
+            except FileNotFoundError:
+                pass
+            yield snapshot
 
     def save(self, batches: Iterable[Batch]) -> None:
-        try:
-            write_atomically(self.snapshot, encode(batches))
-        except OSError as error:
-            raise DaemonError(
-                f"cannot save {self.snapshot} ({error.strerror}), so it is as it was"
-            ) from None
+        with _disk_errors(f"cannot save {self.snapshot}", ", so it is as it was"):
+            snapshots.write_atomically(self.snapshot, encode(batches))
 
     @contextlib.contextmanager
     def spooled(self, batches: Iterable[Batch]) -> Iterator[Snapshot]:
         """Keep the batches in a file with no name, from which they can be read more than once."""
         with contextlib.ExitStack() as resources:
-            try:
+            with _disk_errors(f"cannot write in {self.folder}"):
                 file = resources.enter_context(tempfile.TemporaryFile(dir=self.folder))
-                # Through a buffer of its own, which is dropped if the disk will not take it.
+                # A separate buffer is dropped on failure, so closing `file` cannot fail again.
                 with open(file.fileno(), "wb", closefd=False) as writer:
                     writer.writelines(encode(batches))
-            except OSError as error:
-                raise DaemonError(f"cannot write in {self.folder} ({error.strerror})") from None
-            yield Snapshot(file, is_dated=True)
+            yield Snapshot(file)
 
     def remove_partial_files(self) -> None:
         """Remove what a process that was killed in mid-save has left."""
-        try:
-            for path in self.folder.glob(f".{SNAPSHOT_NAME}*{PARTIAL_EXTENSION}"):
+        with _disk_errors(f"cannot remove a partial snapshot in {self.folder}"):
+            for path in self.folder.glob(f".{SNAPSHOT_NAME}*{snapshots.PARTIAL_EXTENSION}"):
                 path.unlink(missing_ok=True)
-        except OSError as error:
-            raise DaemonError(f"cannot remove {error.filename}: {error.strerror}") from None
 
     def set_aside_files(self) -> list[Path]:
         """Return the snapshots that were found damaged."""
         return sorted(self.folder.glob(f"{_SET_ASIDE}*"))
 
-    def read_ledger(self) -> list[Forgetting]:
-        try:
+    def read_ledger(self) -> list[Forget]:
+        with _disk_errors(f"cannot read {self.ledger}"), contextlib.suppress(FileNotFoundError):
             return list(parse_lines(self.ledger.read_bytes().splitlines(), self.ledger))
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise DaemonError(f"cannot read {self.ledger}: {error.strerror}") from None
+        return []
 
-    def write_ledger(self, forgettings: Sequence[Forgetting]) -> None:
+    def write_ledger(self, forgets: Sequence[Forget]) -> None:
         """Append the forgets that the file lacks, which is all of them if it has been moved."""
         written = set(self.read_ledger())
-        if missing := [one.line() for one in forgettings if one not in written]:
-            try:
+        if missing := [one.line() for one in forgets if one not in written]:
+            with _disk_errors(f"cannot write {self.ledger}"):
                 append_lines(self.ledger, b"".join(missing))
-                sync_folder(self.folder)
-            except OSError as error:
-                raise DaemonError(f"cannot write {self.ledger} ({error.strerror})") from None
+                snapshots.sync_folder(self.folder)
 
     def ledger_version(self) -> int:
         """Return a number that changes when the ledger's file is moved, cut or appended to."""
@@ -142,13 +119,12 @@ class StateDir:
         return hash((found.st_ino, found.st_size))
 
     def read_settings(self) -> Settings | None:
-        """Return None if the folder has none, as one of an earlier release, or they are damaged."""
-        try:
-            fields = json.loads(self.settings.read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
-        except OSError as error:
-            raise DaemonError(f"cannot read {self.settings}: {error.strerror}") from None
+        """Return the settings, or None if they are damaged or an earlier release left none."""
+        with _disk_errors(f"cannot read {self.settings}"):
+            try:
+                fields = json.loads(self.settings.read_bytes())
+            except (FileNotFoundError, ValueError):
+                return None
         match fields:
             case {
                 "corpus_bytes": int(corpus_bytes),
@@ -164,16 +140,15 @@ class StateDir:
         if settings == self.read_settings():
             return
         text = json.dumps(settings._asdict()).ljust(_SETTINGS_BYTES - 1) + "\n"
-        try:
-            with open(os.open(self.settings, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        with _disk_errors(f"cannot write {self.settings}"):
+            descriptor = os.open(self.settings, os.O_WRONLY | os.O_CREAT, 0o600)
+            with open(descriptor, "wb") as file:
                 file.write(text.encode())
                 file.truncate()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise DaemonError(f"cannot write {self.settings} ({error.strerror})") from None
+                os.fsync(descriptor)
 
     def warn(self, warning: str) -> None:
-        """Log this, and keep it for whoever gave the command."""
+        """Log a warning, and keep it for whoever gave the command."""
         self.warnings.append(warning)
         logger.warning("%s", warning)
 
@@ -184,3 +159,16 @@ class StateDir:
             f"{self.snapshot} is damaged: {reason}. It is set aside as {aside.name}, "
             "and the corpus starts empty."
         )
+
+
+def has_saved_state(folder: Path) -> bool:
+    patterns = f"{SNAPSHOT_NAME}*", LEDGER_NAME, SETTINGS_NAME
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+@contextlib.contextmanager
+def _disk_errors(failure: str, consequence: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DaemonError(f"{failure} ({error.strerror}){consequence}") from None

@@ -1,4 +1,4 @@
-"""Responses outside the ring: in a snapshot, an import, or a fleet's log."""
+"""Batches of responses outside the corpus's ring: in a snapshot, an import, or a fleet's log."""
 
 import collections
 import hashlib
@@ -18,7 +18,11 @@ from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.wire.records import ID_MASK, TIME_MS_MAX
 
-# A batch ends once it has reached either, so that it takes about a megabyte.
+# This mark says that `began_ms` is only an upper bound. Retention uses that time, but every forget
+# of the namespace covers the response. The mark is never stored in the ring, a file or a log.
+UNDATED: Final = 1 << 4
+
+# A batch ends once it has reached either limit, so that it takes about a megabyte.
 RECORDS_AT_ONCE: Final = 8192
 TOKENS_AT_ONCE: Final = 1 << 18
 
@@ -28,17 +32,17 @@ END_FRAME: Final = _SIZES.pack(0, 0, 0)
 
 
 class SnapshotError(ValueError):
-    """The data are no responses that this release can load. The message says why."""
+    """The data cannot be read as responses by this release. The message says why."""
 
 
 @struct
 class Record(Struct):
-    """A response, or in a fleet's log perhaps a piece of one."""
+    """A record describes a response. In a fleet's log, it may describe only a chunk of one."""
 
     id: int
     began_ms: int
-    namespace: Int32  # An index into its batch's.
-    offset: Int32  # How many of its tokens came before these.
+    namespace: Int32  # An index into the batch's `namespaces`.
+    offset: Int32  # How many of the response's tokens came before this chunk.
     length: Int32
     marks: Int32
 
@@ -49,17 +53,23 @@ RECORD: Final = np.dtype(Record)
 class Batch(NamedTuple):
     namespaces: list[str]
     records: NDArray[Any]
-    tokens: NDArray[np.int32]  # End to end.
+    tokens: NDArray[np.int32]  # The tokens of all records, concatenated.
 
     def only(self, is_chosen: NDArray[np.bool_]) -> "Batch":
-        """With no trace of the others, not even a name."""
+        """Return a copy with the chosen records, and no trace of the others, not even a name."""
         records = self.records[is_chosen]
         used, records["namespace"] = np.unique(records["namespace"], return_inverse=True)
         tokens = self.tokens[np.repeat(is_chosen, self.records["length"])]
         return Batch([self.namespaces[number] for number in used], records, tokens)
 
+    def without(self, mark: int) -> "Batch":
+        """Return a copy in which no record has this mark."""
+        records = self.records.copy()
+        records["marks"] &= ~mark
+        return self._replace(records=records)
+
     def split(self, tokens_max: int) -> Iterator["Batch"]:
-        """Each part has one namespace, and ends once it has reached so many tokens."""
+        """Yield parts that each have one namespace, and end once they reach `tokens_max`."""
         stops = self.records["length"].cumsum()
         texts, sizes = np.split(self.tokens, stops[:-1]), self.records["length"].tolist()
         parts: dict[int, list[list[int]]] = collections.defaultdict(lambda: [[]])
@@ -74,12 +84,11 @@ class Batch(NamedTuple):
             for rows in its_parts:
                 records = self.records[rows]
                 records["namespace"] = 0
-                yield Batch(
-                    [self.namespaces[number]], records, np.concatenate([texts[n] for n in rows])
-                )
+                tokens = np.concatenate([texts[row] for row in rows])
+                yield Batch([self.namespaces[number]], records, tokens)
 
     def by_namespace(self, value_of: Callable[[str], Any]) -> NDArray[Any]:
-        """A value for each record."""
+        """Return `value_of` each record's namespace, calling it once per namespace."""
         return np.take([value_of(name) for name in self.namespaces], self.records["namespace"])
 
     def has(self, mark: int) -> NDArray[np.bool_]:
@@ -89,14 +98,12 @@ class Batch(NamedTuple):
         """Return when the oldest response that can expire began, or NEVER_MS."""
         return int(self.records["began_ms"][~self.has(IS_PINNED)].min(initial=NEVER_MS))
 
-    def responses(self) -> Iterator[tuple[str, list[int]]]:
-        start = 0
-        for number, length in self.records[["namespace", "length"]].tolist():
-            yield self.namespaces[number], self.tokens[start : start + length].tolist()
-            start += length
+    def has_expired(self, until_ms: int) -> NDArray[np.bool_]:
+        """Return which responses are unpinned and began by `until_ms`."""
+        return ~self.has(IS_PINNED) & (self.records["began_ms"] <= until_ms)
 
     def frame(self) -> bytes:
-        """As `docs/corpus.md` specifies. Both supported CPUs are little-endian."""
+        """Encode the batch as `docs/corpus.md` specifies. Both supported CPUs are little-endian."""
         names = json.dumps(self.namespaces).encode()
         sizes = _SIZES.pack(len(names), len(self.records), len(self.tokens))
         return b"".join([sizes, names, self.records.tobytes(), self.tokens.tobytes()])
@@ -116,8 +123,8 @@ def join(batches: Sequence[Batch]) -> Batch:
     return Batch(list(numbers), records, np.concatenate([batch.tokens for batch in batches]))
 
 
-def read_frame(read: Callable[[int], bytes]) -> Batch | None:
-    """None for END_FRAME. Its writer is not taken to have been sound."""
+def read_frame(read: Callable[[int], bytes], extra_marks: int = 0) -> Batch | None:
+    """Decode and validate an untrusted frame. Return None for `END_FRAME`."""
 
     def read_all(size: int) -> bytes:
         if len(data := read(size)) < size:
@@ -136,10 +143,12 @@ def read_frame(read: Callable[[int], bytes]) -> Batch | None:
     )
     records = batch.records
     check_lengths(batch.namespaces, records["namespace"], records["length"], tokens)
-    highest = {"id": ID_MASK, "began_ms": TIME_MS_MAX, "marks": FINISHED | IS_PINNED | SHARED}
+    highest = {"id": ID_MASK, "began_ms": TIME_MS_MAX}
     for field, value_max in (*highest.items(), ("offset", HISTORY_LEN_MAX - records["length"])):
         if ((records[field] < 0) | (records[field] > value_max)).any():
             raise SnapshotError(f"a response's {field} is out of range")
+    if batch.has(~(FINISHED | IS_PINNED | SHARED | extra_marks)).any():
+        raise SnapshotError("a response's marks is out of range")
     if PADDING in batch.tokens:
         raise SnapshotError(f"a response has the token {PADDING}")
     return batch
@@ -171,9 +180,9 @@ def check_lengths(
 def identify(
     responses: Iterable[tuple[str, ArrayLike, ArrayLike]], began_ms: int
 ) -> Iterator[Batch]:
-    """Give ids to finished responses that have none. Each is a namespace, a prompt and tokens.
+    """Yield batches of finished responses, each given as a namespace, a prompt and tokens.
 
-    An id follows from those and from how often they have come, so the same file gives the same ids.
+    An id is a hash of those three plus a count of repeats, so the same file gives the same ids.
     """
     repeats: collections.Counter[int] = collections.Counter()
     numbers: dict[str, int] = {}

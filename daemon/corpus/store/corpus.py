@@ -1,4 +1,4 @@
-"""A daemon's corpus, with the two rules for what it may hold: its ledger and its retention."""
+"""A daemon's corpus, with the two rules that limit what it may hold: the ledger and retention."""
 
 from collections.abc import Iterator
 from typing import Final
@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from ngramd.daemon.corpus.deletion.ledger import Ledger
 from ngramd.daemon.corpus.persistence.audit import AuditLog
 from ngramd.daemon.corpus.persistence.state_dir import StateDir
-from ngramd.daemon.corpus.store.batch import Batch, now_ms
+from ngramd.daemon.corpus.store.batch import UNDATED, Batch, now_ms
 from ngramd.daemon.corpus.store.editing import Editor, Stored
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.corpus.store.reading import Found, Reader
+from ngramd.shm.namespaces import Holding
 
-# What has expired is deleted a hundred times in the retention, but within these bounds.
+# Expiry runs a hundred times per retention period, but at intervals within these bounds.
 _EXPIRY_INTERVALS_S: Final = (0.5, 60.0)
 
 
@@ -31,54 +32,77 @@ class Store:
         self.ledger = Ledger(state_dir.read_ledger() if state_dir else ())
 
     def expired_until_ms(self) -> int:
+        """Return the latest start time that has expired, or -1 if there is no retention."""
         return now_ms() - 1000 * self.retention_s if self.retention_s else -1
 
     def has_expired(self, batch: Batch) -> NDArray[np.bool_]:
-        return ~batch.has(IS_PINNED) & (batch.records["began_ms"] <= self.expired_until_ms())
+        return batch.has_expired(self.expired_until_ms())
 
-    def has_lapsed(self, batch: Batch, is_dated: bool = True) -> NDArray[np.bool_]:
-        return self.ledger.covers(batch, is_dated) | self.has_expired(batch)
+    def must_delete(self, batch: Batch) -> NDArray[np.bool_]:
+        """Return which responses are forgotten or have expired."""
+        return self.ledger.covers(batch) | self.has_expired(batch)
 
     def held(self) -> Iterator[Found]:
-        """Yield the corpus's responses, without those that have lapsed and are yet to be erased."""
+        """Yield the corpus's responses, except those that are waiting to be erased."""
         for found in Reader(self.corpus).scan():
-            self.ledger.read_on()
-            is_held = (found.batch.records["length"] > 0) & ~self.has_lapsed(found.batch)
+            self.ledger.refresh()
+            is_held = (found.batch.records["length"] > 0) & ~self.must_delete(found.batch)
             if is_held.any():
                 yield found.only(is_held)
 
     def lacks(self, editor: Editor, batch: Batch) -> NDArray[np.bool_]:
-        """Return which of these whole responses `add` may have something to store of."""
-        copies, _, is_sound = self._find_copies(editor, batch)
+        """Return which of these whole responses `add` might store, extend or pin."""
+        copies, _, is_valid = self._find_copies(editor, batch)
         is_to_be_pinned = batch.has(IS_PINNED) & ~copies.has(IS_PINNED)
-        return ~is_sound | ~copies.has(FINISHED) | is_to_be_pinned
+        return ~is_valid | ~copies.has(FINISHED) | is_to_be_pinned
 
     def add(self, editor: Editor, batch: Batch, takes_later: bool = False) -> Stored:
-        """Store responses that have not lapsed. The caller holds the ledger `unchanging`.
+        """Store responses that the caller has checked under the ledger's `read_lock`.
 
-        A copy that the corpus has already stays, unless it has lapsed or is to be pinned. With
-        `takes_later` it also gives way to a finished one that began later: two hosts may import the
-        same log, and a forget must then cover it on both or on neither.
+        An existing copy stays, unless it must be deleted or the new one is pinned. With
+        `takes_later` it is also replaced by a finished one that began later: two hosts may import
+        the same log, and a forget must then cover it on both or on neither.
         """
-        records, (copies, is_there, is_sound) = batch.records, self._find_copies(editor, batch)
+        batch = batch.without(UNDATED)
+        records, (copies, is_there, is_valid) = batch.records, self._find_copies(editor, batch)
         is_later = batch.has(FINISHED) & (records["began_ms"] > copies.records["began_ms"])
         is_better = (batch.has(IS_PINNED) & ~copies.has(IS_PINNED)) | (is_later & takes_later)
-        is_merged = is_sound & is_better
+        is_merged = is_valid & is_better
         records["marks"] |= np.where(is_merged, copies.records["marks"] & IS_PINNED, 0)
         records["began_ms"] = np.maximum(
             records["began_ms"], np.where(is_merged, copies.records["began_ms"], 0)
         )
-        if (is_replaced := is_merged | (is_there & ~is_sound)).any():
-            with editor.turn():  # They are found again, since the sweep may have moved them.
-                heads = editor.find(batch.only(is_replaced))["head"]
-                editor.erase(heads[heads != 0])
+        if (is_replaced := is_merged | (is_there & ~is_valid)).any():
+            with editor.turn():  # Look them up again, since the sweep may have moved them.
+                positions = editor.find(batch.only(is_replaced))["head"]
+                editor.erase(positions[positions != 0])
         return editor.store(batch)
 
     def _find_copies(
         self, editor: Editor, batch: Batch
     ) -> tuple[Batch, NDArray[np.bool_], NDArray[np.bool_]]:
-        """Return the stored copies' times and marks, which exist, and which have not lapsed."""
+        """Return the stored copies' times and marks, which copies exist, and which may stay."""
         found, copies = editor.find(batch), batch._replace(records=batch.records.copy())
         copies.records["began_ms"], copies.records["marks"] = found["began_ms"], found["marks"]
         is_there = found["head"] != 0
-        return copies, is_there, is_there & ~self.has_lapsed(copies)
+        return copies, is_there, is_there & ~self.must_delete(copies)
+
+
+def list_namespaces(store: Store) -> list[Holding]:
+    """Sum up what the corpus holds of each namespace."""
+    totals: dict[str, list[int]] = {}  # Each row has three sums, and then three maxima.
+    listed_ms = now_ms()
+    for batch, origins in store.held():
+        records, rows = batch.records, np.zeros((len(batch.namespaces), 6), np.int64)
+        summed = np.ones(len(records), np.int64), records["length"], origins["blocks"]
+        np.add.at(rows[:, :3], records["namespace"], np.stack(summed, axis=1))
+        greatest = listed_ms - records["began_ms"], origins["evicted"], batch.has(IS_PINNED)
+        np.maximum.at(rows[:, 3:], records["namespace"], np.stack(greatest, axis=1))
+        for name, row in zip(batch.namespaces, rows.tolist(), strict=True):
+            pairs = list(zip(totals.get(name, [0] * 6), row, strict=True))
+            totals[name] = [*map(sum, pairs[:3]), *map(max, pairs[3:])]
+    bytes_of = store.corpus.bytes_of
+    return [
+        Holding(name, responses, tokens, bytes_of(blocks), age_ms // 1000, evicted, bool(is_pinned))
+        for name, (responses, tokens, blocks, age_ms, evicted, is_pinned) in sorted(totals.items())
+    ]

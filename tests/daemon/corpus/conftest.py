@@ -8,7 +8,6 @@ def folder(tmp_path):
 
 @pytest.fixture
 def start(start_daemon, folder):
-    """Starts daemons with a small corpus and that state folder."""
-    return lambda **more: start_daemon(
-        2, **{"state_dir": str(folder), "corpus_bytes": 16 << 20} | more
-    )
+    """Return a function that starts a daemon with a small corpus and a state folder."""
+    defaults = {"state_dir": str(folder), "corpus_bytes": 16 << 20}
+    return lambda **more: start_daemon(2, **defaults | more)

@@ -8,12 +8,12 @@ import unicodedata
 
 import pytest
 
-from ngramd.daemon.corpus.deletion.coverage import nearest_names
+from ngramd.daemon.corpus.deletion.ledger import nearest_names
 from ngramd.shm import Client, PrivateDaemon
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from tests.support.corpus import (
-    SECRET_TOKENS,
+    SECRET,
     add,
     count_traces,
     files_of,
@@ -32,7 +32,6 @@ SCOPE = "@0123456789abcdef"
 ACMES = ["acme", f"acme{SCOPE}", "/acme", f"/acme{SCOPE}"]
 CHILDREN = ["acme/ada", f"acme/ada/pets{SCOPE}", "/acme/bob"]
 OTHERS = ["acme2", "Acme", "acme@home", "shop/acme", "ac"]
-SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
 
 
 def names(name):
@@ -84,12 +83,9 @@ def drafts_and_confidences(client, namespace, text):
 
 
 def test_drafts_afterwards_are_those_of_a_daemon_that_never_saw_it(start_daemon, name):
-    text, results = (
-        forked_text(random.Random(0), 30_000),
-        [],
-    )  # Its contexts overflow their buckets.
+    text = forked_text(random.Random(0), 30_000)  # Its contexts overflow their buckets.
     parts = [text[start : start + 300] for start in range(0, len(text), 300)]
-    namespaces = ["acme", "other", "acme/ada"]
+    namespaces, results = ["acme", "other", "acme/ada"], []
     for has_seen_it in (True, False):
         start_daemon(1)
         with Client.connect(name, None) as client:

@@ -15,6 +15,7 @@ from ngramd.daemon.corpus.store.reading import Reader
 from ngramd.shm import Client
 from ngramd.shm.admin.control import stop_daemon
 from tests.support.corpus import (
+    SECRET,
     SECRET_TOKENS,
     count_traces,
     files_of,
@@ -27,8 +28,6 @@ from tests.support.corpus import (
 from tests.support.memory import remembers
 from tests.support.processes import ngramd, wait_until
 from tests.support.suffix_traffic import forked_text, novel_text, suffix
-
-SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
 
 
 def test_responses_expire_in_memory_and_in_the_folder_and_pins_do_not(start, name, folder):
@@ -83,11 +82,11 @@ def test_a_damaged_snapshot_expires_on_an_idle_daemon(start, folder):
 
 
 def expire(corpus, until_ms):
-    """One pass, as the supervisor makes it. Return how many blocks it had to visit."""
+    """Make one pass, as the supervisor does. Return how many blocks it had to visit."""
     corpus.header.expired_until_ms = until_ms
-    places = np.flatnonzero(corpus.ages <= until_ms)
-    assert Editor(corpus).expire(places, until_ms, is_being_read=False)
-    return len(places)
+    indexes = np.flatnonzero(corpus.ages <= until_ms)
+    assert Editor(corpus).expire(indexes, until_ms, is_being_read=False)
+    return len(indexes)
 
 
 def contents_of(corpus):

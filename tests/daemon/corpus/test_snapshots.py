@@ -3,18 +3,20 @@
 import hashlib
 import io
 import json
+import os
 import re
 import resource
 import shutil
 import struct
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ngramd.daemon.corpus.persistence.snapshot import decode
-from ngramd.daemon.corpus.store.batch import SnapshotError
+from ngramd.daemon.corpus.store.batch import UNDATED, SnapshotError
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import export_corpus, forget_namespace
@@ -44,9 +46,9 @@ IN_FIXTURE = [
 
 
 @pytest.fixture
-def snapshot(tmp_path):
-    (tmp_path / "state").mkdir()
-    return tmp_path / "state" / "corpus.snapshot"
+def snapshot(folder):
+    folder.mkdir()
+    return folder / "corpus.snapshot"
 
 
 @pytest.fixture
@@ -54,8 +56,8 @@ def start(start_daemon, snapshot):
     return lambda workers=1, **more: start_daemon(workers, state_dir=str(snapshot.parent), **more)
 
 
-def as_documented(names, owners, lengths, tokens, version=1):
-    """The format of docs/corpus.md, with no code of ours."""
+def in_format_1(names, owners, lengths, tokens, version=1):
+    """Encode format 1 as docs/corpus.md specifies it, with no code of ours."""
     listed = json.dumps(names).encode()
     body = b"\x89ngramd\n" + struct.pack("<IIQQ", version, len(listed), len(owners), len(tokens))
     body += listed + struct.pack(f"<{2 * len(owners)}I{len(tokens)}i", *owners, *lengths, *tokens)
@@ -63,7 +65,7 @@ def as_documented(names, owners, lengths, tokens, version=1):
 
 
 def in_format_2(*frames):
-    """Likewise. Each frame is its names, its records and its tokens."""
+    """Encode format 2 in the same way. Each frame is its names, its records and its tokens."""
     body = b"\x89ngramd\n" + struct.pack("<I", 2)
     for names, records, tokens in frames:
         listed = json.dumps(names).encode()
@@ -101,6 +103,31 @@ def test_a_snapshot_of_format_1_opens_whole(start, name, snapshot):
     stop_daemon(name)
     assert snapshot.read_bytes()[8:12] == struct.pack("<I", 2)
     assert sorted(saved(snapshot)) == sorted([*IN_FIXTURE, ("new", [1])])
+
+
+@pytest.mark.parametrize("flags", [[], ["--pin"]])
+def test_every_forget_covers_format_1_however_new_its_file_is(start, name, snapshot, flags):
+    start()
+    forget_namespace(name, "shop")
+    stop_daemon(name)
+    copy = shutil.copy(FIXTURE, snapshot.parents[1])
+    shutil.copy(FIXTURE, snapshot)
+    shutil.copy(FIXTURE, aside := Path(f"{snapshot}.damaged-1"))
+    start()
+    assert held(name) == saved(snapshot) == saved(aside) == IN_FIXTURE[1:2]
+    command = "corpus", "import", copy, "--name", name, *flags
+    assert "left out 2 that have been forgotten" in ngramd(*command).stderr
+    ngramd(*command, "--restore")
+    assert sorted(held(name)) == sorted(saved(snapshot)) == sorted(IN_FIXTURE)
+
+
+def test_format_1_expires_by_its_files_time_but_only_when_asked(start, name, snapshot):
+    shutil.copy(FIXTURE, snapshot)
+    os.utime(snapshot, (time.time() - 1000,) * 2)
+    with pytest.raises(DaemonError, match="--retention 10m would drop 3 of the 3 "):
+        start(retention_s=600)
+    start(retention_s=600, discard_excess=True)
+    assert held(name) == []
 
 
 def test_the_corpus_outlives_a_stop_with_other_workers_and_another_size(start, name, snapshot):
@@ -147,9 +174,10 @@ def test_a_disk_that_fills_in_mid_save_keeps_the_last_good_snapshot(start, name,
 def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
     shutil.copy(FIXTURE, snapshot)
     dying_writer = (
-        "import os, pathlib, sys; from ngramd.daemon.corpus.persistence.snapshot import write_atomically\n"
-        "pieces = (piece or os.kill(os.getpid(), 9) for piece in (bytes(100_000), None))\n"
-        "write_atomically(pathlib.Path(sys.argv[1]), pieces)"
+        "import os, pathlib, sys\n"
+        "from ngramd.daemon.corpus.persistence.snapshot import write_atomically\n"
+        "chunks = (chunk or os.kill(os.getpid(), 9) for chunk in (bytes(100_000), None))\n"
+        "write_atomically(pathlib.Path(sys.argv[1]), chunks)"
     )
     assert run(sys.executable, "-c", dying_writer, snapshot, check=False).returncode == -9
     assert len(list(snapshot.parent.iterdir())) == 2
@@ -166,7 +194,7 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
         (FIXTURE.read_bytes()[:-1], "its header promises"),
         (FIXTURE.read_bytes() + b"\0", "its header promises"),
         (FIXTURE.read_bytes()[:16] + b"\xff" * 200, "its header promises"),
-        (as_documented(["a"], [0], [1], [5], version=3), "format version 3"),
+        (in_format_1(["a"], [0], [1], [5], version=3), "format version 3"),
         (in_format_2((["a"], [(1, 1, 0, 0, 1, 1)], [5]))[:-40], "ends too soon"),
         (in_format_2() + b"\0", "goes on after"),
         (in_format_2()[:12] + b"\xff" * 12, "larger than any may be"),
@@ -175,12 +203,13 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
         (in_format_2((["a"], [(-1, 1, 0, 0, 1, 1)], [5])), "id is out of range"),
         (in_format_2((["a"], [(1, 2**60, 0, 0, 1, 1)], [5])), "began_ms is out of range"),
         (in_format_2((["a"], [(1, 1, 0, 0, 1, 8)], [5])), "marks is out of range"),
+        (in_format_2((["a"], [(1, 1, 0, 0, 1, UNDATED)], [5])), "marks is out of range"),
         (in_format_2((["a"], [(1, 1, 0, 3, 1, 1)], [5])), "without its start"),
         (in_format_2((["a"], [(1, 1, 0, 0, 1, 1)], [-1])), "the token -1"),
-        (as_documented({"a": 1}, [0], [1], [5]), "namespaces are malformed"),
-        (as_documented([""], [0], [1], [5]), "namespaces are malformed"),
-        (as_documented(["a"], [1], [1], [5]), "not listed"),
-        (as_documented(["a"], [0], [2], [5]), "do not add up"),
+        (in_format_1({"a": 1}, [0], [1], [5]), "namespaces are malformed"),
+        (in_format_1([""], [0], [1], [5]), "namespaces are malformed"),
+        (in_format_1(["a"], [1], [1], [5]), "not listed"),
+        (in_format_1(["a"], [0], [2], [5]), "do not add up"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -198,7 +227,7 @@ def test_a_response_longer_than_any_history_is_refused(snapshot):
 
 def test_a_snapshot_with_a_stray_minus_one_opens_with_all_else(start, name, snapshot):
     tokens = [1, 2, -1, 3, -1, -1, 4, -2, 5, -1]
-    snapshot.write_bytes(as_documented(["a", "b"], [0, 1, 1, 0], [4, 1, 3, 2], tokens))
+    snapshot.write_bytes(in_format_1(["a", "b"], [0, 1, 1, 0], [4, 1, 3, 2], tokens))
     start()
     assert list(snapshot.parent.glob("*corpus.snapshot*")) == [snapshot]
     assert held(name) == [("a", [1, 2]), ("a", [3]), ("a", [5]), ("b", [4, -2])]
@@ -212,11 +241,10 @@ def test_a_minus_one_that_is_written_over_a_lane_is_never_stored(start, name, sn
         client.propose([request], [[]], 0)
         freeze(worker_pids(name)[0])
         client.submit([request], [text], 0)
-        rings = np.frombuffer(
-            segment.memory, np.int32, offset=segment.geometry.token_ring_offset(0)
-        )
-        (place,) = np.flatnonzero(rings == text[10])
-        rings[place] = -1
+        offset = segment.geometry.token_ring_offset(0)
+        rings = np.frombuffer(segment.memory, np.int32, offset=offset)
+        (index,) = np.flatnonzero(rings == text[10])
+        rings[index] = -1
         thaw(worker_pids(name)[0])
         client.collect()
     assert read_status(name).workers[0].malformed_records == 1
@@ -245,18 +273,18 @@ def test_an_import_of_many_frames_arrives_whole(start, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "sound",
+    "valid",
     [
-        as_documented(["a", "b"], [1, 0], [2, 1], [5, 6, 7]),
+        in_format_1(["a", "b"], [1, 0], [2, 1], [5, 6, 7]),
         in_format_2((["b"], [(1, 1, 0, 0, 2, 1)], [5, 6]), (["a"], [(2, 1, 0, 0, 1, 0)], [7])),
     ],
     ids=["format 1", "format 2"],
 )
-def test_every_changed_byte_is_noticed(snapshot, sound):
-    snapshot.write_bytes(sound)
+def test_every_changed_byte_is_noticed(snapshot, valid):
+    snapshot.write_bytes(valid)
     assert saved(snapshot) == [("b", [5, 6]), ("a", [7])]
-    for place in range(len(sound)):
-        snapshot.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+    for index in range(len(valid)):
+        snapshot.write_bytes(valid[:index] + bytes([valid[index] ^ 1]) + valid[index + 1 :])
         with pytest.raises(SnapshotError):
             saved(snapshot)
 
@@ -291,7 +319,7 @@ def test_what_is_forgotten_leaves_the_snapshot_at_once_under_every_scope(start, 
 
 def test_an_export_warms_another_daemon(start_daemon, name, daemon, tmp_path):
     namespace, path = unique_name(), tmp_path / "warm"
-    responses = [(namespace, novel_text(5000, seed)) for seed in range(20)]  # Many letters.
+    responses = [(namespace, novel_text(5000, seed)) for seed in range(20)]  # Many messages.
     add(daemon.name, *responses, ("other", [1]))
     ngramd("corpus", "export", path, "--name", daemon.name, "--namespace", namespace)
     assert (saved(path), path.stat().st_mode & 0o777) == (responses, 0o600)

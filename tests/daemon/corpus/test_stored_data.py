@@ -1,4 +1,4 @@
-"""No slip of a setting, no kill and no full disk loses what is stored."""
+"""No mistaken setting, no kill and no full disk loses what is stored."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from ngramd.shm import DaemonError
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from tests.support.corpus import (
-    SECRET_TOKENS,
+    SECRET,
     add,
     count_traces,
     files_of,
@@ -25,7 +25,6 @@ from tests.support.processes import ngramd, wait_until
 from tests.support.suffix_traffic import novel_text
 
 DAY_S, MIB = 86_400, 1 << 20
-SECRET = novel_text(600, lowest=SECRET_TOKENS.start)
 BULK = [("busy", novel_text(1000, seed)) for seed in range(100)]  # A MiB holds a third of this.
 
 
@@ -121,12 +120,8 @@ def test_with_a_broken_disk_an_export_works_and_the_rest_fails_openly(
     assert count_traces(files_of(disk.state_dir), SECRET) == 0
     assert "acme" in (disk.state_dir / "forgotten.jsonl").read_text()
     lines = (disk.state_dir / "audit.jsonl").read_text().splitlines()
-    assert [json.loads(line)["action"] for line in lines] == [
-        "export",
-        "import",
-        "forget",
-        "export",
-    ]
+    actions = [json.loads(line)["action"] for line in lines]
+    assert actions == ["export", "import", "forget", "export"]
 
 
 def test_an_import_that_fits_the_disk_but_not_beside_the_snapshot_adds_nothing(start, name, disk):

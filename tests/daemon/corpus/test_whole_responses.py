@@ -1,4 +1,4 @@
-"""Each response is stored once and whole, whatever befalls its worker, its daemon or its import."""
+"""Each response is stored once and whole, whatever happens to its worker, daemon or import."""
 
 import contextlib
 
@@ -30,7 +30,7 @@ FAULTS = {
 def test_24_responses_of_90_tokens_are_stored_exactly(start_daemon, name, tmp_path, faults):
     supervisors = [start_daemon(2, state_dir=str(tmp_path))]
 
-    def befall(moment):
+    def inject_fault(moment):
         fault = FAULTS[faults].get(moment)
         if fault in ("restart", "crash"):
             stop_daemon(name) if fault == "restart" else supervisors[-1].kill()
@@ -48,14 +48,14 @@ def test_24_responses_of_90_tokens_are_stored_exactly(start_daemon, name, tmp_pa
     with Client.connect(name) as client:
         requests = [client.open([number], suffix("a")) for number in range(len(TEXTS))]
         for step in range(STEPS):
-            befall(step)
+            inject_fault(step)
             client.propose(requests, [text[3 * step :][:3] for text in TEXTS], 4)
         for request in requests:
             client.finish(request)
-        befall("finished")
+        inject_fault("finished")
         if FAULTS[faults].get("finished") in ("thaw", "kill"):
             wait_until(is_whole)  # With no further call.
-    befall("closed")
+    inject_fault("closed")
     wait_until(is_whole)
     assert list_sizes(name) == [("a", 24, 2160)]
 

@@ -16,7 +16,7 @@ from tests.support.processes import free_port, ngramd, scrape
 
 
 def with_only_loopback(function):
-    """Call it where every interface is a loopback that nothing else can reach."""
+    """Call the function where every interface is a loopback that nothing else can reach."""
     with ThreadPoolExecutor(1, initializer=leave_the_network) as thread:
         return thread.submit(function).result()
 
@@ -28,7 +28,7 @@ def test_every_interface_has_to_be_written_plainly(host):
 
 
 @pytest.mark.parametrize("host", ["", "0"])
-def test_a_daemon_refuses_every_interface_by_a_slip(start_daemon, host):
+def test_a_daemon_refuses_every_interface_by_accident(start_daemon, host):
     with pytest.raises(DaemonError, match=r"cannot serve metrics .* write 0\.0\.0\.0 or ::"):
         with_only_loopback(lambda: start_daemon(1, metrics_host=host, metrics_port=9400))
 
@@ -43,16 +43,8 @@ def test_a_daemon_refuses_every_interface_by_a_slip(start_daemon, host):
 )
 def test_tenants_names_leave_the_host_only_when_asked_for(name, flags, is_shown):
     def start_and_scrape():
-        ngramd(
-            "start",
-            "--name",
-            name,
-            "--detach",
-            "--workers=1",
-            "--log-file=/dev/null",
-            "--metrics-port=9400",
-            *flags,
-        )
+        quiet = "--detach", "--workers=1", "--log-file=/dev/null"
+        ngramd("start", "--name", name, *quiet, "--metrics-port=9400", *flags)
         try:
             add(name, ("acme", [1, 2, 3]))
             return repr(scrape(9400))

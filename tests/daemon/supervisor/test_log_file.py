@@ -155,7 +155,7 @@ def fail(_self):
     raise DaemonError("the fault")
 def fail_to_save(_self):
     raise DaemonError("the save failed")
-Supervisor._tend, CorpusJobs.stop = fail, fail_to_save
+Supervisor._poll, CorpusJobs.stop = fail, fail_to_save
 if {entry!r} == "foreground":
     foreground(["start", "--name", {name!r}, "--workers=1", "--log-file", {str(path)!r}])
 raise SystemExit(background(DaemonConfig({name!r}, 1, log_file={str(path)!r})))

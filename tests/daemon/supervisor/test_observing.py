@@ -45,7 +45,7 @@ COUNTS = {
 
 
 def make_traffic(name):
-    """Leave COUNTS behind."""
+    """Run steps that leave the daemon's counters at COUNTS."""
     with Client.connect(name, deadline_ms=500) as client:
         requests = [client.open([1, 2, 3], ANY_MATCH), client.open([7], ANY_MATCH)]
         assert client.propose(requests, [[1, -1], [8, -1]], 8).tolist() == [[2, 3, 1], []]
@@ -71,9 +71,8 @@ def test_status_keeps_hits_misses_and_timeouts_apart_after_the_client_has_left(
     with Client.connect(name):
         status = json.loads(ngramd("status", "--name", name, "--json").stdout)
     assert {key: status[key] for key in COUNTS} == COUNTS
-    assert status["clients"] == [
-        {"pid": os.getpid(), "engine": "unnamed", **dict.fromkeys(COUNTS, 0)}
-    ]
+    (client,) = status["clients"]
+    assert client == {"pid": os.getpid(), "engine": "unnamed", **dict.fromkeys(COUNTS, 0)}
     assert status["latency_us"]["p50"] < 490_000 < status["latency_us"]["p99"]
     assert status["healthy"]
     total = ngramd("status", "--name", name).stdout.splitlines()[-1]
@@ -83,9 +82,8 @@ def test_status_keeps_hits_misses_and_timeouts_apart_after_the_client_has_left(
 def test_the_daemons_counts_equal_those_of_a_replay(name, start_daemon):
     start_daemon(1)
     trace = ROOT / "cli" / "demo_trace.jsonl"
-    figures = json.loads(
-        ngramd("replay", trace, "--name", name, "--json", "--concurrency=5").stdout
-    )
+    replayed = ngramd("replay", trace, "--name", name, "--json", "--concurrency=5")
+    figures = json.loads(replayed.stdout)
     status = read_status(name)
     assert status.accepted_tokens == figures["accepted_tokens"] > 0
     assert (status.drafted_tokens, status.hits) == (figures["drafted_tokens"], figures["drafts"])
@@ -143,11 +141,8 @@ def test_each_latency_falls_in_the_bucket_whose_limit_is_next_above_it():
         limit_ns = bucket_limit_ns(bucket)
         assert (bucket_of(limit_ns - 1), bucket_of(limit_ns)) == (bucket, bucket + 1)
     assert (bucket_of(0), bucket_of(10**15)) == (0, BUCKETS - 1)
-    assert [percentile_us([5, 0, 4, 1], percent) for percent in (50, 90, 99)] == [
-        0.32,
-        0.448,
-        0.512,
-    ]
+    percentiles = [percentile_us([5, 0, 4, 1], percent) for percent in (50, 90, 99)]
+    assert percentiles == [0.32, 0.448, 0.512]
 
 
 def test_the_log_names_causes(name, tmp_path):
@@ -164,7 +159,7 @@ def test_the_log_names_causes(name, tmp_path):
 
 
 def usage(port, kind):
-    """By label: steps, rows, drafted, accepted, late and shed."""
+    """Return each label's steps, rows, drafted, accepted, late and shed."""
     found = {}
     for family in scrape(port):
         if family.name.startswith(f"ngramd_{kind}_") and "wait" not in family.name:
@@ -206,16 +201,13 @@ def test_namespaces_past_the_limit_share_a_count_until_others_are_idle(
         for number in range(NAMED_COUNTERS_MAX + 4):
             respond(client, f"user {number}", [1])
         counts = read_status(name).by_namespace
-        assert (len(counts), counts[""].steps, usage(port, "namespace")) == (
-            NAMED_COUNTERS_MAX,
-            5,
-            {},
-        )
+        assert (len(counts), counts[""].steps) == (NAMED_COUNTERS_MAX, 5)
+        assert usage(port, "namespace") == {}
         monkeypatch.setattr("ngramd.daemon.supervisor.client_monitor._IDLE_S", -1)
-        roll_call = ClientMonitor(Segment.attach(name))
+        monitor = ClientMonitor(Segment.attach(name))
         for _ in range(2):
             respond(client, "user 7", [1])
-            roll_call.take()
+            monitor.poll()
         respond(client, "new", [1])
         status = read_status(name)
     assert (set(status.by_namespace), set(status.by_engine)) == ({"", "user 7", "new"}, {"unnamed"})

@@ -16,23 +16,23 @@ def logger(request):
 
 
 @pytest.fixture
-def skip_a_minute(monkeypatch):
-    def skip():
+def advance_a_minute(monkeypatch):
+    def advance():
         later_s = log.time.monotonic() + log.WINDOW_S
         monkeypatch.setattr(log.time, "monotonic", lambda: later_s)
 
-    return skip
+    return advance
 
 
 def words(count):
     return map("".join, itertools.islice(itertools.product(string.ascii_letters, repeat=3), count))
 
 
-def test_a_repeating_message_is_limited_and_then_counted(logger, caplog, skip_a_minute):
+def test_a_repeating_message_is_limited_and_then_counted(logger, caplog, advance_a_minute):
     for number in range(100):
         logger.warning("worker %d ended", number)
     logger.warning("something else")
-    skip_a_minute()
+    advance_a_minute()
     logger.warning("worker %d ended", 100)
     assert caplog.messages[4:] == [
         "worker 4 ended",
@@ -63,13 +63,13 @@ def test_an_exception_hides_no_other_under_the_same_message(logger, caplog):
     assert [record.exc_info[0] for record in caplog.records] == [*[KeyError] * 5, MemoryError]
 
 
-def test_invented_messages_cost_bounded_lines_and_memory(logger, caplog, skip_a_minute):
+def test_invented_messages_cost_bounded_lines_and_memory(logger, caplog, advance_a_minute):
     tracemalloc.start()
     try:
         for number, word in enumerate(words(3000)):
             logger.warning(f"bad request: {word * 100}")
             if number % 1000 == 999:
-                skip_a_minute()
+                advance_a_minute()
         gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 150_000
     finally:

@@ -60,7 +60,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("who", WAITS)
-def test_a_start_that_gets_on_is_waited_for_however_long_it_takes(name, start_slowly, who):
+def test_a_start_that_makes_progress_is_waited_for_however_long_it_takes(name, start_slowly, who):
     WAITS[who](start_slowly("busy host"), name)
     assert read_status(name).ready
 
@@ -74,7 +74,7 @@ def test_a_start_that_is_stuck_is_given_up_on(name, start_slowly, who):
 
 @pytest.fixture
 def loading(name, daemon, tmp_path):
-    """A daemon whose snapshot is a pipe, so that the load never ends."""
+    """Start a daemon whose snapshot is a pipe, so that the load never ends."""
     os.mkfifo(tmp_path / "corpus.snapshot")
     process = spawn(DaemonConfig(name, 1, state_dir=str(tmp_path)))
     supervisor = psutil.Process(process.pid)
