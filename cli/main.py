@@ -14,7 +14,7 @@ from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.output import printable
 from ngramd.shm import DaemonError
 
-# Each is imported when it is used, so that `ngramd status` waits for none of the others.
+# Each command is imported on first use, so that `ngramd status` does not pay for the others.
 _COMMANDS: Final = {
     "start": "start_stop:start",
     "stop": "start_stop:stop",
@@ -45,14 +45,14 @@ class _Commands(click.Group):
         except (DaemonError, ReplayError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
-            if error.filename is None:  # Not about a path that the user can mend.
+            if error.filename is None:  # It names no path that the user could correct.
                 raise
             raise click.ClickException(f"{str(error.filename)!a}: {error.strerror}") from error
 
 
 @contextlib.contextmanager
 def _signals_unwind() -> Iterator[None]:
-    """As Ctrl-C does, so that a command that is told to end removes its partial files."""
+    """Unwind the stack on SIGTERM or SIGHUP, as on Ctrl-C, so that partial files are removed."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [n for n in _END_SIGNALS if is_main and signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:

@@ -1,5 +1,7 @@
-"""What commands print for people: notes and progress on standard error, and tables."""
+"""Format what commands print for people: notes, progress bars, tables and engine flags."""
 
+import json
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
@@ -11,15 +13,20 @@ from ngramd.cli.commands.parameters import UNIT_SECONDS
 from ngramd.shm.admin.status import DaemonStatus
 from ngramd.shm.namespaces import Holding
 
-_ITEMS_A_REDRAW: Final = 64
-_BAR_CHARS: Final = 14  # With its label it must fit a line, or each redraw leaves one behind.
+_ITEMS_PER_REDRAW: Final = 64
+_BAR_CHARS: Final = 14  # The bar and its label must fit one line, or each redraw adds a line.
 
 
 def printable(message: str) -> str:
-    """A message may quote a file or its name, which must not steer the terminal."""
+    """Escape control characters, so that text quoted from a file cannot control the terminal."""
     return "".join(
         char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message
     )
+
+
+def escape_name(name: str) -> str:
+    """Escape a name, so that it can neither control the terminal nor pass for another row."""
+    return repr(name)[1:-1]
 
 
 def note(message: str) -> None:
@@ -27,7 +34,7 @@ def note(message: str) -> None:
 
 
 def progress_bar(label: str, length: int | None = None, items: Iterable[Any] | None = None) -> Any:
-    """Give a `length` to update it, or `items` to iterate over it. Into a file, only the label."""
+    """Return a progress bar over `length` updates or over `items`. A file gets only the label."""
     return click.progressbar(
         items,
         length,
@@ -35,7 +42,7 @@ def progress_bar(label: str, length: int | None = None, items: Iterable[Any] | N
         file=sys.stderr,
         width=_BAR_CHARS,
         show_pos=length is None,
-        update_min_steps=1 if length else _ITEMS_A_REDRAW,
+        update_min_steps=1 if length else _ITEMS_PER_REDRAW,
     )
 
 
@@ -53,18 +60,12 @@ def format_corpus(status: DaemonStatus) -> str:
     return "; ".join(part for part in parts if isinstance(part, str))
 
 
-def format_namespaces(holdings: Sequence[Holding]) -> str:
-    # Escaped, so that a name can neither steer the terminal nor pass for another row.
-    rows = [
-        (
-            *one[1:4],
-            _duration(one.age_s),
-            one.evictions,
-            "yes" if one.pinned else "no",
-            repr(one[0])[1:-1],
-        )
-        for one in holdings
-    ]
+def format_namespaces(namespaces: Sequence[Holding]) -> str:
+    rows = []
+    for one in namespaces:
+        sizes, pinned = (one.responses, one.tokens, one.bytes), "yes" if one.pinned else "no"
+        age = _duration(one.age_s)
+        rows.append((*sizes, age, one.evictions, pinned, escape_name(one.namespace)))
     headings = "responses", "tokens", "bytes", "age", "evictions", "pinned", "namespace"
     return format_table(headings, rows, left=-1)
 
@@ -75,7 +76,7 @@ def _duration(seconds: int) -> str:
 
 
 def format_figures(figures: dict[str, Any]) -> str:
-    """The acceptance lines are worded as in vLLM's example, to compare at a glance."""
+    """Format a replay's figures. The acceptance lines match those of vLLM's own example."""
     latency = figures["step_latency_us"]
     return "\n".join(
         [
@@ -96,11 +97,19 @@ def format_figures(figures: dict[str, Any]) -> str:
 def format_table(
     headings: Sequence[str], rows: Sequence[Sequence[object]], left: int | None = None
 ) -> str:
-    """The column numbered `left` holds names, and the others numbers."""
+    """Format a table that is aligned to the right, except for the column at index `left`."""
     aligns = ["left" if left is not None and one == headings[left] else "right" for one in headings]
     return tabulate(
         rows, headings, "plain", disable_numparse=True, colalign=aligns if rows else None
     )
+
+
+def format_flags(arguments: dict[str, Any]) -> str:
+    """Format an engine's keyword arguments as shell flags, with JSON for all but strings."""
+    words: list[str] = []
+    for name, value in arguments.items():
+        words += f"--{name.replace('_', '-')}", value if type(value) is str else json.dumps(value)
+    return shlex.join(words)
 
 
 def mebibytes(size_bytes: int) -> str:

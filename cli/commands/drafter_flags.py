@@ -1,13 +1,12 @@
-"""A flag for each option of each drafter."""
+"""Generate a command-line flag for each option of each drafter."""
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from ngramd.cli.commands.parameters import Command, Decorator
 from ngramd.shm.options import OWN_OPTIONS, Choice, Count, OptionKind, Switch
-
-CommandT = TypeVar("CommandT", bound=Callable[..., None])
 
 
 def click_type(kind: OptionKind) -> Any:
@@ -21,8 +20,8 @@ def click_type(kind: OptionKind) -> Any:
 
 def drafter_flags(
     *, with_defaults: bool, type_of: Callable[[Any], Any] = click_type, hidden: Collection[str] = ()
-) -> Callable[[CommandT], CommandT]:
-    def add_flags(command: CommandT) -> CommandT:
+) -> Decorator:
+    def add_flags(command: Command) -> Command:
         for name, option in reversed(OWN_OPTIONS.items()):
             is_switch = isinstance(option.kind, Switch)
             command = click.option(

@@ -22,7 +22,7 @@ _HEADINGS: Final = (
 
 
 class _Daemon(NamedTuple):
-    """One entry of the list. From `pid` on, all is None if its segment cannot be read."""
+    """One row of the list. The fields from `pid` on are None if the segment cannot be read."""
 
     name: str
     private: bool
@@ -41,7 +41,7 @@ class _Daemon(NamedTuple):
 @json_option
 def list_daemons(as_json: bool) -> None:
     """List the daemons on this host that you can command, engines' private ones included."""
-    with ThreadPoolExecutor(_THREADS_MAX) as pool:  # A daemon that hangs takes a second to tell.
+    with ThreadPoolExecutor(_THREADS_MAX) as pool:  # Detecting a hung daemon takes a second.
         daemons = [daemon for daemon in pool.map(_inspect, find_daemons()) if daemon]
     if as_json:
         click.echo(json.dumps([daemon._asdict() for daemon in daemons], indent=2))
@@ -54,7 +54,7 @@ def list_daemons(as_json: bool) -> None:
 
 
 def _inspect(name: str) -> _Daemon | None:
-    """Read the daemon's segment, and ask it nothing. Return None if it has just ended."""
+    """Describe a daemon from its segment, without a request. Return None if it has just ended."""
     is_private = name.startswith(PRIVATE_PREFIX)
     try:
         problems, status = find_problems(name), read_status(name)
@@ -94,7 +94,7 @@ def _row(daemon: _Daemon) -> tuple[object, ...]:
 
 
 def _format_retention(seconds: int | None) -> str:
-    """Return it as `--retention` would take it, with no rounding."""
+    """Format a duration as `--retention` accepts it, with no rounding."""
     if seconds is None:
         return "none"
     unit = next(unit for unit in "dhms" if seconds % UNIT_SECONDS[unit] == 0)

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, Final
 
 import click
 
-from ngramd.cli.commands import parameters
+from ngramd.cli.commands.parameters import (
+    Command,
+    GivenPath,
+    parse_namespace,
+    parsed_by,
+    stacked,
+    warn_unused,
+)
 from ngramd.cli.logs.errors import BadRecordError, ReplayError
 from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 from ngramd.cli.output import note, progress_bar
@@ -32,18 +39,18 @@ def _parse_encoding(name: str) -> str:
     return name
 
 
-_parameters: Final = parameters.stacked(
+_parameters: Final = stacked(
     click.argument(
         "paths",
         metavar="LOG...",
         nargs=-1,
         required=True,
-        type=parameters.GivenPath(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+        type=GivenPath(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
     ),
     click.option(
         "--tokenizer",
         show_default=DEFAULT_TOKENIZER,
-        help="For text: a hub name, a folder or a tokenizer.json.",
+        help="The tokenizer for a log of text: a hub name, a folder or a tokenizer.json.",
     ),
     click.option(
         "--chat-template",
@@ -63,31 +70,31 @@ _parameters: Final = parameters.stacked(
     ),
     click.option(
         "--encoding",
-        callback=parameters.parsed_by(_parse_encoding),
-        help="For a file that is not in UTF-8, UTF-16 or UTF-32.",
+        callback=parsed_by(_parse_encoding),
+        help="The file's encoding, if it is not UTF-8, UTF-16 or UTF-32.",
     ),
-    click.option("--skip-bad", is_flag=True, help="Go on past bad records, and count them."),
+    click.option("--skip-bad", is_flag=True, help="Skip bad records, and count them."),
     click.option(
         "--max-requests",
         type=click.IntRange(1, 1 << 62),
         metavar="N",
-        help="Read only the first N.",
+        help="Read only the first N requests.",
     ),
 )
 
 
-def log_options(command: Callable[..., None]) -> Callable[..., None]:
+def log_options(command: Command) -> Command:
     """Add LOG... and the flags for reading it. The command gets them all as `log`, a `Log`."""
 
     @functools.wraps(command)
     def with_log(**given: Any) -> None:
-        from ngramd.cli.logs.fields import FieldNames  # `corpus list` needs neither.
+        from ngramd.cli.logs.fields import FieldNames  # These would slow `corpus list` down.
         from ngramd.cli.logs.traces import Log
 
         take = given.pop
         try:
             fields = FieldNames(
-                *map(take, ("prompt_field", "response_field", "messages_field", "select"))
+                take("prompt_field"), take("response_field"), take("messages_field"), take("select")
             )
         except ValueError as error:
             raise click.UsageError(str(error)) from None
@@ -102,7 +109,7 @@ def log_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
-    """Read all of the log, with progress, so that a bad record is found before any work is done."""
+    """Read the whole log into a spool, so that a bad record is found before any work is done."""
     from ngramd.cli.logs.spool import spooled
 
     with contextlib.ExitStack() as resources:
@@ -120,20 +127,20 @@ def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
         prompt, response = log.first_exchange or ("", "")
         note(f"first prompt ends: {prompt[-_SHOWN_CHARS:]!r}")
         note(f"first response: {response[:_SHOWN_CHARS]!r}")
-        parameters.warn_unused(["chat_template"] * (not log.has_chats), "the log holds no messages")
-        parameters.warn_unused(
-            ["tokenizer"] * (not (needs_text or log.tokenizer.is_loaded)), "the log holds token ids"
-        )
+        if not log.has_chats:
+            warn_unused(["chat_template"], "the log holds no messages")
+        if not (needs_text or log.tokenizer.is_loaded):
+            warn_unused(["tokenizer"], "the log holds token ids")
         yield spool
 
 
 def scope_to_log(namespace: str, log: "Log") -> str:
-    """The name that vLLM would use. Call it once the log is read, and its tokenizer known."""
+    """Return the namespace as vLLM would name it for the log's tokenizer. Read the log first."""
     if not log.tokenizer.is_known:
         note("the log has only token ids: give --tokenizer to share the namespace with vLLM")
         return namespace
     try:
-        return parameters.parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
+        return parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
     except ValueError as error:
         raise click.UsageError(f"with its tokenizer's digest, {error}") from None
 

@@ -1,11 +1,11 @@
-"""Parameters that several commands take."""
+"""The flags that several commands take, and the parsers of their values."""
 
 import contextlib
 import functools
 import grp
 import re
 from collections.abc import Callable, Collection
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import click
 from click.core import ParameterSource
@@ -14,6 +14,9 @@ from ngramd.shm.limits import CORPUS_BYTES_MAX, DRAFT_LEN_MAX, RETENTION_S_MAX, 
 from ngramd.shm.namespaces import check_namespace
 from ngramd.shm.segment.file import check_name
 from ngramd.shm.segment.mapping import DEFAULT_NAME
+
+Command: TypeAlias = Callable[..., None]
+Decorator: TypeAlias = Callable[[Command], Command]
 
 DEFAULT_K: Final = 8
 UNIT_SECONDS: Final = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -27,7 +30,7 @@ json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print
 
 
 class GivenPath(click.Path):
-    """Not the empty text, which an unset variable leaves, and which would mean this folder."""
+    """A path that is not empty. An unset variable expands to "", which would mean this folder."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":
@@ -36,7 +39,7 @@ class GivenPath(click.Path):
 
 
 def parsed_by(parse: Callable[[str], object]) -> Callable[[object, object, str | None], object]:
-    """A click callback that reports the parser's `ValueError` against the option."""
+    """Return a click callback that reports the parser's `ValueError` against the option."""
 
     def callback(_context: object, _option: object, text: str | None) -> object:
         try:
@@ -47,15 +50,15 @@ def parsed_by(parse: Callable[[str], object]) -> Callable[[object, object, str |
     return callback
 
 
-def stacked(
-    *parameters: Callable[[Any], Any],
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def stacked(*parameters: Decorator) -> Decorator:
+    """Combine several parameter decorators into one."""
     return lambda command: functools.reduce(
         lambda so_far, add: add(so_far), parameters[::-1], command
     )
 
 
 def is_given(name: str, as_flag: bool = False) -> bool:
+    """Return whether the user set an option. With `as_flag`, its variable does not count."""
     source = click.get_current_context().get_parameter_source(name)
     return source is ParameterSource.COMMANDLINE or (
         source is ParameterSource.ENVIRONMENT and not as_flag
@@ -63,14 +66,14 @@ def is_given(name: str, as_flag: bool = False) -> bool:
 
 
 def warn_unused(names: Collection[str], reason: str) -> None:
-    """Not of a variable, which may be meant for another command."""
+    """Warn if any of these options is given as a flag. A variable may be for another command."""
     for option in click.get_current_context().command.params:
         if option.name in names and is_given(str(option.name), as_flag=True):
             click.echo(f"Warning: {option.opts[0]} has no effect: {reason}", err=True)
 
 
 def number_from(lowest: float, highest: float, default: str) -> dict[str, Any]:
-    """An option's arguments. click's own range lets NaN through."""
+    """Return the arguments of an option that takes a number. `click.FloatRange` accepts NaN."""
 
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
@@ -87,6 +90,7 @@ def parse_name(text: str) -> str:
 
 
 def parse_size(text: str) -> int:
+    """Return a size in bytes. As in Kubernetes, G is a power of 1000 and Gi one of 1024."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None:
         raise ValueError(f"{text[:40]!a} is not a size such as 512MiB or 4GB")
@@ -104,7 +108,7 @@ def parse_corpus_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> int:
-    """In seconds. A capital M is refused, as it may mean months."""
+    """Return a duration in seconds. A capital M is refused, as it may mean months."""
     part = r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdwSHDW]) ?"
     if not re.fullmatch(f"(?:{part}){{1,5}}", text.strip()):
         raise ValueError(f"{text[:40]!a} is not a duration such as 90s, 30m, 12h, 7d or 1d12h")

@@ -12,12 +12,12 @@ from tabulate import tabulate
 from ngramd.cli.commands import parameters, replaying
 from ngramd.cli.commands.drafter_flags import drafter_flags
 from ngramd.cli.commands.log_options import log_options, read_log, scope_to_log
+from ngramd.cli.commands.parameters import DEFAULT_K, is_given, warn_unused
 from ngramd.cli.logs.errors import import_extra
 from ngramd.cli.logs.spool import Spool, spooled
 from ngramd.cli.logs.traces import Log, read_trace
 from ngramd.cli.output import format_figures, note, progress_bar
 from ngramd.cli.replay import engine
-from ngramd.cli.replay.corpus_use import fresh_namespace
 from ngramd.cli.replay.figures import Outcome
 from ngramd.cli.replay.settings import ReplaySettings
 from ngramd.integration.vllm.generations import Generation
@@ -50,9 +50,9 @@ _POOLED: Final = (
 @click.option(
     "--namespace",
     allow_from_autoenv=False,
-    help="Read and feed this part of a running daemon's corpus.",
+    help="Draft from this namespace of a running daemon, and add the log's responses to it.",
 )
-@click.option("-k", type=parameters.K, default=parameters.DEFAULT_K, help="The longest draft.")
+@click.option("-k", type=parameters.K, default=DEFAULT_K, help="The longest draft.")
 @click.option("--tp", type=click.IntRange(1, 64), default=1, help="Ranks; more than 1 needs torch.")
 @click.option(
     "--name",
@@ -86,12 +86,12 @@ def replay(
     replaying.check_report_path(report, log)
     if tp > 1:
         import_extra("torch", "torch", f"--tp {tp}")
+    has_corpus = DRAFTERS[options.drafter].takes_namespace and not no_corpus
     with read_log(log, needs_text=bool(report or options.namespace)) as requests:
         if users := replaying.describe_users(log, requests):
-            is_pooled = DRAFTERS[options.drafter].takes_namespace and not no_corpus
-            note(users + _POOLED * is_pooled)
+            note(users + _POOLED if has_corpus else users)
         settings = ReplaySettings(options, k, concurrency)
-        if report:  # These imports compile, so they wait until here.
+        if report:  # These imports compile code, so only a report pays for them.
             from ngramd.cli.report.page import choose_requests, write_report
             from ngramd.cli.tune.trials import Trials
 
@@ -99,24 +99,21 @@ def replay(
         with contextlib.ExitStack() as resources:
             if name:
                 note(f"using the daemon {name!r}")
-            name = name or resources.enter_context(
-                replaying.private_daemon(workers or PRIVATE_WORKERS)
-            )
+            else:
+                name = resources.enter_context(replaying.private_daemon(workers or PRIVATE_WORKERS))
             if options.namespace:
                 settings = settings.with_namespace(scope_to_log(options.namespace, log))
-            elif DRAFTERS[options.drafter].takes_namespace and not no_corpus:
-                settings = settings.with_namespace(resources.enter_context(fresh_namespace(name)))
+            elif has_corpus:
+                namespace = resources.enter_context(replaying.fresh_namespace(name))
+                settings = settings.with_namespace(namespace)
             outcome = _replay(name, requests, settings, tp)
         figures = outcome.figures() | ({"skipped_records": log.bad_records} if log.on_bad else {})
         click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
         if report:
             target = Generation.V1 if options.tie == "earliest" else Generation.V2
-            with (
-                replaying.private_daemon() as name
-            ):  # The comparison must not load a daemon that is in use.
-                surveys = Trials(name, requests, progress_bar).survey(
-                    [target], k, concurrency, not no_corpus
-                )
+            # The comparison gets its own daemon, so that it does not load one that is in use.
+            with replaying.private_daemon() as name:
+                surveys = Trials(name, requests).survey([target], k, concurrency, not no_corpus)
             write_report(report, log, outcome, surveys)
             note(f"wrote {report}")
 
@@ -130,13 +127,11 @@ def demo() -> None:
         replaying.private_daemon(PRIVATE_WORKERS) as name,
     ):
         for title, options in _DEMO_DRAFTERS.items():
-            figures = _replay(
-                name, requests, ReplaySettings(options, parameters.DEFAULT_K, 1)
-            ).figures()
+            figures = _replay(name, requests, ReplaySettings(options, DEFAULT_K, 1)).figures()
             rows.append((title, figures["steps"], f"{figures['tokens_per_step']:.2f}"))
     click.echo(
         f"SmolLM2-135M-Instruct wrote {figures['tokens']} tokens for {requests.requests} requests. "
-        f"With drafts of up to {parameters.DEFAULT_K} tokens, that takes:\n\n"
+        f"With drafts of up to {DEFAULT_K} tokens, that takes:\n\n"
         f"{tabulate(rows, ['drafter', 'forward passes', 'tokens per step'], floatfmt='.2f')}\n\n"
         "For your own traffic, see `ngramd replay --help`."
     )
@@ -148,9 +143,7 @@ def _choose_daemon(name: str | None, namespace: str | None) -> str | None:
     A replay pushes other responses out of a corpus, so only a flag sends it to a running daemon.
     NGRAMD_NAME and NGRAMD_WORKERS may have been set for the service.
     """
-    has_name, has_workers = (
-        parameters.is_given(flag, as_flag=True) for flag in ("name", "workers")
-    )
+    has_name, has_workers = is_given("name", as_flag=True), is_given("workers", as_flag=True)
     if has_name and has_workers:
         raise click.UsageError("--name picks a running daemon and --workers starts one: give one")
     return (name or DEFAULT_NAME) if has_name or (namespace and not has_workers) else None
@@ -159,22 +152,18 @@ def _choose_daemon(name: str | None, namespace: str | None) -> str | None:
 def _check_options(
     given: dict[str, Any], no_corpus: bool, daemon: str | None, log: Log
 ) -> DraftOptions:
-    given["drafter"] = given["drafter"] or choose_drafter(
-        list(filter(parameters.is_given, OWN_OPTIONS))
-    )
-    if not parameters.is_given("prompt_lookup_min"):
+    given["drafter"] = given["drafter"] or choose_drafter(list(filter(is_given, OWN_OPTIONS)))
+    if not is_given("prompt_lookup_min"):
         given["prompt_lookup_min"] = min(given["prompt_lookup_min"], given["prompt_lookup_max"])
     try:
         options = DraftOptions(**given)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     unused = [name for name, option in OWN_OPTIONS.items() if option.drafter != options.drafter]
-    unused += ["no_corpus", "namespace_field"] * (not DRAFTERS[options.drafter].takes_namespace)
-    parameters.warn_unused(unused, f"the drafter is {options.drafter}")
-    parameters.warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
-    if options.namespace and (no_corpus or log.namespace_field):
-        other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
-        raise click.UsageError(f"--namespace picks a corpus and {other}: give one")
+    if not DRAFTERS[options.drafter].takes_namespace:
+        unused += ["no_corpus", "namespace_field"]
+    warn_unused(unused, f"the drafter is {options.drafter}")
+    replaying.check_corpus_flags(options.namespace, no_corpus, log)
     if options.namespace and daemon is None:
         raise click.UsageError(
             "--namespace needs a running daemon: a private one ends with the run"
@@ -184,7 +173,7 @@ def _check_options(
 
 def _replay(daemon: str, requests: Spool, settings: ReplaySettings, ranks: int = 1) -> Outcome:
     with progress_bar(f"replaying {requests.requests} requests", requests.requests) as bar:
-        if ranks > 1:  # Only this needs torch.
+        if ranks > 1:  # Only several ranks need torch.
             from ngramd.cli.replay.ranks import replay_in_ranks
 
             return replay_in_ranks(daemon, ranks, requests, settings, bar.update)

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ngramd.cli.commands import parameters
+from ngramd.cli.commands.parameters import is_given, parsed_by, warn_unused
 from ngramd.cli.output import note
 from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.supervisor.log_output import log_to, logging_fatal_error
@@ -40,11 +41,11 @@ def _parse_fleet(url: str) -> str:
 
 
 def _take_off_command_line(url: str) -> None:
-    """Start over with the URL in the environment, which other users cannot list."""
+    """Run the command again with the URL in its environment, which other users cannot list."""
     arguments = [argument for argument in sys.orig_argv if argument != f"--fleet={url}"]
-    for place in reversed(range(len(arguments))):
-        if arguments[place : place + 2] == ["--fleet", url]:
-            del arguments[place : place + 2]
+    for index in reversed(range(len(arguments))):
+        if arguments[index : index + 2] == ["--fleet", url]:
+            del arguments[index : index + 2]
     if arguments != sys.orig_argv:
         os.execve(
             sys.executable, [sys.executable, *arguments[1:]], os.environ | {"NGRAMD_FLEET": url}
@@ -81,30 +82,28 @@ def _open_log(
     help="Worker processes.",
 )
 @click.option(
-    "--cpus",
-    callback=parameters.parsed_by(parameters.parse_cpus),
-    help="Run only on these, as in 0-3,8.",
+    "--cpus", callback=parsed_by(parameters.parse_cpus), help="Run only on these CPUs, as in 0-3,8."
 )
 @click.option(
     "--busy-poll",
     is_flag=True,
-    help="Spare steps the wake-up: a worker that has requests spins, and takes a whole core.",
+    help="Avoid wake-up latency: a worker that has requests spins, and takes a whole core.",
 )
 @click.option(
     "--memory-limit",
     "memory_limit_bytes",
     metavar="SIZE",
-    callback=parameters.parsed_by(parameters.parse_size),
+    callback=parsed_by(parameters.parse_size),
     show_default="half of the memory that the corpus leaves, up to 8GiB",
-    help="For histories and indexes.",
+    help="The memory for requests' histories and indexes.",
 )
 @click.option(
     "--corpus-size",
     "corpus_bytes",
     metavar="SIZE",
     default=f"{DEFAULT_CORPUS_BYTES >> 20}MiB",
-    callback=parameters.parsed_by(parameters.parse_corpus_size),
-    help="For earlier responses. It is taken only once a request names a namespace.",
+    callback=parsed_by(parameters.parse_corpus_size),
+    help="The memory for earlier responses. It is taken only once a request names a namespace.",
 )
 @click.option(
     "--state-dir",
@@ -123,7 +122,7 @@ def _open_log(
     "--retention",
     "retention_s",
     metavar="DURATION",
-    callback=parameters.parsed_by(parameters.parse_duration),
+    callback=parsed_by(parameters.parse_duration),
     help="Erase responses once they are this old, as in 7d or 12h. Pinned ones stay.",
 )
 @click.option(
@@ -134,9 +133,9 @@ def _open_log(
 @click.option(
     "--fleet",
     metavar="URL",
-    callback=parameters.parsed_by(_parse_fleet),
+    callback=parsed_by(_parse_fleet),
     help="Share the corpus through redis://HOST, rediss://HOST or ray://auto. "
-    "Give one with a password in the variable.",
+    "Put a URL that has a password in the variable.",
 )
 @click.option(
     "--idle-timeout",
@@ -149,14 +148,14 @@ def _open_log(
 @click.option(
     "--group",
     "group_id",
-    callback=parameters.parsed_by(parameters.parse_group),
+    callback=parsed_by(parameters.parse_group),
     help="Let this group's members attach. They can read each other's tokens.",
 )
 @click.option("--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics.")
 @click.option(
     "--metrics-host",
     default=DEFAULT_METRICS_HOST,
-    callback=parameters.parsed_by(parse_metrics_host),
+    callback=parsed_by(parse_metrics_host),
     help="The address for the metrics. 0.0.0.0 or :: is every interface.",
 )
 @click.option(
@@ -175,28 +174,21 @@ def _open_log(
 def start(workers: int | None, detach: bool, log_file: str | None, **settings: Any) -> None:
     """Run a daemon, until Ctrl-C, SIGTERM or `ngramd stop`."""
     config = DaemonConfig(workers=workers or default_workers(settings["cpus"]), **settings)
-    parameters.warn_unused(
-        ["snapshot_interval_s", "discard_excess"] * (not config.state_dir),
-        "there is no --state-dir",
-    )
-    parameters.warn_unused(
-        ["metrics_host", "namespace_metrics"] * (not config.metrics_port),
-        "there is no --metrics-port",
-    )
-    # click takes an empty variable for an unset one.
-    is_host_empty = os.environ.get("NGRAMD_METRICS_HOST") == "" and not parameters.is_given(
-        "metrics_host"
-    )
-    if config.metrics_port and is_host_empty:
+    if not config.state_dir:
+        warn_unused(["snapshot_interval_s", "discard_excess"], "there is no --state-dir")
+    if not config.metrics_port:
+        warn_unused(["metrics_host", "namespace_metrics"], "there is no --metrics-port")
+    elif os.environ.get("NGRAMD_METRICS_HOST") == "" and not is_given("metrics_host"):
+        # click treats an empty variable as unset, and would use the default address.
         raise click.UsageError("NGRAMD_METRICS_HOST is empty. Give it an address, or unset it.")
     config, log = _open_log(config, log_file, detach)
 
     def announce(pid: int) -> None:
-        place = f", log {config.log_file}" if config.log_file else ""
-        click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}{place}")
+        where = f", log {config.log_file}" if config.log_file else ""
+        click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}{where}")
         notify_ready()
 
-    # Imported late: the other commands need neither numpy nor numba.
+    # These imports come late, because `ngramd stop` needs neither numpy nor numba.
     if detach:
         from ngramd.shm.admin.launch import launch
 

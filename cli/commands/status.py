@@ -4,13 +4,19 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Sequence
 from typing import Final, NoReturn
 
 import click
 
 from ngramd.cli.commands.parameters import json_option, name_option, warn_unused
-from ngramd.cli.output import format_corpus, format_namespaces, format_table, mebibytes, printable
+from ngramd.cli.output import (
+    escape_name,
+    format_corpus,
+    format_namespaces,
+    format_table,
+    mebibytes,
+    printable,
+)
 from ngramd.shm.admin.control import find_problems, read_status
 from ngramd.shm.admin.corpus import list_holdings
 from ngramd.shm.admin.counters import Usage
@@ -44,16 +50,16 @@ def status(name: str, watch: bool, as_json: bool) -> None:
                 "them, and --name picks one."
             ) from None
         raise
-    holdings: list[Holding] | None = None if found.corpus.held_bytes else []
-    if holdings is None and not problems:
+    namespaces: list[Holding] | None = None if found.corpus.held_bytes else []
+    if namespaces is None and not problems:
         with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
-            holdings = list_holdings(name, _LISTING_TIMEOUT_S)
+            namespaces = list_holdings(name, _LISTING_TIMEOUT_S)
     if as_json:
-        listed = None if holdings is None else [one._asdict() for one in holdings]
+        listed = None if namespaces is None else [one._asdict() for one in namespaces]
         extras = {"healthy": not problems, "problems": problems, "namespaces": listed}
         click.echo(json.dumps(extras | dataclasses.asdict(found), indent=2))
     else:
-        click.echo("\n\n".join([_summary(found, problems), *_details(found, holdings)]))
+        click.echo("\n\n".join([_summary(found, problems), *_details(found, namespaces)]))
     raise click.exceptions.Exit(bool(problems))
 
 
@@ -81,9 +87,8 @@ def _rates(kind: str, before: dict[str, Usage], now: dict[str, Usage], seconds: 
     for name, usage in now.items():
         steps, _, *counts, waited_s = usage.since(before.get(name))
         rates = (round(count / seconds) for count in (steps, *counts))
-        rows.append(
-            (*rates, f"{waited_s / max(steps, 1) * 1e6:.0f}", repr(name)[1:-1] or "(others)")
-        )
+        wait_us = waited_s / max(steps, 1) * 1e6
+        rows.append((*rates, f"{wait_us:.0f}", escape_name(name) or "(others)"))
     headings = "steps/s", "drafted/s", "accepted/s", "late/s", "shed/s", "wait us", kind
     return format_table(headings, sorted(rows, reverse=True)[:_ROWS_MAX], left=-1)
 
@@ -107,24 +112,26 @@ def _summary(status: DaemonStatus, problems: list[str]) -> str:
     return "\n".join(lines)
 
 
-def _details(status: DaemonStatus, holdings: list[Holding] | None) -> Sequence[str]:
+def _details(status: DaemonStatus, namespaces: list[Holding] | None) -> list[str]:
     workers = [
         (number, one.pid, one.restarts, one.requests, mebibytes(one.memory_bytes), one.drafts)
         for number, one in enumerate(status.workers)
     ]
     named = [
-        *((one.pid, one, repr(one.engine)[1:-1]) for one in status.clients),
+        *((one.pid, one, escape_name(one.engine)) for one in status.clients),
         ("since start", status, ""),
     ]
     clients = [
         (pid, *(getattr(one, name) for name in _TRAFFIC), engine) for pid, one, engine in named
     ]
     headings = "client pid", *(name.removesuffix("_tokens") for name in _TRAFFIC), "engine"
-    largest = sorted(holdings or (), key=lambda one: -one.bytes)[:_ROWS_MAX]
-    is_part = holdings is None or len(holdings) > len(largest)
-    return [
+    largest = sorted(namespaces or (), key=lambda one: -one.bytes)[:_ROWS_MAX]
+    parts = [
         format_table(("worker", "pid", "restarts", "requests", "memory", "drafts"), workers),
         format_table(headings, clients, left=-1),
-        *([format_namespaces(largest)] if largest else []),
-        *["`ngramd corpus list` shows all namespaces"] * is_part,
     ]
+    if largest:
+        parts.append(format_namespaces(largest))
+    if namespaces is None or len(namespaces) > len(largest):
+        parts.append("`ngramd corpus list` shows all namespaces")
+    return parts

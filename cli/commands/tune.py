@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import textwrap
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,13 +9,12 @@ import click
 
 from ngramd.cli.commands import parameters, replaying
 from ngramd.cli.commands.log_options import log_options, read_log
+from ngramd.cli.commands.parameters import is_given, number_from, parsed_by, warn_unused
 from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.spool import Spool
 from ngramd.cli.logs.traces import Log
-from ngramd.cli.output import format_table, note, printable, progress_bar
-from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs
-from ngramd.cli.tune.measuring import extra_rows, measure_costs
-from ngramd.cli.tune.sharing import Sharing
+from ngramd.cli.output import note
+from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs, extra_rows, measure_costs
 from ngramd.integration.core.options import check_namespace_part
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.options import CHAINS_ONLY
@@ -35,34 +33,34 @@ def _parse_namespace(text: str) -> str:
 
 @click.command()
 @log_options
-@click.option("--server", metavar="URL", help="Measure the next three on this idle server.")
+@click.option("--server", metavar="URL", help="Measure the next three costs on this idle server.")
 @click.option(
     "--verify-cost",
-    **parameters.number_from(0, 10, "0.05"),
+    **number_from(0, 10, "0.05"),
     help="What one more token for each request adds to a step, as a share of one without drafts.",
 )
 @click.option(
     "--step-ms",
-    **parameters.number_from(0.01, 10**6, f"{ASSUMED_STEP_MS:g}"),
-    help="That step's time.",
+    **number_from(0.01, 10**6, f"{ASSUMED_STEP_MS:g}"),
+    help="The time of a step without drafts.",
 )
 @click.option(
-    "--prefill-ms", **parameters.number_from(0, 10**6, "0"), help="For 1,000 tokens of a prompt."
+    "--prefill-ms", **number_from(0, 10**6, "0"), help="The prefill time for 1,000 tokens."
 )
 @click.option(
     "--vllm",
     "generation",
     metavar="VERSION",
-    callback=parameters.parsed_by(generations.parse_version),
+    callback=parsed_by(generations.parse_version),
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
 @click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
 @click.option("--k-max", type=parameters.K, default=16, help="The longest draft to try.")
 @click.option(
     "--namespace",
-    callback=parameters.parsed_by(_parse_namespace),
+    callback=parsed_by(_parse_namespace),
     allow_from_autoenv=False,
-    help="Advise that all of the log's users share this one. By default a new name.",
+    help="Advise that all of the log's users share this namespace. By default a new name is made.",
 )
 @replaying.replay_options
 @parameters.json_option
@@ -79,10 +77,11 @@ def tune(
     as_json: bool,
     **given: float,
 ) -> None:
-    """Estimate the tokens a second that speculation would give, and print the best engine flags.
+    """Estimate the tokens per second that speculation would give, and print the best engine flags.
 
     It compares vLLM's own drafters with ngramd's. LOG is as for `ngramd replay`.
     """
+    # Some of these imports compile code, which `ngramd --help` should not wait for.
     from ngramd.cli.report.page import choose_requests, write_report
     from ngramd.cli.tune import wording
     from ngramd.cli.tune.drafters import SGLANG, likely_targets
@@ -90,15 +89,11 @@ def tune(
 
     if tree and generation:
         raise click.UsageError(f"{CHAINS_ONLY}: give --tree or --vllm")
-    if namespace and (no_corpus or log.namespace_field):
-        other = "--no-corpus asks for none" if no_corpus else "--namespace-field for several"
-        raise click.UsageError(f"--namespace names one corpus and {other}: give one")
+    replaying.check_corpus_flags(namespace, no_corpus, log)
     replaying.check_report_path(report, log)
-    parameters.warn_unused(given if server else (), "--server measures it")
-    parameters.warn_unused(["namespace_field"] * no_corpus, "with --no-corpus nothing is shared")
-    assumed = [
-        f"--{name.replace('_', '-')}" for name in given if not (server or parameters.is_given(name))
-    ]
+    if server:
+        warn_unused(given, "--server measures it")
+    assumed = [f"--{name.replace('_', '-')}" for name in given if not (server or is_given(name))]
     targets: list[Any] = [SGLANG] if tree else [generation] if generation else likely_targets()
     with read_log(log, needs_text=bool(report)) as requests:
         if requests.response_tokens == requests.requests:
@@ -109,13 +104,13 @@ def tune(
             if as_json:
                 note(remarks[0])
             requests = requests if namespace else requests.with_users_apart()
-        sharing = Sharing.choose(namespace, requests.has_tenants)
+        sharing = wording.Sharing.choose(namespace, requests.has_tenants)
         costs = _measure(server, concurrency, requests) if server else Costs(concurrency, **given)
         costs = dataclasses.replace(
             costs, prompt_ratio=requests.new_prompt_tokens / requests.response_tokens
         )
         with replaying.private_daemon() as daemon_name:
-            trials = Trials(daemon_name, requests, progress_bar)
+            trials = Trials(daemon_name, requests)
             surveys = trials.survey(targets, k_max, concurrency, not no_corpus)
             advice = [trials.advise(surveys, target, costs) for target in targets]
             shares = requests.has_tenants and not no_corpus
@@ -132,7 +127,7 @@ def tune(
                 click.echo(json.dumps(result, indent=2))
             else:
                 size = f"{requests.requests:,} requests, of {requests.response_tokens:,} tokens."
-                click.echo("\n\n".join(map(_format, [size, wording.tree_table(surveys), *parts])))
+                click.echo(wording.as_text([size, wording.tree_table(surveys), *parts]))
             if report:
                 best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup)
                 outcome = trials.replay(best, choose_requests(requests.requests))
@@ -146,11 +141,3 @@ def _measure(server: str, concurrency: int, requests: Spool) -> Costs:
     costs = measure_costs(server, concurrency, requests.prompt_tokens // requests.requests)
     note(f"measured {costs.flags()}")
     return costs
-
-
-def _format(part: Any) -> str:
-    if isinstance(part, str):
-        return textwrap.fill(part, 96, break_on_hyphens=False)
-    if hasattr(part, "flags"):
-        return str(part.flags)
-    return printable(f"{part.caption}:\n{format_table(part.headings, part.rows, left=0)}")

@@ -1,13 +1,12 @@
 """`ngramd vllm-config`."""
 
-import json
-import shlex
 from typing import Any, Final
 
 import click
 
 from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
 from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by, warn_unused
+from ngramd.cli.output import format_flags
 from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
@@ -19,6 +18,8 @@ _NAMES: Final = ("name", "namespace", "base_namespace", "engine_name")
 
 
 class _NumberOr(click.ParamType):  # type: ignore[type-arg]
+    """A number of the given click type, or one of a few words."""
+
     def __init__(self, number: Any, *words: str) -> None:
         self.name, self._number, self._words = number.name, number, words
 
@@ -41,16 +42,17 @@ def _adapter_type(kind: OptionKind) -> Any:
 @click.option(
     "--drafter",
     type=_adapter_type(Choice(tuple(DRAFTERS))),
-    help="By default suffix, or the one whose options are given.",
+    help="The drafter. By default suffix, or the one whose options are given.",
 )
 @click.option(
     "--namespace",
     help="Share responses among all of this engine's users, and with every engine on the daemon "
     "that gives this name. Give each deployment its own.",
 )
-@click.option("--engine-name", help="For the daemon's metrics. By default the served model's.")
-@click.option("--base-namespace", help="Also draft from this one, and never add to it.")
-@drafter_flags(with_defaults=False, type_of=_adapter_type, hidden=["tree"])  # To say why not.
+@click.option("--engine-name", help="The engine's label in metrics. By default the model's name.")
+@click.option("--base-namespace", help="Also draft from this namespace, and never add to it.")
+# --tree is accepted only so that its error can say why vLLM cannot use it.
+@drafter_flags(with_defaults=False, type_of=_adapter_type, hidden=["tree"])
 @click.option(
     "--deadline-ms",
     type=_NumberOr(click.FLOAT, _NULL),
@@ -59,7 +61,7 @@ def _adapter_type(kind: OptionKind) -> Any:
 @click.option(
     "--workers",
     type=_NumberOr(WORKERS, _NULL),
-    help="For a private daemon. By default to fit its engine.",
+    help="A private daemon's workers. By default they are sized to fit the engine.",
 )
 @click.option(
     "--require-daemon/--no-require-daemon",
@@ -79,13 +81,14 @@ def _adapter_type(kind: OptionKind) -> Any:
     "generation",
     metavar="VERSION",
     callback=parsed_by(generations.parse_version),
-    help="By default the one that is installed.",
+    help="The vLLM to print flags for. By default the one that is installed.",
 )
 def vllm_config(
     k: int, predictions: bool, generation: generations.Generation | None, **options: Any
 ) -> None:
     """Print the flags that make vLLM draft with ngramd."""
-    warn_unused(["workers"] * bool(options["name"]), "an engine with a --name starts no daemon")
+    if options["name"]:
+        warn_unused(["workers"], "an engine with a --name starts no daemon")
     given = {
         option: None if value == _NULL and option not in _NAMES else value
         for option, value in options.items()
@@ -96,12 +99,9 @@ def vllm_config(
         arguments = engine_arguments(generation, k, given)
     except (generations.UnsupportedVllmError, ValueError) as error:
         raise click.ClickException(str(error)) from None
-    flags = [
-        (f"--{name.replace('_', '-')}", json.dumps(value)) for name, value in arguments.items()
-    ]
     if predictions:
         drafter = parse_options(given, k, generation).draft.drafter
         if not DRAFTERS[drafter].takes_prediction:
             raise click.ClickException(f"the {drafter} drafter takes no --predictions")
-        flags.append(("--middleware", MIDDLEWARE))
-    click.echo(" ".join(map(shlex.join, flags)))
+        arguments["middleware"] = MIDDLEWARE
+    click.echo(format_flags(arguments))

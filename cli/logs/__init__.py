@@ -1,1 +1,1 @@
-"""Read logs: from files to records, and from records to the exchanges that they hold."""
+"""Read logs in stages: files, records, exchanges, and tokenized requests. Start at traces.py."""

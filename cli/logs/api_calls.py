@@ -1,12 +1,13 @@
-"""Parse a logged call: OpenAI's Chat, Completions and Responses, Anthropic's, or Gemini's."""
+"""Parse a logged call, streamed or not, to the APIs of OpenAI, Anthropic or Gemini."""
 
+import itertools
+import json
 import re
 from typing import Any, Final
 
 from ngramd.cli.logs import messages
 from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.fields import Fields, names_in
-from ngramd.cli.logs.stream_chunks import unstreamed
 from ngramd.cli.logs.values import as_ids, as_list, as_text, embedded, is_ids
 
 SENT: Final = names_in("messages contents prompt input")
@@ -16,9 +17,16 @@ _SYSTEM: Final = names_in(
 _TOOLS: Final = names_in("tools functions gen_ai.tool.definitions")
 _REDACTED: Final = re.compile(r"[\[<_]*redacted[-\w]*[]>]*", re.IGNORECASE)
 _CHOICE: Final = names_in("message finish_reason index token_ids")
+_EVENTS: Final = re.compile(
+    r'\s*(event: ?\S+\s+)?data: ?\{.*"(choices|candidates|message_start|response\.created)"'
+)
+_EVENT: Final = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
+_GROWING: Final = re.compile("text|content|reasoning(_content)?|thinking|arguments|partial_json")
+_INDEXED: Final = ("choices", "candidates", "tool_calls", "content", "parts")
 
 
 def body_of(value: Any) -> Fields:
+    """Return the body of a request or response, which a batch file or a proxy may have wrapped."""
     fields = Fields(embedded(value))
     inner = embedded(fields.first("body", "params"))
     return Fields(inner) if isinstance(inner, dict) else fields
@@ -29,7 +37,7 @@ def is_response_body(value: Any) -> bool:
     choices = embedded(body.first("choices", "candidates"))
     if not isinstance(choices, list):
         return body["object"] == "response" or messages.is_conversation(body["output"])
-    # A quiz has choices too, and a model may have written one.
+    # "choices" alone proves nothing, since a model may have written a quiz in JSON.
     is_text, choice = isinstance(value, str), Fields(choices[0] if choices else None)
     if choice.has_any(_CHOICE) or messages.is_message(choice["content"]):
         return True
@@ -38,7 +46,7 @@ def is_response_body(value: Any) -> bool:
 
 def has_failed(response: Any) -> bool:
     response = embedded(response)
-    if isinstance(response, list):  # OpenAI's parallel processor lists the error of each try.
+    if isinstance(response, list):  # OpenAI's parallel processor lists each attempt's error.
         return all(isinstance(error, str) or (error and has_failed(error)) for error in response)
     body, status = body_of(response), Fields(response)["status_code"]
     is_error = body["error"] or body["object"] == "error" or "prompt_feedback" in body
@@ -46,11 +54,14 @@ def has_failed(response: Any) -> bool:
 
 
 def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat:
-    """With nothing in `generated`, all the assistant's messages count."""
+    """Build a chat, with the request's system prompt and tools.
+
+    If `generated` is empty, every assistant message in `sent` counts as a response.
+    """
     texts = [one.content for one in (sent + generated)[-2:]]
     if len(texts) == 2 and all(map(_REDACTED.fullmatch, texts)):
         raise ValueError(f"it has {texts[1]!r} for its prompt and response, so it holds no text")
-    config = Fields(request["config"])  # Gemini's SDK.
+    config = Fields(request["config"])  # Gemini's SDK keeps the system prompt and tools here.
     system = request.first(*_SYSTEM) or config["system_instruction"]
     if "input" in request and ("model" in request or not request.response_names()):
         system = system or request["instructions"]
@@ -74,7 +85,7 @@ def sent_messages(request: Fields) -> list[Message]:
 
 
 def parse_call(request: Fields, response: Any) -> list[Exchange]:
-    """One exchange for each choice."""
+    """Return one exchange for each choice in the response."""
     answer = body_of(unstreamed(response))
     if answer.first("choices", "candidates") is None:
         generated = messages.parse_messages(answer["output"])
@@ -92,7 +103,7 @@ def _parse_choice(
     request: Fields, answer: Fields, choice: Fields, index: int, count: int
 ) -> Exchange:
     prompt_ids = choice["prompt_token_ids"] or answer["prompt_token_ids"]
-    if prompt_ids and choice["token_ids"]:  # vLLM's `return_token_ids`: the very tokens.
+    if prompt_ids and choice["token_ids"]:  # vLLM's `return_token_ids` gives the exact tokens.
         return Completion(as_ids(prompt_ids, "prompt"), as_ids(choice["token_ids"], "response"))
     prompt = request["prompt"]
     if prompt is None or "message" in choice or request["messages"] is not None:
@@ -103,7 +114,7 @@ def _parse_choice(
     if "text" not in choice:
         raise ValueError('a choice of a completion must have a "text"')
     index = choice["index"] if type(choice["index"]) is int else index
-    if isinstance(prompt, list) and not is_ids(prompt):  # Each prompt has as many choices.
+    if isinstance(prompt, list) and not is_ids(prompt):  # Prompts share the choices equally.
         if count % len(prompt) or not 0 <= index < count:
             raise ValueError(f"{count} choice(s) cannot be matched to {len(prompt)} prompts")
         prompt = prompt[index * len(prompt) // count]
@@ -112,3 +123,47 @@ def _parse_choice(
         return Completion(as_ids(prompt, "prompt"), text)
     prompt = as_text(prompt, "the prompt")
     return Completion(prompt, text.removeprefix(prompt) if request["echo"] else text)
+
+
+def unstreamed(value: Any) -> Any:
+    """Return the response body for a list of chunks or a text of SSE events, or else `value`."""
+    is_events = isinstance(value, str) and _EVENTS.match(value)
+    chunks = list(map(json.loads, _EVENT.findall(value))) if is_events else embedded(value)
+    first = Fields(chunks[0] if isinstance(chunks, list) and chunks else None)
+    if first["type"] == "response.created":  # The Responses API's last event has the whole body.
+        return Fields(chunks[-1])["response"]
+    if first["type"] == "message_start":  # This is Anthropic's format.
+        events = (event for event in map(Fields, chunks) if "index" in event)
+        blocks = [
+            {"index": one["index"], **(one.first("content_block", "delta") or {})} for one in events
+        ]
+        return {"type": "message", "role": "assistant", "content": _join_field("content", [blocks])}
+    return _join(chunks) if first.has_any(("choices", "candidates")) else value
+
+
+def _join(chunks: list[Any]) -> dict[str, Any]:
+    if not all(isinstance(chunk, dict) for chunk in chunks):
+        raise ValueError("each chunk of a streamed response must be an object")
+    by_key: dict[str, list[Any]] = {}
+    for key, value in (item for chunk in chunks for item in chunk.items() if item[1] is not None):
+        by_key.setdefault("message" if key == "delta" else key, []).append(value)
+    return {key: _join_field(key, values) for key, values in by_key.items()}
+
+
+def _join_field(key: str, values: list[Any]) -> Any:
+    """Join one field's values from all chunks: texts are concatenated, and lists go by index."""
+    kinds = set(map(type, values))
+    if kinds == {dict}:
+        return _join(values)
+    if kinds == {str} and _GROWING.fullmatch(key):
+        return "".join(values)
+    if kinds == {list} and key == "token_ids":
+        return list(itertools.chain(*values))
+    if kinds != {list} or key not in _INDEXED:
+        return values[0]
+    by_index: dict[str, list[Any]] = {}
+    for number, item in enumerate(itertools.chain(*values)):
+        fields = Fields(item)
+        index = fields.first("index", "thought") if key != "parts" or "text" in fields else number
+        by_index.setdefault(str(index), []).append(item)
+    return list(map(_join, by_index.values()))

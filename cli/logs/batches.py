@@ -1,89 +1,90 @@
 """Join a batch's requests to its results by `custom_id`. They wait on disk, not in memory."""
 
 import contextlib
-import os
 import pickle
 import reprlib
 import sqlite3
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ngramd.cli.logs import fields as usual
 from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.fields import Fields
-from ngramd.cli.logs.records import BadRecord, Record
+from ngramd.cli.logs.records import BadRecord, Record, Records
+
+
+class _Half(NamedTuple):
+    """A request or a result. It is stored pickled, since SQLite refuses lone surrogates."""
+
+    custom_id: str
+    location: str
+    body: Any
 
 
 class BatchJoin:
     def __init__(self) -> None:
-        self._database = sqlite3.connect("")  # A temporary file, unlinked as it is made.
+        self._database = sqlite3.connect("")  # SQLite unlinks this temporary file at once.
         for table in ("requests", "results"):
-            self._database.execute(f"CREATE TABLE {table} (id BLOB UNIQUE, place BLOB, body BLOB)")
+            self._database.execute(f"CREATE TABLE {table} (id TEXT UNIQUE, half BLOB)")
 
     def close(self) -> None:
         self._database.close()
 
     def take(self, record: Record) -> bool:
-        """Keep the record if it is one half of a batch's call."""
+        """Store the record if it is a batch's request or result, and return whether it is."""
         fields = Fields(record.value)
         request, result = fields.first("body", "params"), fields.first("response", "result")
         if fields["custom_id"] is None or fields.has_any(usual.PROMPT + usual.MESSAGES):
             return False
         if bool(request) == bool(result or fields["error"]):
             return False
-        if "result" in fields:  # Anthropic's.
+        if "result" in fields:  # This is Anthropic's format.
             result = Fields(result)["message"]
         table, body = ("requests", request) if request else ("results", result)
-        custom_id = str(fields["custom_id"])
-        id_bytes = custom_id.encode(errors="surrogatepass")
+        half = _Half(str(fields["custom_id"]), record.location, None if fields["error"] else body)
+        key, quoted = ascii(half.custom_id), reprlib.repr(half.custom_id)
         with _reporting_disk_errors():
-            query = f"SELECT place FROM {table} WHERE id = ?"
-            if earlier := self._database.execute(query, (id_bytes,)).fetchone():
-                raise ValueError(
-                    f"custom_id {reprlib.repr(custom_id)} is also at {os.fsdecode(earlier[0])}"
-                )
-            row = (
-                id_bytes,
-                os.fsencode(record.place),
-                pickle.dumps(None if fields["error"] else body),
-            )
-            self._database.execute(f"INSERT INTO {table} VALUES (?, ?, ?)", row)
+            if earlier := self._find(f"{table} WHERE id = ?", key):
+                raise ValueError(f"custom_id {quoted} is also at {earlier.location}")
+            self._database.execute(f"INSERT INTO {table} VALUES (?, ?)", (key, pickle.dumps(half)))
         return True
 
-    def joined(self) -> Iterator[Record | BadRecord]:
+    def joined(self) -> Records:
         """Yield the calls in the order of their requests, since results come in any order."""
         with _reporting_disk_errors():
-            self._check_both_halves()
-            for custom_id, place, request, result_place, result in self._database.execute(
-                "SELECT id, requests.place, requests.body, results.place, results.body "
-                "FROM requests LEFT JOIN results USING (id) ORDER BY requests.rowid"
-            ):
-                if result is None:
-                    yield _unmatched(place, custom_id, "result")
+            self._check_both_files()
+            for request in self._select("requests ORDER BY rowid"):
+                if result := self._find("results WHERE id = ?", ascii(request.custom_id)):
+                    call = {"request": request.body, "response": result.body}
+                    yield Record(f"{request.location} with {result.location}", call)
                 else:
-                    call = {"request": pickle.loads(request), "response": pickle.loads(result)}
-                    yield Record(os.fsdecode(place + b" with " + result_place), call)
-            for custom_id, place in self._database.execute(
-                "SELECT id, place FROM results WHERE id NOT IN (SELECT id FROM requests)"
-            ):
-                yield _unmatched(place, custom_id, "request")
+                    yield _unmatched(request, "result")
+            for result in self._select("results WHERE id NOT IN (SELECT id FROM requests)"):
+                yield _unmatched(result, "request")
 
-    def _check_both_halves(self) -> None:
-        request, result = (
-            self._database.execute(f"SELECT place FROM {table} LIMIT 1").fetchone()
-            for table in ("requests", "results")
-        )
-        if bool(request) != bool(result):
-            found, missing = ("input", "output") if request else ("output", "input")
+    def _check_both_files(self) -> None:
+        request, result = self._find("requests"), self._find("results")
+        if request and not result:
             raise ReplayError(
-                f"{os.fsdecode((request or result)[0])}: this is a batch's {found}; give its "
-                f"{missing} file too"
+                f"{request.location}: this is a batch's input; give its output file too"
+            )
+        if result and not request:
+            raise ReplayError(
+                f"{result.location}: this is a batch's output; give its input file too"
             )
 
+    def _select(self, source: str, *values: str) -> Iterator[_Half]:
+        rows = self._database.execute(f"SELECT half FROM {source}", values)
+        return (pickle.loads(half) for (half,) in rows)
 
-def _unmatched(place: bytes, custom_id: Any, missing: str) -> BadRecord:
-    quoted = reprlib.repr(custom_id.decode(errors="surrogatepass"))
-    return BadRecord(os.fsdecode(place), f"no {missing} has the custom_id {quoted}")
+    def _find(self, source: str, *values: str) -> _Half | None:
+        return next(self._select(f"{source} LIMIT 1", *values), None)
+
+
+def _unmatched(half: _Half, missing: str) -> BadRecord:
+    return BadRecord(
+        half.location, f"no {missing} has the custom_id {reprlib.repr(half.custom_id)}"
+    )
 
 
 @contextlib.contextmanager

@@ -1,23 +1,20 @@
-"""What stops a replay."""
+"""The errors that stop a replay, and the import of optional packages."""
 
 import importlib
 from typing import Any
 
 
 class ReplayError(Exception):
-    """The message is for the user, and names the cause."""
+    """A replay cannot go on. The message is for the user, and names the cause."""
 
 
 class BadRecordError(ReplayError):
-    """One record cannot be read, and perhaps the others can."""
-
-
-def missing_extra(package: str, extra: str, needed_for: str) -> ReplayError:
-    return ReplayError(f"{needed_for} needs {package}: pip install 'ngramd[{extra}]'")
+    """One record cannot be read, though the others may be readable."""
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise missing_extra(module.partition(".")[0], extra, needed_for) from None
+        package = module.partition(".")[0]
+        raise ReplayError(f"{needed_for} needs {package}: pip install 'ngramd[{extra}]'") from None

@@ -1,4 +1,4 @@
-"""What a record of any shape comes down to."""
+"""The exchanges, chats and completions, that a record of any shape is parsed into."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -21,10 +21,10 @@ class Message(NamedTuple):
     def is_response(self) -> bool:
         return self.role == "assistant" and bool(self.content or self.reasoning or self.tool_calls)
 
-    def joined(self, *others: "Message", joint: str = "\n") -> "Message":
-        """By default, as vLLM joins a message's parts."""
+    def joined(self, *others: "Message", separator: str = "\n") -> "Message":
+        """Join messages into one. The default separator is the one that vLLM puts between parts."""
         _, texts, thoughts, calls, call_ids = zip(self, *others, strict=True)
-        content, reasoning = (joint.join(filter(None, parts)) for parts in (texts, thoughts))
+        content, reasoning = (separator.join(filter(None, parts)) for parts in (texts, thoughts))
         return Message(self.role, content, reasoning, sum(calls, ()), max(call_ids))
 
 

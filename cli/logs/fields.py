@@ -13,7 +13,7 @@ FIELDS_HINT: Final = "Name them with --prompt-field and --response-field, or use
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def plain_name(name: object) -> str:
-    """The same for "Prompt token-ids", "promptTokenIds" and "prompt_token_ids"."""
+    """Normalise a name, so that "Prompt token-ids" and "promptTokenIds" are the same."""
     return re.sub(r"[\s_-]+", "", str(name)).lower()
 
 
@@ -25,7 +25,7 @@ PROMPT: Final = names_in(
     "prompt question instruction input inputs query problem user human request request_body "
     "user_prompt user_message user_input prompt_text input_text gen_ai.input.messages"
 )
-REFERENCE: Final = names_in("answer target targets solution")  # Often not the model's.
+REFERENCE: Final = names_in("answer target targets solution")  # People often wrote these.
 RESPONSE: Final = REFERENCE + names_in(
     "response completion output outputs reply assistant generation generated_text chosen "
     "response_body model_response model_output response_text output_text gen_ai.output.messages"
@@ -37,13 +37,13 @@ RESPONSE_IDS: Final = names_in(
     "completion_ids generated_token_ids token_ids"
 )
 _SAMPLES: Final = names_in("responses completions generations")
-# A field with a name like these is a rival to a reference answer.
+# Beside a reference answer, a field with a name like these makes the response ambiguous.
 _LIKE_RESPONSE: Final = re.compile(
     r"(?!num|max|expected|gold|ref).*(response|resp|completion|output|generation|prediction|pred)s?"
     r"\d*|(model|llm|generated|predicted).*(answer|solution|text|cot)s?|replies|rollouts"
     r"|gen|generated"
 )
-# And these are to any, since a data set's "output" may be its reference.
+# These make any response field ambiguous, since a data set's "output" may be its reference.
 _MODELS_OWN: Final = re.compile(
     r"(prediction|pred|result)s?|gen|generated|resps|responses|completions|generations"
     r"|(model|llm|generated|predicted).*(answer|solution|response|output|text|cot)s?"
@@ -52,7 +52,7 @@ _GRADE_CHARS_MAX: Final = 16
 
 
 class Fields:
-    """An object's fields, whatever their letter case. A null one reads as one that is absent."""
+    """A view of an object's fields that ignores case and separators, and treats null as absent."""
 
     def __init__(self, record: Any) -> None:
         self.record: Mapping[Any, Any] = record if isinstance(record, dict) else {}
@@ -77,6 +77,7 @@ class Fields:
         return next((self[name] for name in names if self[name] is not None), None)
 
     def only(self, names: Sequence[str], flag: str) -> Any:
+        """Return the value of the one field among `names`. If several differ, ask for `flag`."""
         found = [name for name in names if name in self._keys]
         if any(self[name] != self[found[0]] for name in found):
             listed = " or ".join(repr(self._keys[name][0]) for name in found)
@@ -84,7 +85,7 @@ class Fields:
         return self[found[0]] if found else None
 
     def response_names(self) -> list[str]:
-        """Of the fields that could be the response."""
+        """Return the names of the fields that could be the response."""
         found = [name for name in RESPONSE if name in self._keys]
         if "response" in found:
             rivals = (name for name in found if name not in REFERENCE and self._has_words(name))
@@ -98,7 +99,7 @@ class Fields:
         return list(dict.fromkeys(found))
 
     def at(self, path: str) -> Any:
-        """A field that the user named. Dots lead into objects and lists."""
+        """Return a field that the user named. Dots in `path` lead into objects and lists."""
         if path in self:
             return self[path]
         value: Any = self.record
@@ -115,7 +116,10 @@ class Fields:
         return ", ".join(repr(key)[:40] for key in list(self.record)[:16]) or "no fields"
 
     def _rivals(self, name: str, other: str) -> bool:
-        """A short text is a grade or an extract, and an object is a call's option or its body."""
+        """Return whether the field `name` could be the response in place of `other`.
+
+        A short text is a grade or an extract, and an object is a call's option or its body.
+        """
         text, others = as_json(self[name]), as_json(self[other])
         has_object = any(one.lstrip('["').startswith("{") for one in (text, others))
         return not has_object and len(text) > max(_GRADE_CHARS_MAX, len(others) // 2)
@@ -126,12 +130,12 @@ class Fields:
 
 @dataclass(frozen=True)
 class FieldNames:
-    """What the user named. The rest is guessed."""
+    """The fields that the user named with flags. The others are guessed."""
 
     prompt: tuple[str, ...] = ()  # Several are joined.
     response: str | None = None
     messages: str | None = None
-    select: str | None = None  # A program of jq's, which each record goes through first.
+    select: str | None = None  # A jq program that each record goes through first.
 
     def __post_init__(self) -> None:
         if self.prompt and self.messages:
@@ -142,7 +146,7 @@ class FieldNames:
         return [name for name in (*self.prompt, self.response, self.messages) if name]
 
     def are_among(self, columns: list[str]) -> bool:
-        """Whether a table with these columns is a log."""
+        """Return whether a table with these columns is a log."""
         fields = Fields(dict.fromkeys(columns, "text"))
         if self.select:
             return any(word in fields for word in re.findall(r'\."?(\w[\w ]*)', self.select))

@@ -15,10 +15,10 @@ _CONTENT: Final = names_in("content value text parts refusal")
 _REASONING: Final = names_in("reasoning_content reasoning thinking")
 _CALLS: Final = names_in("tool_calls function_call")
 _TYPED_ROLES: Final = ("human", "ai", "system", "tool")
-# The Responses API has these beside messages.
+# The Responses API lists items of these types beside messages.
 _ITEM: Final = re.compile(r"reasoning|item_reference|mcp_\w+|\w+_(call|call_output)")
-# What the model writes to a provider's own tool, whose call has no name.
-_ORDERS: Final = names_in("action operation code queries")
+# These fields hold what the model wrote to a provider's built-in tool, whose call has no name.
+_TOOL_INPUTS: Final = names_in("action operation code queries")
 _SPELLED_PARTS: Final = re.compile(
     r"""\[\s*\{[^{}]*?["']type["']: ?["'](text|thinking|tool_use|tool_result|image|image_url)["']"""
 )
@@ -41,7 +41,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def is_addressed_to_a_model(value: Any) -> bool:
-    """And not, say, people's messages that a model is to sum up."""
+    """Return whether this is a chat with a model, and not, say, people's messages to sum up."""
     if not is_conversation(value):
         return False
     role = str(_fields_of(value[0]).first(*_ROLE) or "user").lower()
@@ -49,7 +49,7 @@ def is_addressed_to_a_model(value: Any) -> bool:
 
 
 def parse_messages(value: Any) -> list[Message]:
-    """One turn of the model's may come as several items, or as several lines with one id."""
+    """Parse messages, joining a turn that comes as several items or as lines with one id."""
     messages: list[Message] = []
     before = Fields(None)
     for number, item in enumerate(as_list(value, "the messages"), start=1):
@@ -57,7 +57,8 @@ def parse_messages(value: Any) -> list[Message]:
             message, fields = parse_message(item), Fields(item)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-        goes_on = _is_item(fields) or _is_item(before) or None is not fields["id"] == before["id"]
+        has_same_id = fields["id"] is not None and fields["id"] == before["id"]
+        goes_on = _is_item(fields) or _is_item(before) or has_same_id
         if goes_on and messages and message.role == messages[-1].role == "assistant":
             message = messages.pop().joined(message)
         messages.append(message)
@@ -85,16 +86,15 @@ def parse_message(value: Any, default_role: str | None = None) -> Message:
     calls += tuple(
         call for call in parts.tool_calls if not call.id or call.id not in [one.id for one in calls]
     )
-    call_id = as_text(fields["tool_call_id"], "tool_call_id") or parts.tool_call_id * (
-        role == "tool"
-    )
+    part_call_id = parts.tool_call_id if role == "tool" else ""
+    call_id = as_text(fields["tool_call_id"], "tool_call_id") or part_call_id
     return Message(role, parts.content, reasoning, calls, call_id)
 
 
 def parse_content(content: Any, role: str = "user") -> Message:
-    """Images and sound are left out. An object that is more than a wrapped text becomes JSON."""
+    """Parse a message's content, without images or sound. An object that is not text is JSON."""
     if role != "tool" and isinstance(content, str) and _SPELLED_PARTS.match(content):
-        with contextlib.suppress(ValueError):  # Then it only looks like them.
+        with contextlib.suppress(ValueError):  # The text may only look like a list of parts.
             return _join_parts(as_list(content, "the content"), role)
     if isinstance(content, dict):
         fields = Fields(content)
@@ -114,25 +114,23 @@ def parse_content(content: Any, role: str = "user") -> Message:
 def _join_parts(parts: list[Any], role: str) -> Message:
     found, is_cited = list(map(_parse_part, parts)), False
     if role == "assistant":
-        found = [one for one in found if one.role != "tool"]  # Its provider ran that tool.
+        found = [one for one in found if one.role != "tool"]  # The provider wrote those results.
         # Anthropic cuts a sentence at each citation.
         is_cited = any(isinstance(Fields(part)["citations"], list) for part in parts)
-    return Message("assistant", "").joined(*found, joint="" if is_cited else "\n")
+    return Message("assistant", "").joined(*found, separator="" if is_cited else "\n")
 
 
 def _fields_of(value: Any) -> Fields:
-    """LangChain nests a message's fields."""
+    """Return a message's fields, including those that LangChain nests."""
     fields = Fields(value)
     if fields["type"] in (*_TYPED_ROLES, "constructor"):
-        named = re.search(r"'(\w+)Message'\]", str(fields["id"]))  # Its class.
+        named = re.search(r"'(\w+)Message'\]", str(fields["id"]))  # The id names the class.
         kind = {"type": named[1].lower()} if named else {}
         fields = Fields({**fields.record, **kind, **Fields(fields.first("data", "kwargs")).record})
-    hidden = Fields(fields["additional_kwargs"]).record
-    return (
-        Fields({**fields.record, **{key: one for key, one in hidden.items() if not fields[key]}})
-        if hidden
-        else fields
-    )
+    if hidden := Fields(fields["additional_kwargs"]).record:
+        missing = {key: value for key, value in hidden.items() if not fields[key]}
+        return Fields({**fields.record, **missing})
+    return fields
 
 
 def _is_item(fields: Fields) -> bool:
@@ -149,18 +147,18 @@ def _parse_part(part: Any) -> Message:
     if re.search("result|output$|response", kind) or outcome:
         result = Fields(outcome or part)
         found = result.first("content", "text", "value", "output", "result", "response")
-        text = (
-            parse_content(found, "tool").content
-            if kind == "tool_result" or _is_parts(found)
-            else as_json(found)
-        )
+        is_content = kind == "tool_result" or _is_parts(found)
+        text = parse_content(found, "tool").content if is_content else as_json(found)
         return Message("tool", text, tool_call_id=as_text(result.first("call_id", "id"), "an id"))
     if re.search("tool_use|(tool|function|mcp)_call", kind) or fields["function_call"]:
-        return Message(
-            "assistant", "", tool_calls=_parse_calls(fields["function_call"] or value or part)
-        )
-    if order := fields.first(*_ORDERS) if _is_item(fields) else fields["executable_code"]:
-        call = {**part, "name": kind.removesuffix("_call") or "code_execution", "arguments": order}
+        calls = _parse_calls(fields["function_call"] or value or part)
+        return Message("assistant", "", tool_calls=calls)
+    if written := fields.first(*_TOOL_INPUTS) if _is_item(fields) else fields["executable_code"]:
+        call = {
+            **part,
+            "name": kind.removesuffix("_call") or "code_execution",
+            "arguments": written,
+        }
         return Message("assistant", "", tool_calls=_parse_calls(call))
     if kind == "document" and (source := Fields(fields["source"]))["type"] in ("text", "content"):
         return parse_content(source.first("data", "content"))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 class RecordedRequest(NamedTuple):
     prompt_parts: list[NDArray[np.int32]]  # The requests of one conversation share these.
     response: list[int]
-    tenant: str | None = ""  # Empty unless a log's tenants are told apart. None shares nothing.
+    tenant: str | None = ""  # It is "" if tenants are not kept apart, and None to share nothing.
     user: str | None = None  # Who sent it, if the log says so and its tenants were not named.
 
     @property

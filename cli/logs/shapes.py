@@ -1,4 +1,4 @@
-"""Tell a record's shape, and find the exchanges in it."""
+"""Recognise a record's shape, and find the exchanges in it."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from ngramd.cli.logs import api_calls
 from ngramd.cli.logs import fields as usual
-from ngramd.cli.logs.api_calls import body_of, chat, is_response_body, parse_call
+from ngramd.cli.logs.api_calls import body_of, chat, is_response_body, parse_call, unstreamed
 from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.fields import FIELDS_HINT, FieldNames, Fields
 from ngramd.cli.logs.messages import (
@@ -18,7 +18,6 @@ from ngramd.cli.logs.messages import (
     parse_messages,
 )
 from ngramd.cli.logs.records import Record
-from ngramd.cli.logs.stream_chunks import unstreamed
 from ngramd.cli.logs.values import as_ids, as_text, embedded, is_ids
 
 _NEEDS: Final = "a record must have a prompt and a response, or messages"
@@ -27,14 +26,14 @@ _JOIN: Final = (
     '{messages: [[.turns, $a.choices[0].turns] | transpose[] | {role: "user", content: .[0]}, '
     '{role: "assistant", content: .[1]}]}\' ANSWERS'
 )
-_HALVES: Final = {  # By a field that shows it.
+_HALVES: Final = {  # Advice for a log that holds half of each exchange, by a field that shows so.
     "question_id": f"Questions and answers that lie in two files must be joined first: {_JOIN}",
     "generated_texts": "It holds no prompts, as in the results of `vllm bench serve`",
 }
 
 
 def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
-    """Raise `TypeError` or `ValueError` if the record is bad."""
+    """Return a record's exchanges. Raise `TypeError` or `ValueError` if the record is bad."""
     value = record.value
     if is_conversation(value):
         return [Chat(parse_messages(value))]
@@ -44,15 +43,13 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
     if "gen_ai.input.messages" in (attributes := Fields(fields["attributes"])):
         fields = attributes
     if not names.given:
-        prompt_ids, response_ids = (
-            fields.first(*usual.PROMPT_IDS),
-            fields.first(*usual.RESPONSE_IDS),
-        )
+        prompt_ids = fields.first(*usual.PROMPT_IDS)
+        response_ids = fields.first(*usual.RESPONSE_IDS)
         if prompt_ids is not None and response_ids is not None:
             return [Completion(as_ids(prompt_ids, "prompt"), as_ids(response_ids, "response"))]
         has_choices = fields.first("choices", "candidates") and not fields.response_names()
         if has_choices and fields.has_any(api_calls.SENT) and is_response_body(value):
-            return parse_call(fields, value)  # A request's fields beside its response's.
+            return parse_call(fields, value)  # One object has the request and the response.
     has_response = names.response or fields.response_names()
     messages = (
         fields.at(names.messages) if names.messages else fields.first(*usual.MESSAGES, "contents")
@@ -62,9 +59,8 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
     has_sender = fields.has_any(("messages", "request", "requestbody"))
     prompts = [name for name in usual.PROMPT if name != "user" or not has_sender]
     if not is_chat and has_response and (names.prompt or fields.has_any(prompts)):
-        return _parse_pair(
-            _prompt(fields, names, prompts), _response(fields, names), fields, record
-        )
+        prompt = _prompt(fields, names, prompts)
+        return _parse_pair(prompt, _response(fields, names), fields, record)
     if is_chat or messages is not None:
         if embedded(messages) == {}:
             raise ValueError(f"its messages are empty, so it may hold no text. {FIELDS_HINT}")
@@ -72,9 +68,8 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
         is_answered = sent and sent[-1].role == "assistant" and not names.response
         if not has_response or (is_answered and not is_response_body(fields["response"])):
             return [chat(sent, [], fields)]
-        return _parse_pair(
-            {**fields.record, "messages": messages}, _response(fields, names), fields, record
-        )
+        request = {**fields.record, "messages": messages}
+        return _parse_pair(request, _response(fields, names), fields, record)
     if fields["error"] or fields.has_any(usual.MESSAGES):
         return []
     hint = next((hint for name, hint in _HALVES.items() if name in fields), FIELDS_HINT)
@@ -101,7 +96,7 @@ def _prompt(fields: Fields, names: FieldNames, usual_names: list[str]) -> Any:
 
 
 def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> list[Exchange]:
-    """Either may be JSON inside a text."""
+    """Parse a prompt and its response: ids, texts, messages or API bodies, maybe as JSON text."""
     inner, answer, request = embedded(prompt), embedded(unstreamed(response)), body_of(prompt)
     ids = (inner, answer) if record.is_row_of_text else (prompt, response)
     if is_ids(ids[0]) and (ids[1] is None or is_ids(ids[1])):
@@ -109,24 +104,22 @@ def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> l
     if inner == {} == answer:
         raise ValueError("its prompt and its response are empty objects, so it holds no text")
     is_call = is_response_body(response)
-    is_body = isinstance(prompt, dict) or is_addressed_to_a_model(
-        request.first("messages", "contents")
-    )
+    messages = request.first("messages", "contents")
+    is_body = isinstance(prompt, dict) or is_addressed_to_a_model(messages)
     is_body |= (is_call or "request" in fields) and request.has_any(api_calls.SENT)
     is_chat = is_addressed_to_a_model(inner) or (isinstance(prompt, list) and not is_call)
     is_chat |= (is_call or record.is_row_of_text) and is_conversation(inner)
     if not is_body:
         own = {k: v for k, v in fields.record.items() if usual.plain_name(k) not in api_calls.SENT}
         is_completion = not is_chat and "choices" in body_of(answer)
-        request = Fields(
-            own | {"messages" if is_chat else "prompt" if is_completion else "input": prompt}
-        )
+        key = "messages" if is_chat else "prompt" if is_completion else "input"
+        request = Fields(own | {key: prompt})
     if is_call:
         return parse_call(request, response)
     is_failure = isinstance(answer, dict) or ("request" in fields and isinstance(answer, list))
     if is_body and is_failure and api_calls.has_failed(answer):
         return []
-    # What wrote the prompt as JSON wrote the response so too, as a tracer does for any span.
+    # A tracer that encoded the prompt as JSON has encoded the response too.
     is_spelled = inner is not prompt and (is_body or is_chat)
     if "input" in fields and "output" in fields and _unquoted(answer, record) is not answer:
         is_spelled |= inner is not prompt or _unquoted(prompt, record) is not prompt
@@ -144,7 +137,7 @@ def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> l
 
 
 def _unquoted(value: Any, record: Record) -> Any:
-    """The text that `value` spells in JSON. In a table, only an escape shows that it does."""
+    """Return the text that `value` spells in JSON. In a table, that takes an escape to show."""
     if isinstance(value, str) and value[:1] == '"' and ("\\" in value or not record.is_row_of_text):
         with contextlib.suppress(ValueError):
             return json.loads(value)
@@ -152,7 +145,7 @@ def _unquoted(value: Any, record: Record) -> Any:
 
 
 def _history(fields: Fields) -> list[Message]:
-    """Alpaca's earlier turns, as pairs of texts."""
+    """Return the earlier turns, which Alpaca's format keeps as pairs of texts."""
     turns = embedded(fields["history"])
     if is_conversation(turns):
         return parse_messages(turns)
@@ -162,7 +155,7 @@ def _history(fields: Fields) -> list[Message]:
 
 
 def _samples(response: Any, sent: list[Message]) -> list[list[Message]]:
-    """The turns of each answer to the same prompt."""
+    """Return the turns of each answer to the same prompt."""
     if is_conversation(response):
         turns = parse_messages(response)
         if all("finish_reason" in Fields(one) for one in response):  # OpenTelemetry's choices.

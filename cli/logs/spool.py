@@ -1,4 +1,4 @@
-"""Keep a log's tokens in a temporary file, to go through them often in little memory."""
+"""Keep a log's tokens in a temporary file, to iterate over them often in little memory."""
 
 import contextlib
 import os
@@ -14,21 +14,22 @@ from numpy.typing import NDArray
 from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.recorded import RecordedRequest
 
-# In tokens: what the prompt shares with the one before it, the rest of it, and the response.
-# Without the sharing, a conversation would take space in the square of its length. Then its sender.
+# Each request starts with the lengths of the prefix that it shares with the previous prompt, of the
+# rest of its prompt and of its response, and then its sender's index. Without shared prefixes, a
+# conversation would take space in the square of its length.
 _LENGTHS: Final = struct.Struct("4i")
 _TOKEN_BYTES: Final = 4
 
 
 @dataclass(frozen=True)
 class Spool:
-    """It can be sent to a child process, and read there."""
+    """A log's tokenized requests on disk. It can be sent to a child process, and read there."""
 
     path: str
     requests: int
     response_tokens: int
     prompt_tokens: int
-    new_prompt_tokens: int  # That a prefix cache of one request would miss.
+    new_prompt_tokens: int  # A prefix cache that holds one request would miss these.
     # These two have an item for each sender.
     tenants: list[str | None]
     users: list[str | None]
@@ -39,7 +40,7 @@ class Spool:
 
     @property
     def user_count(self) -> int:
-        """How many users the records name, where no field was given for the tenant."""
+        """Return how many users the records name, if no field was given for the tenant."""
         return sum(user is not None for user in self.users)
 
     def with_users_apart(self) -> "Spool":
@@ -58,12 +59,12 @@ class Spool:
 
 @contextlib.contextmanager
 def spooled(requests: Iterable[RecordedRequest]) -> Iterator[Spool]:
-    """The file has no name, so no way of ending this process leaves users' tokens behind."""
+    """Write the requests to an unnamed file, so that no crash can leave users' tokens behind."""
     with contextlib.ExitStack() as resources:
         try:
             file = resources.enter_context(tempfile.TemporaryFile(buffering=0))
             with open(file.fileno(), "wb", closefd=False) as writer:
-                spool = Spool(f"/proc/{os.getpid()}/fd/{file.fileno()}", *_write(requests, writer))
+                spool = _write(requests, writer)
         except OSError as error:
             raise ReplayError(
                 f"cannot keep the log's tokens in a temporary file (see TMPDIR): {error}"
@@ -71,9 +72,7 @@ def spooled(requests: Iterable[RecordedRequest]) -> Iterator[Spool]:
         yield spool
 
 
-def _write(
-    requests: Iterable[RecordedRequest], file: IO[bytes]
-) -> tuple[int, int, int, int, list[str | None], list[str | None]]:
+def _write(requests: Iterable[RecordedRequest], file: IO[bytes]) -> Spool:
     count = response_tokens = prompt_tokens = new_tokens = 0
     senders: dict[tuple[str | None, str | None], int] = {}
     previous = np.empty(0, np.int32)
@@ -88,7 +87,8 @@ def _write(
         response_tokens += len(request.response)
         prompt_tokens, new_tokens = prompt_tokens + len(prompt), new_tokens + len(prompt) - shared
     tenants, users = [tenant for tenant, _ in senders], [user for _, user in senders]
-    return count, response_tokens, prompt_tokens, new_tokens, tenants, users
+    path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    return Spool(path, count, response_tokens, prompt_tokens, new_tokens, tenants, users)
 
 
 def _shared_len(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:

@@ -9,12 +9,12 @@ from ngramd.cli.logs.errors import ReplayError, import_extra
 from ngramd.cli.logs.records import UNDECODABLE
 
 DEFAULT_TOKENIZER: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT_CHARS_MAX: Final = 16 << 20  # About the most tokens that a history holds.
+TEXT_CHARS_MAX: Final = 16 << 20  # A history holds about this many tokens at most.
 _NOT_TEXT: Final = re.compile(f"[{UNDECODABLE}\ud800-\udfff]")
 
 
 class Tokenizer:
-    """`name` is a model on the Hugging Face hub, a `tokenizer.json`, or a folder that has one.
+    """A tokenizer from the Hugging Face hub, a `tokenizer.json`, or a folder that has one.
 
     It is loaded on first use, so a log of token ids needs neither it nor its extra.
     """
@@ -25,7 +25,7 @@ class Tokenizer:
 
     @property
     def is_known(self) -> bool:
-        """False if it is only the default, which a log's own token ids need not belong to."""
+        """Return False for an unused default, which a log's token ids need not belong to."""
         return self._is_chosen or self.is_loaded
 
     @property
@@ -52,7 +52,7 @@ class Tokenizer:
         return text
 
     def vocabulary(self) -> dict[str, int]:
-        """With the added tokens."""
+        """Return the id of every token, including the added ones."""
         return dict(self._loaded.get_vocab())
 
     def load(self) -> None:
@@ -62,7 +62,6 @@ class Tokenizer:
     def _loaded(self) -> Any:
         tokenizers = import_extra("tokenizers", "tokenizer", "a tokenizer, for text,")
         given = Path(self.name)
-        tokenizer: Any
         try:
             if given.exists():
                 path = given / "tokenizer.json" if given.is_dir() else given
@@ -74,9 +73,6 @@ class Tokenizer:
             else:
                 tokenizer = tokenizers.Tokenizer.from_pretrained(self.name)
             # A tokenizer.json may ask for padding or truncation, which would change the traffic.
-            if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later.
-                tokenizer.padding = tokenizer.truncation = None
-                return tokenizer.compile()
             tokenizer.no_padding()
             tokenizer.no_truncation()
         except Exception as error:

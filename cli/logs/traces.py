@@ -10,22 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from ngramd.cli.logs.batches import BatchJoin
-from ngramd.cli.logs.chat_template import ChatTemplate
-from ngramd.cli.logs.chatml import as_generated, frame_in_chatml
 from ngramd.cli.logs.errors import BadRecordError, ReplayError
 from ngramd.cli.logs.exchanges import Completion, Exchange
 from ngramd.cli.logs.fields import FieldNames, Fields
 from ngramd.cli.logs.files import display_name, read_records
+from ngramd.cli.logs.framing import ChatTemplate, as_generated, frame_in_chatml
 from ngramd.cli.logs.gathering import gather
 from ngramd.cli.logs.recorded import RecordedRequest
-from ngramd.cli.logs.records import TOO_DEEP, BadRecord, Record
+from ngramd.cli.logs.records import BadRecord, Record, Records
 from ngramd.cli.logs.shapes import parse_record
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.users import Users
 from ngramd.cli.logs.values import as_text
 from ngramd.shm.arguments import check_history_len
-
-__all__ = ["Log", "RecordedRequest", "read_trace"]
 
 
 def read_trace(path: Path, tokenizer: str | None = None) -> Iterator[RecordedRequest]:
@@ -42,12 +39,12 @@ class Log:
     fields: FieldNames = field(default_factory=FieldNames)
     encoding: str | None = None
     requests_max: int | None = None
-    on_bad: Callable[[str], None] | None = None  # If given, it is told, and the reading goes on.
+    on_bad: Callable[[str], None] | None = None  # If set, bad records go to it and are skipped.
     namespace_field: str | None = None
-    first_exchange: tuple[str, str] | None = field(default=None, init=False)  # As text.
-    has_chats: bool = field(default=False, init=False)  # That the template has framed.
+    first_exchange: tuple[str, str] | None = field(default=None, init=False)
+    has_chats: bool = field(default=False, init=False)  # Whether the chat template was used.
     bad_records: int = field(default=0, init=False)
-    unanswered_records: int = field(default=0, init=False)  # Such as calls that failed.
+    unanswered_records: int = field(default=0, init=False)  # Failed calls count here.
 
     @property
     def name(self) -> str:
@@ -66,26 +63,20 @@ class Log:
                 is_empty = False
                 yield request
         if is_empty:
-            raise ReplayError(f"{self.name} has no response to replay{self._describe_unused()}")
+            message = f"{self.name} has no response to replay"
+            if (bad := self.bad_records) or self.unanswered_records:
+                message += f": {bad} record(s) are bad, and {self.unanswered_records} have none"
+            raise ReplayError(message)
 
-    def _describe_unused(self) -> str:
-        if not self.bad_records and not self.unanswered_records:
-            return ""
-        return f": {self.bad_records} record(s) are bad, and {self.unanswered_records} have none"
-
-    def _records(self, batches: BatchJoin) -> Iterator[Record | BadRecord]:
+    def _records(self, batches: BatchJoin) -> Records:
+        is_named = bool(self.fields.given)  # Fields that the user named are not a batch's.
         for path in self.paths:
-            records = gather(read_records(path, self.fields, self.encoding), self.fields)
-            for record in records:
+            for record in gather(read_records(path, self.fields, self.encoding), self.fields):
                 try:
-                    if (
-                        isinstance(record, BadRecord)
-                        or self.fields.given
-                        or not batches.take(record)
-                    ):
+                    if isinstance(record, BadRecord) or is_named or not batches.take(record):
                         yield record
                 except (ValueError, RecursionError) as error:
-                    yield BadRecord(record.place, str(error))
+                    yield BadRecord(record.location, str(error))
         yield from batches.joined()
 
     def _requests_in(self, record: Record | BadRecord) -> Iterator[RecordedRequest]:
@@ -104,9 +95,9 @@ class Log:
                         self.first_exchange = self.first_exchange or _as_texts(exchange)
                         yield request._replace(tenant=self._tenant_of(record), user=user)
         except (TypeError, ValueError) as error:
-            self._reject(BadRecord(record.place, str(error)))
+            self._reject(BadRecord(record.location, str(error)))
         except RecursionError:
-            self._reject(BadRecord(record.place, TOO_DEEP))
+            self._reject(BadRecord(record.location, "the record is nested too deeply"))
         else:
             self.unanswered_records += not is_answered
 
@@ -115,7 +106,7 @@ class Log:
             return ""
         try:
             tenant = Fields(record.value).at(self.namespace_field)
-        except ValueError:  # It is optional in OpenAI's API.
+        except ValueError:  # A record may lack the field, as "user" is optional in OpenAI's API.
             return None
         text = as_text(tenant, "the --namespace-field")
         return self.users.name_of(self.namespace_field, text) if text else None
@@ -137,7 +128,7 @@ class Log:
         return ChatTemplate(self.tokenizer)
 
     def _reject(self, record: BadRecord) -> None:
-        message = f"{record.place}: {record.cause}"
+        message = f"{record.location}: {record.cause}"
         if self.on_bad is None:
             raise BadRecordError(message)
         self.bad_records += 1
@@ -145,7 +136,7 @@ class Log:
 
 
 def _as_texts(exchange: Exchange) -> tuple[str, str]:
-    """Its first response, and the message before that."""
+    """Return the message before an exchange's first response, and that response."""
     if isinstance(exchange, Completion):
         return str(exchange.prompt), str(exchange.response)
     messages, _, first = exchange

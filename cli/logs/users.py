@@ -1,4 +1,4 @@
-"""Find who sent a logged request, so that a log of several users is not taken for one's."""
+"""Find who sent a logged request, so that a log of several users is not taken for one user's."""
 
 from collections.abc import Iterator
 from typing import Any, Final
@@ -19,7 +19,7 @@ _USERS: Final = _SECRETS + names_in(
     "workspace_id hashed_ip user_api_key_user_id user_api_key_team_id user_api_key_end_user_id "
     "ngramd_namespace"
 )
-# Only these are searched. A message or a tool's arguments may well speak of other users.
+# Only these objects are searched, since a message or a tool's arguments may name other users.
 _ENVELOPES: Final = names_in(
     "request request_body proxy_server_request body params extra_body headers metadata meta "
     "attributes vllm_xargs custom_params"
@@ -49,7 +49,7 @@ class Users:
         return None
 
     def name_of(self, path: str, text: str) -> str:
-        """Return how the user whose field at `path` holds `text` may be shown."""
+        """Return the name to show for a user whose field at `path` holds `text`."""
         if plain_name(path.rpartition(".")[2]) not in _SECRETS:
             return text
         return f"key {self._secrets.setdefault(text, len(self._secrets) + 1)}"

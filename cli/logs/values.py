@@ -1,4 +1,4 @@
-"""Take a record's values as text, as lists and as token ids."""
+"""Convert a record's values to text, lists and token ids."""
 
 import ast
 import contextlib
@@ -13,14 +13,15 @@ from ngramd.shm.limits import TOKEN_MAX, TOKEN_MIN
 
 _LITERAL_CHARS_MAX: Final = 4 << 20  # Python's parser takes far more memory than JSON's.
 _NESTED: Final = re.compile(r'\s*"?[\[{]')
-_BARE_IDS: Final = re.compile(r"\[?[-0-9\s]*\]?")  # With no commas, as numpy prints them.
+_BARE_IDS: Final = re.compile(r"\[?[-0-9\s]*\]?")  # numpy prints ids with no commas.
 
 
 def embedded(value: Any) -> Any:
-    """The list or object that a text spells, in JSON or as pandas writes it, or else `value`."""
+    """Return the list or object that a text spells in JSON or Python syntax, or else `value`."""
     if isinstance(value, str) and _NESTED.match(value):
         with contextlib.suppress(ValueError, RecursionError):
             return embedded(json.loads(value))
+        # pandas writes a list or an object into a cell with `repr`.
         faults = MemoryError, RecursionError, SyntaxError, TypeError, ValueError
         with contextlib.suppress(*faults), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -29,7 +30,7 @@ def embedded(value: Any) -> Any:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A number is text too: a spreadsheet or a data frame makes one of the answer "42"."""
+    """Return a value as text. Numbers count, since a spreadsheet makes one of the answer "42"."""
     if isinstance(value, bool) or not isinstance(value, str | int | float | None):
         raise ValueError(f"{what} must be text, not {reprlib.repr(value)}")
     return "" if value is None or value != value else str(value)  # An empty cell may be NaN.
@@ -56,7 +57,7 @@ def as_ids(value: Any, what: str) -> list[int]:
     ids = as_list(value, f"the {what}'s token ids")
     check_history_len(len(ids), f"the {what}")
     if set(map(type, ids)) != {int} or min(ids) < TOKEN_MIN or max(ids) > TOKEN_MAX:
-        ids = as_token_list(ids, what)  # Slower, but it names the id that is wrong.
+        ids = as_token_list(ids, what)  # This is slower, but it names the id that is wrong.
     if what == "response" and min(ids, default=0) < 0:
         raise ValueError(f"the response holds a negative id, {min(ids)}")
     return ids

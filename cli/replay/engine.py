@@ -11,7 +11,7 @@ from ngramd.shm import DraftOptions
 
 
 class Proposer(Protocol):
-    """A `Client`, a `GroupProposer`, or a model of another's drafter."""
+    """What a replay drafts with: a `Client`, a `GroupProposer`, or a model of vLLM's drafter."""
 
     def open(self, prompt_tokens: Any, options: DraftOptions | None = None) -> int: ...
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> Any: ...
@@ -33,7 +33,7 @@ class _Running:
         return self.position == len(self.response)
 
     def verify(self, draft: list[int], parents: list[int] | None, counts: Counts) -> None:
-        """Gain the draft's right path and one more token, as far as the response goes."""
+        """Advance by the draft's accepted path and one more token, up to the response's end."""
         expected = self.response[self.position : self.position + len(draft) + 1]
         accepted = count_accepted(draft, parents, expected)
         self.was_drafted[self.position : self.position + accepted] = [True] * accepted
@@ -45,15 +45,15 @@ class _Running:
 
 
 def count_accepted(draft: list[int], parents: list[int] | None, expected: list[int]) -> int:
-    """The length of the draft's path that `expected` begins with. A chain needs no parents."""
+    """Return the length of the draft's path that `expected` begins with. A chain has no parents."""
     accepted, reached = 0, -1
-    for place, token in enumerate(draft):
+    for index, token in enumerate(draft):
         if accepted == len(expected):
             break
-        if parents and parents[place] != reached:
+        if parents and parents[index] != reached:
             continue
         if token == expected[accepted]:
-            accepted, reached = accepted + 1, place
+            accepted, reached = accepted + 1, index
         elif not parents:
             break
     return accepted
@@ -65,7 +65,7 @@ def replay(
     settings: ReplaySettings,
     on_progress: Callable[[int], None],
 ) -> Outcome:
-    """`on_progress` is told how many more requests have finished."""
+    """Decode all requests, and call `on_progress` with each number of newly finished ones."""
     outcome = Outcome(settings, Counts(accepted_by_position=[0] * settings.k))
     waiting = enumerate(requests)
     running: list[_Running] = []
@@ -101,7 +101,7 @@ def _step(proposer: Proposer, running: list[_Running], k: int, outcome: Outcome)
 
 
 def _finish(proposer: Proposer, done: list[_Running]) -> None:
-    """The drafter is given each request's last tokens too, as in a real engine."""
+    """Send each request's last tokens and then finish it, as a real engine does."""
     handles = [request.handle for request in done]
     proposer.propose(handles, [request.new_tokens for request in done], 0)
     for handle in handles:

@@ -6,18 +6,18 @@ from typing import Any, Final, NamedTuple
 
 from ngramd.cli.replay.settings import ReplaySettings
 
-_LATENCY_BITS: Final = 10  # Latencies are tallied to 0.2%, so that their memory is bounded.
+_LATENCY_BITS: Final = 10  # Latencies are rounded to 0.2%, so that their histogram is bounded.
 
 
 @dataclass
 class Counts:
-    """These depend on the trace and the drafter alone. A step here is one request's."""
+    """A replay's counts, which depend only on the trace and the drafter. Steps are per request."""
 
     accepted_by_position: list[int]
     requests: int = 0
     steps: int = 0
     tokens: int = 0
-    drafts: int = 0  # That were not empty.
+    drafts: int = 0  # Empty drafts are not counted.
     drafted_tokens: int = 0
 
     def add_step(self, drafted: int, accepted: int, gained: int) -> None:
@@ -31,7 +31,7 @@ class Counts:
 
 @dataclass
 class Totals:
-    """One tenant's."""
+    """One tenant's counts."""
 
     requests: int = 0
     steps: int = 0
@@ -40,9 +40,9 @@ class Totals:
 
 
 class Sample(NamedTuple):
-    number: int  # The request's, from 0.
+    number: int  # The request's index in the log.
     response: list[int]
-    was_drafted: list[bool]  # For each token.
+    was_drafted: list[bool]  # It has a flag for each token of the response.
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Outcome:
     counts: Counts
     samples: list[Sample] = field(default_factory=list)
     tenants: dict[str | None, Totals] = field(default_factory=dict)
-    latencies_ns: Counter[int] = field(default_factory=Counter)  # One for each batch.
+    latencies_ns: Counter[int] = field(default_factory=Counter)  # It counts whole batches.
 
     def add_latency(self, latency_ns: int) -> None:
         dropped_bits = max(0, latency_ns.bit_length() - _LATENCY_BITS)
@@ -80,10 +80,10 @@ class Outcome:
         }
 
 
-def _quantile(tally: Counter[int], share: float) -> int:
-    remaining = share * tally.total()
-    for value in sorted(tally):
-        remaining -= tally[value]
+def _quantile(histogram: Counter[int], share: float) -> int:
+    remaining = share * histogram.total()
+    for value in sorted(histogram):
+        remaining -= histogram[value]
         if remaining <= 0:
             return value
     return 0

@@ -27,7 +27,7 @@ class _Job(NamedTuple):
     ranks: int
     requests: Spool
     settings: ReplaySettings
-    folder: Path  # Private to this user: the rendezvous and the outcomes.
+    folder: Path  # It holds the rendezvous file and the outcomes, and is private to this user.
     requests_finished: ctypes.c_int64
 
 

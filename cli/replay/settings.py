@@ -1,4 +1,4 @@
-"""How a replay is run."""
+"""The settings of a replay, and the draft options that each tenant gets from them."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class ReplaySettings:
 
 
 def options_for(options: DraftOptions, tenant: str | None) -> DraftOptions:
-    """Each tenant's namespace lies under the replay's."""
+    """Return a tenant's options, whose namespace lies under the replay's."""
     if options.namespace is None or tenant == "":
         return options
     digest = tenant and hashlib.sha256(tenant.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -20,12 +20,12 @@ from ngramd.shm.options import DRAFTERS, options_of
 
 _SAMPLES: Final = 4
 _TOKENS_SHOWN_MAX: Final = 400
-# These would vanish, or reorder the text around them.
+# These characters are escaped, since they would vanish or reorder the text around them.
 _CONTROLS: Final = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def choose_requests(requests: int) -> frozenset[int]:
-    """Spread evenly, so that they are typical and not the best."""
+    """Choose the requests to quote. They are spread evenly, so that they are typical."""
     return frozenset((2 * part + 1) * requests // (2 * _SAMPLES) for part in range(_SAMPLES))
 
 
@@ -37,7 +37,7 @@ def write_report(
     advice: Sequence[wording.Part] = (),
     drafter_label: str | None = None,
 ) -> None:
-    """An earlier report is replaced whole, or not at all."""
+    """Write the report. An earlier one is replaced atomically."""
     jinja2 = import_extra("jinja2", "report", "--report")
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
@@ -55,7 +55,7 @@ def write_report(
         shown_max=_TOKENS_SHOWN_MAX,
     )
     page = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], page.replace("\r\n", "\n"))
-    is_stream = path.exists() and not path.is_file()  # Such as /dev/stdout.
+    is_stream = path.exists() and not path.is_file()  # It may be /dev/stdout.
     scratch = path.resolve().with_name(f".ngramd-{secrets.token_hex(8)}")
     try:
         (path if is_stream else scratch).write_text(page, "utf-8")
@@ -79,6 +79,8 @@ def _describe(options: DraftOptions) -> str:
 
 
 def _spans(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[bool, str]]:
+    """Yield a response's text in runs, each with whether it came from drafts."""
+
     def decode(ids: list[int]) -> str:
         return tokenizer.decode(ids) if tokenizer.is_known else "".join(f"{id_} " for id_ in ids)
 

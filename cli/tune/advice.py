@@ -1,4 +1,4 @@
-"""The settings that are best under an engine's costs."""
+"""Choose the drafter and the settings that are best under an engine's costs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -14,8 +14,8 @@ from ngramd.integration.vllm.generations import Generation
 WORTHWHILE_SPEEDUP: Final = 1.05
 _OTHER_VERIFY_COSTS: Final = (0.01, 0.05, 0.2, 0.5)
 _K_SLACK: Final = 0.995  # A smaller k is preferred if it keeps this much of the speed-up.
-_GOVERNED_K_MIN: Final = 8  # It costs a governor nothing, and serves it when the load falls.
-_CORPUS_GAIN_MIN: Final = 1.01  # Sharing users' text should be advised only for a reason.
+_GOVERNED_K_MIN: Final = 8  # A large k costs a governor nothing, and pays when the load falls.
+_CORPUS_GAIN_MIN: Final = 1.01  # Sharing users' text is advised only if it gains this much.
 # On V2 ngramd makes the GPU wait for the host once a step, and vLLM's own drafters do not. This is
 # an assumption of what that costs.
 WAIT_GAIN_MIN: Final = 1.03
@@ -31,7 +31,7 @@ class Estimate:
 
     @property
     def verified_per_step(self) -> float:
-        """SGLang and the V2 runner verify all k places, filled or not."""
+        """SGLang and vLLM's V2 runner verify all k draft positions, even empty ones."""
         return self.point.drafted_per_step if self.target is Generation.V1 else self.point.k
 
     @property
@@ -48,18 +48,18 @@ class Estimate:
 
     @property
     def makes_gpu_wait(self) -> bool:
-        """On V1 the tokens are on the host already."""
+        """Only the V2 runner waits for ngramd, since V1 has the tokens on the host already."""
         return self.target is Generation.V2 and not self.point.drafter.is_vllms
 
     @property
     def merit(self) -> float:
-        """The speed-up, less what the drafter must gain to be worth its drawbacks."""
+        """The merit is the speed-up, less what the drafter must gain to be worth its drawbacks."""
         sharing = _CORPUS_GAIN_MIN if self.point.drafter.has_corpus else 1
         return self.speedup / sharing / (WAIT_GAIN_MIN if self.makes_gpu_wait else 1)
 
     @property
     def is_governed(self) -> bool:
-        """Elsewhere a shorter draft saves nothing."""
+        """The governor runs only on V1, since other engines save nothing by a shorter draft."""
         return self.target is Generation.V1 and not self.point.drafter.is_vllms
 
     def configuration(self, namespace: str | None) -> Configuration:
@@ -68,12 +68,12 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Advice:
-    """For one generation of vLLM, or for SGLang."""
+    """The best settings for one engine: a generation of vLLM, or SGLang."""
 
     surveys: list[Survey]
     target: Target
     costs: Costs
-    # What replays with the governor gave. Until then, its best threshold stands in for it.
+    # The results of replays with the governor. Without one, the best fixed threshold stands in.
     governed: dict[Drafter, Point] = field(default_factory=dict)
 
     @property
@@ -85,7 +85,7 @@ class Advice:
         return VERSIONS[self.target]
 
     def estimates(self, survey: Survey) -> list[Estimate]:
-        """Where a shorter draft saves nothing, the adapter drafts all k."""
+        """Estimate each setting. Only V1 has a minimum confidence: other adapters draft all k."""
         return [
             Estimate(point, self.target, self.costs)
             for point in survey.points()
@@ -100,7 +100,7 @@ class Advice:
         return max(self.best_of_each(), key=lambda estimate: (estimate.pays, estimate.merit))
 
     def best_of(self, *, vllms: bool) -> Estimate:
-        """The best of vLLM's own drafters, or of ours."""
+        """Return the best of vLLM's own drafters, or the best of ngramd's."""
         side = (each for each in self.best_of_each() if each.point.drafter.is_vllms == vllms)
         return max(side, key=lambda estimate: estimate.merit)
 
@@ -114,7 +114,7 @@ class Advice:
         return [Advice(self.surveys, self.target, each).best() for each in costs]
 
     def break_even_cost(self, estimate: Estimate) -> float:
-        """The verify cost from which its flags gain nothing. A governor follows the cost."""
+        """Return the verify cost at which the gain ends. A governor would adapt to that cost."""
         (survey,) = (one for one in self.surveys if one.drafter == estimate.point.drafter)
         choices = [one for one in self.estimates(survey) if one.point.k == estimate.point.k]
         return max(

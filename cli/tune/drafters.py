@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from ngramd.cli.tune.vllm_suffix.proposer import VllmSuffixProposer
 
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)
-_SURVEY_NAMESPACE: Final = "survey"  # On the private daemon. It is never printed.
+_SURVEY_NAMESPACE: Final = "survey"  # It exists only on the private daemon, and is never printed.
 _LOOKUPS: Final = (VLLM_DEFAULT_LOOKUP, (5, 15), (4, 8), (3, 8), (2, 8), (1, 8))
 
 SGLANG: Final = "SGLang"
 Target: TypeAlias = Generation | Literal["SGLang"]
-Configuration: TypeAlias = tuple[dict[str, str], dict[str, Any]]  # Variables, and arguments.
+Configuration: TypeAlias = tuple[dict[str, str], dict[str, Any]]  # (environment, arguments)
 
 
 class Drafter(NamedTuple):
@@ -32,12 +32,12 @@ class Drafter(NamedTuple):
 
     @property
     def is_vllms_ngram(self) -> bool:
-        """Our `ngram` drafter gives the same drafts, so it stands in."""
+        """ngramd's `ngram` drafter gives the same drafts as vLLM's, so it stands in for it."""
         return self.is_vllms and self.options.drafter == "ngram"
 
     @property
     def is_vllms_suffix(self) -> bool:
-        """No daemon gives its drafts, so a model does."""
+        """No daemon gives the drafts of vLLM's `suffix`, so `new_model` stands in for it."""
         return self.is_vllms and self.options.drafter == "suffix"
 
     @property
@@ -56,7 +56,7 @@ class Drafter(NamedTuple):
         return self.options.tie == TIES[target] if self.is_vllms else not self.options.tree
 
     def configuration(self, target: Target, k: int, namespace: str | None) -> Configuration:
-        """Return the settings of an engine that has `namespace`, if this drafter shares."""
+        """Return the engine's settings. They name `namespace` if this drafter has a corpus."""
         options: dict[str, Any] = {"namespace": namespace} if self.has_corpus and namespace else {}
         if target == SGLANG:
             options |= {} if self.options.tree else {"tree": False}
@@ -71,7 +71,7 @@ class Drafter(NamedTuple):
         return {}, {"speculative_config": config}
 
     def new_model(self) -> "VllmSuffixProposer":
-        """For vLLM's `suffix`. The import compiles for seconds, so it waits until here."""
+        """Return a model of vLLM's `suffix`. Its import is late, as it compiles for seconds."""
         from ngramd.cli.tune.vllm_suffix.proposer import VllmSuffixProposer
 
         return VllmSuffixProposer() if self.has_corpus else VllmSuffixProposer(corpus_tokens=0)
@@ -87,7 +87,10 @@ def likely_targets() -> list[Target]:
 def drafters_for(
     targets: list[Target], with_corpus: bool, has_tenants: bool = False
 ) -> list[Drafter]:
-    """With at least one tree, to show what that would gain. vLLM's corpus would pool tenants."""
+    """Return the drafters to compare, with at least one tree to show what that would gain.
+
+    vLLM's own corpus is left out if there are tenants, because it would pool them.
+    """
     drafters = [
         Drafter(
             f"vLLM ngram, lookup {low} to {high}",
@@ -110,7 +113,7 @@ def drafters_for(
 
 
 def _as_tree(chain: Drafter) -> Drafter:
-    """In a namespace of its own, or the next pass would know the log by heart."""
+    """Return the tree drafter, in its own namespace so that no pass drafts from another's."""
     namespace = chain.options.namespace and f"{chain.options.namespace} trees"
     options = dataclasses.replace(chain.options, tree=True, namespace=namespace)
     return Drafter(chain.label.replace("suffix", "tree"), options)

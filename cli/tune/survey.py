@@ -18,10 +18,10 @@ from ngramd.cli.replay.settings import options_for
 from ngramd.cli.tune.counting import count_steps
 from ngramd.cli.tune.drafters import Drafter
 
-FLOORS: Final = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
+_MIN_CONFIDENCES: Final = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
 _COMPARED_KS: Final = (4, 8, 12, 16, 32, 64, 128)
 _PERIODS_MAX: Final = 20
-_BATCH_WITHOUT_CORPUS: Final = 32  # Requests cannot help each other, so this is only for speed.
+_BATCH_WITHOUT_CORPUS: Final = 32  # Such requests are independent, so this affects only speed.
 _STRETCH_STEPS_MAX: Final = 256
 
 
@@ -36,16 +36,16 @@ class Point(NamedTuple):
 
 
 class Survey:
-    """Counts by period, an equal share of the log's requests, then by floor, then by k."""
+    """One drafter's counts, by period (an equal share of the log), `min_confidence` and k."""
 
     def __init__(self, drafter: Drafter, requests: int, k_max: int) -> None:
         self.drafter = drafter
-        self.floors = (0.0,) if drafter.is_vllms else FLOORS
+        self.min_confidences = (0.0,) if drafter.is_vllms else _MIN_CONFIDENCES
         self._all_requests = requests
         periods = min(requests, _PERIODS_MAX)
         self._requests = np.zeros(periods, np.int64)
         self._tokens = np.zeros(periods, np.int64)
-        self._steps = np.zeros((periods, len(self.floors), k_max), np.int64)
+        self._steps = np.zeros((periods, len(self.min_confidences), k_max), np.int64)
         self._drafted = np.zeros_like(self._steps)
 
     def add(self, request: "_Running") -> None:
@@ -53,27 +53,26 @@ class Survey:
         self._requests[period] += 1
         self._tokens[period] += len(request.response) - 1
         counts = self._steps[period], self._drafted[period]
-        floors = np.array(self.floors)
         drafts = request.drafts, request.parents, request.confidences
-        count_steps(request.response, *drafts, floors, *counts)
+        count_steps(request.response, *drafts, np.array(self.min_confidences), *counts)
 
     def points(self) -> Iterator[Point]:
         tokens = int(self._tokens.sum())
         steps, drafted = self._steps.sum(axis=0), self._drafted.sum(axis=0)
-        for floor, column in np.ndindex(steps.shape):
-            divisor = max(1, int(steps[floor, column]))
-            rates = tokens / divisor, int(drafted[floor, column]) / divisor
-            yield Point(self.drafter, column + 1, self.floors[floor], *rates)
+        for row, column in np.ndindex(steps.shape):
+            divisor = max(1, int(steps[row, column]))
+            rates = tokens / divisor, int(drafted[row, column]) / divisor
+            yield Point(self.drafter, column + 1, self.min_confidences[row], *rates)
 
     def over_time(self, k: int, min_confidence: float) -> list[tuple[int, float]]:
-        """For each period: the requests up to its end, and the tokens per step within it."""
-        steps = self._steps[:, self.floors.index(min_confidence), k - 1].tolist()
+        """Return, for each period, the requests up to its end and its tokens per step."""
+        steps = self._steps[:, self.min_confidences.index(min_confidence), k - 1].tolist()
         periods = zip(self._requests.cumsum().tolist(), self._tokens.tolist(), steps, strict=True)
         return [(requests, tokens / count) for requests, tokens, count in periods if count]
 
 
 def compare_with_tree(surveys: list[Survey]) -> list[tuple[int, float, float]]:
-    """For some k: the tokens per step of our best chain and our best tree, with all k drafted."""
+    """Return some values of k, each with the tokens per step of ngramd's best chain and tree."""
     rates: dict[tuple[int, bool], float] = {}
     for point in (one for survey in surveys for one in survey.points()):
         if not point.drafter.is_vllms and point.min_confidence == 0:
@@ -107,7 +106,7 @@ def run_survey(
     concurrency: int,
     on_progress: Callable[[int], None],
 ) -> Survey:
-    """Responses are fed a token at a time. `on_progress` is told of more that have finished."""
+    """Draft after every token. `on_progress` is called with the number of newly done requests."""
     survey = Survey(drafter, requests.requests, k_max)
     batch = concurrency if drafter.has_corpus else _BATCH_WITHOUT_CORPUS
     waiting = enumerate(requests)
@@ -128,7 +127,7 @@ def run_survey(
 
 
 def _draft_a_stretch(proposer: Proposer, running: list[_Running], k_max: int, tree: bool) -> None:
-    """Steps in which the batch stays the same, so that their drafts can be moved in bulk."""
+    """Run steps in which the batch stays the same, so that their drafts can be copied in bulk."""
     length = min(_STRETCH_STEPS_MAX, *(request.remaining for request in running))
     handles = [request.handle for request in running]
     tokens = np.stack([request.response[request.position :][:length] for request in running], 1)

@@ -1,14 +1,14 @@
 """Put a log through the drafters, on a private daemon whose corpus starts empty."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Final, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, NamedTuple
 
 from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.cli.logs.spool import Spool
+from ngramd.cli.output import progress_bar
 from ngramd.cli.replay.engine import replay
 from ngramd.cli.replay.figures import Outcome, Totals
 from ngramd.cli.replay.settings import ReplaySettings, options_for
@@ -20,11 +20,8 @@ from ngramd.shm import Client, DraftOptions
 from ngramd.shm.client.engine_client import EngineClient
 from ngramd.shm.client.state import TRIMS, UNGOVERNED
 
-# Given a label and a length, it gives a bar that has `update`.
-Progress: TypeAlias = Callable[[str, int], contextlib.AbstractContextManager[Any]]
-
-BASE_PARTS: Final = 4  # The first of so many parts of a log stands for a base.
-_STEP_S: Final = 100.0  # So long that the replay's own time does not count.
+_BASE_PARTS: Final = 4  # The log's first quarter stands in for a base namespace.
+_STEP_S: Final = 100.0  # A simulated step is so long that the replay's own time does not count.
 
 
 class TenantGain(NamedTuple):
@@ -32,11 +29,11 @@ class TenantGain(NamedTuple):
     requests: int
     tokens_per_step: float
     speedup: float
-    base_gain: float | None  # A ratio of speeds. None if it has no later requests.
+    base_gain: float | None  # The speed-up from a base. It is None with no requests after the base.
 
 
 class _TimedClient:
-    """Its governor is told how long the engine would have taken."""
+    """A client whose governor is told how long the engine would have taken for each step."""
 
     def __init__(self, client: EngineClient, costs: Costs) -> None:
         self._client, self._costs, self._steps = client, costs, 0.0
@@ -51,28 +48,27 @@ class _TimedClient:
 
 
 class Trials:
-    def __init__(self, daemon_name: str, requests: Spool, progress: Progress) -> None:
-        self._daemon_name, self._requests, self._progress = daemon_name, requests, progress
+    def __init__(self, daemon_name: str, requests: Spool) -> None:
+        self._daemon_name, self._requests = daemon_name, requests
         self._namespaces = map("trial {}".format, itertools.count())
 
     def survey(
         self, targets: list[Target], k_max: int, concurrency: int, with_corpus: bool
     ) -> list[Survey]:
-        drafters, surveys = drafters_for(targets, with_corpus, self._requests.has_tenants), []
+        requests, surveys = self._requests, []
+        drafters = drafters_for(targets, with_corpus, requests.has_tenants)
         with Client.connect(self._daemon_name, deadline_ms=None) as client:
             for number, drafter in enumerate(drafters, start=1):
                 label = f"[{number}/{len(drafters)}] {drafter.label}"
                 label += f" ({drafter.options.tie})" if drafter.is_vllms_ngram else ""
                 proposer = drafter.new_model() if drafter.is_vllms_suffix else client
-                with self._progress(label, self._requests.requests) as bar:
-                    requests = self._requests
-                    surveys.append(
-                        run_survey(proposer, requests, drafter, k_max, concurrency, bar.update)
-                    )
+                with progress_bar(label, requests.requests) as bar:
+                    survey = run_survey(proposer, requests, drafter, k_max, concurrency, bar.update)
+                surveys.append(survey)
         return surveys
 
     def advise(self, surveys: list[Survey], target: Target, costs: Costs) -> Advice:
-        """What a governor makes of a drafter is found by replaying with one."""
+        """Return the advice for an engine, after a replay of each drafter that has a governor."""
         advice, governed = Advice(surveys, target, costs), {}
         for estimate in advice.best_of_each():
             if estimate.is_governed:
@@ -88,21 +84,19 @@ class Trials:
         earlier: int = 0,
         has_base: bool = False,
     ) -> Outcome:
-        """With the advised settings. So many `earlier` requests are only stored."""
+        """Replay with an estimate's settings. The first `earlier` requests are only stored."""
         drafter, costs, namespace = estimate.point.drafter, estimate.costs, next(self._namespaces)
-        base = f"{namespace} base" if has_base else None
         options = dataclasses.replace(
             drafter.options,
             namespace=namespace if drafter.has_corpus else None,
-            base_namespace=base,
+            base_namespace=f"{namespace} base" if has_base else None,
         )
         settings = ReplaySettings(options, estimate.point.k, costs.concurrency, sampled)
         mode, logger = TRIMS if estimate.is_governed else UNGOVERNED, logging.getLogger("ngramd")
+        label = f"replaying with {drafter.label}"
         with (
             EngineClient.start(self._daemon_name, None, logger, mode, needs_daemon=True) as client,
-            self._progress(
-                f"replaying with {drafter.label}", self._requests.requests - earlier
-            ) as bar,
+            progress_bar(label, self._requests.requests - earlier) as bar,
         ):
             requests = iter(self._requests)
             _store(client, itertools.islice(requests, earlier), options)
@@ -112,14 +106,14 @@ class Trials:
             return replay(proposer, requests, settings, bar.update)
 
     def compare_tenants(self, estimate: Estimate) -> list[TenantGain]:
-        """The largest first."""
+        """Return what each tenant gains, with the largest tenant first."""
 
         def speedup(totals: Totals) -> float:
             steps = max(totals.steps, 1)
             verified = totals.drafted_tokens / steps if estimate.is_governed else estimate.point.k
             return estimate.costs.speedup(max(totals.tokens / steps, 1), verified)
 
-        earlier = self._requests.requests // BASE_PARTS
+        earlier = self._requests.requests // _BASE_PARTS
         bare, based = (
             self.replay(estimate, earlier=earlier, has_base=one).tenants for one in (False, True)
         )

@@ -1,18 +1,53 @@
-"""Advice as sentences, tables and JSON, which the terminal and the report show."""
+"""Word the advice as sentences, tables and JSON, for the terminal and the report."""
 
+import secrets
 import shlex
+import textwrap
 from collections.abc import Iterator, Sequence
-from json import dumps
 from typing import Any, Final, NamedTuple, TypeAlias
 
+from ngramd.cli.output import format_flags, format_table, printable
 from ngramd.cli.tune.advice import WAIT_GAIN_MIN, WORTHWHILE_SPEEDUP, Advice, Estimate
 from ngramd.cli.tune.costs import Costs
-from ngramd.cli.tune.sharing import Sharing
 from ngramd.cli.tune.survey import Survey, compare_with_tree
 from ngramd.cli.tune.trials import TenantGain
 from ngramd.integration.vllm.generations import Generation
 
 _TENANTS_SHOWN: Final = 20
+
+
+class Sharing(NamedTuple):
+    """Who would share responses under the advised settings, and in which namespace.
+
+    All engines on a host meet in one daemon, so no two deployments may get the same name.
+    """
+
+    name: str
+    is_named: bool  # The user chose the name, and so asked that all requests share it.
+    has_tenants: bool  # Each request then names its own namespace, which starts with `name`.
+
+    @classmethod
+    def choose(cls, given_name: str | None, has_tenants: bool) -> "Sharing":
+        return cls(given_name or f"app-{secrets.token_hex(6)}", bool(given_name), has_tenants)
+
+    @property
+    def engine_namespace(self) -> str | None:
+        """An engine with tenants has no namespace, so a request that names none shares nothing."""
+        return None if self.has_tenants else self.name
+
+    def describe(self) -> str:
+        if self.has_tenants:
+            return (
+                "These flags share nothing until your gateway sets `ngramd_namespace` on each "
+                f"request. Set it to {self.name}-TENANT: that prefix is new, so no other "
+                "deployment's tenant has the same name."
+            )
+        origin = "as you asked" if self.is_named else "which is new for this run of tune"
+        return (
+            f"These flags name the namespace {self.name!r}, {origin}. All users of all engines "
+            "that get it draft from each other's responses, so give it to one deployment only. If "
+            "its users must be kept apart, tune with --namespace-field or --no-corpus."
+        )
 
 
 class Table(NamedTuple):
@@ -31,7 +66,7 @@ Part: TypeAlias = str | Table | Flags
 def explain(
     advice: list[Advice], tenants: list[TenantGain], sharing: Sharing, assumed: list[str]
 ) -> Iterator[Part]:
-    """`assumed` are the flags of the costs that were neither given nor measured."""
+    """Yield the advice in parts. `assumed` has the flags of costs neither given nor measured."""
     yield _cost_model(advice[0].costs, assumed)
     for each in advice:
         yield _drafter_table(each)
@@ -43,7 +78,7 @@ def explain(
     if tenants:
         yield from _explain_tenants(tenants)
     for each in advice:
-        yield verdict(each, sharing)
+        yield recommendation(each, sharing)
         if each.best().pays:
             yield Flags(_flags(each.best(), sharing))
 
@@ -52,23 +87,16 @@ def _cost_model(costs: Costs, assumed: list[str]) -> str:
     caution = f" Assumed: {', '.join(assumed)}. --server URL measures them." * bool(assumed)
     return (
         f"These are estimates, for {costs.flags()}. With no speculation that gives "
-        f"{costs.tokens_per_second():,.0f} tokens a second.{caution}"
+        f"{costs.tokens_per_second():,.0f} tokens per second.{caution}"
     )
 
 
 def _drafter_table(advice: Advice) -> Table:
-    verified = "only what is drafted" if advice.target is Generation.V1 else "all k places"
+    verified = "only what is drafted" if advice.target is Generation.V1 else "all k positions"
+    headings = "drafter", "k", "tokens per step", "verified", "tokens per second", "speed-up"
     return Table(
         f"Each drafter at its best on {advice.engine} {advice.versions}, which verifies {verified}",
-        (
-            "drafter",
-            "k",
-            "tokens a step",
-            "verified",
-            "tokens a second",
-            "speed-up",
-            "break-even cost",
-        ),
+        (*headings, "break-even cost"),
         [
             (
                 one.point.drafter.label,
@@ -87,7 +115,7 @@ def _drafter_table(advice: Advice) -> Table:
 def _explain_tenants(tenants: list[TenantGain]) -> Iterator[Part]:
     yield Table(
         f"The largest of {len(tenants):,} tenant(s), each drafting from its own responses alone",
-        ("tenant", "requests", "tokens a step", "speed-up", "a base would add"),
+        ("tenant", "requests", "tokens per step", "speed-up", "a base would add"),
         [
             (
                 "none" if one.tenant is None else repr(one.tenant[:40]),
@@ -108,7 +136,7 @@ def _explain_tenants(tenants: list[TenantGain]) -> Iterator[Part]:
 def tree_table(surveys: list[Survey]) -> Table:
     return Table(
         "Tokens per step with a tree, which SGLang can verify and vLLM cannot",
-        ("places", "chain", "tree", "gain"),
+        ("k", "chain", "tree", "gain"),
         [
             (str(k), f"{chain:.3f}", f"{tree:.3f}", f"{tree / (chain or 1) - 1:+.1%}")
             for k, chain, tree in compare_with_tree(surveys)
@@ -116,7 +144,7 @@ def tree_table(surveys: list[Survey]) -> Table:
     )
 
 
-def verdict(advice: Advice, sharing: Sharing) -> str:
+def recommendation(advice: Advice, sharing: Sharing) -> str:
     best, engine = advice.best(), f"{advice.engine} {advice.versions}"
     if not best.pays:
         return (
@@ -127,7 +155,7 @@ def verdict(advice: Advice, sharing: Sharing) -> str:
     drafter, break_even = best.point.drafter, advice.break_even_cost(best)
     sentences = [
         f"On {engine}, {drafter.label} gives an estimated {best.speedup:.2f}x, or "
-        f"{best.tokens_per_second:,.0f} tokens a second.",
+        f"{best.tokens_per_second:,.0f} tokens per second.",
         "Its governor drafts less as the load rises, and stops at a verify cost of about"
         if best.is_governed
         else "These flags lose speed once the verify cost passes",
@@ -160,11 +188,18 @@ def _against_the_other_side(advice: Advice) -> str:
 def _flags(estimate: Estimate, sharing: Sharing) -> str:
     environment, arguments = estimate.configuration(sharing.engine_namespace)
     exports = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
-    flags = [
-        shlex.join([f"--{name.replace('_', '-')}", value if type(value) is str else dumps(value)])
-        for name, value in arguments.items()
-    ]
-    return "\n".join([*exports, " ".join(flags)])
+    return "\n".join([*exports, format_flags(arguments)])
+
+
+def as_text(parts: Sequence[Part]) -> str:
+    def format_part(part: Part) -> str:
+        if isinstance(part, Table):
+            return printable(f"{part.caption}:\n{format_table(part.headings, part.rows, left=0)}")
+        if isinstance(part, Flags):
+            return part.flags
+        return textwrap.fill(part, 96, break_on_hyphens=False)
+
+    return "\n\n".join(map(format_part, parts))
 
 
 def as_json(advice: list[Advice], tenants: list[TenantGain], sharing: Sharing) -> dict[str, Any]:
@@ -173,7 +208,7 @@ def as_json(advice: list[Advice], tenants: list[TenantGain], sharing: Sharing) -
         return {
             "drafter": estimate.point.drafter.label,
             "k": estimate.point.k,
-            "min_confidence": None,  # The governor's, where it would have an effect.
+            "min_confidence": None,  # The governor sets it, wherever it has an effect.
             "tokens_per_step": estimate.point.tokens_per_step,
             "verified_per_step": estimate.verified_per_step,
             "estimated_speedup": estimate.speedup,
@@ -185,10 +220,10 @@ def as_json(advice: list[Advice], tenants: list[TenantGain], sharing: Sharing) -
 
     costs = advice[0].costs
     return {
-        **{
-            name: getattr(costs, name)
-            for name in ("concurrency", "verify_cost", "step_ms", "prefill_ms")
-        },
+        "concurrency": costs.concurrency,
+        "verify_cost": costs.verify_cost,
+        "step_ms": costs.step_ms,
+        "prefill_ms": costs.prefill_ms,
         "plain_tokens_per_second": costs.tokens_per_second(),
         "namespace": sharing.engine_namespace,
         "tenant_prefix": f"{sharing.name}-" if sharing.has_tenants else None,

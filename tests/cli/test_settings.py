@@ -35,7 +35,7 @@ def test_every_option_has_a_variable():
         for option in command.params
         if isinstance(option, click.Option)
     ]
-    # Those of `replay` and `tune`, where a variable could pool deployments by accident.
+    # In `replay` and `tune`, a variable for --namespace could pool deployments by accident.
     assert [option.name for option in options if not option.envvar] == ["namespace"] * 2
     assert {"NGRAMD_MEMORY_LIMIT", "NGRAMD_K", "NGRAMD_JSON"} < {o.envvar for o in options}
 
@@ -155,19 +155,8 @@ def test_a_start_allows_for_its_corpus_or_refuses_it(name, tmp_path):
         tmp_path, "", {"memory.max": str(1 << 30), "memory/memory.limit_in_bytes": str(1 << 30)}
     )
     mount = f'mount --bind {tmp_path}/sys/fs/cgroup /sys/fs/cgroup && exec "$@"'
-    start = (
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        mount,
-        "-",
-        *NGRAMD,
-        "start",
-        "--name",
-        name,
-        "--detach",
-    )
+    in_cgroup = "unshare", "--mount", "sh", "-c", mount, "-"
+    start = *in_cgroup, *NGRAMD, "start", "--name", name, "--detach"
     refused = run(*start, "--corpus-size=1GiB", "--log-file", tmp_path / "log", check=False)
     assert "a corpus of 1024 MiB" in refused.stderr
     assert (refused.returncode, segments(name)) == (1, set())

@@ -40,7 +40,7 @@ class SideBySide:
             self.model.finish(request)
 
     def store(self, *responses, prompt=()):
-        """They finish in one step."""
+        """Store responses that finish in one step."""
         requests = [self.open(list(prompt)) for _ in responses]
         self.model.propose(requests, responses, 0)
         for request, response in zip(requests, responses, strict=True):
@@ -48,7 +48,7 @@ class SideBySide:
         self.finish(*requests)
 
     def draft(self, history):
-        """Its request then finishes, and is stored."""
+        """Return the draft for a history. Its request then finishes, and is stored."""
         request = self.open(history[:-1])
         (draft,) = self.step([request], [history[-1:]])
         self.finish(request)

@@ -29,7 +29,7 @@ def default_settings():
 
 
 class RealSuffixProposer:
-    """A replay's calls, made as the V2 runner makes them."""
+    """Drives vLLM's speculator with a replay's calls, as the V2 runner would."""
 
     def __init__(self, k, batch_max, max_model_len, **settings):
         self._tokens = torch.zeros((batch_max, max_model_len), dtype=torch.int32)
@@ -108,7 +108,7 @@ def _load_module():
 
 
 def _import_triton(folder):
-    """It is kept out of the environment, where torch would pick it up in every other test."""
+    """Import Triton from its own folder, or torch would pick it up in every other test."""
     if not folder.exists():
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
         subprocess.run([*install, f"triton=={TRITON_VERSION}"], check=True)

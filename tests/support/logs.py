@@ -13,7 +13,7 @@ from ngramd.cli.logs.traces import Log
 
 
 def write_byte_tokenizer(folder):
-    """Each byte of a text is a token. The file also asks for truncation, which must be ignored."""
+    """Write a tokenizer of bytes. Its file asks for truncation, which must be ignored."""
     model = {
         "type": "BPE",
         "vocab": {f"<0x{byte:02X}>": byte for byte in range(256)},
@@ -37,7 +37,7 @@ def write_byte_tokenizer(folder):
 
 
 class Reader:
-    """Call it with the content of each file, and get each request's prompt and response as text."""
+    """Call this with each file's content, to get each request's prompt and response as text."""
 
     def __init__(self, folder):
         self.folder = write_byte_tokenizer(folder)
@@ -104,7 +104,7 @@ SHAPES = {
 
 
 def as_batch(calls, has_status=True):
-    """The input's records and the output's, which are shuffled. Old vLLM gave no status."""
+    """Return a batch's input records and its shuffled output records. Old vLLM gave no status."""
     inputs, outputs = [], []
     for number, call in enumerate(calls):
         custom_id = {"custom_id": f"request-{number}"}
@@ -118,9 +118,9 @@ def as_batch(calls, has_status=True):
 
 
 def filled_forms(count):
-    """Responses that differ in every tenth token. ngramd drafts past those, and vLLM does not."""
+    """Return responses that differ in every tenth token, which only ngramd drafts past."""
     return [
-        [1000 + 10 * number + place // 10 if place % 10 == 9 else place + 1 for place in range(100)]
+        [1000 + 10 * number + index // 10 if index % 10 == 9 else index + 1 for index in range(100)]
         for number in range(count)
     ]
 

@@ -1,6 +1,6 @@
-"""The finished responses of one engine, and the vote among the places that match a history.
+"""The finished responses of one engine, and the vote among their matches with a history.
 
-The hash and the table's shape are vLLM's, since they decide which places are forgotten.
+The hash and the table's shape are vLLM's, since they decide which entries are overwritten.
 """
 
 from typing import Final
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from ngramd.cli.tune.vllm_suffix.history import Int32Array, match_len
 
-_KEY_LENS: Final = (4, 2)  # A table for each.
+_KEY_LENS: Final = (4, 2)  # Each key length has its own table.
 _WAYS: Final = 8  # Responses take turns at a bucket's entries.
 _BUCKETS_MIN: Final = 16
 _PROMPT_TOKENS_KEPT: Final = 3
-_GOLDEN_RATIO: Final = -0x61C8864680B583EB  # Of 2**64, as an int64.
-_NONE: Final = -1  # An empty entry, and the mark after a response.
-_END_BITS: Final = 32  # An entry is a response's number above an end, so later ones are greater.
+_GOLDEN_RATIO: Final = -0x61C8864680B583EB  # 2**64 divided by the golden ratio, as an int64.
+_NONE: Final = -1  # It marks an empty entry, and the end of a response.
+_END_BITS: Final = 32  # An entry is (response number, end position), so later ones are greater.
 _END_MASK: Final = (1 << _END_BITS) - 1
 
 Int64Array = NDArray[np.int64]
@@ -32,7 +32,7 @@ class Corpus:
         self._responses = self._free = 0
 
     def add(self, history: Int32Array, prompt_len: int) -> None:
-        """A response is never split: if it would pass the end, it goes over the start."""
+        """Store a response. It is never split: if it would pass the end, it wraps to the start."""
         size = len(self._text)
         kept = history[max(0, prompt_len - _PROMPT_TOKENS_KEPT, len(history) - size + 1) :]
         start = self._free if self._free + len(kept) < size else 0
@@ -66,7 +66,7 @@ def _index(tables: Int64Array, response: Int32Array, start: int, number: int) ->
 def _find_matches(
     text: Int32Array, tables: Int64Array, history: Int32Array, entries: Int64Array, lens: Int64Array
 ) -> int:
-    """Return how many there are. An entry counts if the text that is there now fits its key."""
+    """Collect the entries whose text still fits their key, and return how many there are."""
     found = 0
     for table in range(len(_KEY_LENS)):
         key_len = _KEY_LENS[table]
@@ -87,8 +87,8 @@ def _find_matches(
 
 
 @numba.njit("(i4[::1], i8, i8)")  # type: ignore[untyped-decorator]
-def _token_after(text: Int32Array, entry: int, place: int) -> int:
-    position = (entry & _END_MASK) + place
+def _token_after(text: Int32Array, entry: int, offset: int) -> int:
+    position = (entry & _END_MASK) + offset
     return text[position] if position < len(text) else _NONE
 
 
@@ -96,9 +96,9 @@ def _token_after(text: Int32Array, entry: int, place: int) -> int:
 def _vote(
     text: Int32Array, entries: Int64Array, lens: Int64Array, len_min: int, k: int, left: Int64Array
 ) -> tuple[float, int, int]:
-    """The matches of at least `len_min` choose token by token, and the outvoted leave.
+    """Let the matches of at least `len_min` vote token by token. Outvoted matches drop out.
 
-    Return the winning votes for each voter, an entry that was never outvoted, and how far it went.
+    Return the winning votes per voter, an entry that was never outvoted, and its draft's length.
     """
     voters = 0
     for match in range(len(entries)):
@@ -135,11 +135,11 @@ def _improve(
     own_match_len: int,
     draft: Int32Array,
 ) -> None:
-    """Each length of match holds a vote. The best score wins, and of equals the longer match."""
+    """Hold a vote for each length of match. The best score wins, and a tie goes to the longer."""
     found = _find_matches(text, tables, history, scratch[0], scratch[1])
     entries, lens = scratch[0, :found], scratch[1, :found]
     best_score, best_len, best_entry, draft_len = 0.0, 0, 0, 0
-    tried_lens = 0  # A bit for each.
+    tried_lens = 0  # It has a bit for each length.
     for len_min in lens:
         if not tried_lens & (1 << len_min):
             tried_lens |= 1 << len_min
@@ -147,6 +147,6 @@ def _improve(
             if score > best_score or (score == best_score and len_min > best_len):
                 best_score, best_len, best_entry, draft_len = score, len_min, entry, length
     if best_len > own_match_len:
-        for place in range(len(draft)):
-            is_filling = place >= draft_len
-            draft[place] = history[-1] if is_filling else _token_after(text, best_entry, place)
+        for offset in range(len(draft)):
+            is_filling = offset >= draft_len
+            draft[offset] = history[-1] if is_filling else _token_after(text, best_entry, offset)

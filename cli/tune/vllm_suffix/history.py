@@ -1,4 +1,4 @@
-"""A request's longest match with itself. vLLM scans for it; chains of hashes find the same one."""
+"""Find a history's longest match with itself. vLLM scans for it, and hash chains find the same."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -42,8 +42,8 @@ class History:
     def _make_room(self, length: int) -> None:
         size = 1 << (length + _SPARE_TOKENS).bit_length()
         self._tokens = np.concatenate([self.tokens, np.empty(size - self._len, np.int32)])
-        self._latest = np.zeros((_LEVELS, size), np.int32)  # By hash. 0 ends a chain.
-        self._earlier = np.zeros((_LEVELS, size + 1), np.int32)  # By end.
+        self._latest = np.zeros((_LEVELS, size), np.int32)  # [level, hash]. 0 ends a chain.
+        self._earlier = np.zeros((_LEVELS, size + 1), np.int32)  # [level, end position]
         self._chained = 0
 
 
@@ -62,7 +62,7 @@ def _chain(tokens: Int32Array, latest: Int32Array, earlier: Int32Array, chained:
 
 @numba.njit("(i4[::1], i8, i4[::1])")  # type: ignore[untyped-decorator]
 def match_len(text: Int32Array, end: int, history: Int32Array) -> int:
-    """How many of the tokens before `end` are the history's last."""
+    """Return how many of the tokens before `end` equal the history's last tokens."""
     length, length_max = 0, min(MATCH_LEN_MAX, end, len(history))
     while length < length_max and text[end - 1 - length] == history[len(history) - 1 - length]:
         length += 1
@@ -84,8 +84,8 @@ def _draft(
                 best_len, best_end = length, end
             end = earlier[level, end]
         if best_end:
-            for place in range(min(len(draft), len(tokens) - best_end)):
-                draft[place] = tokens[best_end + place]
+            for offset in range(min(len(draft), len(tokens) - best_end)):
+                draft[offset] = tokens[best_end + offset]
             return best_len
         possible_len = best_len
     return 0

@@ -1,4 +1,4 @@
-"""vLLM's `suffix`, behind the calls that a replay makes. `tests/peer` holds it to vLLM's drafts."""
+"""Give vLLM's `suffix` the interface of a client. `tests/peer` compares it with vLLM's drafts."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ DEFAULT_CORPUS_TOKENS: Final = 1 << 20  # vLLM's `suffix_decoding_corpus_tokens`
 
 
 class FilledDrafts(NamedTuple):
-    """A row is full, or all padding."""
+    """A step's drafts. Each row is either full or all padding."""
 
     tokens: Int32Array
 
     @property
     def confidences(self) -> NDArray[np.float32]:
-        """vLLM learns some for adaptive verification, which is not modelled."""
+        """These are zero. vLLM learns some for adaptive verification, which is not modelled."""
         return np.zeros(self.tokens.shape, np.float32)
 
     def tolist(self) -> list[list[int]]:
@@ -38,13 +38,13 @@ class VllmSuffixProposer:
         self._histories: dict[int, History] = {}
 
     def open(self, prompt_tokens: Any, options: DraftOptions | None = None) -> int:
-        """vLLM has no options for one request, so `options` is passed over."""
+        """Open a request. vLLM has no options for one request, so `options` is ignored."""
         request = next(self._handles)
         self._histories[request] = History(np.asarray(prompt_tokens, np.int32))
         return request
 
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> FilledDrafts:
-        """As in vLLM, a short draft is filled up with the last token, which may be accepted."""
+        """Draft for each request. Like vLLM, pad with the last token, which may be accepted."""
         drafts = np.empty((len(requests), k), np.int32)
         for row, (request, tokens) in enumerate(zip(requests, new_tokens, strict=True)):
             history, draft = self._histories[request], drafts[row]

@@ -51,6 +51,8 @@ def test_prompts_are_framed_by_the_template_wherever_it_is_kept(read, tmp_path):
     expected = [(first, "a"), (f"{first}a</s>\n[user]u</s>\n[assistant]", "a")]
     assert read(PLAIN, CHAT) == expected
     assert read([{"name": "default", "template": PLAIN}], CHAT) == expected
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN}))
+    assert read(None, CHAT) == expected
     (tmp_path / "chat_template.jinja").write_text(PLAIN)
     assert read("older", CHAT, tokenizer=str(tmp_path / "tokenizer.json")) == expected
 

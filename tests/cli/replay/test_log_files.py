@@ -76,8 +76,17 @@ def test_a_very_long_cell_is_read_whole(read, format_):
 def test_an_array_may_be_cut_into_chunks_anywhere(read, monkeypatch):
     records = [record | {"more": [True, None, -1.5e10, float("nan"), 10**30]} for record in RECORDS]
     for chunk_chars in range(1, 120):
-        monkeypatch.setattr(files, "_PIECE_CHARS", chunk_chars)
+        monkeypatch.setattr(files, "_CHUNK_CHARS", chunk_chars)
         assert read(json.dumps(records, indent=1)) == EXPECTED
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_that_is_cut_short_anywhere_keeps_its_whole_records(read, indent):
+    text = json.dumps([*RECORDS, {"more": [True, None, -1.5e10, "é"]}], indent=indent)
+    for end in range(text.index('"more"'), text.rindex("}")):
+        causes = []
+        assert read(text[:end], on_bad=causes.append) == EXPECTED
+        assert causes == [f"{read.log.name}: record 4: the file ends too soon"]
 
 
 def test_stray_commas_in_an_array_change_nothing(read):
@@ -142,7 +151,7 @@ def test_a_bad_record_is_reported_with_its_file_line_and_cause_or_skipped(read, 
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("log") else "",
 )
-def test_each_format_names_the_place_of_a_bad_record_and_can_skip_it(read, log, cause):
+def test_each_format_names_the_location_of_a_bad_record_and_can_skip_it(read, log, cause):
     with pytest.raises(ReplayError, match=cause):
         read(log)
     assert len(read(log, on_bad=print)) == 2

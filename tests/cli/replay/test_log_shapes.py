@@ -208,7 +208,7 @@ def test_a_batch_that_does_not_match_is_reported(read):
 
 
 def spoiled(value):
-    """Every way to replace one part of a value by something of another type."""
+    """Yield every way to replace one part of a value by something of another type."""
     yield from (None, True, 1.5, "", "[", [], [None], [[]], {}, [{}], {"role": []})
     if isinstance(value, dict):
         for key, inner in value.items():

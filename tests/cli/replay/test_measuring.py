@@ -3,20 +3,19 @@
 import http.server
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from ngramd.cli.logs.errors import ReplayError
-from ngramd.cli.tune import measuring
+from ngramd.cli.tune import costs
 
 
 @pytest.fixture
 def server(monkeypatch):
-    """Its time is the clock's only motion. A long context makes a row dearer than a token."""
+    """Serve completions on a fake clock. A row with a long context costs more than a token."""
     clock_ms, cached = [0], set()
-    monkeypatch.setattr(
-        measuring, "time", type("", (), {"perf_counter": lambda: clock_ms[0] / 1e3})
-    )
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock_ms[0] / 1e3))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -44,12 +43,12 @@ def server(monkeypatch):
 
 def test_it_finds_the_costs(server, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "key")
-    costs = measuring.measure_costs(server, 4, 5000)
-    assert (costs.step_ms, costs.prefill_ms) == pytest.approx((16, 200))
-    assert costs.verify_cost == pytest.approx(4 * 0.5 / 16)
+    found = costs.measure_costs(server, 4, 5000)
+    assert (found.step_ms, found.prefill_ms) == pytest.approx((16, 200))
+    assert found.verify_cost == pytest.approx(4 * 0.5 / 16)
 
 
 def test_a_refusal_names_its_cause(server):
     for url, cause in [(server, "answers 401.*VLLM_API_KEY"), ("file:///etc", "give --server as")]:
         with pytest.raises(ReplayError, match=cause):
-            measuring.measure_costs(url, 1, 10)
+            costs.measure_costs(url, 1, 10)

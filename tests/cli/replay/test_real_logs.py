@@ -166,7 +166,6 @@ def test_each_template_gives_the_responses_of_the_plain_one(read, tmp_path, name
         ("--drafter suffix --prompt-lookup-min 2", "--prompt-lookup-min has no effect"),
         ("--drafter ngram --min-confidence 0.9", "--min-confidence has no effect"),
         ("--drafter ngram --no-corpus", "--no-corpus has no effect"),
-        ("--prompt-lookup-max 3", "an engine's default is suffix"),
     ],
 )
 def test_a_flag_with_no_effect_says_so_and_the_first_request_is_shown(daemon, flags, said):
@@ -327,20 +326,27 @@ def test_anthropics_documents_are_prompt_and_its_cited_sentences_are_whole(read)
     ]
 
 
-ORDER = {"code": "f()"}
+TOOL_INPUT = {"code": "f()"}
 PROVIDERS_TOOLS = {
     "Anthropic": message(
         "assistant",
         [
-            {"type": "server_tool_use", "name": "code_execution", "input": ORDER},
+            {"type": "server_tool_use", "name": "code_execution", "input": TOOL_INPUT},
             {"type": "code_execution_tool_result", "content": {"stdout": "its result"}},
         ],
     ),
-    "Gemini": gemini({"executableCode": ORDER}, {"codeExecutionResult": {"output": "its result"}}),
-    "Responses": {"output": [{"type": "code_execution_call", "action": ORDER}]},
+    "Gemini": gemini(
+        {"executableCode": TOOL_INPUT}, {"codeExecutionResult": {"output": "its result"}}
+    ),
+    "Responses": {"output": [{"type": "code_execution_call", "action": TOOL_INPUT}]},
     "MCP": {
         "output": [
-            {"type": "mcp_call", "name": "code_execution", "arguments": ORDER, "output": "result"}
+            {
+                "type": "mcp_call",
+                "name": "code_execution",
+                "arguments": TOOL_INPUT,
+                "output": "result",
+            }
         ]
     },
 }
@@ -370,7 +376,7 @@ def test_an_agents_other_fields_are_no_response_and_no_system_prompt(read):
 
 def test_a_bad_select_is_named(read):
     for source, cause in [
-        (".a |", "not a program of jq's"),
+        (".a |", "not a jq program"),
         (".prompt[]", "log:1: --select fails"),
     ]:
         with pytest.raises(ReplayError, match=cause):

@@ -20,10 +20,7 @@ LOOKUP = ["--prompt-lookup-min", 1, "--prompt-lookup-max", 4]
 
 
 def write_trace(path, pairs):
-    records = [
-        {"prompt_token_ids": prompt, "response_token_ids": answer} for prompt, answer in pairs
-    ]
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    path.write_text(as_jsonl({"prompt_token_ids": p, "response_token_ids": r} for p, r in pairs))
     return path
 
 
@@ -196,7 +193,7 @@ def test_only_a_flag_sends_a_replay_to_a_running_daemon(tmp_path, shm_dir):
 
 def test_min_confidence_shortens_drafts(knotty_trace, daemon):
     flags = ["--drafter=suffix", "--name", daemon.name, "--min-confidence"]
-    bold, careful = (replay(knotty_trace, *flags, floor) for floor in (0, 0.5))
+    bold, careful = (replay(knotty_trace, *flags, minimum) for minimum in (0, 0.5))
     assert careful["drafted_per_step"] < bold["drafted_per_step"]
 
 

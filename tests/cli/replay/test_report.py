@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 
 from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.cli.logs.spool import spooled
-from ngramd.cli.output import progress_bar
 from ngramd.cli.report.plots import draw_charts
 from ngramd.cli.tune.costs import Costs
 from ngramd.cli.tune.trials import Trials
@@ -29,7 +28,7 @@ SECTIONS = [
 
 
 class Page(html.parser.HTMLParser):
-    """Each element's name, attributes and text."""
+    """A parsed page, with each element's name, attributes and text."""
 
     def __init__(self, path):
         super().__init__()
@@ -108,7 +107,7 @@ def test_the_charts_plot_the_figures(monkeypatch):
     )
     with spooled([RecordedRequest([np.array([1], np.int32)], list(range(100)))] * 5) as requests:
         with PrivateDaemon(1) as own:
-            trials = Trials(own.name, requests, progress_bar)
+            trials = Trials(own.name, requests)
             surveys = trials.survey([Generation.V1], 8, 1, with_corpus=True)
             outcome = trials.replay(trials.advise(surveys, Generation.V1, Costs(1, 0.01)).best())
         list(draw_charts(outcome, surveys))

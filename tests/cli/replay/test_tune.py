@@ -10,17 +10,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from ngramd.cli.commands.replaying import fresh_namespace
 from ngramd.cli.logs.spool import spooled
 from ngramd.cli.logs.traces import read_trace
-from ngramd.cli.replay.corpus_use import fresh_namespace
 from ngramd.cli.replay.engine import replay
 from ngramd.cli.replay.settings import ReplaySettings
 from ngramd.cli.tune.advice import Advice
 from ngramd.cli.tune.costs import Costs
 from ngramd.cli.tune.drafters import drafters_for
-from ngramd.cli.tune.sharing import Sharing
 from ngramd.cli.tune.survey import Point, run_survey
-from ngramd.cli.tune.wording import verdict
+from ngramd.cli.tune.wording import Sharing, recommendation
 from ngramd.integration.vllm.generations import Generation
 from ngramd.integration.vllm.options import parse_options
 from tests.support.logs import as_jsonl, filled_forms
@@ -83,8 +82,8 @@ def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():
             assert row["estimated_tokens_per_second"] == pytest.approx(expected * 1000 / 20)
     assert all(row["verified_per_step"] < row["k"] for row in older["drafters"])
     assert all(row["verified_per_step"] == row["k"] for row in newer["drafters"])
-    (dearer,) = tune(DEMO_TRACE, "--verify-cost", 0.4, "--vllm", "0.35.1")["advice"]
-    assert dearer["best"]["k"] < newer["best"]["k"]
+    (costlier,) = tune(DEMO_TRACE, "--verify-cost", 0.4, "--vllm", "0.35.1")["advice"]
+    assert costlier["best"]["k"] < newer["best"]["k"]
 
 
 @pytest.mark.parametrize(
@@ -156,12 +155,12 @@ def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winn
         SimpleNamespace(drafter=drafter, points=partial(list, [Point(drafter, 4, 0, rate, 4)]))
         for drafter, rate in ((theirs, 2), (ours, 2 * our_gain))
     ]
-    said = verdict(Advice(surveys, Generation.V2, Costs(1, 0)), Sharing.choose(None, False))
+    said = recommendation(Advice(surveys, Generation.V2, Costs(1, 0)), Sharing.choose(None, False))
     assert said.startswith(f"On vLLM 0.34 and later, {winner} suffix gives")
     assert reason in said
 
 
-def test_prefills_and_the_steps_time_give_tokens_a_second_and_the_break_even_holds():
+def test_prefills_and_the_steps_time_give_tokens_per_second_and_the_break_even_holds():
     flags = "--vllm=0.35", "--concurrency=4", "--step-ms=40", "--k-max=4", "--no-corpus"
     result = tune(DEMO_TRACE, *flags, "--prefill-ms=5000")
     best, plain = result["advice"][0]["best"], result["plain_tokens_per_second"]
@@ -176,15 +175,15 @@ def test_the_governor_keeps_a_costly_load_from_losing(tmp_path):
     rng = random.Random(0)
     log = write_log(tmp_path / "log", [forked_text(rng, 400) for _ in range(32)])
     flags = "--vllm=0.32", "--concurrency=8", "--k-max=8", "--no-corpus"
-    cheap, dear = (tune(log, *flags, "--verify-cost", cost)["advice"][0] for cost in (0.02, 1))
-    ours = [advice["drafters"][-1] for advice in (cheap, dear)]
+    cheap, costly = (tune(log, *flags, "--verify-cost", cost)["advice"][0] for cost in (0.02, 1))
+    ours = [advice["drafters"][-1] for advice in (cheap, costly)]
     assert ours[0]["verified_per_step"] > 4 > 1 > ours[1]["verified_per_step"]
-    assert (cheap["pays"], dear["pays"]) == (True, False)
+    assert (cheap["pays"], costly["pays"]) == (True, False)
     assert ours[1]["estimated_speedup"] > 0.97
 
 
 def test_tenants_are_replayed_apart_and_get_no_common_namespace(tmp_path):
-    """Each of `many` writes the same once. `loyal` repeats its own."""
+    """Each `many` tenant writes one common response once. `loyal` repeats its own."""
     rows = [(f"many {n}", noise(0)) for n in range(12)]
     rows[1::2] = [("loyal\x1b", noise(1))] * 6
     records = [{"prompt": [0], "response": text, "meta": {"user": user}} for user, text in rows]
