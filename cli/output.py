@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from ngramd.cli.commands.parameters import UNIT_SECONDS
 from ngramd.shm.admin.status import DaemonStatus
-from ngramd.shm.namespaces import Holding
+from ngramd.shm.namespaces import NamespaceInfo
 
 _ITEMS_PER_REDRAW: Final = 64
 _BAR_CHARS: Final = 14  # The bar and its label must fit one line, or each redraw adds a line.
@@ -60,7 +60,7 @@ def format_corpus(status: DaemonStatus) -> str:
     return "; ".join(part for part in parts if isinstance(part, str))
 
 
-def format_namespaces(namespaces: Sequence[Holding]) -> str:
+def format_namespaces(namespaces: Sequence[NamespaceInfo]) -> str:
     rows = []
     for one in namespaces:
         sizes, pinned = (one.responses, one.tokens, one.bytes), "yes" if one.pinned else "no"

@@ -40,7 +40,7 @@ class Namespace(Struct):
         return cls(len(words), words)
 
 
-class Holding(NamedTuple):
+class NamespaceInfo(NamedTuple):
     """How much of one namespace the corpus holds."""
 
     namespace: str

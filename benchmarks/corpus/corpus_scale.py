@@ -18,7 +18,7 @@ from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.shm import Client
 from ngramd.shm.admin.config import DEFAULT_CORPUS_BYTES
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_holdings
+from ngramd.shm.admin.corpus import list_namespace_info
 
 TOKENS: Final = 100_000_000
 TOKEN_BYTES_MAX: Final = 40
@@ -87,7 +87,7 @@ def measure_filling(name: str, traffic: Traffic) -> Iterator[Figure]:
         traffic.store(client, TOKENS - read_status(name).stored_tokens)
         full_us = traffic.p99_us(client, name)
     corpus_mib, private_mib = memory_mib(name)
-    held = sum(size.tokens for size in list_holdings(name))
+    held = sum(size.tokens for size in list_namespace_info(name))
     yield Figure("ns to store a token in the full corpus", bulk_ns, 50)
     yield Figure(f"bytes for each of {held:,} tokens held", DEFAULT_CORPUS_BYTES / held, 40)
     yield Figure("MiB of corpus in memory at the end", corpus_mib)

@@ -18,7 +18,7 @@ from benchmarks.support.workloads import Workloads, load_workloads
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.config import DEFAULT_CORPUS_BYTES
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import forget_namespace, list_holdings
+from ngramd.shm.admin.corpus import forget_namespace, list_namespace_info
 
 SMALL_BYTES: Final = 16 << 20
 BUSY_TOKENS: Final = 2_000_000
@@ -40,7 +40,7 @@ def measure_short_responses() -> Iterator[Figure]:
                 client.propose(requests, rng.integers(50_000, size=(_BATCH, length)), 0)
                 for request in requests:
                     client.finish(request)
-            (size,) = list_holdings(name)
+            (size,) = list_namespace_info(name)
         yield Figure(
             f"bytes of a full corpus a token, in responses of {length}", SMALL_BYTES / size.tokens
         )
@@ -98,7 +98,9 @@ def measure_jobs(workloads: Workloads) -> Iterator[Figure]:
         with Client.connect(name, None) as client:
             Traffic(workloads).store(client, DEFAULT_CORPUS_BYTES // 20)
             decode(client, workloads["chat"], DraftOptions(drafter="suffix", namespace="gone"))
-        yield from measure_job(name, "a listing of a full corpus", lambda: list_holdings(name))
+        yield from measure_job(
+            name, "a listing of a full corpus", lambda: list_namespace_info(name)
+        )
         yield from measure_job(
             name, "a forget, with its save", lambda: forget_namespace(name, "gone")
         )

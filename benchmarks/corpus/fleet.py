@@ -16,7 +16,7 @@ from benchmarks.support.workloads import load_workloads
 from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.shm import Client, DraftOptions, PrivateDaemon
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import forget_namespace, list_holdings
+from ngramd.shm.admin.corpus import forget_namespace, list_namespace_info
 
 HOSTS: Final = 4
 PAUSE_S: Final = 0.02
@@ -59,7 +59,7 @@ class Engines:
 
 
 def read_sizes(name: str) -> list[tuple[str, int, int]]:
-    return [(one.namespace, one.responses, one.tokens) for one in list_holdings(name)]
+    return [(one.namespace, one.responses, one.tokens) for one in list_namespace_info(name)]
 
 
 @contextlib.contextmanager

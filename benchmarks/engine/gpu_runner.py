@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from benchmarks.support.stand_in_runner import new_sampling_params
+
 
 class PlannedStep(NamedTuple):
     input_batch: Any
@@ -52,7 +54,7 @@ class StandInV2Runner:
             req_id=request_id,
             prefill_token_ids=array.array("i", tokens),
             prompt_len=len(tokens) if prompt_len is None else prompt_len,
-            sampling_params=SimpleNamespace(extra_args=extra_args, **sampling or {}),
+            sampling_params=new_sampling_params(extra_args, **sampling or {}),
         )
         self.speculator.add_request(slot, new_req_data)
 

@@ -1,4 +1,4 @@
-"""As much of vLLM's V1 model runner as the V1 adapter sees, for running the adapter without a model."""
+"""Stand in for vLLM's V1 model runner, so that the V1 adapter can run without a model."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -7,18 +7,24 @@ from typing import Any
 from ngramd.integration import VllmProposer
 
 
+def new_sampling_params(extra_args: Any = None, **given: Any) -> Any:
+    defaults = {"eos_token_id": None, "stop_token_ids": None, "max_tokens": None}
+    return SimpleNamespace(extra_args=extra_args, **defaults | given)
+
+
 @dataclass
 class RequestState:
     prompt_token_ids: list[int] | None
     num_prompt_tokens: int
     prompt_is_token_ids: list[bool] | None = None
-    sampling_params: Any = field(default_factory=lambda: SimpleNamespace(extra_args=None))
+    sampling_params: Any = field(default_factory=new_sampling_params)
     output_token_ids: list[int] = field(default_factory=list)
     ngramd_cache_salt: str | None = None  # The plugin adds this to vLLM's class.
 
 
 class InputBatch:
     req_ids: list[str]
+    logitsprocs = SimpleNamespace(non_argmax_invariant=())
 
     def __init__(self) -> None:
         self.req_ids = []
@@ -41,8 +47,14 @@ def new_vllm_config(options: dict[str, Any], k: int, max_num_seqs: int, max_mode
             enable_adaptive_verification=False,
         ),
         scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs),
-        parallel_config=SimpleNamespace(tensor_parallel_size=1),
+        instance_id="",
+        max_concurrent_batches=2,
+        parallel_config=SimpleNamespace(
+            tensor_parallel_size=1, local_world_size=1, data_parallel_size_local=1
+        ),
         model_config=SimpleNamespace(
+            hf_config=None,
+            served_model_name=None,
             max_model_len=max_model_len,
             tokenizer="stand-in",
             skip_tokenizer_init=True,
@@ -61,3 +73,6 @@ class StandInRunner:
         self.requests: dict[str, RequestState] = {}
         self.input_batch = InputBatch()
         self.drafter.load_model(None)
+
+    def _update_states(self, scheduler_output: Any) -> None:
+        """Do nothing. The adapter wraps this method of vLLM's runner."""

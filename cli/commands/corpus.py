@@ -31,7 +31,7 @@ def corpus() -> None:
 @parameters.json_option
 def list_command(name: str, as_json: bool) -> None:
     """Show each namespace, and how much of it the corpus holds."""
-    namespaces = admin.list_holdings(name)
+    namespaces = admin.list_namespace_info(name)
     if as_json:
         click.echo(json.dumps([one._asdict() for one in namespaces], indent=2))
     elif namespaces:
@@ -95,7 +95,7 @@ def export(path: Path, name: str, namespace: str | None, recursive: bool) -> Non
     parameters.warn_unused(["recursive"] * (namespace is None), "there is no --namespace")
     only = None
     if namespace is not None:
-        held = [size.namespace for size in admin.list_holdings(name)]
+        held = [size.namespace for size in admin.list_namespace_info(name)]
         if not (only := list(filter(Forget(namespace, recursive, 0).covers, held))):
             raise no_such_namespace(namespace, nearest_names(namespace, held))
     try:

@@ -18,12 +18,12 @@ from ngramd.cli.output import (
     printable,
 )
 from ngramd.shm.admin.control import find_problems, read_status
-from ngramd.shm.admin.corpus import list_holdings
+from ngramd.shm.admin.corpus import list_namespace_info
 from ngramd.shm.admin.counters import Usage
 from ngramd.shm.admin.discovery import find_daemons
 from ngramd.shm.admin.status import DaemonStatus, Traffic
 from ngramd.shm.errors import DaemonError, NotRunningError
-from ngramd.shm.namespaces import Holding
+from ngramd.shm.namespaces import NamespaceInfo
 
 _LISTING_TIMEOUT_S: Final = 2.0
 _ROWS_MAX: Final = 20
@@ -50,10 +50,10 @@ def status(name: str, watch: bool, as_json: bool) -> None:
                 "them, and --name picks one."
             ) from None
         raise
-    namespaces: list[Holding] | None = None if found.corpus.held_bytes else []
+    namespaces: list[NamespaceInfo] | None = None if found.corpus.held_bytes else []
     if namespaces is None and not problems:
         with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
-            namespaces = list_holdings(name, _LISTING_TIMEOUT_S)
+            namespaces = list_namespace_info(name, _LISTING_TIMEOUT_S)
     if as_json:
         listed = None if namespaces is None else [one._asdict() for one in namespaces]
         extras = {"healthy": not problems, "problems": problems, "namespaces": listed}
@@ -112,7 +112,7 @@ def _summary(status: DaemonStatus, problems: list[str]) -> str:
     return "\n".join(lines)
 
 
-def _details(status: DaemonStatus, namespaces: list[Holding] | None) -> list[str]:
+def _details(status: DaemonStatus, namespaces: list[NamespaceInfo] | None) -> list[str]:
     workers = [
         (number, one.pid, one.restarts, one.requests, mebibytes(one.memory_bytes), one.drafts)
         for number, one in enumerate(status.workers)

@@ -50,11 +50,11 @@ class Sent:
 
 class Outbox:
     def __init__(self, store: Store, editor: Editor, residue: Residue, sent: Sent | None) -> None:
-        self._store, self._editor, self._header = store, editor, store.corpus.header
-        self._journal = np.frombuffer(self._header.journal, np.dtype(JournalEntry))  # type: ignore[call-overload]
+        self._store, self._editor, self._control = store, editor, store.corpus.control
+        self._journal = np.frombuffer(self._control.journal, np.dtype(JournalEntry))  # type: ignore[call-overload]
         self._follower, self._scanner = Reader(store.corpus), Reader(store.corpus)
-        self._header.has_journal = True
-        self._residue, self._sent = residue, sent or Sent(self._header.journal_len)
+        self._control.has_journal = True
+        self._residue, self._sent = residue, sent or Sent(self._control.journal_len)
         self._taken_len, self._scanned_len = self._sent.confirmed_len, -1
         self._unwritten = -1  # The journal entry that was incomplete at the last look.
         self._scan: Iterator[Found] | None = None
@@ -62,7 +62,7 @@ class Outbox:
 
     @property
     def has_more(self) -> bool:
-        is_far_behind = self._header.journal_len - self._taken_len > _ENTRIES_AT_ONCE
+        is_far_behind = self._control.journal_len - self._taken_len > _ENTRIES_AT_ONCE
         return is_far_behind or self._sent.needs_scan or self._scan is not None
 
     def take(self) -> Iterator[tuple[str, Batch]]:
@@ -104,12 +104,12 @@ class Outbox:
 
     def _take_journal(self) -> NDArray[Any]:
         """Consume the new journal entries, and return the first one for each response."""
-        length = self._header.journal_len
+        length = self._control.journal_len
         if length - self._taken_len > JOURNAL_LEN:
             self._taken_len, self._sent.needs_scan = length, True
         numbers = np.arange(self._taken_len, min(length, self._taken_len + _ENTRIES_AT_ONCE))
         entries = self._journal[numbers % JOURNAL_LEN]
-        sums = entries["head"] + entries["after"] + entries["offset"] + numbers + 1
+        sums = entries["header_position"] + entries["after"] + entries["offset"] + numbers + 1
         is_whole = entries["checksum"] == sums
         count = len(entries) if is_whole.all() else int(is_whole.argmin())
         if count < len(entries) and numbers[count] == self._unwritten:  # Its writer was killed.
@@ -118,10 +118,12 @@ class Outbox:
         if count == len(entries):
             self._unwritten = -1
         entries = entries[:count][is_whole[:count]]
-        return np.take(entries, np.sort(np.unique(entries["head"], return_index=True)[1]))
+        return np.take(
+            entries, np.sort(np.unique(entries["header_position"], return_index=True)[1])
+        )
 
     def _scan_on(self) -> Found | None:
-        now_s, length = time.monotonic(), self._header.journal_len
+        now_s, length = time.monotonic(), self._control.journal_len
         is_due = now_s > self._next_scan_s and length != self._scanned_len
         if self._scan is None and (is_due or self._sent.needs_scan):
             self._scan, self._sent.needs_scan = self._scanner.scan(skips_shared=True), False
@@ -141,7 +143,7 @@ class Outbox:
         is_pinned = batch.has(IS_PINNED)
         pins = batch.only(is_pinned)
         yield PINS, pins.only(_add_new(self._sent.pins, pin_keys(pins)))
-        keys = (origins["head"] << 1 | batch.has(FINISHED))[~is_pinned]
+        keys = (origins["header_position"] << 1 | batch.has(FINISHED))[~is_pinned]
         is_new = _add_new(self._sent.unsettled, keys.tolist())
         self._sent.settling.append((time.monotonic() + _SETTLING_S, keys[is_new]))
         yield RESPONSES, batch.only(~is_pinned).only(is_new)

@@ -153,7 +153,7 @@ class Replicator:
             reading.stored.clear()
             self._figures.synced_unix_ms = now_ms()
             if not (is_deleting or self.residue.has_forgotten()):
-                self._figures.shared_forgettings = ledger_len
+                self._figures.shared_forgets = ledger_len
         has_new_forget = ledger_len < len(self._ledger.forgets)
         return is_behind or is_deleting or has_new_forget or self._outbox.has_more
 

@@ -19,7 +19,7 @@ class ClientMonitor:
         self._attaches = [0] * CLIENTS_MAX
         self._present: dict[int, tuple[int, str]] = {}  # Each client slot's pid and engine name.
         self._steps: dict[str, dict[str, int]] = {"engines": {}, "namespaces": {}}
-        self._next_sweep_s = time.monotonic() + _IDLE_S
+        self._next_check_s = time.monotonic() + _IDLE_S
 
     def poll(self) -> None:
         dead = vacate_abandoned_client_slots(self._segment)
@@ -32,8 +32,8 @@ class ClientMonitor:
                 events.info("client %d of the engine %r attached", client_slot.last_pid, name)
             if not client_slot.pid:
                 self._note_leaving(number, dead)
-        if time.monotonic() > self._next_sweep_s:
-            self._next_sweep_s = time.monotonic() + _IDLE_S
+        if time.monotonic() > self._next_check_s:
+            self._next_check_s = time.monotonic() + _IDLE_S
             self._free_idle("engines", {name for _, name in self._present.values()})
             self._free_idle("namespaces", set())
 

@@ -127,9 +127,9 @@ class CorpusJobs:
         os.kill(self._job_pid, signal.SIGKILL)  # noqa: TID251 - our child, not yet reaped.
 
     def _sweep(self) -> None:
-        header = self.corpus.header
-        if (sweeper := header.sweeper) and not _is_our_child(sweeper) and header.sweeper == sweeper:
-            header.sweeper = 0  # That process was killed while it was sweeping.
+        control = self.corpus.control
+        if (pid := control.lock_holder) and not _is_our_child(pid) and control.lock_holder == pid:
+            control.lock_holder = 0  # That process was killed while it was sweeping.
         stop_s = time.monotonic() + _SWEEPING_S
         while self.corpus.is_used and self._editor.sweep() and time.monotonic() < stop_s:
             pass
@@ -139,7 +139,7 @@ class CorpusJobs:
         return Editor(self.corpus)
 
     def _count_changes(self) -> int:
-        return count_stored_tokens(self._segment) + self.corpus.header.finishes
+        return count_stored_tokens(self._segment) + self.corpus.control.finishes
 
     def _needs_save(self) -> bool:
         is_changed = self._saved_changes != self._count_changes()

@@ -41,12 +41,12 @@ class CorpusWork:
         self._figures.has_state_dir = self.state_dir is not None
 
     def show_figures(self) -> None:
-        corpus, header, figures = self._corpus, self._corpus.header, self._figures
-        figures.held_bytes = corpus.bytes_of(header.held_blocks)
-        figures.pinned_bytes = corpus.bytes_of(header.pinned_blocks)
-        share = share_blocks(corpus.block_count, header.pinned_blocks, header.tenants)
-        figures.share_bytes, figures.tenants = corpus.bytes_of(share), header.tenants
-        figures.evicted_responses = header.evicted
+        corpus, control, figures = self._corpus, self._corpus.control, self._figures
+        figures.held_bytes = corpus.bytes_of(control.held_blocks)
+        figures.pinned_bytes = corpus.bytes_of(control.pinned_blocks)
+        share = share_blocks(corpus.block_count, control.pinned_blocks, control.tenants)
+        figures.share_bytes, figures.tenants = corpus.bytes_of(share), control.tenants
+        figures.evicted_responses = control.evicted
 
     def load(self) -> str:
         """Load the snapshot and purge the folder. Return any warning."""
@@ -76,7 +76,7 @@ class CorpusWork:
                 self.store.audit_log.add("export", by, namespaces=only and len(only))
                 conversation.answer(encode(self._export(only)))
                 return
-            case {"action": "weigh"}:
+            case {"action": "check_pins"}:
                 self._check_pins(decode(conversation.read))
             case {"action": "import", "pin": bool(pin), "restore": bool(restore)}:
                 answer = self._import(decode(conversation.read, for_import=True), pin, restore, by)
@@ -95,7 +95,7 @@ class CorpusWork:
     def _check_pins(self, batches: Iterable[Batch]) -> None:
         corpus, editor = self._corpus, Editor(self._corpus)
         wanted = sum(map(editor.blocks_to_pin, batches))
-        room = corpus.block_count * PINNED_PERCENT_MAX // 100 - corpus.header.pinned_blocks
+        room = corpus.block_count * PINNED_PERCENT_MAX // 100 - corpus.control.pinned_blocks
         if wanted > max(room, 0):
             sizes = (f"{corpus.bytes_of(max(n, 0)) / (1 << 20):.1f} MiB" for n in (wanted, room))
             raise DaemonError(

@@ -150,7 +150,7 @@ class Supervisor:
             if self._jobs:
                 self._jobs.stop()
         except DaemonError as error:
-            mailbox.post_last_words(self._segment, str(error))
+            mailbox.post_stop_error(self._segment, str(error))
             raise
         finally:
             self._segment.unlink()  # This is last, so that `ngramd stop` waits for the save.

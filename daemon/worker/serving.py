@@ -24,12 +24,12 @@ from ngramd.shm.native.memory import (
 from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import (
     announce_epoch,
+    defer_record,
     own_epoch,
     peer_epoch,
     peer_read,
     poll,
     publish_and_wipe,
-    put_off,
     room,
     wake_peer,
     wipe,
@@ -189,7 +189,7 @@ def _prefetch_requests(state: WorkerState, client: int) -> None:
     port = state.lanes[client].port
     position = port.read
     for _ in range(records.RECORDS_PER_PUBLISH):
-        size, slot = records.glance(port, position)
+        size, slot = records.peek_record(port, position)
         request = state.requests[client * SLOTS + slot]
         for offset in range(0, _REQUEST_BYTES, _CACHE_LINE_BYTES):
             prefetch(address_of(request) + offset)
@@ -244,7 +244,7 @@ def _hold_ask(
         if ask.step != lane.step and clear_recent(state, client):
             lane.step = ask.step
         if ask.step != lane.step or requests.prepare_slice(state, request, ask.k):
-            put_off(port, records.ASK_WORDS)  # The other lanes go first.
+            defer_record(port, records.ASK_WORDS)  # The other lanes go first.
             return True
     held.request, lane.k = address_of(request), ask.k
     turn.k, turn.min_confidence, turn.is_hurried = ask.k, ask.min_confidence, is_hurried

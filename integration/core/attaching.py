@@ -9,7 +9,7 @@ from typing import Final
 from ngramd.integration.core.engine import Engine
 from ngramd.integration.core.moving import moving_to
 from ngramd.integration.core.options import AdapterOptions
-from ngramd.shm.admin.control import find_obstacle
+from ngramd.shm.admin.control import find_attach_error
 from ngramd.shm.admin.host import usable_cpus
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.admin.sizing import Sizing, size_private_daemon
@@ -27,7 +27,7 @@ def attach(
     """Return a client of the named daemon, or else of the default one or a private fallback."""
     logger = engine.logger
     name = options.name or DEFAULT_NAME
-    obstacle = None if options.name or options.require_daemon else find_obstacle(name)
+    obstacle = None if options.name or options.require_daemon else find_attach_error(name)
     fallback = _start_private_daemon(engine, options, obstacle, resources) if obstacle else None
     if fallback:
         name = fallback.name

@@ -17,37 +17,29 @@ def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool)
     model = Model(
         model_config.get_vocab_size(),
         model_config.max_model_len,
-        getattr(model_config, "hf_config", None),
+        model_config.hf_config,
         model_config.tokenizer,
         functools.partial(_load_tokenizer, model_config),
     )
-    ranks = getattr(parallel, "local_world_size", parallel.tensor_parallel_size)
+    ranks = parallel.local_world_size
     # A dense model's replica is told that it is alone, but vLLM starts an API server per replica.
-    replicas = max(
-        getattr(parallel, "data_parallel_size_local", 1) or 1,
-        getattr(parallel, "_api_process_count", 1),
-    )
+    replicas = max(parallel.data_parallel_size_local, getattr(parallel, "_api_process_count", 1))
     # The API server needs a CPU too. So does the scheduler, unless it runs in a lone rank.
     cpus = replicas * (ranks + (1 if ranks == 1 else 2))
     batch_max = replicas * vllm_config.scheduler_config.max_num_seqs
-    instance = getattr(vllm_config, "instance_id", None)
+    instance = vllm_config.instance_id
     server = f"vllm {_REPLICA_SUFFIX.sub('', instance)}" if instance else None
-    name = str(getattr(model_config, "served_model_name", None) or "vllm")
+    name = str(model_config.served_model_name or "vllm")
     return Engine(logger, model, can_trim, max_model_len, batch_max, cpus, server, name)
 
 
 def describe_sampling(request: Any) -> Sampling | None:
     """Describe a V1 runner's state for a request, or the scheduler's `NewRequestData`."""
-    if (sampling_params := request.sampling_params) is None:
+    if (params := request.sampling_params) is None:
         return None
     # vLLM clears `eos_token_id` under `ignore_eos`.
-    stop_ids = getattr(sampling_params, "stop_token_ids", None) or ()
-    return Sampling(
-        sampling_params.extra_args or {},
-        (getattr(sampling_params, "eos_token_id", None), *stop_ids),
-        getattr(sampling_params, "max_tokens", None),
-        *read_salt(request),
-    )
+    end_tokens = (params.eos_token_id, *(params.stop_token_ids or ()))
+    return Sampling(params.extra_args or {}, end_tokens, params.max_tokens, *read_salt(request))
 
 
 def _load_tokenizer(model_config: Any) -> Any:

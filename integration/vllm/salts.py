@@ -32,9 +32,7 @@ def send_salts() -> None:
 
 def keep_salts(runner: Any) -> None:
     """Make a V1 runner copy each salt to its state for the request, which outlives a preemption."""
-    update_states = getattr(runner, "_update_states", None)
-    if update_states is None:
-        return  # Every salt is then unknown, and nothing is shared.
+    update_states = runner._update_states
 
     def update_with_salts(scheduler_output: Any) -> Any:
         result = update_states(scheduler_output)

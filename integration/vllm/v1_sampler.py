@@ -23,8 +23,7 @@ def cut_at_min_tokens(input_batch: Any, drafts: list[list[int]]) -> None:
 
     For the token after a draft, vLLM bans stop tokens by the response's length before the draft.
     """
-    processors = getattr(input_batch, "logitsprocs", None)
-    for processor in processors.non_argmax_invariant if processors else ():
+    for processor in input_batch.logitsprocs.non_argmax_invariant:
         for row, (min_tokens, response, *_) in getattr(processor, "min_toks", {}).items():
             if len(response) < min_tokens:
                 del drafts[row][min_tokens - len(response) - 1 :]

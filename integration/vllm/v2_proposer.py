@@ -21,7 +21,6 @@ from ngramd.integration.vllm.options import read_v2_options
 
 # Warm-up requests are known by id. `reset_state` follows a warm-up, but there may not be one.
 _WARM_UP_ID: Final = re.compile("_.*warmup")
-_USUAL_STEPS_IN_FLIGHT: Final = 2
 _HEADER_FIELDS: Final = 2  # Each row has a history length and a count of new tokens.
 _CONFIDENTIAL_FAULT: Final = (
     "under Confidential Computing, vLLM's copies do not keep the stream's order"
@@ -57,7 +56,7 @@ class V2Proposer:
         self._async_steps: AsyncStepRing | None = None
         with self._broadcast.shared_failure():
             if self._core.client:
-                depth = getattr(vllm_config, "max_concurrent_batches", _USUAL_STEPS_IN_FLIGHT)
+                depth = vllm_config.max_concurrent_batches
                 self._async_steps = AsyncStepRing(
                     self._core.client, self._broadcast, device, depth, logger
                 )

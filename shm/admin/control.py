@@ -8,7 +8,7 @@ from ngramd.shm.admin.status import DaemonStatus, take_status
 from ngramd.shm.errors import DaemonError, MismatchError
 from ngramd.shm.segment.file import map_file, open_file, remove_if_dead
 from ngramd.shm.segment.locks import ByteLocks
-from ngramd.shm.segment.mailbox import read_last_words
+from ngramd.shm.segment.mailbox import read_stop_error
 from ngramd.shm.segment.mapping import POLL_S, Segment, Watchdog
 from ngramd.shm.wire.layout import SUPERVISOR_LOCK_BYTE, Header
 
@@ -18,7 +18,7 @@ _SUPERVISOR_SILENCE_S_MAX: Final = 2.0
 _HEADER_TIMEOUT_S: Final = 2.0
 
 
-def find_obstacle(name: str) -> DaemonError | None:
+def find_attach_error(name: str) -> DaemonError | None:
     """Return the error that keeps this process from being a client of daemon `name`, or None."""
     try:
         with contextlib.closing(_attach(name)) as segment:
@@ -29,7 +29,7 @@ def find_obstacle(name: str) -> DaemonError | None:
 
 
 def is_usable(name: str) -> bool:
-    return find_obstacle(name) is None
+    return find_attach_error(name) is None
 
 
 def read_status(name: str) -> DaemonStatus:
@@ -60,7 +60,7 @@ def stop_daemon(name: str) -> None:
     try:
         with contextlib.closing(_attach(name)) as segment:
             _stop(name, segment.locks, segment.control.header)
-            if fault := read_last_words(segment):
+            if fault := read_stop_error(segment):
                 raise DaemonError(f"daemon {name!r} has stopped, but {fault}")
     except MismatchError:  # After an upgrade. The fields for a stop are the same in every version.
         with contextlib.closing(ByteLocks(open_file(name))) as locks:

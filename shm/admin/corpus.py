@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ngramd.shm.namespaces import Forgotten, Holding, check_namespace
+from ngramd.shm.namespaces import Forgotten, NamespaceInfo, check_namespace
 from ngramd.shm.segment.mailbox import ANSWER_TIMEOUT_S, ask
 
 
@@ -18,8 +18,10 @@ class Imported(NamedTuple):
     expired: int
 
 
-def list_holdings(daemon_name: str, timeout_s: float = ANSWER_TIMEOUT_S) -> list[Holding]:
-    return [Holding(*row) for row in _call(daemon_name, {"action": "list"}, (), timeout_s)]
+def list_namespace_info(
+    daemon_name: str, timeout_s: float = ANSWER_TIMEOUT_S
+) -> list[NamespaceInfo]:
+    return [NamespaceInfo(*row) for row in _call(daemon_name, {"action": "list"}, (), timeout_s)]
 
 
 def export_corpus(daemon_name: str, namespaces: Sequence[str] | None = None) -> Iterator[bytes]:
@@ -29,7 +31,7 @@ def export_corpus(daemon_name: str, namespaces: Sequence[str] | None = None) -> 
 
 def check_pins(daemon_name: str, snapshot: Iterable[bytes]) -> None:
     """Raise `DaemonError` if there is no room to pin the snapshot's responses."""
-    _call(daemon_name, {"action": "weigh"}, snapshot)
+    _call(daemon_name, {"action": "check_pins"}, snapshot)
 
 
 def import_snapshot(

@@ -154,12 +154,12 @@ def refuse(segment: Segment, serial: int, reason: str) -> None:
     _post(segment.control.mailbox.answer, -serial, FAILURE + text)
 
 
-def post_last_words(segment: Segment, reason: str) -> None:
+def post_stop_error(segment: Segment, reason: str) -> None:
     """Leave the reason why the daemon's stop failed, for `ngramd stop` to report."""
     refuse(segment, _STOP_SERIAL, reason)
 
 
-def read_last_words(segment: Segment) -> str | None:
+def read_stop_error(segment: Segment) -> str | None:
     message = _read(segment.control.mailbox.answer, -_STOP_SERIAL)
     return message[1:].decode(errors="replace") if message else None
 

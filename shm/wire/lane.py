@@ -145,7 +145,7 @@ def peer_read(port: Port) -> int:
 
 
 @kernel
-def put_off(port: Port, words_read: int) -> None:
+def defer_record(port: Port, words_read: int) -> None:
     """Rewind to the start of a record, and read no further until the next `poll`."""
     port.read = port.read_limit = port.read - words_read
     side = struct_at(LaneSide, port.own_side)
@@ -154,7 +154,7 @@ def put_off(port: Port, words_read: int) -> None:
 
 @kernel
 def peer_delays(port: Port) -> int:
-    """Return how many times the peer has called `put_off`."""
+    """Return how many times the peer has called `defer_record`."""
     return int(load_acquire(struct_at(LaneSide, port.peer_side), "delays"))
 
 

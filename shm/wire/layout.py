@@ -181,7 +181,7 @@ class FleetFigures(Struct):
     synced_unix_ms: int
     sent_tokens: int
     received_tokens: int
-    shared_forgettings: int  # How many of the ledger's forgets the log and process have applied.
+    shared_forgets: int  # How many of the ledger's forgets the log and process have applied.
     _pad: Annotated[list[int], 11]
     address: Annotated[list[int], TEXT_BYTES // 8]  # UTF-8, and then zeros. Empty with no fleet.
     problem: Annotated[list[int], TEXT_BYTES // 8]

@@ -162,7 +162,7 @@ def take_slot(port: Port) -> tuple[int, int, int]:
 
 
 @kernel
-def glance(port: Port, position: int) -> tuple[int, int]:
+def peek_record(port: Port, position: int) -> tuple[int, int]:
     """Return the size and slot of an unread record. Only the slot's range is guaranteed."""
     return peek(port, position) >> _KIND_BITS, peek(port, position + 1) & (REQUESTS_MAX - 1)
 

@@ -21,7 +21,7 @@ from benchmarks.support.stand_in_runner import RequestState, StandInRunner, new_
 logging.basicConfig(level="INFO")
 options = {"name": sys.argv[1], "namespace": "a", "deadline_ms": 2000, "min_confidence": 0}
 runner = StandInRunner(new_vllm_config(options, 4, 2, 200))
-sampling = SimpleNamespace(extra_args=None)
+sampling = SimpleNamespace(extra_args=None, eos_token_id=None, stop_token_ids=None, max_tokens=None)
 for number, line in enumerate(sys.stdin):
     tokens, drafted = np.array([[0, *json.loads(line)] + [0] * 100], np.int32), 0
     state = RequestState(prompt_token_ids=[0], num_prompt_tokens=1, sampling_params=sampling)

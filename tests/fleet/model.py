@@ -233,7 +233,7 @@ class World:
             self.rng.choice([host.disk.fill, host.disk.fill, host.disk.make_read_only])()
 
     def repair_disk(self, host):
-        host.disk.mend()
+        host.disk.repair()
 
     def break_log(self, _host):
         """Stop the server. It comes back with all that it had, an older dump, or nothing."""
@@ -301,7 +301,7 @@ class World:
 
     def start(self, host):
         if host.disk.is_broken:  # A folder that is read-only is refused, and a full one is not.
-            host.disk.mend()
+            host.disk.repair()
             host.disk.fill()
         with host.log.open("a") as log:
             host.process = launch(host.config, log)
@@ -341,7 +341,7 @@ class World:
         if self.is_log_down:
             self.repair_log(None)
         for host in self.hosts:
-            host.disk.mend()
+            host.disk.repair()
             if not host.process:
                 self.start(host)
         retention_s = self.hosts[0].config.retention_s

@@ -69,7 +69,7 @@ def test_a_host_with_a_full_disk_stops_drafting_from_it_and_is_unhealthy(host, v
         forget_namespace(first, "acme")
         wait_until(lambda: find_problems(second))
         assert count_traces(shared_memory_of(second), SECRET) == 0
-        disk.mend()
+        disk.repair()
         wait_until(lambda: not find_problems(second))
         assert count_traces(files_of(disk.state_dir), SECRET) == 0
 

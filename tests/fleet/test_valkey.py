@@ -24,7 +24,7 @@ from tests.fleet.hosts import (
     steady_traffic,
 )
 from tests.release.test_stored import IN_STATE, LOG, check_it_has_what_6f60da3_stored
-from tests.support.corpus import add, count_traces, files_of, held, holding, load
+from tests.support.corpus import add, count_traces, files_of, held, load, namespace_info
 from tests.support.processes import (
     NGRAMD,
     command_lines,
@@ -97,10 +97,10 @@ def test_a_forget_reaches_a_host_that_was_down(host, valkey, tmp_path, loss):
         wait_until(lambda: 12 << 20 < sum(map(len, entries(valkey, "responses"))) <= 16 << 20)
     second = host(valkey.url, state_dir=str(tmp_path))
     wait_until(lambda: count_traces(files_of(tmp_path), SECRET) == 0)
-    assert holding(second, "acme/ada") is None
+    assert namespace_info(second, "acme/ada") is None
     assert json.loads((tmp_path / "audit.jsonl").read_text().splitlines()[-1])["by"] == "the fleet"
     third = host(valkey.url)
-    wait_until(lambda: holding(third, "base"))
+    wait_until(lambda: namespace_info(third, "base"))
     assert len(entries(valkey, "pins")) == 1
 
 

@@ -22,7 +22,7 @@ from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE
 from tests.support.async_engines import AheadEngine
-from tests.support.corpus import held, holding, load
+from tests.support.corpus import held, load, namespace_info
 from tests.support.processes import freeze, thaw, wait_until
 from tests.support.stand_in_engines import LOOKUP, K, V1Engine, new_config
 from tests.support.stand_in_scheduler import Req, Scheduler
@@ -174,7 +174,7 @@ def test_a_hand_over_keeps_ages_and_undoes_no_forget(name, start_daemon, resourc
     imported = handover.try_hand_over(source, name)
     assert (imported.responses, imported.forgotten, imported.expired) == (1, 2, 1)
     assert tokens_held(name) == [novel_text(20)]
-    assert holding(name, "kept").age_s >= 600
+    assert namespace_info(name, "kept").age_s >= 600
     assert find_daemons() == [name]
 
 

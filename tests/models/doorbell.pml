@@ -6,38 +6,38 @@
 #define CLIENTS 2
 #define STEPS 2
 
-byte nap, wakeups, tail[CLIENTS];     /* The doorbell and write positions, as others see them. */
-byte own_sleep, own_tail[CLIENTS];      /* The same words, as their writers see them. */
-byte head[CLIENTS];                     /* The worker's read positions. */
+byte sleeps, wakeups, published[CLIENTS];     /* The doorbell and write positions, as others see them. */
+byte own_sleep, own_published[CLIENTS];      /* The same words, as their writers see them. */
+byte consumed[CLIENTS];                     /* The worker's read positions. */
 bool in_futex;
 bool may_wake_spuriously = true;
 
 active proctype memory() {
 end:
     do
-    :: d_step { nap != own_sleep -> nap = own_sleep }
-    :: d_step { tail[0] != own_tail[0] -> tail[0] = own_tail[0] }
-    :: d_step { tail[1] != own_tail[1] -> tail[1] = own_tail[1] }
+    :: d_step { sleeps != own_sleep -> sleeps = own_sleep }
+    :: d_step { published[0] != own_published[0] -> published[0] = own_published[0] }
+    :: d_step { published[1] != own_published[1] -> published[1] = own_published[1] }
     od
 }
 
 active proctype worker() {
-    byte ticket;
+    byte wakeups_seen;
     bool news;
     do
-    :: head[0] = tail[0];
-       head[1] = tail[1];
-       ticket = wakeups;                             /* announce_sleep */
+    :: consumed[0] = published[0];
+       consumed[1] = published[1];
+       wakeups_seen = wakeups;                             /* announce_sleep */
        own_sleep = (own_sleep + 2) | 1;
 #ifndef NO_SLEEPER_FENCE
-       nap == own_sleep;
+       sleeps == own_sleep;
 #endif
-       news = tail[0] != head[0];
-       news = news || tail[1] != head[1];
-#ifdef NO_TICKET
+       news = published[0] != consumed[0];
+       news = news || published[1] != consumed[1];
+#ifdef NO_WAKEUP_COUNT
        in_futex = !news;
 #else
-       in_futex = !news && wakeups == ticket;        /* The kernel compares atomically. */
+       in_futex = !news && wakeups == wakeups_seen;        /* The kernel compares atomically. */
 #endif
 end:   if
        :: !in_futex
@@ -53,20 +53,20 @@ active [CLIENTS] proctype client() {
     byte me = _pid - 2;
     byte seen, sleep_woken;
     do
-    :: own_tail[me] == STEPS -> break
+    :: own_published[me] == STEPS -> break
     :: else ->
-       own_tail[me]++;                               /* publish */
+       own_published[me]++;                               /* publish */
        MAY_DIE;
 #ifndef NO_WAKER_FENCE
-       tail[me] == own_tail[me];                     /* wake */
+       published[me] == own_published[me];                     /* wake */
 #endif
-       seen = nap;
+       seen = sleeps;
        if
        :: (seen & 1) && seen != sleep_woken -> wakeups++; MAY_DIE; in_futex = false
        :: else
        fi;
        sleep_woken = seen;
-       head[me] == own_tail[me]                      /* Blocks for ever if the wake-up was lost. */
+       consumed[me] == own_published[me]                      /* Blocks for ever if the wake-up was lost. */
     od;
 dead:
     skip

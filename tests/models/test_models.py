@@ -28,7 +28,7 @@ def test_the_model_holds_in_every_interleaving(tmp_path, model):
     [
         ("doorbell", "NO_SLEEPER_FENCE"),
         ("doorbell", "NO_WAKER_FENCE"),
-        ("doorbell", "NO_TICKET"),
+        ("doorbell", "NO_WAKEUP_COUNT"),
         ("lane", "NO_VACATE"),
         ("lane", "NO_DISOWN"),
         ("lane", "NO_CLEARING"),

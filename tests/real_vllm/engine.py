@@ -14,7 +14,7 @@ from unittest import mock
 
 from ngramd.integration.core.request_options import RequestOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_holdings
+from ngramd.shm.admin.corpus import list_namespace_info
 
 PROMPTS = [
     "one two three four, one two three four, one two three four, one two",
@@ -252,7 +252,7 @@ def main(job):
             "counts": counts,
             "status": status,
             "salts": [call.args[1].cache_salt for call in choose.call_args_list if call.args[1]],
-            "corpus": job["shares"] and [one[:3] for one in list_holdings(job["daemon"])],
+            "corpus": job["shares"] and [one[:3] for one in list_namespace_info(job["daemon"])],
         }
     Path(f"{job['out']}.{os.environ.get('RANK', 0)}").write_text(json.dumps(results))
     llm.llm_engine.engine_core.shutdown()

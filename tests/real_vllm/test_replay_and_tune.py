@@ -105,7 +105,7 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
     for replayed, counted in zip(ours, (drafts, drafted, accepted), strict=True):
         assert 0 <= replayed - counted <= K * len(calls) < counted
 
-    # The adapter drafts nothing from a response's last token on, and a log does not give `max_tokens`.
+    # The adapter drafts nothing from a response's last token on, and a log has no `max_tokens`.
     def open_with_its_end(prompt, _options):
         own = {"drafter": "suffix", "namespace": "told", "end_len": len(prompt) + RESPONSE_LEN}
         return client.open(prompt, EngineOptions(**own))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ngramd.shm import Client
-from tests.support.corpus import held, holding, list_sizes, load
+from tests.support.corpus import held, list_sizes, load, namespace_info
 from tests.support.processes import ngramd
 from tests.support.suffix_traffic import knows
 
@@ -30,7 +30,7 @@ IN_STATE = [
 
 def check_it_has_what_6f60da3_stored(name):
     assert sorted(held(name)) == IN_STATE
-    assert holding(name, "base").pinned
+    assert namespace_info(name, "base").pinned
     assert load(name, [("gone/bob", [1])], age_s=time.time() - 1).forgotten == 1
 
 

@@ -13,7 +13,7 @@ from ngramd.daemon.corpus.persistence.snapshot import decode, encode, open_snaps
 from ngramd.daemon.corpus.store.batch import identify
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import export_corpus, import_snapshot, list_holdings
+from ngramd.shm.admin.corpus import export_corpus, import_snapshot, list_namespace_info
 from tests.support.suffix_traffic import novel_text, respond
 
 SECRET_TOKENS = range(0x5EC00000, 0x5EC00000 + 1_000_000)  # Far from any count or position.
@@ -57,11 +57,11 @@ def saved(path):
 
 def list_sizes(name):
     """Return each namespace with its numbers of responses and of tokens."""
-    return [Size(*one[:3]) for one in list_holdings(name)]
+    return [Size(*one[:3]) for one in list_namespace_info(name)]
 
 
-def holding(name, namespace):
-    return next((one for one in list_holdings(name) if one.namespace == namespace), None)
+def namespace_info(name, namespace):
+    return next((one for one in list_namespace_info(name) if one.namespace == namespace), None)
 
 
 def shared_memory_of(name):

@@ -24,7 +24,7 @@ class Disk:
         self.is_broken = True
         return run("mount", "-o", "remount,ro", self.path, check=False).returncode == 0
 
-    def mend(self):
+    def repair(self):
         run("mount", "-o", "remount,rw", self.path)
         (self.path / "filler").unlink(missing_ok=True)
         self.is_broken = False

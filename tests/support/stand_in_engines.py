@@ -7,7 +7,12 @@ import numpy as np
 import torch
 
 from benchmarks.engine.gpu_runner import StandInV2Runner
-from benchmarks.support.stand_in_runner import RequestState, StandInRunner, new_vllm_config
+from benchmarks.support.stand_in_runner import (
+    RequestState,
+    StandInRunner,
+    new_sampling_params,
+    new_vllm_config,
+)
 from ngramd.integration.distributed.transfers import HOST
 from ngramd.integration.vllm.v2_proposer import V2Proposer
 
@@ -38,7 +43,7 @@ class V1Engine(StandInRunner):
     def add(self, request_id, prompt, extra_args=None, sampling=None, salt=None, **state):
         self.histories[request_id] = list(prompt)
         state = {"prompt_token_ids": prompt, "num_prompt_tokens": len(prompt)} | state
-        sampling_params = SimpleNamespace(extra_args=extra_args, **sampling or {})
+        sampling_params = new_sampling_params(extra_args, **sampling or {})
         state = RequestState(**state, sampling_params=sampling_params)
         vars(state).pop("ngramd_cache_salt", None)
         data = with_salt(SimpleNamespace(req_id=request_id, state=state), salt)

@@ -189,7 +189,7 @@ class Deleter:
         """Return once the fleet's process has carried out the ledger's first `count` forgets."""
         fleet, began_s = self._segment.control.fleet, time.monotonic()
         healthy_s = began_s
-        while self._has_fleet and fleet.shared_forgettings < count:
+        while self._has_fleet and fleet.shared_forgets < count:
             problem, now_s = read_text(fleet.problem), time.monotonic()
             healthy_s = healthy_s if problem else now_s
             if now_s - healthy_s > _OUTAGE_TIMEOUT_S or now_s - began_s > _FLEET_TIMEOUT_S:

@@ -39,10 +39,10 @@ def erase_forgotten(store: Store, segment: Segment, new: Sequence[Forget]) -> in
     _wipe_workers(segment)  # From here on, no worker stores any of it.
     free_counters(segment.control.namespaces, lambda name: any(one.covers(name) for one in new))
     if corpus.is_used:
-        with editor.turn():
+        with editor.locked():
             for batch, origins in Reader(corpus).scan():
                 is_forgotten = store.ledger.covers(batch)
-                editor.erase(origins["head"][is_forgotten])
+                editor.erase(origins["header_position"][is_forgotten])
                 erased += int(is_forgotten.sum())
             editor.wipe_leftovers()
     is_scrubbed = not (corpus.is_used and editor.scrub_table())
@@ -66,8 +66,8 @@ class Expiry:
         """Work for part of a tick. `is_being_read` says that a job may be scanning the ring."""
         corpus, now_s = self._store.corpus, time.monotonic()
         # Erase up to the last cutoff, which writers have had a tick to see, and publish the next.
-        until_ms = corpus.header.expired_until_ms
-        corpus.header.expired_until_ms = self._store.expired_until_ms()
+        until_ms = corpus.control.expired_until_ms
+        corpus.control.expired_until_ms = self._store.expired_until_ms()
         is_due = now_s >= self._next_pass_s or (self._has_deferred and not is_being_read)
         if is_due and corpus.is_used and not len(self._pending):
             self._next_pass_s, self._has_deferred = now_s + self._store.expiry_interval_s, False

@@ -81,7 +81,7 @@ class _Excess:
         """Return a clause for each loss, once `loaded` responses have been stored."""
         store, former, losses = self._store, self._former, []
         retention = f"--retention {_spell(store.retention_s, _TIME_UNITS)}"
-        size_bytes, evicted = len(store.corpus.memory), store.corpus.header.evicted
+        size_bytes, evicted = len(store.corpus.memory), store.corpus.control.evicted
         size = f"--corpus-size {_spell(size_bytes, _SIZE_UNITS)}"
         if former:
             retention += f", which was {_spell(former.retention_s, _TIME_UNITS)},"

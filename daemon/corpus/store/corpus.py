@@ -14,7 +14,7 @@ from ngramd.daemon.corpus.store.editing import Editor, Stored
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.corpus.store.reading import Found, Reader
-from ngramd.shm.namespaces import Holding
+from ngramd.shm.namespaces import NamespaceInfo
 
 # Expiry runs a hundred times per retention period, but at intervals within these bounds.
 _EXPIRY_INTERVALS_S: Final = (0.5, 60.0)
@@ -73,8 +73,8 @@ class Store:
             records["began_ms"], np.where(is_merged, copies.records["began_ms"], 0)
         )
         if (is_replaced := is_merged | (is_there & ~is_valid)).any():
-            with editor.turn():  # Look them up again, since the sweep may have moved them.
-                positions = editor.find(batch.only(is_replaced))["head"]
+            with editor.locked():  # Look them up again, since the sweep may have moved them.
+                positions = editor.find(batch.only(is_replaced))["header_position"]
                 editor.erase(positions[positions != 0])
         return editor.store(batch)
 
@@ -84,11 +84,11 @@ class Store:
         """Return the stored copies' times and marks, which copies exist, and which may stay."""
         found, copies = editor.find(batch), batch._replace(records=batch.records.copy())
         copies.records["began_ms"], copies.records["marks"] = found["began_ms"], found["marks"]
-        is_there = found["head"] != 0
+        is_there = found["header_position"] != 0
         return copies, is_there, is_there & ~self.must_delete(copies)
 
 
-def list_namespaces(store: Store) -> list[Holding]:
+def list_namespaces(store: Store) -> list[NamespaceInfo]:
     """Sum up what the corpus holds of each namespace."""
     totals: dict[str, list[int]] = {}  # Each row has three sums, and then three maxima.
     listed_ms = now_ms()
@@ -103,6 +103,8 @@ def list_namespaces(store: Store) -> list[Holding]:
             totals[name] = [*map(sum, pairs[:3]), *map(max, pairs[3:])]
     bytes_of = store.corpus.bytes_of
     return [
-        Holding(name, responses, tokens, bytes_of(blocks), age_ms // 1000, evicted, bool(is_pinned))
+        NamespaceInfo(
+            name, responses, tokens, bytes_of(blocks), age_ms // 1000, evicted, bool(is_pinned)
+        )
         for name, (responses, tokens, blocks, age_ms, evicted, is_pinned) in sorted(totals.items())
     ]

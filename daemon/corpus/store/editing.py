@@ -40,7 +40,7 @@ _LOCK, _UNLOCK, _SWEEP, _HAS_MARGIN, _WIPE, _SCRUB, _ADD_TOMBSTONE = range(4, 11
 
 @struct
 class _Outcome(Struct):
-    head: int  # `find` fills in the header's position, the marks and the time.
+    header_position: int  # `find` fills in the header's position, the marks and the time.
     marks: int
     began_ms: int
     stored: int  # `store` fills in how many tokens were new.
@@ -85,14 +85,14 @@ class Editor:
         )
 
     def find(self, batch: Batch) -> NDArray[Any]:
-        """Return the `head`, `marks` and `began_ms` of each record's stored copy, or zeros."""
+        """Return the position, marks and time of each record's stored copy, or zeros."""
         return self._run_on_batch(batch, lambda: self._run_task(_FIND, 0))
 
     def store(self, batch: Batch) -> Stored:
         """Store the tokens that the corpus does not have yet."""
         self._state.unpinned = 0
         stored = self._run_on_batch(batch, self._store_all)["stored"]
-        if self._state.writer.stuck_heartbeat == self._corpus.header.heartbeat + 1:
+        if self._state.writer.stuck_heartbeat == self._corpus.control.heartbeat + 1:
             raise self._stuck_error()
         return Stored(int(np.count_nonzero(stored)), int(stored.sum()), self._state.unpinned)
 
@@ -119,7 +119,7 @@ class Editor:
                 time.sleep(_POLL_S)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Hold the ring's lock, so that no block moves."""
         deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
         while not self._run_task(_LOCK, 0):
@@ -174,7 +174,7 @@ class Editor:
         return outcomes
 
     def _stuck_error(self) -> DaemonError:
-        pid = self._corpus.header.sweeper
+        pid = self._corpus.control.lock_holder
         return DaemonError(f"process {pid} of the daemon seems to be frozen")
 
 
@@ -247,7 +247,7 @@ def _find_all(state: _Editing) -> None:
         record = struct_at(Record, state.records + number * _RECORD_BYTES)
         outcome = struct_at(_Outcome, state.outcomes + number * _OUTCOME_BYTES)
         namespace = struct_at(Namespace, state.namespaces + record.namespace * _NAMESPACE_BYTES)
-        header = outcome.head = headers.find_header(corpus, namespace, record.id)
+        header = outcome.header_position = headers.find_header(corpus, namespace, record.id)
         outcome.marks = headers.marks_at(corpus, header) if header else 0
         outcome.began_ms = headers.began_ms_at(corpus, header) if header else 0
 

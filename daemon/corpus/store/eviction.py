@@ -74,7 +74,7 @@ def make_room(writer: Writer) -> bool:
 def try_lock(writer: Writer) -> bool:
     """Take the ring's lock, and finish any interrupted move. Return False if the lock is held."""
     control = control_of(writer.corpus)
-    if not replace(control, "sweeper", 0, getpid()):
+    if not replace(control, "lock_holder", 0, getpid()):
         return False
     send_heartbeat(writer.corpus)
     if control.moving_from == control.blocks_swept:
@@ -84,7 +84,7 @@ def try_lock(writer: Writer) -> bool:
 
 @kernel
 def unlock(corpus: CorpusView) -> None:
-    store_release(control_of(corpus), "sweeper", 0)
+    store_release(control_of(corpus), "lock_holder", 0)
 
 
 @kernel

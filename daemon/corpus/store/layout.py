@@ -63,7 +63,7 @@ class Tombstone(Struct):
 class JournalEntry(Struct):
     """An entry tells the fleet's process that a response has grown or finished."""
 
-    head: int  # The position of the response's header.
+    header_position: int  # The position of the response's header.
     after: int  # The position that the new tokens follow.
     offset: int  # How many of the response's tokens came before the new ones.
     checksum: int  # The sum of the fields above, the entry's number and 1.
@@ -86,7 +86,9 @@ class CorpusControl(Struct):
     ages: int  # The address of a time for each block, or 0 with no retention. See `flag_block`.
     _pad1: Annotated[list[int], 10]
 
-    sweeper: int  # The ring's lock: the pid of the process that may move and erase blocks, or 0.
+    lock_holder: (
+        int  # The ring's lock: the pid of the process that may move and erase blocks, or 0.
+    )
     heartbeat: int  # The lock's holder raises this as it makes progress.
     moving_from: int  # The latest move, which is repeated if the lock's holder was killed.
     moving_to: int
@@ -146,16 +148,16 @@ class CorpusMemory:
         except OSError as error:
             raise DaemonError(f"cannot map a corpus of {size_bytes} bytes: {error}") from None
         self.memory = self.mapping.memory
-        self.header = CorpusControl.from_buffer(mmap.mmap(-1, ctypes.sizeof(CorpusControl)))
-        self.header.blocks_taken = self.header.blocks_swept = self.block_count
+        self.control = CorpusControl.from_buffer(mmap.mmap(-1, ctypes.sizeof(CorpusControl)))
+        self.control.blocks_taken = self.control.blocks_swept = self.block_count
         if has_retention:
             self.ages = np.frombuffer(mmap.mmap(-1, self.block_count * CELL_BYTES), np.int64)
             self.ages[:] = NEVER_MS
-            self.header.ages = self.ages.ctypes.data
+            self.control.ages = self.ages.ctypes.data
 
     @property
     def is_used(self) -> bool:
-        return self.header.blocks_taken > self.block_count
+        return self.control.blocks_taken > self.block_count
 
     def bytes_of(self, blocks: int) -> int:
         """Return the size of so many blocks, including their proportional part of the tables."""
@@ -172,7 +174,7 @@ class CorpusMemory:
         buckets = accounts + account_lines * BUCKET_BYTES
         return CorpusView(
             block_count=self.block_count,
-            control=ctypes.addressof(self.header),
+            control=ctypes.addressof(self.control),
             ring=ring,
             buckets=buckets,
             bucket_count=(ring + size_bytes - buckets) // BUCKET_BYTES,

@@ -28,7 +28,7 @@ class _Origin(Struct):
 
     key: Annotated[list[Int32], KEY_WORDS]
     name_start: Int32  # An index into `_Reading.names`.
-    head: int  # The position of the response's header.
+    header_position: int  # The position of the response's header.
     blocks: int  # The length of its chain, for the chain's first record, and otherwise 0.
     evicted: int  # How many of its namespace's responses were evicted.
 
@@ -80,7 +80,7 @@ class Reader:
 
         With `skips_shared`, those that the fleet's log has had are left out, unless pinned.
         """
-        control, reading = self._corpus.header, self._new_reading()
+        control, reading = self._corpus.control, self._new_reading()
         reading.skips_shared = skips_shared
         reading.corpus.sees_swept = True  # A block that moves meanwhile is read where it was.
         for _ in range(_LAPS_MAX):
@@ -153,10 +153,10 @@ def _read_chunks(address: int) -> None:
         entry = struct_at(layout.JournalEntry, reading.next)
         reading.next += _ENTRY_BYTES
         refresh(corpus)
-        block = blocks.first_block_of(corpus, entry.head >> layout.BLOCK_SHIFT)
-        if block and headers.is_live(corpus, entry.head):
+        block = blocks.first_block_of(corpus, entry.header_position >> layout.BLOCK_SHIFT)
+        if block and headers.is_live(corpus, entry.header_position):
             _read_name(reading, block)
-            _read_response(reading, entry.head, entry.after, entry.offset)
+            _read_response(reading, entry.header_position, entry.after, entry.offset)
 
 
 @kernel
@@ -236,7 +236,11 @@ def _read_response(reading: _Reading, header: int, after: int, offset: int) -> i
     origin = struct_at(_Origin, reading.origins + reading.count * _ORIGIN_BYTES)
     for index in range(KEY_WORDS):
         origin.key[index] = reading.namespace.words[index]
-    origin.name_start, origin.head, origin.evicted = reading.name_start, header, reading.evicted
+    origin.name_start, origin.header_position, origin.evicted = (
+        reading.name_start,
+        header,
+        reading.evicted,
+    )
     origin.blocks = 0
     if headers.is_live(corpus, header):
         reading.count += 1

@@ -317,5 +317,5 @@ def _add_to_journal(writer: Writer, response: Response, after: int) -> None:
         number = add(control, "journal_len", 1)
         entry = control.journal[number % layout.JOURNAL_LEN]
         offset = response.length - response.former_len
-        entry.head, entry.after, entry.offset = response.header, after, offset
+        entry.header_position, entry.after, entry.offset = response.header, after, offset
         entry.checksum = response.header + after + offset + number + 1

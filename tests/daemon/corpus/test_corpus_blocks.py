@@ -70,8 +70,8 @@ class Worker:
 @pytest.mark.parametrize("blocks_before", [0, 2**31 - 900, 2**32 - 900])
 def test_interleaved_responses_read_back_with_their_true_match_lengths(blocks_before):
     rng, corpus = random.Random(0), CorpusMemory(1 << 20)
-    corpus.header.blocks_taken += blocks_before
-    corpus.header.blocks_swept += blocks_before
+    corpus.control.blocks_taken += blocks_before
+    corpus.control.blocks_swept += blocks_before
     names = ["a", "b" * 200, "c" * 255]
     workers = [Worker(corpus, name) for name in names]
     texts, positions = [[], [], []], [[], [], []]
@@ -94,7 +94,7 @@ def test_what_a_writer_that_slept_through_a_lap_writes_is_no_one_elses_token():
     corpus = CorpusMemory(1 << 20)
     sleeper, other = Worker(corpus, "sleeper"), Worker(corpus, "other")
     stale_position = sleeper.write(666)
-    corpus.header.tenants = corpus.block_count  # So that no share keeps it.
+    corpus.control.tenants = corpus.block_count  # So that no share keeps it.
     positions = [other.write(1) for _ in range(corpus.block_count * BLOCK_CELLS)]
     for _ in range(30):
         sleeper.write(666, checks_first=False)  # It had passed its check before it slept.

@@ -83,7 +83,7 @@ def test_a_damaged_snapshot_expires_on_an_idle_daemon(start, folder):
 
 def expire(corpus, until_ms):
     """Make one pass, as the supervisor does. Return how many blocks it had to visit."""
-    corpus.header.expired_until_ms = until_ms
+    corpus.control.expired_until_ms = until_ms
     indexes = np.flatnonzero(corpus.ages <= until_ms)
     assert Editor(corpus).expire(indexes, until_ms, is_being_read=False)
     return len(indexes)
@@ -105,23 +105,23 @@ def test_expiry_erases_just_what_began_by_then_through_evictions_and_moves(seed)
         editor.store(*identify([(namespace, [], text)], began_ms[mark]))
         if time_ms % 250 == 0:
             until_ms, before = time_ms - rng.choice([100, 900]), contents_of(corpus)
-            until_ms = max(until_ms, corpus.header.expired_until_ms)
+            until_ms = max(until_ms, corpus.control.expired_until_ms)
             expire(corpus, until_ms)
             assert contents_of(corpus) == [one for one in before if began_ms[one[1][0]] > until_ms]
             marks = [mark for mark, its_ms in began_ms.items() if its_ms <= until_ms]
             assert not marks or count_traces([corpus.memory], marks) == 0
-    assert corpus.header.evicted > 0
+    assert corpus.control.evicted > 0
     expire(corpus, 3000)
     view = corpus.view()
     table = np.frombuffer(corpus.memory, np.uint8)[view.buckets - view.ring :]
     assert np.count_nonzero(table.reshape(-1, BUCKET_BYTES)[:, : BUCKET_BYTES // 2]) == 0
-    assert (contents_of(corpus), corpus.header.held_blocks) == ([], 0)
+    assert (contents_of(corpus), corpus.control.held_blocks) == ([], 0)
 
 
 def test_a_pass_visits_only_the_blocks_that_have_changed_or_expired():
     corpus = CorpusMemory(16 << 20, has_retention=True)
     for number in range(1000):
         Editor(corpus).store(*identify([("a", [], novel_text(400, number))], 1000 + number))
-    assert expire(corpus, 0) == corpus.header.held_blocks
+    assert expire(corpus, 0) == corpus.control.held_blocks
     assert [expire(corpus, until_ms) for until_ms in (0, 1009, 1019)] == [0, 10, 10]
     assert len(contents_of(corpus)) == 980

@@ -8,8 +8,8 @@ import pytest
 
 from ngramd.shm import Client, DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status, stop_daemon
-from ngramd.shm.admin.corpus import forget_namespace, list_holdings
-from tests.support.corpus import add, held, holding, load, snapshot_of
+from ngramd.shm.admin.corpus import forget_namespace, list_namespace_info
+from tests.support.corpus import add, held, load, namespace_info, snapshot_of
 from tests.support.processes import ngramd
 from tests.support.suffix_traffic import decode, forked_text, novel_text, suffix
 
@@ -31,7 +31,7 @@ def test_a_quiet_tenant_still_drafts_after_another_has_stored_two_million(start_
         for _, text in quiet:
             assert decode(client, options, [], text)[1] > 240
     assert sorted(one for one in held(name) if one[0] == "quiet") == sorted(quiet)
-    assert holding(name, "quiet").evictions == 0
+    assert namespace_info(name, "quiet").evictions == 0
     corpus = json.loads(ngramd("status", "--name", name, "--json").stdout)["corpus"]
     assert (corpus["tenants"], corpus["fill"] > 0.9) == (2, True)
     assert corpus["evicted_responses"] + len(held(name)) == 4010
@@ -41,7 +41,7 @@ def test_a_tenant_above_its_share_loses_its_oldest_and_keeps_the_share(start_dae
     start_daemon(1, corpus_bytes=4 * MIB)
     first = flood(140_000, lambda _: "first", seed=1)
     add(name, *first, *flood(1_000_000))
-    kept, share = holding(name, "first"), read_status(name).corpus.share_bytes
+    kept, share = namespace_info(name, "first"), read_status(name).corpus.share_bytes
     assert 0.95 * share < kept.bytes <= share
     assert kept.evictions + kept.responses == len(first)
     assert sorted(one for one in held(name) if one[0] == "first") == sorted(first[kept.evictions :])
@@ -65,7 +65,7 @@ def test_more_tenants_than_can_have_a_share_still_store(start_daemon, name):
 def test_short_responses_are_packed(start_daemon, name, length):
     start_daemon(2)
     add(name, *flood(3000 * length, lambda number: f"user {number % 3}", length))
-    sizes = list_holdings(name)
+    sizes = list_namespace_info(name)
     assert sum(size.tokens for size in sizes) == 3000 * length
     assert sum(size.bytes for size in sizes) / 3000 < 29 * (length + 4.5)
 
@@ -81,10 +81,10 @@ def test_a_pin_outlasts_floods_and_a_restart_until_it_is_forgotten(start_daemon,
     for seed in (2, 3):
         add(name, *flood(500_000, lambda number: f"tenant {number % 9}", seed=seed))
         assert sorted(one for one in held(name) if one[0] == "base") == sorted(base)
-        assert holding(name, "base")[-2:] == (0, True)
+        assert namespace_info(name, "base")[-2:] == (0, True)
         stop_daemon(name)
         start_daemon(2, **settings)
-    assert read_status(name).corpus.pinned_bytes == holding(name, "base").bytes
+    assert read_status(name).corpus.pinned_bytes == namespace_info(name, "base").bytes
     forget_namespace(name, "base")
     assert read_status(name).corpus.pinned_bytes == 0
 

@@ -115,7 +115,7 @@ def test_with_a_broken_disk_an_export_works_and_the_rest_fails_openly(
     assert held(name) == [("unsaved", [1])]
     assert count_traces(shared_memory_of(name), SECRET) == 0
     assert "cannot delete what is forgotten" in ngramd("status", "--name", name, check=False).stdout
-    disk.mend()
+    disk.repair()
     wait_until(lambda: not find_problems(name))
     assert count_traces(files_of(disk.state_dir), SECRET) == 0
     assert "acme" in (disk.state_dir / "forgotten.jsonl").read_text()
@@ -131,7 +131,7 @@ def test_an_import_that_fits_the_disk_but_not_beside_the_snapshot_adds_nothing(s
     with pytest.raises(DaemonError, match=r"cannot save .* Nothing was imported"):
         load(name, [("new", [2])])
     assert held(name) == saved(disk.state_dir / "corpus.snapshot") == BULK
-    disk.mend()
+    disk.repair()
 
 
 def test_a_start_with_no_room_to_purge_the_snapshot_serves_and_purges_later(start, name, disk):
@@ -142,6 +142,6 @@ def test_a_start_with_no_room_to_purge_the_snapshot_serves_and_purges_later(star
     disk.fill()
     start(**settings)
     assert (held(name), len(find_problems(name))) == ([], 1)
-    disk.mend()
+    disk.repair()
     wait_until(lambda: not find_problems(name))
     assert count_traces(files_of(disk.state_dir), SECRET) == 0

@@ -61,7 +61,7 @@ def test_a_message_that_claims_another_size_is_ignored(name, size_bytes):
     ("command", "data", "cause"),
     [
         ({"action": "dance"}, b"", "does not know"),
-        ({"action": "weigh"}, b"nonsense", "does not start as a snapshot"),
+        ({"action": "check_pins"}, b"nonsense", "does not start as a snapshot"),
     ],
 )
 def test_a_bad_command_is_refused_and_the_next_is_served(name, stored, command, data, cause):

@@ -147,7 +147,7 @@ def fuzz_worker(segment, rng):
         shown = state.requests[0].shown
         indexed += shown.drafter == 0 and Index.from_buffer(shown.own).ends_indexed > 0
     assert min(counters.drafts, counters.malformed_records, indexed, chunks) > 200
-    assert corpus.header.blocks_taken > 3 * corpus.block_count
+    assert corpus.control.blocks_taken > 3 * corpus.block_count
     forger.restart(forger.own.epoch + 1)
     serve(address)
     assert counters.requests == counters.memory_bytes == 0
