@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from ngramd.integration.core.adapter import AdapterCore
+from ngramd.integration.core.adapter import AdapterCore, Batch
 from ngramd.integration.core.engine import Engine, Sampling
 from ngramd.integration.core.options import AdapterOptions
-from ngramd.integration.core.tracker import Batch, RequestTracker
 from ngramd.integration.distributed.broadcast import Ranks, RowDrafts
 
 _TOKEN_BYTES: Final = np.dtype(np.int64).itemsize
@@ -22,7 +21,7 @@ _TOKEN_BYTES: Final = np.dtype(np.int64).itemsize
 
 @dataclass(slots=True, eq=False)
 class _Tracked:
-    """This is a request's key in the tracker, since SGLang may reuse a request's id."""
+    """This is a request's key in the core, since SGLang may reuse a request's id."""
 
     request: Callable[[], Any]  # The reference is weak, so that SGLang can free the request.
     prompt_len: int
@@ -50,12 +49,12 @@ class SglangProposer:
 
     def note_prefill(self, requests: Sequence[Any]) -> None:
         """Open the requests, so that the daemon indexes their prompts during the prefill."""
-        if client := self._core.client:
+        if self._core.is_attached:
             with self._core.guard("ngramd could not open a request"):
                 self.drop_ended()
                 for request in requests:
                     self._track(request)
-                client.flush()
+                self._core.client.flush()
 
     def note_finish(self, request_id: str) -> None:
         """End a request, after storing its last tokens, which no step has seen."""
@@ -78,13 +77,13 @@ class SglangProposer:
     ) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
         """Return flat tokens and masks. `pending` has accepted tokens not yet in `output_ids`."""
         batch, nodes, message = len(requests), self._nodes, None
-        if tracker := self._core.tracker:
+        if is_attached := self._core.is_attached:
             try:  # Not the core's `guard`, which would cost every step several calls.
-                message = self._pack(batch, self._draft(tracker, requests, pending))
+                message = self._pack(batch, self._draft(requests, pending))
             except Exception:
                 self._logger.exception("ngramd has no drafts for this step")
         if message is None:
-            message = self._pack(batch, None) if tracker else self._new_message(batch)
+            message = self._pack(batch, None) if is_attached else self._new_message(batch)
         if self._ranks.has_others:
             self._ranks.broadcast(torch.frombuffer(message, dtype=torch.uint8))
         tokens, masks = self._split(message)
@@ -99,9 +98,7 @@ class SglangProposer:
         self._tracked.clear()
         self._core.close()
 
-    def _draft(
-        self, tracker: RequestTracker, requests: Sequence[Any], pending: Sequence[list[int]]
-    ) -> "RowDrafts | None":
+    def _draft(self, requests: Sequence[Any], pending: Sequence[list[int]]) -> "RowDrafts | None":
         rows: list[tuple[_Tracked | None, int, list[int]]] = []
         for request, newest in zip(requests, pending, strict=True):
             if request.finished():  # Under overlap, it may have ended after it was scheduled.
@@ -121,7 +118,7 @@ class SglangProposer:
             return _read_history(requests[row], length)
 
         batch = Batch(keys, history_lens, counts, new_tokens, self._nodes - 1, read_history)
-        return tracker.draft(batch)
+        return self._core.draft(batch)
 
     def _pack(self, batch: int, row_drafts: "RowDrafts | None") -> bytearray:
         """Return the drafts in the layout of `masks.py`. An undrafted row has only unused nodes."""

@@ -7,8 +7,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.integration.core.adapter import AdapterCore
-from ngramd.integration.core.tracker import Batch
+from ngramd.integration.core.adapter import AdapterCore, Batch
 from ngramd.integration.distributed.broadcast import DraftBroadcast, RowDrafts
 from ngramd.integration.distributed.transfers import HOST
 from ngramd.integration.vllm.engine import describe_engine, describe_sampling, logger
@@ -69,15 +68,15 @@ class VllmProposer:
         token_ids_cpu: NDArray[np.int32],
         slot_mappings: Any = None,
     ) -> list[list[int]]:
-        reader, tracker, row_drafts, k = self._rows, self._core.tracker, None, self._k_max
+        reader, core, row_drafts, k = self._rows, self._core, None, self._k_max
         try:  # Not the core's `guard`, which would cost every step several calls.
             k = find_scheduled_k() if self._has_dynamic_k else k
-            if tracker:
+            if core.is_attached:
                 with reader.lock:
                     batch = reader.read_batch(
                         sampled_token_ids, num_tokens_no_spec, token_ids_cpu, k
                     )
-                    row_drafts = tracker.draft(batch)
+                    row_drafts = core.draft(batch)
         except Exception:
             logger.exception("ngramd has no drafts for this step")
         if self._must_broadcast and k and any(sampled_token_ids):

@@ -55,7 +55,7 @@ class V2Proposer:
         self._core = AdapterCore(engine, options, self._broadcast)
         self._async_steps: AsyncStepRing | None = None
         with self._broadcast.shared_failure():
-            if self._core.client:
+            if self._core.is_attached:
                 depth = vllm_config.max_concurrent_batches
                 self._async_steps = AsyncStepRing(
                     self._core.client, self._broadcast, device, depth, logger
@@ -78,7 +78,7 @@ class V2Proposer:
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """Open a request that is new, has streamed input, or is back from preemption."""
         with self._core.guard("ngramd will not draft for a request"):
-            if not (self._async_steps and (tracker := self._core.tracker)):
+            if not (self._async_steps and self._core.is_attached):
                 return
             request = new_req_data or find_new_request()  # vLLM 0.34 gives no data.
             if request is None:
@@ -88,8 +88,10 @@ class V2Proposer:
                 return
             self._async_steps.make_room()
             key, history = request.req_id, request.prefill_token_ids
-            if len(history) > request.prompt_len and tracker.is_open(key):
-                tracker.resume(key, history)  # A step that was in flight may have been thrown away.
+            if len(history) > request.prompt_len and self._core.is_open(key):
+                self._core.resume(
+                    key, history
+                )  # A step that was in flight may have been thrown away.
                 return
             self._core.finish(key)  # The old history must go, even if what follows fails.
             sampling = None if _WARM_UP_ID.match(key) else describe_sampling(request)
@@ -98,20 +100,20 @@ class V2Proposer:
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         with self._core.guard("ngramd could not end a request"):
-            if self._async_steps and (tracker := self._core.tracker):
+            if self._async_steps and self._core.is_attached:
                 for request_id in finished_req_ids:
                     self._async_steps.make_room()
                     self._async_steps.out_of_sync.discard(request_id)
                     self._core.finish(request_id)
-                if tracker.is_idle():
+                if self._core.is_idle():
                     self._async_steps.run_deferred()
 
     def reset_state(self) -> None:
         with self._core.guard("ngramd could not end its requests"):
-            if self._async_steps and (tracker := self._core.tracker):
+            if self._async_steps and self._core.is_attached:
                 self._async_steps.retire_all()
                 self._async_steps.out_of_sync.clear()
-                tracker.finish_all()
+                self._core.finish_all()
 
     def shutdown(self) -> None:
         if self._async_steps:
@@ -141,7 +143,7 @@ class V2Proposer:
         torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
         k = self._k_max if num_speculative_tokens is None else num_speculative_tokens
         samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
-        if self._async_steps:
+        if self._async_steps and self._core.is_attached:
             self._queue_step(self._async_steps, input_batch, num_sampled, k if samples else None)
         # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
         if not (k and samples):
@@ -157,22 +159,18 @@ class V2Proposer:
         self, async_steps: AsyncStepRing, input_batch: Any, counts: torch.Tensor, k: int | None
     ) -> None:
         """Queue rank 0's async step. A `k` of None means that no row has sampled anything."""
-        client, tracker = self._core.client, self._core.tracker
+        core = self._core
         try:
-            assert client
-            assert tracker
             async_steps.make_room()
             if k is None:
-                client.flush()
+                core.client.flush()
                 return
             keys = list(input_batch.req_ids)
             for row, key in enumerate(keys if async_steps.out_of_sync else ()):
-                if key in async_steps.out_of_sync and tracker.is_open(key):
+                if key in async_steps.out_of_sync and core.is_open(key):
                     async_steps.out_of_sync.remove(key)
-                    tracker.resume(key, self._rows.read_old_history(input_batch, counts, row))
-            async_steps.step(
-                self._rows.pack(input_batch, counts), keys, tracker.handles_of(keys), k
-            )
+                    core.resume(key, self._rows.read_old_history(input_batch, counts, row))
+            async_steps.step(self._rows.pack(input_batch, counts), keys, core.handles_of(keys), k)
         except Exception:
             logger.exception("ngramd has no drafts for this step")
             self._broadcast.load(None)
