@@ -59,9 +59,11 @@ class GroupProposer:
         self._broadcast = DraftBroadcast(
             group or dist.group.WORLD, self._batch_max, self._k_max, device, has_trees=True
         )
-        self._handles = itertools.count(1)
-        self._open_requests: set[int] = set()
-        self._leader: _Leader | None = None
+        self._serials = itertools.count(1)
+        # This maps each open request to its handle in the client, or to 0 if it has none there.
+        self._handles: dict[int, int] = {}
+        self._client: ngramd.shm.Client | None = None
+        self._open_error: Exception | None = None
         with contextlib.ExitStack() as resources:
             with self._broadcast.shared_failure():
                 if self._broadcast.is_leader:
@@ -69,8 +71,10 @@ class GroupProposer:
                         workers = self._fit_workers(group) if workers is None else workers
                         name = resources.enter_context(PrivateDaemon(workers)).name
                     # `Client` loads numba on first use, which spares the other ranks.
-                    client = resources.enter_context(ngramd.shm.Client.connect(name, deadline_ms))
-                    self._leader = _Leader(client, self._batch_max * (self._k_max + 1), device)
+                    client = ngramd.shm.Client.connect(name, deadline_ms)
+                    self._client = resources.enter_context(client)
+                    size_bytes = self._batch_max * (self._k_max + 1) * torch.int64.itemsize
+                    self._download = None if device == HOST else Download(size_bytes, device)
                     self.daemon_name = name
             self._resources = resources.pop_all()
 
@@ -82,10 +86,15 @@ class GroupProposer:
         Raising here would keep rank 0 from the next broadcast. So if the prompt is refused, the
         request gets empty drafts, and rank 0's next `propose` raises once it has broadcast.
         """
-        request = next(self._handles)
-        self._open_requests.add(request)
-        if self._leader:
-            self._leader.open(request, prompt_tokens, options, borrow)
+        request = next(self._serials)
+        self._handles[request] = 0
+        if self._client:
+            try:
+                if isinstance(prompt_tokens, torch.Tensor):
+                    prompt_tokens = prompt_tokens.cpu()
+                self._handles[request] = self._client.open(prompt_tokens, options, borrow=borrow)
+            except Exception as error:
+                self._open_error = self._open_error or error
         return request
 
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> GroupDrafts:
@@ -97,22 +106,24 @@ class GroupProposer:
         row_drafts = None
         try:
             k = self._check_step(requests, k)
-            if self._leader:
-                row_drafts = self._leader.draft(requests, new_tokens, k)
+            handles = self._find_handles(requests)
+            if self._client:
+                row_drafts = self._draft(self._client, handles, new_tokens, k)
         finally:
             try:
                 self._broadcast.load(row_drafts)
             finally:
                 self._broadcast.send()
-        if self._leader:
-            self._leader.raise_open_error()
+        if (error := self._open_error) is not None:
+            self._open_error = None
+            raise error
         return self._broadcast.drafts(len(requests), k)
 
     def finish(self, request: int) -> None:
-        self._check_open([request])
-        self._open_requests.remove(request)
-        if self._leader:
-            self._leader.finish(request)
+        (handle,) = self._find_handles([request])
+        del self._handles[request]
+        if self._client and handle:
+            self._client.finish(handle)
 
     def close(self) -> None:
         """Detach, and end the private daemon if there is one. This is not a collective call."""
@@ -133,58 +144,31 @@ class GroupProposer:
         return sizing.workers
 
     def _check_step(self, requests: Sequence[int], k: int) -> int:
-        """Check a step's arguments, and return `k` as a plain int."""
+        """Check a step's size, and return `k` as a plain int."""
         if type(k) is not int or not 0 <= k <= self._k_max or len(requests) > self._batch_max:
             k = as_int_in_range(k, "k (see k_max)", 0, self._k_max)
             as_int_in_range(len(requests), "the batch's size (see batch_max)", 0, self._batch_max)
-        self._check_open(requests)
         return k
 
-    def _check_open(self, requests: Sequence[int]) -> None:
-        if not self._open_requests.issuperset(requests):
-            unknown = next(request for request in requests if request not in self._open_requests)
-            raise ValueError(f"{unknown!r} is not an open request: finished, or never opened")
-
-
-class _Leader:
-    """Call the client on rank 0, mapping the handles that all ranks share to the client's own."""
-
-    def __init__(
-        self, client: "ngramd.shm.Client", new_tokens_max: int, device: torch.device
-    ) -> None:
-        self._client = client
-        self._handles: dict[int, int] = {}  # A request that the client refused is not in here.
-        self._open_error: Exception | None = None
-        size_bytes = new_tokens_max * torch.int64.itemsize
-        self._download = None if device == HOST else Download(size_bytes, device)
-
-    def open(
-        self, request: int, prompt_tokens: Any, options: DraftOptions | None, borrow: bool
-    ) -> None:
+    def _find_handles(self, requests: Sequence[int]) -> list[int]:
         try:
-            if isinstance(prompt_tokens, torch.Tensor):
-                prompt_tokens = prompt_tokens.cpu()
-            self._handles[request] = self._client.open(prompt_tokens, options, borrow=borrow)
-        except Exception as error:
-            self._open_error = self._open_error or error
+            return list(map(self._handles.__getitem__, requests))
+        except KeyError as unknown:
+            message = f"{unknown.args[0]!r} is not an open request: finished, or never opened"
+            raise ValueError(message) from None
 
-    def finish(self, request: int) -> None:
-        if request in self._handles:
-            self._client.finish(self._handles.pop(request))
-
-    def draft(self, requests: Sequence[int], new_tokens: Any, k: int) -> RowDrafts:
+    def _draft(
+        self, client: "ngramd.shm.Client", handles: list[int], new_tokens: Any, k: int
+    ) -> RowDrafts:
         if type(new_tokens) is not list and isinstance(new_tokens, torch.Tensor):
             new_tokens = self._read_tensor(new_tokens)
-        try:
-            handles = list(map(self._handles.__getitem__, requests))
-        except KeyError:
-            return self._draft_around_refused(requests, new_tokens, k)
-        return None, self._client.propose(handles, new_tokens, k)
-
-    def raise_open_error(self) -> None:
-        error, self._open_error = self._open_error, None
-        if error is not None:
-            raise error
+        if all(handles):
+            return None, client.propose(handles, new_tokens, k)
+        tokens = as_new_tokens(new_tokens, len(handles))
+        rows = [row for row, handle in enumerate(handles) if handle]  # The rest were refused.
+        return rows, client.propose(
+            [handles[row] for row in rows], [tokens[row] for row in rows], k
+        )
 
     def _read_tensor(self, tokens: torch.Tensor) -> Any:
         if tokens.dtype not in _SAMPLER_DTYPES:
@@ -192,9 +176,3 @@ class _Leader:
         if self._download and tokens.nbytes <= self._download.size_bytes:
             return self._download.read(tokens)
         return tokens.cpu().numpy()
-
-    def _draft_around_refused(self, requests: Sequence[int], new_tokens: Any, k: int) -> RowDrafts:
-        tokens = as_new_tokens(new_tokens, len(requests))
-        rows = [row for row, request in enumerate(requests) if request in self._handles]
-        handles = [self._handles[requests[row]] for row in rows]
-        return rows, self._client.propose(handles, [tokens[row] for row in rows], k)
