@@ -34,6 +34,7 @@ class _Slot:
     """A slot holds one async step and the pinned memory that receives its sampled tokens."""
 
     def __init__(self, broadcast: DraftBroadcast, device: torch.device) -> None:
+        self._broadcast = broadcast  # The step writes its drafts to this memory.
         batch_max, k_max = broadcast.host_tokens.shape
         is_pinned = device.type != transfers.HOST.type
         shape = (batch_max * (k_max + 3),)  # The layout is that of `AsyncStep.sampled`.
@@ -54,20 +55,14 @@ class _Slot:
             compile_async_step()[0](self.address)
 
 
-class _InFlight:
-    """This holds the queued steps and the memory that they touch, for the ring's finalizer."""
-
-    def __init__(self, client: EngineClient, broadcast: DraftBroadcast) -> None:
-        self._client, self._broadcast, self._pid = client, broadcast, os.getpid()
-        self.slots: collections.deque[_Slot] = collections.deque()  # The oldest is first.
-
-    def drain(self) -> None:
-        if os.getpid() == self._pid:  # A forked child has no stream.
-            try:
-                for slot in self.slots:
-                    slot.complete()
-            finally:
-                self._client.call_off_async_steps()
+def _drain(in_flight: collections.deque[_Slot], client: EngineClient, pid: int) -> None:
+    """Finish a ring's queued steps. As the ring's finalizer, this keeps their memory alive."""
+    if os.getpid() == pid:  # A forked child has no stream.
+        try:
+            for slot in in_flight:
+                slot.complete()
+        finally:
+            client.call_off_async_steps()
 
 
 class AsyncStepRing:
@@ -87,8 +82,8 @@ class AsyncStepRing:
         self._callback = compile_async_step()[1]
         self._launch: streams.Launcher | None = None
         self._free = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
-        self._in_flight = _InFlight(client, broadcast)
-        self.close = weakref.finalize(self, self._in_flight.drain)
+        self._in_flight: collections.deque[_Slot] = collections.deque()  # The oldest is first.
+        self.close = weakref.finalize(self, _drain, self._in_flight, client, os.getpid())
 
     def choose_ordering(self, fault: str | None) -> None:
         """Use the stream if it passes a self-test, unless the caller knows of a `fault`."""
@@ -116,7 +111,7 @@ class AsyncStepRing:
 
     def make_room(self) -> None:
         """Retire steps before each call to the client. Wait only if the device is far behind."""
-        slots = self._in_flight.slots
+        slots = self._in_flight
         while slots and (slots[0].async_step.is_done or not self._free or self._client.is_crowded):
             self._retire_oldest()
 
@@ -126,7 +121,7 @@ class AsyncStepRing:
             self.retire_all()
 
     def retire_all(self) -> None:
-        while self._in_flight.slots:
+        while self._in_flight:
             self._retire_oldest()
 
     def _queue(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
@@ -136,7 +131,7 @@ class AsyncStepRing:
         async_step.handles[: len(handles)] = handles
         slot.view(len(sampled)).copy_(sampled, non_blocking=True)
         self._client.queue_async_step(async_step)
-        self._in_flight.slots.append(self._free.pop())
+        self._in_flight.append(self._free.pop())
         try:
             if self._launch:
                 self._launch(self._callback, slot.address)
@@ -144,10 +139,10 @@ class AsyncStepRing:
             slot.reached.record(self._backend.current_stream(self._device))
 
     def _retire_oldest(self) -> None:
-        slot = self._in_flight.slots[0]
+        slot = self._in_flight[0]
         if not slot.async_step.is_done:
             slot.complete()
-        self._free.append(self._in_flight.slots.popleft())
+        self._free.append(self._in_flight.popleft())
         async_step = slot.async_step
         if async_step.rows_out_of_sync:
             rows = zip(slot.keys, async_step.handles[: async_step.batch], strict=True)
