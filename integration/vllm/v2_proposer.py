@@ -6,7 +6,7 @@ It imports nothing of vLLM. `v2_speculator.py` combines it with vLLM's base clas
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 import torch.distributed as dist
@@ -184,16 +184,18 @@ def _samples_any(input_batch: Any) -> bool:
     return bool((reached >= input_batch.prefill_len_np).any())
 
 
-class _Views(NamedTuple):
-    """These are the buffers, sliced to one batch size."""
+class _Views:
+    """Slice the reader's buffers to one batch size."""
 
-    packed: torch.Tensor  # This holds the next three, end to end.
-    history_lens: torch.Tensor
-    new_counts: torch.Tensor
-    new_tokens: torch.Tensor
-    starts: torch.Tensor  # Where each row's new tokens start in the flattened histories.
-    starts_column: torch.Tensor
-    positions: torch.Tensor
+    def __init__(
+        self, packed: torch.Tensor, starts: torch.Tensor, positions: torch.Tensor, batch: int
+    ) -> None:
+        width = positions.shape[1]
+        self.packed = packed[: batch * (_HEADER_FIELDS + width)]  # The next three, end to end.
+        self.history_lens, self.new_counts = packed[:batch], packed[batch : 2 * batch]
+        self.new_tokens = self.packed[_HEADER_FIELDS * batch :].view(batch, width)
+        self.starts = starts[:batch]  # Where each row's new tokens start in the flat histories.
+        self.starts_column, self.positions = self.starts[:, None], positions[:batch]
 
 
 class RowReader:
@@ -203,10 +205,12 @@ class RowReader:
         self._states = req_states
         width = k_max + 1  # A step yields at most a whole draft and the model's own token.
         self._columns = torch.arange(width, device=device)
-        self._packed = new_buffer((batch_max * (_HEADER_FIELDS + width),), torch.int32, device)
-        self._starts = new_buffer((batch_max,), torch.int64, device)
-        self._positions = new_buffer((batch_max, width), torch.int64, device)
-        self._views = functools.lru_cache(CACHED_VIEWS_MAX)(self._cut_views)
+        packed = new_buffer((batch_max * (_HEADER_FIELDS + width),), torch.int32, device)
+        starts = new_buffer((batch_max,), torch.int64, device)
+        positions = new_buffer((batch_max, width), torch.int64, device)
+        self._views = functools.lru_cache(CACHED_VIEWS_MAX)(
+            lambda batch: _Views(packed, starts, positions, batch)
+        )
 
     def read_old_history(self, input_batch: Any, num_sampled: torch.Tensor, row: int) -> Any:
         """Return a row's history without this step's tokens. This waits for the device."""
@@ -225,14 +229,3 @@ class RowReader:
         views.positions.clamp_(max=histories.numel() - 1)  # The last slot has no row after it.
         torch.take(histories, views.positions, out=views.new_tokens)
         return views.packed
-
-    def _cut_views(self, batch: int) -> _Views:
-        width = len(self._columns)
-        packed = self._packed[: batch * (_HEADER_FIELDS + width)]
-        history_lens, new_counts = packed[: _HEADER_FIELDS * batch].view(_HEADER_FIELDS, batch)
-        new_tokens = packed[_HEADER_FIELDS * batch :].view(batch, width)
-        starts = self._starts[:batch]
-        positions = self._positions[:batch]
-        return _Views(
-            packed, history_lens, new_counts, new_tokens, starts, starts[:, None], positions
-        )
