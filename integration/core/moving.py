@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from ngramd.shm.admin.control import is_usable, problems_of
-from ngramd.shm.admin.handover import count_erasures, try_hand_over
+from ngramd.shm.admin.corpus import Imported, export_corpus, import_snapshot
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.client.engine_client import EngineClient
 from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.segment.mapping import Segment
+from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE
 
 _POLL_S: Final = 0.5
 _RETRY_S_MAX: Final = 10.0  # The wait doubles after each failure, up to this.
@@ -87,7 +88,7 @@ class _Move:
         if not (segment := _attach_if_ready(self._fallback.name)):
             return False
         with contextlib.closing(segment):
-            before, self._erasures = self._erasures, count_erasures(segment)
+            before, self._erasures = self._erasures, _count_erasures(segment)
         if self._erasures == before:
             return False
         for waits, _ in enumerate(self._client.watch_open_responses()):
@@ -115,6 +116,36 @@ class _Move:
                 )
         self._fallback.close()
         return True
+
+
+def try_hand_over(source: PrivateDaemon, target_name: str) -> Imported | None:
+    """Import all that `source` holds into the target, and then stop `source`.
+
+    Return None, with `source` still running, if it is in use. Responses keep their ids and ages,
+    so a second try stores nothing twice, and the target's forgets and retention apply to them.
+    """
+    with contextlib.closing(Segment.attach(source.name, timeout_s=0)) as segment:
+        if _has_clients(segment):
+            return None
+        erasures = _count_erasures(segment)
+        snapshot = list(export_corpus(source.name))
+        # No forget may succeed at the source from here on, as it would miss this copy.
+        if not segment.locks.try_lock(MAILBOX_LOCK_BYTE) or _count_erasures(segment) != erasures:
+            return None
+        imported = import_snapshot(target_name, snapshot)
+        if _has_clients(segment):
+            return None
+        source.close()
+        return imported
+
+
+def _has_clients(segment: Segment) -> bool:
+    return any(client_slot.pid for client_slot in segment.control.clients)
+
+
+def _count_erasures(segment: Segment) -> int:
+    """Return a counter that every forget command increments before it is answered."""
+    return int(segment.control.workers[0].wipes_asked)
 
 
 def _attach_if_ready(name: str) -> Segment | None:

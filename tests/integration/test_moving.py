@@ -11,7 +11,6 @@ import pytest
 
 from ngramd.integration.core import attaching, moving
 from ngramd.shm import Client, DaemonError
-from ngramd.shm.admin import handover
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.admin.discovery import find_daemons
@@ -150,12 +149,12 @@ def test_a_hand_over_keeps_ages_and_undoes_no_forget(name, start_daemon, resourc
     load(source.name, [(one, novel_text(20, seed)) for seed, one in enumerate(names)], age_s=600)
     load(source.name, [("expired", novel_text(20, 9))], age_s=7200)
     with Client.connect(source.name):
-        assert handover.try_hand_over(source, name) is None
+        assert moving.try_hand_over(source, name) is None
     with pytest.raises(DaemonError, match="no daemon named"):
-        handover.try_hand_over(source, name)
+        moving.try_hand_over(source, name)
     start_daemon(1, retention_s=3600)
     forget_namespace(name, "forgotten before")
-    export, import_snapshot = handover.export_corpus, handover.import_snapshot
+    export, import_snapshot = moving.export_corpus, moving.import_snapshot
 
     def export_and_forget(daemon):
         yield from export(daemon)
@@ -167,11 +166,11 @@ def test_a_hand_over_keeps_ages_and_undoes_no_forget(name, start_daemon, resourc
             assert not caller.locks.try_lock(MAILBOX_LOCK_BYTE)
         return import_snapshot(daemon, snapshot)
 
-    monkeypatch.setattr(handover, "export_corpus", export_and_forget)
-    assert handover.try_hand_over(source, name) is None
-    monkeypatch.setattr(handover, "export_corpus", export)
-    monkeypatch.setattr(handover, "import_snapshot", forget_and_import)
-    imported = handover.try_hand_over(source, name)
+    monkeypatch.setattr(moving, "export_corpus", export_and_forget)
+    assert moving.try_hand_over(source, name) is None
+    monkeypatch.setattr(moving, "export_corpus", export)
+    monkeypatch.setattr(moving, "import_snapshot", forget_and_import)
+    imported = moving.try_hand_over(source, name)
     assert (imported.responses, imported.forgotten, imported.expired) == (1, 2, 1)
     assert tokens_held(name) == [novel_text(20)]
     assert namespace_info(name, "kept").age_s >= 600
