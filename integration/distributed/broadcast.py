@@ -107,9 +107,17 @@ class DraftBroadcast(Ranks):
 
     def load(self, row_drafts: "RowDrafts | None") -> None:
         """Put rank 0's drafts, if any, in the message. If this raises, the message has none."""
+        if not self.is_leader:
+            return
         try:
-            if self.is_leader:
-                self._load(row_drafts)
+            if self._upload is None:
+                self._write(row_drafts)
+            elif row_drafts and np.count_nonzero(row_drafts[1].lengths):
+                self._upload.wait()
+                self._write(row_drafts)
+                self._upload.send()
+            else:
+                self._clear()
         except BaseException:
             self._clear()
             raise
@@ -125,16 +133,6 @@ class DraftBroadcast(Ranks):
             self._send(self._message)
         else:
             self.broadcast(self._message)
-
-    def _load(self, row_drafts: "RowDrafts | None") -> None:
-        if self._upload is None:
-            self._write(row_drafts)
-        elif row_drafts and np.count_nonzero(row_drafts[1].lengths):
-            self._upload.wait()
-            self._write(row_drafts)
-            self._upload.send()
-        else:
-            self._clear()
 
     def _clear(self) -> None:
         self._tokens.fill_(PADDING)
