@@ -166,9 +166,8 @@ class GroupProposer:
             return None, client.propose(handles, new_tokens, k)
         tokens = as_new_tokens(new_tokens, len(handles))
         rows = [row for row, handle in enumerate(handles) if handle]  # The rest were refused.
-        return rows, client.propose(
-            [handles[row] for row in rows], [tokens[row] for row in rows], k
-        )
+        kept = [handles[row] for row in rows]
+        return rows, client.propose(kept, [tokens[row] for row in rows], k)
 
     def _read_tensor(self, tokens: torch.Tensor) -> Any:
         if tokens.dtype not in _SAMPLER_DTYPES:
