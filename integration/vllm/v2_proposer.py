@@ -89,9 +89,7 @@ class V2Proposer:
             self._async_steps.make_room()
             key, history = request.req_id, request.prefill_token_ids
             if len(history) > request.prompt_len and self._core.is_open(key):
-                self._core.resume(
-                    key, history
-                )  # A step that was in flight may have been thrown away.
+                self._core.resume(key, history)  # A step in flight may have been thrown away.
                 return
             self._core.finish(key)  # The old history must go, even if what follows fails.
             sampling = None if _WARM_UP_ID.match(key) else describe_sampling(request)
