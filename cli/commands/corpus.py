@@ -45,7 +45,7 @@ def list_command(name: str, as_json: bool) -> None:
 @parameters.name_option
 @click.option(
     "--namespace",
-    callback=parameters.parsed_by(parameters.parse_namespace),
+    callback=parameters.valid_namespace,
     help="The namespace for a log's responses. A snapshot's responses keep their own.",
 )
 @click.option(
@@ -81,7 +81,7 @@ def import_command(
 @parameters.name_option
 @click.option(
     "--namespace",
-    callback=parameters.parsed_by(parameters.parse_namespace),
+    callback=parameters.valid_namespace,
     help="Export only what `forget` of this name would erase.",
 )
 @click.option("--recursive", is_flag=True, help="Include nested names, such as NAMESPACE/ada.")

@@ -18,10 +18,10 @@ _NAMES_SHOWN: Final = 10
 
 
 @click.command()
-@click.argument("namespace", callback=parameters.parsed_by(parameters.parse_namespace))
+@click.argument("namespace", callback=parameters.valid_namespace)
 @click.option(
     "--name",
-    callback=parameters.parsed_by(parameters.parse_name),
+    callback=parameters.valid_name,
     show_default="every daemon of `ngramd list`",
     help="Forget only in this daemon.",
 )

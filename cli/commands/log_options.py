@@ -10,18 +10,12 @@ from typing import TYPE_CHECKING, Any, Final
 
 import click
 
-from ngramd.cli.commands.parameters import (
-    Command,
-    GivenPath,
-    parse_namespace,
-    parsed_by,
-    stacked,
-    warn_unused,
-)
+from ngramd.cli.commands.parameters import Command, GivenPath, parsed_by, stacked, warn_unused
 from ngramd.cli.logs.errors import BadRecordError, ReplayError
 from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 from ngramd.cli.output import note, progress_bar
 from ngramd.integration.core.namespaces import scope_namespace
+from ngramd.shm.namespaces import check_namespace
 
 if TYPE_CHECKING:
     from ngramd.cli.logs.spool import Spool
@@ -31,12 +25,11 @@ _BAD_RECORDS_SHOWN: Final = 10
 _SHOWN_CHARS: Final = 200
 
 
-def _parse_encoding(name: str) -> str:
+def _check_encoding(name: str) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), name)
     except LookupError:
         raise ValueError(f"{name[:40]!a} is not a text encoding, such as cp1252") from None
-    return name
 
 
 _parameters: Final = stacked(
@@ -70,7 +63,7 @@ _parameters: Final = stacked(
     ),
     click.option(
         "--encoding",
-        callback=parsed_by(_parse_encoding),
+        callback=parsed_by(_check_encoding),
         help="The file's encoding, if it is not UTF-8, UTF-16 or UTF-32.",
     ),
     click.option("--skip-bad", is_flag=True, help="Skip bad records, and count them."),
@@ -140,9 +133,11 @@ def scope_to_log(namespace: str, log: "Log") -> str:
         note("the log has only token ids: give --tokenizer to share the namespace with vLLM")
         return namespace
     try:
-        return parse_namespace(scope_namespace(namespace, log.tokenizer.vocabulary()))
+        scoped = scope_namespace(namespace, log.tokenizer.vocabulary())
+        check_namespace(scoped)
     except ValueError as error:
         raise click.UsageError(f"with its tokenizer's digest, {error}") from None
+    return scoped
 
 
 def _show_first_few() -> Callable[[str], None]:

@@ -39,13 +39,17 @@ class GivenPath(click.Path):
 
 
 def parsed_by(parse: Callable[[str], object]) -> Callable[[object, object, str | None], object]:
-    """Return a click callback that reports the parser's `ValueError` against the option."""
+    """Return a click callback that reports the parser's `ValueError` against the option.
+
+    If `parse` only checks the text and returns None, the option's value is the text.
+    """
 
     def callback(_context: object, _option: object, text: str | None) -> object:
         try:
-            return None if text is None else parse(text)
+            value = None if text is None else parse(text)
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
+        return text if value is None else value
 
     return callback
 
@@ -84,11 +88,6 @@ def number_from(lowest: float, highest: float, default: str) -> dict[str, Any]:
     return {"type": str, "metavar": "NUMBER", "default": default, "callback": parsed_by(parse)}
 
 
-def parse_name(text: str) -> str:
-    check_name(text)
-    return text
-
-
 def parse_size(text: str) -> int:
     """Return a size in bytes. As in Kubernetes, G is a power of 1000 and Gi one of 1024."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
@@ -119,11 +118,6 @@ def parse_duration(text: str) -> int:
     return seconds
 
 
-def parse_namespace(text: str) -> str:
-    check_namespace(text)
-    return text
-
-
 def parse_cpus(text: str) -> list[int]:
     cpus: set[int] = set()
     for part in text.split(","):
@@ -141,6 +135,8 @@ def parse_group(text: str) -> int:
         raise ValueError(f"there is no group {text[:40]!a}") from None
 
 
+valid_name: Final = parsed_by(check_name)
+valid_namespace: Final = parsed_by(check_namespace)
 name_option: Final = click.option(
-    "--name", default=DEFAULT_NAME, callback=parsed_by(parse_name), help="The daemon's name."
+    "--name", default=DEFAULT_NAME, callback=valid_name, help="The daemon's name."
 )

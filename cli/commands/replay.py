@@ -56,7 +56,7 @@ _POOLED: Final = (
 @click.option("--tp", type=click.IntRange(1, 64), default=1, help="Ranks; more than 1 needs torch.")
 @click.option(
     "--name",
-    callback=parameters.parsed_by(parameters.parse_name),
+    callback=parameters.valid_name,
     help="Use the running daemon of this name. Its variable counts only with --namespace.",
 )
 @click.option("--workers", type=parameters.WORKERS, help="The private daemon's workers.")

@@ -34,14 +34,13 @@ class _LogPath(parameters.GivenPath):
         self.name = "filename"
 
 
-def _parse_fleet(url: str) -> str:
-    if FleetAddress.parse(url).secrets:
-        _take_off_command_line(url)
-    return url
+def _check_fleet(url: str) -> None:
+    """Check the URL. If it has a secret, run the command again with the URL in its environment.
 
-
-def _take_off_command_line(url: str) -> None:
-    """Run the command again with the URL in its environment, which other users cannot list."""
+    Other users can list a process's arguments, but not its environment.
+    """
+    if not FleetAddress.parse(url).secrets:
+        return
     arguments = [argument for argument in sys.orig_argv if argument != f"--fleet={url}"]
     for index in reversed(range(len(arguments))):
         if arguments[index : index + 2] == ["--fleet", url]:
@@ -133,7 +132,7 @@ def _open_log(
 @click.option(
     "--fleet",
     metavar="URL",
-    callback=parsed_by(_parse_fleet),
+    callback=parsed_by(_check_fleet),
     help="Share the corpus through redis://HOST, rediss://HOST or ray://auto. "
     "Put a URL that has a password in the variable.",
 )

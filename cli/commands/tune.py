@@ -26,11 +26,6 @@ _APART: Final = (
 _POOLED: Final = "With --namespace, each of them can learn what the others were answered."
 
 
-def _parse_namespace(text: str) -> str:
-    check_namespace_part(text, "an engine's namespace")
-    return text
-
-
 @click.command()
 @log_options
 @click.option("--server", metavar="URL", help="Measure the next three costs on this idle server.")
@@ -58,7 +53,7 @@ def _parse_namespace(text: str) -> str:
 @click.option("--k-max", type=parameters.K, default=16, help="The longest draft to try.")
 @click.option(
     "--namespace",
-    callback=parsed_by(_parse_namespace),
+    callback=parsed_by(lambda text: check_namespace_part(text, "an engine's namespace")),
     allow_from_autoenv=False,
     help="Advise that all of the log's users share this namespace. By default a new name is made.",
 )

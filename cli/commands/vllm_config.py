@@ -5,7 +5,7 @@ from typing import Any, Final
 import click
 
 from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
-from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parse_name, parsed_by, warn_unused
+from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parsed_by, valid_name, warn_unused
 from ngramd.cli.output import format_flags
 from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm import generations
@@ -38,7 +38,7 @@ def _adapter_type(kind: OptionKind) -> Any:
 
 @click.command("vllm-config")
 @click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
-@click.option("--name", callback=parsed_by(parse_name), help="Use the daemon of this name.")
+@click.option("--name", callback=valid_name, help="Use the daemon of this name.")
 @click.option(
     "--drafter",
     type=_adapter_type(Choice(tuple(DRAFTERS))),
