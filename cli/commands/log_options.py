@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import io
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
@@ -93,7 +92,7 @@ def log_options(command: Command) -> Command:
             raise click.UsageError(str(error)) from None
         log = Log(take("paths"), Tokenizer(take("tokenizer")), take("chat_template"), fields)
         log.encoding, log.requests_max = take("encoding"), take("max_requests")
-        log.on_bad = _show_first_few() if take("skip_bad") else None
+        log.on_bad = functools.partial(_show_skipped, log) if take("skip_bad") else None
         log.namespace_field = take("namespace_field", None)
         command(log=log, **given)
 
@@ -140,11 +139,6 @@ def scope_to_log(namespace: str, log: "Log") -> str:
     return scoped
 
 
-def _show_first_few() -> Callable[[str], None]:
-    shown = itertools.count()
-
-    def show(message: str) -> None:
-        if next(shown) < _BAD_RECORDS_SHOWN:
-            note(f"skipping {message}")
-
-    return show
+def _show_skipped(log: "Log", message: str) -> None:
+    if log.bad_records <= _BAD_RECORDS_SHOWN:
+        note(f"skipping {message}")
