@@ -1,11 +1,10 @@
 """The `ngramd` command group."""
 
-import contextlib
+import functools
 import pkgutil
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Any, Final
 
 import click
@@ -39,9 +38,9 @@ class _Commands(click.Group):
         return _with_variables(pkgutil.resolve_name(f"ngramd.cli.commands.{_COMMANDS[cmd_name]}"))
 
     def invoke(self, ctx: click.Context) -> Any:
+        _unwind_on_signals(ctx)
         try:
-            with _signals_unwind():
-                return super().invoke(ctx)
+            return super().invoke(ctx)
         except (DaemonError, ReplayError) as error:
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:
@@ -50,18 +49,13 @@ class _Commands(click.Group):
             raise click.ClickException(f"{str(error.filename)!a}: {error.strerror}") from error
 
 
-@contextlib.contextmanager
-def _signals_unwind() -> Iterator[None]:
+def _unwind_on_signals(ctx: click.Context) -> None:
     """Unwind the stack on SIGTERM or SIGHUP, as on Ctrl-C, so that partial files are removed."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in _END_SIGNALS if is_main and signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda number, _frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+    for number in _END_SIGNALS:
+        if is_main and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _frame: sys.exit(128 + number))
+            ctx.call_on_close(functools.partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _with_variables(command: click.Command) -> click.Command:
