@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from ngramd.cli.logs.recorded import RecordedRequest
-from ngramd.cli.replay.figures import Counts, Outcome, Sample, Totals
+from ngramd.cli.replay.figures import Counts, Outcome, Sample
 from ngramd.cli.replay.settings import ReplaySettings, options_for
 from ngramd.shm import DraftOptions
 
@@ -19,11 +19,8 @@ class Proposer(Protocol):
 
 
 class _Running:
-    def __init__(self, handle: int, response: list[int], totals: Totals) -> None:
-        self.handle, self._totals = handle, totals
-        totals.requests += 1
-        totals.tokens += len(response) - 1
-        self.response = response
+    def __init__(self, handle: int, response: list[int], counts: Counts) -> None:
+        self.handle, self.response, self._counts = handle, response, counts
         self.new_tokens = response[:1]  # The prefill gives the first token, which is not counted.
         self.position = 1
         self.was_drafted = [False] * len(response)
@@ -32,16 +29,14 @@ class _Running:
     def is_done(self) -> bool:
         return self.position == len(self.response)
 
-    def verify(self, draft: list[int], parents: list[int] | None, counts: Counts) -> None:
+    def verify(self, draft: list[int], parents: list[int] | None) -> None:
         """Advance by the draft's accepted path and one more token, up to the response's end."""
         expected = self.response[self.position : self.position + len(draft) + 1]
         accepted = count_accepted(draft, parents, expected)
         self.was_drafted[self.position : self.position + accepted] = [True] * accepted
         self.new_tokens = expected[: accepted + 1]
         self.position += len(self.new_tokens)
-        counts.add_step(len(draft), accepted, len(self.new_tokens))
-        self._totals.steps += 1
-        self._totals.drafted_tokens += len(draft)
+        self._counts.add_step(len(draft), accepted, len(self.new_tokens))
 
 
 def count_accepted(draft: list[int], parents: list[int] | None, expected: list[int]) -> int:
@@ -66,15 +61,16 @@ def replay(
     on_progress: Callable[[int], None],
 ) -> Outcome:
     """Decode all requests, and call `on_progress` with each number of newly finished ones."""
-    outcome = Outcome(settings, Counts(accepted_by_position=[0] * settings.k))
+    outcome = Outcome(settings)
     waiting = enumerate(requests)
     running: list[_Running] = []
     while True:
         while len(running) < settings.concurrency and (next_up := next(waiting, None)):
             number, recorded = next_up
             handle = proposer.open(recorded.prompt, options_for(settings.options, recorded.tenant))
-            totals = outcome.tenants.setdefault(recorded.tenant, Totals())
-            running.append(_Running(handle, recorded.response, totals))
+            counts = outcome.tenants.setdefault(recorded.tenant, Counts([0] * settings.k))
+            counts.requests += 1
+            running.append(_Running(handle, recorded.response, counts))
             if number in settings.sampled:
                 outcome.samples.append(Sample(number, recorded.response, running[-1].was_drafted))
         if not running:
@@ -82,7 +78,6 @@ def replay(
         if done := [request for request in running if request.is_done]:
             running = [request for request in running if not request.is_done]
             _finish(proposer, done)
-            outcome.counts.requests += len(done)
             on_progress(len(done))
         else:
             _step(proposer, running, settings.k, outcome)
@@ -97,7 +92,7 @@ def _step(proposer: Proposer, running: list[_Running], k: int, outcome: Outcome)
     parents = drafts.parents.tolist() if outcome.settings.options.tree else [None] * len(running)
     outcome.add_latency(time.perf_counter_ns() - began_ns)
     for request, draft, links in zip(running, tokens, parents, strict=True):
-        request.verify(draft, links, outcome.counts)
+        request.verify(draft, links)
 
 
 def _finish(proposer: Proposer, done: list[_Running]) -> None:

@@ -1,7 +1,7 @@
 """What a replay counts, and the figures that follow from the counts."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Final, NamedTuple
 
 from ngramd.cli.replay.settings import ReplaySettings
@@ -11,7 +11,7 @@ _LATENCY_BITS: Final = 10  # Latencies are rounded to 0.2%, so that their histog
 
 @dataclass
 class Counts:
-    """A replay's counts, which depend only on the trace and the drafter. Steps are per request."""
+    """Counts that depend only on the trace and the drafter. Steps are per request."""
 
     accepted_by_position: list[int]
     requests: int = 0
@@ -29,16 +29,6 @@ class Counts:
             self.accepted_by_position[position] += 1
 
 
-@dataclass
-class Totals:
-    """One tenant's counts."""
-
-    requests: int = 0
-    steps: int = 0
-    tokens: int = 0
-    drafted_tokens: int = 0
-
-
 class Sample(NamedTuple):
     number: int  # The request's index in the log.
     response: list[int]
@@ -48,10 +38,17 @@ class Sample(NamedTuple):
 @dataclass
 class Outcome:
     settings: ReplaySettings
-    counts: Counts
     samples: list[Sample] = field(default_factory=list)
-    tenants: dict[str | None, Totals] = field(default_factory=dict)
+    tenants: dict[str | None, Counts] = field(default_factory=dict)
     latencies_ns: Counter[int] = field(default_factory=Counter)  # It counts whole batches.
+
+    @property
+    def counts(self) -> Counts:
+        """Return the sum of the tenants' counts."""
+        rows = map(astuple, [Counts([0] * self.settings.k), *self.tenants.values()])
+        by_position, *others = zip(*rows, strict=True)
+        accepted = [sum(column) for column in zip(*by_position, strict=True)]
+        return Counts(accepted, *(sum(column) for column in others))
 
     def add_latency(self, latency_ns: int) -> None:
         dropped_bits = max(0, latency_ns.bit_length() - _LATENCY_BITS)

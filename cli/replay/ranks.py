@@ -47,7 +47,7 @@ def replay_in_ranks(
             pickle.loads((job.folder / f"outcome-{rank}").read_bytes()) for rank in range(ranks)
         ]
     for rank, outcome in enumerate(outcomes):
-        if outcome.counts != outcomes[0].counts:
+        if outcome.tenants != outcomes[0].tenants:
             raise ReplayError(f"rank {rank} got other drafts than rank 0")
     return outcomes[0]
 

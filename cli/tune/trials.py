@@ -10,7 +10,7 @@ from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.cli.logs.spool import Spool
 from ngramd.cli.output import progress_bar
 from ngramd.cli.replay.engine import replay
-from ngramd.cli.replay.figures import Outcome, Totals
+from ngramd.cli.replay.figures import Counts, Outcome
 from ngramd.cli.replay.settings import ReplaySettings, options_for
 from ngramd.cli.tune.advice import Advice, Estimate
 from ngramd.cli.tune.costs import Costs
@@ -108,10 +108,10 @@ class Trials:
     def compare_tenants(self, estimate: Estimate) -> list[TenantGain]:
         """Return what each tenant gains, with the largest tenant first."""
 
-        def speedup(totals: Totals) -> float:
-            steps = max(totals.steps, 1)
-            verified = totals.drafted_tokens / steps if estimate.is_governed else estimate.point.k
-            return estimate.costs.speedup(max(totals.tokens / steps, 1), verified)
+        def speedup(counts: Counts) -> float:
+            steps = max(counts.steps, 1)
+            verified = counts.drafted_tokens / steps if estimate.is_governed else estimate.point.k
+            return estimate.costs.speedup(max(counts.tokens / steps, 1), verified)
 
         earlier = self._requests.requests // _BASE_PARTS
         bare, based = (
@@ -121,12 +121,12 @@ class Trials:
         return [
             TenantGain(
                 name,
-                totals.requests,
-                totals.tokens / max(totals.steps, 1),
-                speedup(totals),
+                counts.requests,
+                counts.tokens / max(counts.steps, 1),
+                speedup(counts),
                 speedup(based[name]) / speedup(bare[name]) if name in bare else None,
             )
-            for name, totals in tenants
+            for name, counts in tenants
         ]
 
 
