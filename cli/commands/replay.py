@@ -19,7 +19,7 @@ from ngramd.cli.logs.traces import Log, read_trace
 from ngramd.cli.output import format_figures, note, progress_bar
 from ngramd.cli.replay import engine
 from ngramd.cli.replay.figures import Outcome
-from ngramd.cli.replay.settings import ReplaySettings
+from ngramd.cli.replay.settings import ReplaySettings, choose_samples
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.private_daemon import PRIVATE_WORKERS
@@ -90,26 +90,25 @@ def replay(
     with read_log(log, needs_text=bool(report or options.namespace)) as requests:
         if users := replaying.describe_users(log, requests):
             note(users + _POOLED if has_corpus else users)
-        settings = ReplaySettings(options, k, concurrency)
-        if report:  # These imports compile code, so only a report pays for them.
-            from ngramd.cli.report.page import choose_requests, write_report
-            from ngramd.cli.tune.trials import Trials
-
-            settings = dataclasses.replace(settings, sampled=choose_requests(requests.requests))
         with contextlib.ExitStack() as resources:
             if name:
                 note(f"using the daemon {name!r}")
             else:
                 name = resources.enter_context(replaying.private_daemon(workers or PRIVATE_WORKERS))
+            namespace = None
             if options.namespace:
-                settings = settings.with_namespace(scope_to_log(options.namespace, log))
+                namespace = scope_to_log(options.namespace, log)
             elif has_corpus:
                 namespace = resources.enter_context(replaying.fresh_namespace(name))
-                settings = settings.with_namespace(namespace)
+            options = dataclasses.replace(options, namespace=namespace)
+            settings = ReplaySettings(options, k, concurrency, choose_samples(requests.requests))
             outcome = _replay(name, requests, settings, tp)
         figures = outcome.figures() | ({"skipped_records": log.bad_records} if log.on_bad else {})
         click.echo(json.dumps(figures, indent=2) if as_json else format_figures(figures))
-        if report:
+        if report:  # These imports compile code, so only a report pays for them.
+            from ngramd.cli.report.page import write_report
+            from ngramd.cli.tune.trials import Trials
+
             target = Generation.V1 if options.tie == "earliest" else Generation.V2
             # The comparison gets its own daemon, so that it does not load one that is in use.
             with replaying.private_daemon() as name:

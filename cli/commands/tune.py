@@ -77,7 +77,7 @@ def tune(
     It compares vLLM's own drafters with ngramd's. LOG is as for `ngramd replay`.
     """
     # Some of these imports compile code, which `ngramd --help` should not wait for.
-    from ngramd.cli.report.page import choose_requests, write_report
+    from ngramd.cli.report.page import write_report
     from ngramd.cli.tune import wording
     from ngramd.cli.tune.drafters import SGLANG, likely_targets
     from ngramd.cli.tune.trials import Trials
@@ -125,7 +125,7 @@ def tune(
                 click.echo(wording.as_text([size, wording.tree_table(surveys), *parts]))
             if report:
                 best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup)
-                outcome = trials.replay(best, choose_requests(requests.requests))
+                outcome = trials.replay(best)
                 write_report(report, log, outcome, surveys, parts, best.point.drafter.label)
                 note(f"wrote {report}")
 

@@ -2,8 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Final
 
 from ngramd.shm import DraftOptions
+
+_SAMPLES: Final = 4
 
 
 @dataclass(frozen=True)
@@ -13,8 +16,10 @@ class ReplaySettings:
     concurrency: int
     sampled: frozenset[int] = frozenset()  # The numbers of the requests to keep a `Sample` of.
 
-    def with_namespace(self, namespace: str) -> "ReplaySettings":
-        return replace(self, options=replace(self.options, namespace=namespace))
+
+def choose_samples(requests: int) -> frozenset[int]:
+    """Choose the requests that a report quotes. They are spread evenly, so as to be typical."""
+    return frozenset((2 * part + 1) * requests // (2 * _SAMPLES) for part in range(_SAMPLES))
 
 
 def options_for(options: DraftOptions, tenant: str | None) -> DraftOptions:

@@ -18,15 +18,9 @@ from ngramd.cli.tune.survey import Survey
 from ngramd.shm import DraftOptions
 from ngramd.shm.options import DRAFTERS, options_of
 
-_SAMPLES: Final = 4
 _TOKENS_SHOWN_MAX: Final = 400
 # These characters are escaped, since they would vanish or reorder the text around them.
 _CONTROLS: Final = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def choose_requests(requests: int) -> frozenset[int]:
-    """Choose the requests to quote. They are spread evenly, so that they are typical."""
-    return frozenset((2 * part + 1) * requests // (2 * _SAMPLES) for part in range(_SAMPLES))
 
 
 def write_report(

@@ -11,7 +11,7 @@ from ngramd.cli.logs.spool import Spool
 from ngramd.cli.output import progress_bar
 from ngramd.cli.replay.engine import replay
 from ngramd.cli.replay.figures import Counts, Outcome
-from ngramd.cli.replay.settings import ReplaySettings, options_for
+from ngramd.cli.replay.settings import ReplaySettings, choose_samples, options_for
 from ngramd.cli.tune.advice import Advice, Estimate
 from ngramd.cli.tune.costs import Costs
 from ngramd.cli.tune.drafters import Target, drafters_for
@@ -77,13 +77,7 @@ class Trials:
                 governed[estimate.point.drafter] = estimate.point._replace(**rates)
         return dataclasses.replace(advice, governed=governed)
 
-    def replay(
-        self,
-        estimate: Estimate,
-        sampled: frozenset[int] = frozenset(),
-        earlier: int = 0,
-        has_base: bool = False,
-    ) -> Outcome:
+    def replay(self, estimate: Estimate, earlier: int = 0, has_base: bool = False) -> Outcome:
         """Replay with an estimate's settings. The first `earlier` requests are only stored."""
         drafter, costs, namespace = estimate.point.drafter, estimate.costs, next(self._namespaces)
         options = dataclasses.replace(
@@ -91,6 +85,7 @@ class Trials:
             namespace=namespace if drafter.has_corpus else None,
             base_namespace=f"{namespace} base" if has_base else None,
         )
+        sampled = choose_samples(self._requests.requests - earlier)
         settings = ReplaySettings(options, estimate.point.k, costs.concurrency, sampled)
         mode, logger = TRIMS if estimate.is_governed else UNGOVERNED, logging.getLogger("ngramd")
         label = f"replaying with {drafter.label}"
