@@ -11,10 +11,9 @@ from ngramd.cli.commands import parameters, replaying
 from ngramd.cli.commands.log_options import log_options, read_log
 from ngramd.cli.commands.parameters import is_given, number_from, parsed_by, warn_unused
 from ngramd.cli.logs.errors import ReplayError
-from ngramd.cli.logs.spool import Spool
 from ngramd.cli.logs.traces import Log
 from ngramd.cli.output import note
-from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs, extra_rows, measure_costs
+from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs, measure_costs
 from ngramd.integration.core.options import check_namespace_part
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.options import CHAINS_ONLY
@@ -100,7 +99,11 @@ def tune(
                 note(remarks[0])
             requests = requests if namespace else requests.with_users_apart()
         sharing = wording.Sharing.choose(namespace, requests.has_tenants)
-        costs = _measure(server, concurrency, requests) if server else Costs(concurrency, **given)
+        if server:
+            costs = measure_costs(server, concurrency, requests.prompt_tokens // requests.requests)
+            note(f"measured {costs.flags()}")
+        else:
+            costs = Costs(concurrency, **given)
         costs = dataclasses.replace(
             costs, prompt_ratio=requests.new_prompt_tokens / requests.response_tokens
         )
@@ -128,11 +131,3 @@ def tune(
                 outcome = trials.replay(best)
                 write_report(report, log, outcome, surveys, parts, best.point.drafter.label)
                 note(f"wrote {report}")
-
-
-def _measure(server: str, concurrency: int, requests: Spool) -> Costs:
-    most = concurrency + extra_rows(concurrency)
-    note(f"timing the server with up to {most} requests at once, which it must run together")
-    costs = measure_costs(server, concurrency, requests.prompt_tokens // requests.requests)
-    note(f"measured {costs.flags()}")
-    return costs

@@ -12,6 +12,7 @@ from typing import Any, Final
 from urllib.error import HTTPError
 
 from ngramd.cli.logs.errors import ReplayError
+from ngramd.cli.output import note
 
 ASSUMED_STEP_MS: Final = 20.0
 _STEPS: Final = 24
@@ -47,20 +48,19 @@ class Costs:
         return f"--concurrency {self.concurrency} --verify-cost {self.verify_cost:.3g} {times}"
 
 
-def extra_rows(concurrency: int) -> int:
-    return max(concurrency, _EXTRA_ROWS_MIN)
-
-
 def measure_costs(url: str, concurrency: int, prompt_len: int) -> Costs:
     """Measure a running server through OpenAI's completions API, with random token ids.
 
     A step's time is what more tokens add to the same prompts. A verified token costs about as much
     as a request with a very short context: both go through the model, and read little KV cache.
     """
+    extra = max(concurrency, _EXTRA_ROWS_MIN)
+    most = concurrency + extra
+    note(f"timing the server with up to {most} requests at once, which it must run together")
     server = _Server(url)
     prompt_len = max(min(prompt_len, server.context_len - 2 * _STEPS), _SHORT_LEN)
-    usual, extra = _random_prompts(concurrency, prompt_len), extra_rows(concurrency)
-    few, many = (_random_prompts(n, _SHORT_LEN) for n in (concurrency, concurrency + extra))
+    usual = _random_prompts(concurrency, prompt_len)
+    few, many = (_random_prompts(n, _SHORT_LEN) for n in (concurrency, most))
     for prompts in (many, _random_prompts(1, prompt_len)):  # The first calls are slow.
         server.time_ms(prompts, 2)
     prefill_ms = server.time_ms(usual, 1)
