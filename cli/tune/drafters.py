@@ -1,7 +1,7 @@
 """The drafters that are compared, and the flags that select each in an engine."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 from ngramd.integration.sglang import flags as sglang_flags
 from ngramd.integration.vllm.flags import engine_arguments
@@ -12,9 +12,6 @@ from ngramd.integration.vllm.generations import (
 )
 from ngramd.integration.vllm.options import TIES
 from ngramd.shm import DraftOptions
-
-if TYPE_CHECKING:
-    from ngramd.cli.tune.vllm_suffix.proposer import VllmSuffixProposer
 
 VLLM_DEFAULT_LOOKUP: Final = (5, 5)
 _SURVEY_NAMESPACE: Final = "survey"  # It exists only on the private daemon, and is never printed.
@@ -37,7 +34,7 @@ class Drafter(NamedTuple):
 
     @property
     def is_vllms_suffix(self) -> bool:
-        """No daemon gives the drafts of vLLM's `suffix`, so `new_model` stands in for it."""
+        """No daemon gives the drafts of vLLM's `suffix`, so `vllm_suffix/` stands in for it."""
         return self.is_vllms and self.options.drafter == "suffix"
 
     @property
@@ -69,12 +66,6 @@ class Drafter(NamedTuple):
         elif not self.has_corpus:
             config["suffix_decoding_corpus_tokens"] = 0
         return {}, {"speculative_config": config}
-
-    def new_model(self) -> "VllmSuffixProposer":
-        """Return a model of vLLM's `suffix`. Its import is late, as it compiles for seconds."""
-        from ngramd.cli.tune.vllm_suffix.proposer import VllmSuffixProposer
-
-        return VllmSuffixProposer() if self.has_corpus else VllmSuffixProposer(corpus_tokens=0)
 
 
 def likely_targets() -> list[Target]:

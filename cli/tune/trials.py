@@ -14,7 +14,7 @@ from ngramd.cli.replay.figures import Counts, Outcome
 from ngramd.cli.replay.settings import ReplaySettings, choose_samples, options_for
 from ngramd.cli.tune.advice import Advice, Estimate
 from ngramd.cli.tune.costs import Costs
-from ngramd.cli.tune.drafters import Target, drafters_for
+from ngramd.cli.tune.drafters import Drafter, Target, drafters_for
 from ngramd.cli.tune.survey import Survey, run_survey
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.client.engine_client import EngineClient
@@ -61,7 +61,7 @@ class Trials:
             for number, drafter in enumerate(drafters, start=1):
                 label = f"[{number}/{len(drafters)}] {drafter.label}"
                 label += f" ({drafter.options.tie})" if drafter.is_vllms_ngram else ""
-                proposer = drafter.new_model() if drafter.is_vllms_suffix else client
+                proposer = _proposer_for(drafter, client)
                 with progress_bar(label, requests.requests) as bar:
                     survey = run_survey(proposer, requests, drafter, k_max, concurrency, bar.update)
                 surveys.append(survey)
@@ -95,9 +95,7 @@ class Trials:
         ):
             requests = iter(self._requests)
             _store(client, itertools.islice(requests, earlier), options)
-            proposer: Any = (
-                drafter.new_model() if drafter.is_vllms_suffix else _TimedClient(client, costs)
-            )
+            proposer = _proposer_for(drafter, _TimedClient(client, costs))
             return replay(proposer, requests, settings, bar.update)
 
     def compare_tenants(self, estimate: Estimate) -> list[TenantGain]:
@@ -123,6 +121,15 @@ class Trials:
             )
             for name, counts in tenants
         ]
+
+
+def _proposer_for(drafter: Drafter, client: Client | _TimedClient) -> Any:
+    """Return the client, or a model of vLLM's `suffix`, whose import compiles for seconds."""
+    if not drafter.is_vllms_suffix:
+        return client
+    from ngramd.cli.tune.vllm_suffix.proposer import VllmSuffixProposer
+
+    return VllmSuffixProposer() if drafter.has_corpus else VllmSuffixProposer(corpus_tokens=0)
 
 
 def _store(client: Client, requests: Iterable[RecordedRequest], options: DraftOptions) -> None:
