@@ -6,8 +6,8 @@ import re
 from typing import Any, Final
 
 from ngramd.cli.logs import messages
-from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.fields import Fields, names_in
+from ngramd.cli.logs.records import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.values import as_ids, as_list, as_text, embedded, is_ids
 
 SENT: Final = names_in("messages contents prompt input")

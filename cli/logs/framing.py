@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.cli.logs.errors import ReplayError, import_extra
-from ngramd.cli.logs.exchanges import Chat, Message, ToolCall
 from ngramd.cli.logs.recorded import RecordedRequest
+from ngramd.cli.logs.records import Chat, Message, ToolCall
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.values import as_json, embedded
 

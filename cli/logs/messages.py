@@ -6,8 +6,8 @@ import reprlib
 import unicodedata
 from typing import Any, Final
 
-from ngramd.cli.logs.exchanges import Message, ToolCall
 from ngramd.cli.logs.fields import Fields, names_in
+from ngramd.cli.logs.records import Message, ToolCall
 from ngramd.cli.logs.values import as_json, as_list, as_text, embedded
 
 _ROLE: Final = names_in("role from speaker")

@@ -8,7 +8,6 @@ from typing import Any, Final
 from ngramd.cli.logs import api_calls
 from ngramd.cli.logs import fields as usual
 from ngramd.cli.logs.api_calls import body_of, chat, is_response_body, parse_call, unstreamed
-from ngramd.cli.logs.exchanges import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.fields import FIELDS_HINT, FieldNames, Fields
 from ngramd.cli.logs.messages import (
     is_addressed_to_a_model,
@@ -17,7 +16,7 @@ from ngramd.cli.logs.messages import (
     parse_message,
     parse_messages,
 )
-from ngramd.cli.logs.records import Record
+from ngramd.cli.logs.records import Chat, Completion, Exchange, Message, Record
 from ngramd.cli.logs.values import as_ids, as_text, embedded, is_ids
 
 _NEEDS: Final = "a record must have a prompt and a response, or messages"

@@ -11,13 +11,12 @@ import numpy as np
 
 from ngramd.cli.logs.batches import BatchJoin
 from ngramd.cli.logs.errors import BadRecordError, ReplayError
-from ngramd.cli.logs.exchanges import Completion, Exchange
 from ngramd.cli.logs.fields import FieldNames, Fields
 from ngramd.cli.logs.files import display_name, read_records
 from ngramd.cli.logs.framing import ChatTemplate, as_generated, frame_in_chatml
 from ngramd.cli.logs.gathering import gather
 from ngramd.cli.logs.recorded import RecordedRequest
-from ngramd.cli.logs.records import BadRecord, Record, Records
+from ngramd.cli.logs.records import BadRecord, Completion, Exchange, Record, Records
 from ngramd.cli.logs.shapes import parse_record
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.users import Users
