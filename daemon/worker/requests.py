@@ -8,15 +8,15 @@ from typing import Final
 
 from ngramd.daemon.corpus.store.storing import finish_response, store_tokens
 from ngramd.daemon.drafters import dispatch
-from ngramd.daemon.drafters.interface import OWN_BYTES_MAX, Request, Turn
+from ngramd.daemon.drafters.interface import OWN_BYTES_MAX, Turn
 from ngramd.daemon.worker.state import ServedRequest, Sharing, WorkerState
 from ngramd.shm.limits import HISTORY_LEN_MAX, PADDING
-from ngramd.shm.namespaces import KEY_WORDS, Namespace
+from ngramd.shm.namespaces import KEY_WORDS
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import explicit_bzero, free, madvise, malloc
+from ngramd.shm.native.libc import calloc, explicit_bzero, free, madvise
 from ngramd.shm.native.linux import MADV_POPULATE_WRITE
-from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at, words
+from ngramd.shm.native.memory import address_of, clear, clear_struct, copy_struct, struct_at, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import (
     grow_and_wipe,
@@ -35,8 +35,6 @@ _UNSTORED_LEN_MAX: Final = 128  # More new tokens than this are stored at once, 
 # index a request's draft is slow, but without its history the draft is empty.
 _WORK_PERCENT_MAX: Final = 75
 _MAPPED_SLICE_BYTES: Final = 1 << 16
-_REQUEST_BYTES: Final = ctypes.sizeof(Request)
-_NAMESPACE_BYTES: Final = ctypes.sizeof(Namespace)
 _SHARING_BYTES: Final = ctypes.sizeof(Sharing)
 
 
@@ -55,7 +53,7 @@ def open_request(state: WorkerState, request: ServedRequest, opening: Opening) -
     request.is_starved = False
     request.received_len, request.stored_len = opening.missing_len, opening.prompt_len
     shown = request.shown
-    clear(address_of(shown), _REQUEST_BYTES)
+    clear_struct(shown)
     shown.drafter = opening.drafter
     shown.workspace = state.drafters[opening.drafter].workspace
     shown.prompt_len, shown.planned_len = opening.prompt_len, opening.history_len
@@ -76,13 +74,12 @@ def _share(state: WorkerState, request: ServedRequest, opening: Opening) -> bool
     if opening.namespace.size == 0 and not opening.has_base:
         return True
     state.is_corpus_used = True
-    request.sharing = malloc(_SHARING_BYTES)
+    request.sharing = calloc(1, _SHARING_BYTES)
     if request.sharing == 0:
         return False
-    clear(request.sharing, _SHARING_BYTES)
     sharing, shown = struct_at(Sharing, request.sharing), request.shown
     sharing.response.id, sharing.response.began_ms = opening.response_id, opening.began_ms
-    copy_bytes(address_of(sharing.namespace), address_of(opening.namespace), _NAMESPACE_BYTES)
+    copy_struct(sharing.namespace, opening.namespace)
     for index in range(KEY_WORDS):
         sharing.base.words[index] = opening.base_key[index]
     request.stores = opening.namespace.size != 0

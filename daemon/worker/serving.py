@@ -1,6 +1,5 @@
 """Serve the worker's side of a lane: agree on its epoch, apply its records, answer its asks."""
 
-import ctypes
 from typing import Final
 
 from ngramd.daemon.corpus.store.writer import wipe_scratch
@@ -14,9 +13,10 @@ from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
 from ngramd.shm.native.memory import (
     address_of,
-    clear,
+    clear_struct,
     copy_bytes,
     prefetch,
+    size_of,
     struct_at,
     word_address,
     words,
@@ -36,8 +36,6 @@ from ngramd.shm.wire.lane import (
 )
 
 _LANE_TURN_NS: Final = 100_000  # After this long on one lane, a worker serves the others.
-_REQUEST_BYTES: Final = ctypes.sizeof(ServedRequest)
-_REPLY_BYTES, _OPENING_BYTES = map(ctypes.sizeof, (records.Reply, records.Opening))
 _CACHE_LINE_BYTES: Final = 64
 _WARMED_REQUESTS_MAX: Final = 24
 _WARMED_SLOTS_MAX: Final = 64
@@ -113,8 +111,8 @@ def wipe_memory(state: WorkerState) -> None:
     for number in range(len(state.drafters)):
         served = state.drafters[number]
         copy_bytes(served.workspace, served.blank_workspace, served.workspace_bytes)
-    clear(address_of(state.reply), _REPLY_BYTES)
-    clear(address_of(state.opening), _OPENING_BYTES)
+    clear_struct(state.reply)
+    clear_struct(state.opening)
     wipe_scratch(state.writer)
 
 
@@ -191,7 +189,7 @@ def _prefetch_requests(state: WorkerState, client: int) -> None:
     for _ in range(records.RECORDS_PER_PUBLISH):
         size, slot = records.peek_record(port, position)
         request = state.requests[client * SLOTS + slot]
-        for offset in range(0, _REQUEST_BYTES, _CACHE_LINE_BYTES):
+        for offset in range(0, size_of(ServedRequest), _CACHE_LINE_BYTES):
             prefetch(address_of(request) + offset)
         history = request.shown.history
         prefetch(word_address(words(history.span), history.length))

@@ -5,30 +5,22 @@ object, allocates one or raises, so it runs on any thread without the GIL, and n
 leave it half done.
 """
 
-import ctypes
-from typing import Final
-
 from ngramd.shm.client import codes, state
 from ngramd.shm.client.counters import find_counters, find_request_counters
 from ngramd.shm.client.histories import release_buffers, try_resume
 from ngramd.shm.client.lanes import sync_lane, widen
 from ngramd.shm.client.pacing import assign_worker
 from ngramd.shm.client.responses import drop_unacked, flush_unacked, hold_response, resend_unacked
-from ngramd.shm.client.state import SLOT_MASK, Lane, Owner, Queue, Request, SlotAddresses, Step
+from ngramd.shm.client.state import SLOT_MASK, Owner, Queue, Request, SlotAddresses, Step
 from ngramd.shm.client.step import NO_WAIT, await_drafts, begin_step, end_step
 from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_pending, take_chunk
 from ngramd.shm.limits import WORKERS_MAX
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import free
-from ngramd.shm.native.memory import address_of, clear, copy_bytes, struct_at
+from ngramd.shm.native.memory import address_of, clear_struct, copy_struct, struct_at
 from ngramd.shm.native.token_buffer import release
-from ngramd.shm.wire.lane import Port
 from ngramd.shm.wire.layout import ClientSlot, CounterTable
-
-_REQUEST_BYTES: Final = ctypes.sizeof(Request)
-_LANE_BYTES: Final = ctypes.sizeof(Lane)
-_PORT_BYTES: Final = ctypes.sizeof(Port)
 
 
 @kernel
@@ -117,7 +109,7 @@ def _open(owner: Owner, address: int) -> None:
     else:
         if request.handle:
             _finish(owner, slot)
-        copy_bytes(address_of(request), address, _REQUEST_BYTES)
+        copy_struct(request, opened)
         owner.slots_used = max(owner.slots_used, slot + 1)
         assign_worker(owner, request)
         find_request_counters(owner, request)
@@ -163,8 +155,8 @@ def _attach(owner: Owner, addresses: SlotAddresses) -> None:
     store_release(client_slot, "attaches", client_slot.attaches + 1)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
-        clear(address_of(lane), _LANE_BYTES)
-        copy_bytes(address_of(lane.port), address_of(addresses.ports[worker]), _PORT_BYTES)
+        clear_struct(lane)
+        copy_struct(lane.port, addresses.ports[worker])
         lane.worker = worker
     for worker in range(WORKERS_MAX):
         resend_unacked(owner, worker, worker % owner.workers)

@@ -3,7 +3,6 @@
 Only the common forms of argument are read here. For any other, `Client` converts them or raises.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
@@ -22,14 +21,12 @@ from ngramd.shm.native import cpython, memory
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import PyObject, from_object
-from ngramd.shm.native.libc import free, malloc, monotonic_ns
-from ngramd.shm.native.memory import address_of, read_at, struct_at, word_address, words
+from ngramd.shm.native.libc import calloc, free, monotonic_ns
+from ngramd.shm.native.memory import address_of, read_at, size_of, struct_at, word_address, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
 
 _SIGNED_FORMATS: Final = (ord("i"), ord("l"), ord("q"))
-_REQUEST_BYTES: Final = ctypes.sizeof(Request)
-_CHUNK_BYTES: Final = ctypes.sizeof(Chunk)
 
 
 def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) -> Any:
@@ -90,10 +87,9 @@ def queue_open(
         return codes.UNKNOWN_HANDLE
     if not resumed and caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
         return codes.OUT_OF_SLOTS
-    allocation = malloc(_REQUEST_BYTES)
+    allocation = calloc(1, size_of(Request))
     if allocation == 0:
         return codes.OUT_OF_MEMORY
-    memory.clear(allocation, _REQUEST_BYTES)
     request = struct_at(Request, allocation)
     request.history.length = request.missing_len = missing_len
     request.takes_chunks, request.shares = takes_chunks != 0, shares != 0
@@ -128,10 +124,9 @@ def queue_chunk(address: int, handle: int, tokens: PyObject) -> int:
     status = _admit(state)
     if status != codes.QUEUED:
         return status
-    allocation = malloc(_CHUNK_BYTES)
+    allocation = calloc(1, size_of(Chunk))
     if allocation == 0:
         return codes.OUT_OF_MEMORY
-    memory.clear(allocation, _CHUNK_BYTES)
     chunk, slot_state = struct_at(Chunk, allocation), state.caller.slots[handle & SLOT_MASK]
     chunk.handle = handle
     status = _extend(state.caller, chunk.tokens, from_object(tokens))

@@ -4,22 +4,26 @@ That has happened once the worker has read past the response's COMPLETE. If the 
 before then, the response is sent again, whole. Its id keeps it from being stored twice.
 """
 
-import ctypes
 from typing import Final
 
 from ngramd.shm.client.state import Owner, Request, ResponseQueue, UnackedResponse
 from ngramd.shm.limits import HISTORY_LEN_MAX, WORKERS_MAX
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import free, malloc
-from ngramd.shm.native.memory import address_of, clear, copy_bytes, copy_words, struct_at, words
-from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
+from ngramd.shm.native.libc import calloc, free
+from ngramd.shm.native.memory import (
+    clear_struct,
+    copy_struct,
+    copy_words,
+    size_of,
+    struct_at,
+    words,
+)
+from ngramd.shm.native.token_buffer import release, reserve
 from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import Port, notify_peer, peer_read, room
 
 _HELD_WORDS_MAX: Final = 2 * HISTORY_LEN_MAX  # 32 MiB. Past it, as with no daemon, none are added.
 _UNOPENED: Final = -1
-_RESPONSE_BYTES: Final = ctypes.sizeof(UnackedResponse)
-_BUFFER_BYTES: Final = ctypes.sizeof(TokenBuffer)
 
 
 @kernel
@@ -85,10 +89,10 @@ def drop_unacked(owner: Owner) -> None:
 def _copy_response(owner: Owner, request: Request) -> int:
     """Return the address of a new UnackedResponse, or 0 if there is no room for one."""
     length = request.history.length - request.prompt_len
-    address = malloc(_RESPONSE_BYTES) if owner.unacked_words + length < _HELD_WORDS_MAX else 0
+    has_room = owner.unacked_words + length < _HELD_WORDS_MAX
+    address = calloc(1, size_of(UnackedResponse)) if has_room else 0
     if address == 0:
         return 0
-    clear(address, _RESPONSE_BYTES)
     response = struct_at(UnackedResponse, address)
     if not reserve(response.tokens, length):
         free(address)
@@ -96,9 +100,8 @@ def _copy_response(owner: Owner, request: Request) -> int:
     tokens = words(response.tokens.span)
     copy_words(words(request.history.span), request.prompt_len, tokens, 0, length)
     response.tokens.length, response.sent_len = length, _UNOPENED
-    options = address_of(request.encoded_options)  # The response takes this buffer over.
-    copy_bytes(address_of(response.encoded_options), options, _BUFFER_BYTES)
-    clear(options, _BUFFER_BYTES)
+    copy_struct(response.encoded_options, request.encoded_options)
+    clear_struct(request.encoded_options)  # The response has taken this buffer over.
     owner.unacked_words += response.tokens.span.size + response.encoded_options.span.size
     return int(address)
 

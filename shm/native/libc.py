@@ -23,6 +23,7 @@ def external(name: str, arguments: int, result: types.Type = types.int64) -> Any
 
 
 malloc: Final = external("malloc", 1)
+calloc: Final = external("calloc", 2)
 realloc: Final = external("realloc", 2)
 free: Final = external("free", 1, types.void)
 # Unlike a memset, this is not optimised away before a `free`.

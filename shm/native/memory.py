@@ -90,6 +90,24 @@ def copy_bytes(call: Call, target: Any, source: Any, size_bytes: Any) -> None:
     cgutils.raw_memmove(call.builder, target, source, size_bytes, 1)
 
 
+@primitive(lambda layout: int64(layout))
+def size_of(call: Call, _layout: Any) -> Any:
+    """Return a struct's size in bytes: `size_of(Layout)`."""
+    return ir.IntType(64)(call.signature.args[0].dtype.size)
+
+
+@primitive(lambda instance: void(instance))
+def clear_struct(call: Call, instance: Any) -> None:
+    cgutils.memset(call.builder, instance, ir.IntType(64)(call.signature.args[0].size), 0)
+
+
+@primitive(lambda target, source: void(target, source))
+def copy_struct(call: Call, target: Any, source: Any) -> None:
+    """Overwrite a struct with another of the same layout."""
+    size_bytes = ir.IntType(64)(call.signature.args[0].size)
+    cgutils.raw_memmove(call.builder, target, source, size_bytes, 1)
+
+
 @kernel
 def word_address(array: Words, position: int) -> int:
     return int(address_of(array) + position * WORD_BYTES)

@@ -4,7 +4,6 @@ The count tables are lossy, so an entry is only a hint. A candidate counts once 
 read from the history or the corpus.
 """
 
-import ctypes
 from typing import Annotated, Final
 
 import numpy as np
@@ -13,7 +12,7 @@ from ngramd.daemon.corpus.index.contexts import Window, token_hash
 from ngramd.daemon.corpus.index.table import bucket_address, summarize, token_tag
 from ngramd.daemon.drafters.matching import VECTOR_LEN
 from ngramd.daemon.drafters.suffix.cursor import Copy, set_copy
-from ngramd.daemon.drafters.suffix.scorer import Evidence, Situation, SourceEvidence
+from ngramd.daemon.drafters.suffix.scorer import Evidence, Situation
 from ngramd.daemon.drafters.suffix.sources import (
     CORPUS,
     HISTORY,
@@ -25,7 +24,7 @@ from ngramd.daemon.drafters.suffix.sources import (
 )
 from ngramd.shm.native.arithmetic import float32, lowest_bit, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
-from ngramd.shm.native.memory import address_of, clear, prefetch
+from ngramd.shm.native.memory import address_of, clear_struct, prefetch
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.vectors import as_bits, load_vector
 
@@ -34,7 +33,6 @@ _NARROW_CANDIDATES_MAX: Final = 8
 UNCHECKED: Final = -1
 NO_CANDIDATE: Final = -1
 _AGE_MAX: Final = 1 << 16  # The cap makes a large corpus look like the training data.
-_SOURCE_EVIDENCE_BYTES: Final = ctypes.sizeof(SourceEvidence)
 
 
 @struct
@@ -68,16 +66,12 @@ class Candidates(Struct):
     items: Annotated[list[Candidate], CANDIDATES_MAX]
 
 
-_CANDIDATE_BYTES: Final = ctypes.sizeof(Candidate)
-_SITUATION_BYTES: Final = ctypes.sizeof(Situation)
-
-
 @kernel
 def clear_candidates(candidates: Candidates, is_wide: bool) -> None:
     candidates.is_wide = is_wide
     candidates.count_max = CANDIDATES_MAX if is_wide else _NARROW_CANDIDATES_MAX
     candidates.count = candidates.longest_contexts[0] = candidates.longest_contexts[1] = 0
-    clear(address_of(candidates.situation), _SITUATION_BYTES)
+    clear_struct(candidates.situation)
 
 
 @kernel
@@ -94,7 +88,7 @@ def add_candidate(candidates: Candidates, tag: int) -> int:
     candidates.count += 1
     candidates.tags[np.uint64(number)] = tag
     candidate = candidate_at(candidates, number)
-    clear(address_of(candidate), _CANDIDATE_BYTES)
+    clear_struct(candidate)
     candidate.token = UNCHECKED
     return number
 
@@ -144,7 +138,7 @@ def check_hints(candidates: Candidates, sources: Sources, window: Window) -> Non
                 situation = candidates.situation.sources[source]
                 situation.match_len = max(situation.match_len, evidence.match_len)
             else:
-                clear(address_of(evidence), _SOURCE_EVIDENCE_BYTES)
+                clear_struct(evidence)
                 candidate.hints[source].position = 0
         prefetch(bucket_address(sources.tables[HISTORY], token_hash(candidate.token)))
 

@@ -1,6 +1,5 @@
 """Implement the `Drafter` interface with `drafting.py` and `indexing.py`."""
 
-import ctypes
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index.contexts import LEAD_LEN
@@ -15,12 +14,11 @@ from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weig
 from ngramd.daemon.drafters.suffix.sources import HISTORY
 from ngramd.daemon.drafters.suffix.tree import node_at
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import address_of, copy_bytes, copy_words, struct_at
+from ngramd.shm.native.memory import copy_struct, copy_words, struct_at
 from ngramd.shm.native.structs import Struct, allocate, struct
 from ngramd.shm.wire.records import TREE_DRAFT, Reply
 
 _PREDICTION_TRUST: Final = 16  # A prediction starts out as good as a copy of this length.
-_REQUEST_BYTES: Final = ctypes.sizeof(Request)
 _OPTIONS: Final = options_layout("suffix")
 
 
@@ -76,7 +74,7 @@ def _draft(request: Request, turn: Turn, reply: Reply) -> int:
 def _warm_cache(request: Request, k: int) -> None:
     """Draft for a copy of the request, which loads the code, the weights and the matched text."""
     space = struct_at(Workspace, request.workspace)
-    copy_bytes(address_of(space.scratch_request), address_of(request), _REQUEST_BYTES)
+    copy_struct(space.scratch_request, request)
     turn = space.turn
     turn.k, turn.index, turn.prepare_calls = k, (turn.index + 1) % GROUP_LEN_MAX, 0
     while _prepare(space.scratch_request, turn):

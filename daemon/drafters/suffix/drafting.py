@@ -8,11 +8,10 @@ A chain continues with the likeliest candidate. A tree is offered all of them, a
 the offer with the highest cumulative probability.
 """
 
-import ctypes
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index import contexts
-from ngramd.daemon.corpus.index.table import Bucket, Table, may_have_lost
+from ngramd.daemon.corpus.index.table import Bucket, may_have_lost
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
 from ngramd.daemon.drafters.suffix import gathering
@@ -55,7 +54,7 @@ from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import (
     address_of,
-    copy_bytes,
+    copy_struct,
     prefetch,
     struct_at,
     word_address,
@@ -72,8 +71,6 @@ _CHECK_HINTS: Final = 2
 _CHOOSE: Final = 3
 _DONE: Final = 4
 
-_CURSOR_BYTES: Final = ctypes.sizeof(CopyCursor)
-_TABLE_BYTES: Final = ctypes.sizeof(Table)
 _FOLLOWED_LEN_MAX: Final = 1024  # The cursor follows at most this many tokens since the last draft.
 # These limit how far back the history is scanned.
 _UNINDEXED_SCAN_LEN: Final = 1 << 17  # While the history is not indexed yet.
@@ -144,7 +141,7 @@ def set_up(draft: Draft, request: Request, turn: Turn, empty_bucket: Bucket) -> 
     sources.history.address, sources.history.size = history.span.address, history.span.size
     sources.history_len, sources.namespace = history.length, request.namespace
     sources.base = request.base
-    copy_bytes(address_of(sources.tables[HISTORY]), address_of(state.index.table), _TABLE_BYTES)
+    copy_struct(sources.tables[HISTORY], state.index.table)
     if state.index.length == 0:
         sources.tables[HISTORY].buckets = address_of(empty_bucket)
         sources.tables[HISTORY].bucket_count = 1
@@ -192,7 +189,7 @@ def begin(draft: Draft, request: Request) -> None:
     state.followed_len = state.index.settled_len = length
     if state.cursor.current.length < _SURE_COPY_LEN:
         _scan_for_copy(draft, request, min(length - state.index.length, _UNINDEXED_SCAN_LEN))
-    copy_bytes(address_of(draft.cursor), address_of(state.cursor), _CURSOR_BYTES)
+    copy_struct(draft.cursor, state.cursor)
 
 
 @inlined_kernel
@@ -234,7 +231,7 @@ def read_tables(draft: Draft, request: Request) -> None:
     has_no_copy = draft.length == 0 and draft.cursor.current.position == 0
     if has_no_copy and may_have_lost(sources.tables[HISTORY], last):
         _scan_for_copy(draft, request, _EVICTED_SCAN_LEN)
-        copy_bytes(address_of(draft.cursor), address_of(state_of(request).cursor), _CURSOR_BYTES)
+        copy_struct(draft.cursor, state_of(request).cursor)
     clear_candidates(candidates, draft.is_tree and draft.length == 0)  # Only a tree's root is wide.
     gathering.add_current_copy(candidates, draft.cursor, sources)
     gathering.add_resumptions(candidates, draft.cursor, sources, window)
@@ -266,11 +263,11 @@ def take_offer(draft: Draft) -> bool:
     if tree.size == tree.offered:
         return False
     node, saved_cursor = node_at(tree, tree.size), cursor_after(tree, tree.size - 1)
-    copy_bytes(address_of(saved_cursor), address_of(draft.cursor), _CURSOR_BYTES)
+    copy_struct(saved_cursor, draft.cursor)
     tree.size += 1
     if tree.size == draft.k:
         return False
-    copy_bytes(address_of(draft.cursor), address_of(cursor_after(tree, node.parent)), _CURSOR_BYTES)
+    copy_struct(draft.cursor, cursor_after(tree, node.parent))
     _move_past(draft, node.token, node.occurrence)
     load_path(tree, draft.window)
     draft.length, draft.cumulative = node.depth, node.cumulative

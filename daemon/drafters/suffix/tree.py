@@ -4,7 +4,6 @@ One list, sorted by cumulative probability, holds the tree's nodes and then the 
 become nodes. No child is likelier than its parent, so a new offer never moves a node.
 """
 
-import ctypes
 from typing import Annotated, Final
 
 import numpy as np
@@ -13,7 +12,7 @@ from ngramd.daemon.corpus.index.contexts import LEAD_LEN, Window, push
 from ngramd.daemon.drafters.suffix.cursor import Copy, CopyCursor, set_copy
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.compiler import inlined_kernel, kernel
-from ngramd.shm.native.memory import address_of, copy_bytes
+from ngramd.shm.native.memory import copy_struct
 from ngramd.shm.native.structs import Int32, Struct, struct
 
 ROOT: Final = -1  # The history's end.
@@ -37,9 +36,6 @@ class Tree(Struct):
     cursors: Annotated[list[CopyCursor], DRAFT_LEN_MAX + 1]  # After the root, and after each node.
 
 
-_NODE_BYTES: Final = ctypes.sizeof(Node)
-
-
 @kernel
 def node_at(tree: Tree, index: int) -> Node:
     return tree.nodes[np.uint64(index)]
@@ -58,8 +54,7 @@ def offer(
     index = tree.offered
     while index > tree.size and node_at(tree, index - 1).cumulative < cumulative:
         if index < k:
-            target = address_of(node_at(tree, index))
-            copy_bytes(target, target - _NODE_BYTES, _NODE_BYTES)
+            copy_struct(node_at(tree, index), node_at(tree, index - 1))
         index -= 1
     if index < k:
         tree.offered = min(tree.offered + 1, k)
