@@ -24,7 +24,8 @@ _DRAFTERS: Final = [_load(name) for name in DRAFTERS]
 
 def _each(operation: str) -> Callable[..., Any]:
     """Return a kernel that takes a drafter's number and calls that drafter's `operation`."""
-    return switch([getattr(drafter, operation) for drafter in _DRAFTERS])
+    kernels = [getattr(drafter, operation) for drafter in _DRAFTERS]
+    return switch({number: one for number, one in enumerate(kernels) if one})
 
 
 open: Final = _each("open")

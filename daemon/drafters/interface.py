@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Annotated, Any, Final, NamedTuple
 
 from ngramd.daemon.corpus.store.layout import CorpusMemory
-from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.options import options_of
@@ -47,38 +46,11 @@ def options_layout(drafter: str) -> Any:
     return struct(type("Options", (Struct,), {"__annotations__": fields}))
 
 
-@kernel
-def _nothing(_request: Request) -> None:
-    pass
-
-
-@kernel
-def _zero(_request: Request) -> int:
-    return 0
-
-
-@kernel
-def _never(_request: Request) -> bool:
-    return False
-
-
-@kernel
-def _no_work(_request: Request, _granted_bytes: int) -> int:
-    return 0
-
-
-@kernel
-def _no_preparing(_request: Request, _turn: Turn) -> bool:
-    return False
-
-
-@kernel
-def _no_warming(_request: Request, _k: int) -> None:
-    pass
-
-
 class Drafter(NamedTuple):
-    """A drafter's functions are kernels that return within microseconds, but for the last."""
+    """A drafter's functions are kernels that return within microseconds, but for the last.
+
+    A kernel that is left out does nothing, and gives 0 or False.
+    """
 
     state: type[Struct]
     """The drafter keeps this struct in each request's `own`."""
@@ -89,24 +61,24 @@ class Drafter(NamedTuple):
 
     For a tree, also give their parents, and make the reply's kind TREE_DRAFT.
     """
-    prepare: Callable[[Request, Turn], bool] = _no_preparing
+    prepare: Callable[[Request, Turn], bool] | None = None
     """Advance a draft to its next cache miss, prefetch that memory, and return True.
 
     A group's requests take turns at this until each returns False, so their misses overlap. It is
     not called for a request that is alone.
     """
-    warm_cache: Callable[[Request, int], None] = _no_warming
+    warm_cache: Callable[[Request, int], None] | None = None
     """Load the memory that an imminent draft of this length will use, and change nothing."""
-    note_tokens: Callable[[Request], None] = _nothing
+    note_tokens: Callable[[Request], None] | None = None
     """React to tokens that were just appended to the history."""
-    has_work: Callable[[Request], bool] = _never
+    has_work: Callable[[Request], bool] | None = None
     """Return whether `work` should be called between steps."""
-    lag: Callable[[Request], int] = _zero
+    lag: Callable[[Request], int] | None = None
     """Return how many tokens `work` must process before a draft is as good as it can be."""
-    work: Callable[[Request, int], int] = _no_work
+    work: Callable[[Request, int], int] | None = None
     """Do a slice of work, allocating at most the given bytes. Return 0, or the bytes it needs."""
-    size_bytes: Callable[[Request], int] = _zero
+    size_bytes: Callable[[Request], int] | None = None
     """Return how much memory the drafter has allocated for the request."""
-    free: Callable[[Request], None] = _nothing
+    free: Callable[[Request], None] | None = None
     new_workspace: Callable[[CorpusMemory], Struct] | None = None
     """Allocate scratch and constants, once, as the daemon starts. Each worker inherits a copy."""

@@ -12,7 +12,7 @@ import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar, cast, get_args
 
@@ -60,22 +60,24 @@ def inlined_kernel(function: FunctionT) -> FunctionT:
     return kernel(function)
 
 
-def switch(kernels: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    """Return a kernel `(number, ...)` that calls `kernels[number]`, with no range check."""
+def switch(kernels: Mapping[int, Callable[..., Any]]) -> Callable[..., Any]:
+    """Return a kernel `(number, ...)` that calls `kernels[number]`, or gives 0 if there is none."""
 
     def call(number: int, *arguments: Any) -> Any:
-        return kernels[number](*arguments)
+        return kernels[number](*arguments) if number in kernels else 0
 
     def find_signature(arguments: tuple[Any, ...]) -> Any:
-        results = [_compile_kernel(one, arguments[1:]).signature.return_type for one in kernels]
+        compiled = [_compile_kernel(one, arguments[1:]) for one in kernels.values()]
+        results = [one.signature.return_type for one in compiled]
         return cpu_target.typing_context.unify_types(*results)(types.int64, *arguments[1:])
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        result = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
-        cases = [builder.append_basic_block() for _ in kernels]
+        result_type = context.get_value_type(signature.return_type)
+        result = cgutils.alloca_once(builder, result_type, zfill=True)
         after = builder.append_basic_block()
-        jump = builder.switch(arguments[0], cases[0])
-        for number, (one, case) in enumerate(zip(kernels, cases, strict=True)):
+        jump = builder.switch(arguments[0], after)
+        for number, one in kernels.items():
+            case = builder.append_basic_block()
             jump.add_case(number, case)
             builder.position_at_end(case)
             own = _compile_kernel(one, signature.args[1:]).signature
