@@ -170,14 +170,8 @@ class Entries(NamedTuple):
 
 @functools.cache
 def compile_entries() -> Entries:
-    return Entries(
-        compile_entry(propose),
-        compile_entry(run),
-        compile_entry(queue_step),
-        compile_entry(queue_open),
-        compile_entry(queue_chunk),
-        compile_entry(queue_other),
-    )
+    functions: list[Any] = [propose, run, queue_step, queue_open, queue_chunk, queue_other]
+    return Entries(*map(compile_entry, functions))
 
 
 @kernel
