@@ -90,9 +90,9 @@ class Attachment:
     def await_lanes(self) -> None:
         """Wait briefly for the lanes to open, to spare the first step. Slow ones can open later."""
         deadline = time.monotonic() + _HANDSHAKE_TIMEOUT_S * self._is_daemon_alive
-        owner = self.state.owner
+        lanes = self.state.owner.lanes[: self.state.owner.workers]
         self.queue_call(codes.HANDSHAKE_CALL)
-        while owner.open_lanes < owner.workers and time.monotonic() < deadline:
+        while not all(lane.is_open for lane in lanes) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
             self.queue_call(codes.HANDSHAKE_CALL)
 

@@ -84,9 +84,8 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
         owner.governor.ended_ns = 0
         send_pending(owner)
     elif kind == codes.HANDSHAKE_CALL:
-        owner.open_lanes = 0
         for worker in range(owner.workers):
-            owner.open_lanes += sync_lane(owner, owner.lanes[worker])
+            sync_lane(owner, owner.lanes[worker])
     else:  # Every other call ends a step that is under way.
         if owner.is_stepping:
             end_step(owner)

@@ -277,7 +277,6 @@ class Owner(Struct):
     workers: int
     first_worker: int
     lock_fd: int
-    open_lanes: int  # The count at the last HANDSHAKE_CALL.
     slots_used: int
     cpu: int
     next_stuck_check_ns: int
