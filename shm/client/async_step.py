@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Final
 
+import numpy as np
+
 from ngramd.shm.client import drafts
 from ngramd.shm.client.call_queue import carry_out_next, drain
 from ngramd.shm.client.histories import has_ended
@@ -17,7 +19,7 @@ from ngramd.shm.limits import PADDING, REQUESTS_MAX, SCORED
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import compile_callback, kernel
 from ngramd.shm.native.libc import futex_wait, monotonic_ns
-from ngramd.shm.native.memory import Span, address_of, copy_words, struct_at, word_address, words
+from ngramd.shm.native.memory import Span, address_of, copy_words, struct_at, words
 from ngramd.shm.native.structs import Struct, struct
 from ngramd.shm.native.token_buffer import reserve
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
@@ -46,11 +48,6 @@ class AsyncStep(Struct):
     late_workers: int
     workers_wanted: int
     handles: Annotated[list[int], REQUESTS_MAX]  # 0 for a row that gets no drafts.
-
-
-@struct
-class _Float(Struct):
-    value: float
 
 
 def run_async_step(address: int) -> None:
@@ -146,5 +143,5 @@ def _write_drafts(step: Step, async_step: AsyncStep) -> None:
         copy_words(packed, source, words(async_step.tokens), first, length)
         for position in range(length if async_step.confidences.size else 0):
             confidence = packed[drafts.confidence_index(step.batch, step.k, row) + position]
-            target = word_address(words(async_step.confidences), first + position)
-            struct_at(_Float, target).value = confidence / CONFIDENCE_SCALE
+            bits = np.float32(confidence / CONFIDENCE_SCALE).view(np.int32)
+            words(async_step.confidences)[first + position] = bits
