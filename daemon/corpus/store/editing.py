@@ -33,9 +33,9 @@ _SWEPT_AT_ONCE: Final = 1024
 _LOCK_TIMEOUT_S: Final = 30.0
 _POLL_S: Final = 0.001
 
-# The tasks of `_run_task`. Those up to _ERASE are run for each item of an array.
-_FIND, _MARK_SHARED, _EXPIRE, _ERASE = range(4)
-_LOCK, _UNLOCK, _SWEEP, _HAS_MARGIN, _WIPE, _SCRUB, _ADD_TOMBSTONE = range(4, 11)
+# The tasks of `_run_task`. The first two take a batch, and the next three an array of targets.
+_FIND, _STORE, _MARK_SHARED, _EXPIRE, _ERASE = range(5)
+_LOCK, _UNLOCK, _SWEEP, _HAS_MARGIN, _WIPE, _SCRUB, _ADD_TOMBSTONE = range(5, 12)
 
 
 @struct
@@ -80,18 +80,16 @@ class Editor:
     def __init__(self, corpus: CorpusMemory, is_journaled: bool = False) -> None:
         self._corpus, self._state = corpus, allocate(_Editing)
         self._state.writer.corpus, self._state.writer.is_journaled = corpus.view(), is_journaled
-        self._store_all, self._run_task = (
-            functools.partial(entry, ctypes.addressof(self._state)) for entry in compile_editor()
-        )
+        self._run_task = functools.partial(compile_editor(), ctypes.addressof(self._state))
 
     def find(self, batch: Batch) -> NDArray[Any]:
         """Return the position, marks and time of each record's stored copy, or zeros."""
-        return self._run_on_batch(batch, lambda: self._run_task(_FIND, 0))
+        return self._run_on_batch(_FIND, batch)
 
     def store(self, batch: Batch) -> Stored:
         """Store the tokens that the corpus does not have yet."""
         self._state.unpinned = 0
-        stored = self._run_on_batch(batch, self._store_all)["stored"]
+        stored = self._run_on_batch(_STORE, batch)["stored"]
         if self._state.writer.stuck_heartbeat == self._corpus.control.heartbeat + 1:
             raise self._stuck_error()
         return Stored(int(np.count_nonzero(stored)), int(stored.sum()), self._state.unpinned)
@@ -140,7 +138,7 @@ class Editor:
         self._run_task(_WIPE, 0)
 
     def scrub_table(self) -> int:
-        return int(self._run_task(_SCRUB, 0))
+        return self._run_task(_SCRUB, 0)
 
     def mark_shared(self, header_positions: NDArray[np.int64]) -> None:
         self._run_on_each(_MARK_SHARED, header_positions)
@@ -163,14 +161,14 @@ class Editor:
         self._state.targets, self._state.count = targets.ctypes.data, len(targets)
         self._run_task(task, until_ms)
 
-    def _run_on_batch(self, batch: Batch, call: Callable[[], Any]) -> NDArray[Any]:
+    def _run_on_batch(self, task: int, batch: Batch) -> NDArray[Any]:
         names, state = batch.namespaces, self._state
         namespaces = (Namespace * len(names))(*map(_namespace_of, names))
         outcomes = np.zeros(len(batch.records), np.dtype(_Outcome))
         state.count, state.namespaces = len(outcomes), ctypes.addressof(namespaces)
         state.records, state.outcomes = batch.records.ctypes.data, outcomes.ctypes.data
         state.tokens = Span(batch.tokens.ctypes.data, len(batch.tokens))
-        call()
+        self._run_task(task, 0)
         return outcomes
 
     def _stuck_error(self) -> DaemonError:
@@ -178,40 +176,17 @@ class Editor:
         return DaemonError(f"process {pid} of the daemon seems to be frozen")
 
 
-def compile_editor() -> tuple[Callable[..., Any], ...]:
-    return compile_entry(_store_all, nogil=True), compile_entry(_run_task, nogil=True)
-
-
-def _store_all(address: int) -> None:
-    state = struct_at(_Editing, address)
-    writer, start = state.writer, 0
-    for number in range(state.count):
-        record = struct_at(Record, state.records + number * _RECORD_BYTES)
-        outcome = struct_at(_Outcome, state.outcomes + number * _OUTCOME_BYTES)
-        namespace = struct_at(Namespace, state.namespaces + record.namespace * _NAMESPACE_BYTES)
-        response = state.responses[record.id % _OPEN_RESPONSES]
-        if response.id != record.id or record.offset == 0:
-            clear(address_of(response), _RESPONSE_BYTES)
-            response.id, response.began_ms = record.id, record.began_ms
-            response.marks = record.marks
-        response.tombstones_seen = count_tombstones(writer.corpus)  # The caller read the ledger.
-        if record.marks & headers.IS_PINNED and not _has_room_to_pin(writer, namespace, record):
-            response.marks &= ~headers.IS_PINNED
-            state.unpinned += 1
-        tokens, stop, offset = words(state.tokens), start + record.length, record.offset
-        outcome.stored = store_tokens(writer, namespace, response, tokens, start, stop, offset)
-        if record.marks & headers.FINISHED:
-            storing.finish_response(writer, namespace, response, offset + record.length)
-        start = stop
+def compile_editor() -> Callable[[int, int, int], int]:
+    return compile_entry(_run_task, nogil=True)
 
 
 def _run_task(address: int, task: int, until_ms: int) -> int:
-    """Run a small task. They share an entry point, as each entry point makes a start slower."""
+    """Run a task. They share an entry point, as each entry point makes a start slower."""
     state = struct_at(_Editing, address)
     writer, corpus = state.writer, state.writer.corpus
     refresh(corpus)
-    if task == _FIND:
-        _find_all(state)
+    if task <= _STORE:
+        _run_on_records(state, task)
     elif task <= _ERASE:
         for number in range(state.count):
             target = read_at(np.int64, state.targets + 8 * number)
@@ -241,15 +216,37 @@ def _run_task(address: int, task: int, until_ms: int) -> int:
 
 
 @kernel
-def _find_all(state: _Editing) -> None:
-    corpus = state.writer.corpus
+def _run_on_records(state: _Editing, task: int) -> None:
+    corpus, start = state.writer.corpus, 0
     for number in range(state.count):
         record = struct_at(Record, state.records + number * _RECORD_BYTES)
         outcome = struct_at(_Outcome, state.outcomes + number * _OUTCOME_BYTES)
         namespace = struct_at(Namespace, state.namespaces + record.namespace * _NAMESPACE_BYTES)
-        header = outcome.header_position = headers.find_header(corpus, namespace, record.id)
-        outcome.marks = headers.marks_at(corpus, header) if header else 0
-        outcome.began_ms = headers.began_ms_at(corpus, header) if header else 0
+        if task == _STORE:
+            outcome.stored = _store_record(state, namespace, record, start)
+            start += record.length
+        else:
+            header = outcome.header_position = headers.find_header(corpus, namespace, record.id)
+            outcome.marks = headers.marks_at(corpus, header) if header else 0
+            outcome.began_ms = headers.began_ms_at(corpus, header) if header else 0
+
+
+@kernel
+def _store_record(state: _Editing, namespace: Namespace, record: Record, start: int) -> int:
+    """Store a record whose tokens begin at `start` of the batch's. Return how many were new."""
+    writer, response = state.writer, state.responses[record.id % _OPEN_RESPONSES]
+    if response.id != record.id or record.offset == 0:
+        clear(address_of(response), _RESPONSE_BYTES)
+        response.id, response.began_ms, response.marks = record.id, record.began_ms, record.marks
+    response.tombstones_seen = count_tombstones(writer.corpus)  # The caller read the ledger.
+    if record.marks & headers.IS_PINNED and not _has_room_to_pin(writer, namespace, record):
+        response.marks &= ~headers.IS_PINNED
+        state.unpinned += 1
+    tokens, stop, offset = words(state.tokens), start + record.length, record.offset
+    stored = store_tokens(writer, namespace, response, tokens, start, stop, offset)
+    if record.marks & headers.FINISHED:
+        storing.finish_response(writer, namespace, response, offset + record.length)
+    return stored
 
 
 @kernel
