@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.store.batch import Batch
 from ngramd.daemon.corpus.store.corpus import Store
-from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
 from ngramd.daemon.corpus.store.layout import JOURNAL_LEN, JournalEntry
 from ngramd.daemon.corpus.store.reading import Found, Reader
@@ -49,8 +48,8 @@ class Sent:
 
 
 class Outbox:
-    def __init__(self, store: Store, editor: Editor, residue: Residue, sent: Sent | None) -> None:
-        self._store, self._editor, self._control = store, editor, store.corpus.control
+    def __init__(self, store: Store, residue: Residue, sent: Sent | None) -> None:
+        self._store, self._control = store, store.corpus.control
         self._journal = np.frombuffer(self._control.journal, np.dtype(JournalEntry))  # type: ignore[call-overload]
         self._follower, self._scanner = Reader(store.corpus), Reader(store.corpus)
         self._control.has_journal = True
@@ -82,7 +81,7 @@ class Outbox:
         sent.confirmed_len = self._taken_len
         while sent.settling and sent.settling[0][0] < time.monotonic():
             keys = sent.settling.popleft()[1]
-            self._editor.mark_shared(keys >> 1)
+            self._store.editor.mark_shared(keys >> 1)
             sent.unsettled.difference_update(keys.tolist())
 
     def start_over(self) -> None:

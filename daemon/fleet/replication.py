@@ -17,7 +17,6 @@ import numpy as np
 from ngramd.daemon.corpus.deletion.ledger import Forget, parse_lines
 from ngramd.daemon.corpus.store.batch import Batch, join, now_ms
 from ngramd.daemon.corpus.store.corpus import Store
-from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.headers import SHARED
 from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.daemon.fleet.catalog import Catalog, Listing
@@ -70,8 +69,8 @@ class Replicator:
         self, log: Log, store: Store, figures: FleetFigures, handover: Handover | None = None
     ) -> None:
         self._log, self._store, self._ledger, self._figures = log, store, store.ledger, figures
-        self._editor, self.residue = Editor(store.corpus), Residue(store)
-        self._outbox = Outbox(store, self._editor, self.residue, handover and handover.sent)
+        self.residue = Residue(store)
+        self._outbox = Outbox(store, self.residue, handover and handover.sent)
         self._span_ms = int(1000 * store.expiry_interval_s) if store.retention_s else None
         self._rewritten: list[tuple[str, Batch]] = []  # What is left of partly forgotten entries.
         self._next_pins_check_s = 0.0
@@ -277,9 +276,9 @@ class Replicator:
         with self._ledger.read_lock():
             batch = batch.only(~self._store.must_delete(batch))
             if topic == CHUNKS:
-                stored = self._editor.store(batch)
+                stored = self._store.editor.store(batch)
             else:
-                stored = self._store.add(self._editor, batch, takes_later=True)
+                stored = self._store.add(batch, takes_later=True)
         self._figures.received_tokens += stored.tokens
         if stored.unpinned:
             logger.warning("the fleet's pins do not fit, so some are unpinned: raise --corpus-size")

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import Final
 
 from ngramd.daemon.corpus.deletion.memory import Expiry
-from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.supervisor.children import describe_end, fork_child
 from ngramd.daemon.supervisor.corpus_work import CorpusWork
 from ngramd.daemon.supervisor.progress import showing_progress
@@ -131,12 +130,8 @@ class CorpusJobs:
         if (pid := control.lock_holder) and not _is_our_child(pid) and control.lock_holder == pid:
             control.lock_holder = 0  # That process was killed while it was sweeping.
         stop_s = time.monotonic() + _SWEEPING_S
-        while self.corpus.is_used and self._editor.sweep() and time.monotonic() < stop_s:
+        while self.corpus.is_used and self.store.editor.sweep() and time.monotonic() < stop_s:
             pass
-
-    @functools.cached_property
-    def _editor(self) -> Editor:
-        return Editor(self.corpus)
 
     def _count_changes(self) -> int:
         return count_stored_tokens(self._segment) + self.corpus.control.finishes

@@ -15,7 +15,6 @@ from ngramd.daemon.corpus.persistence.snapshot import decode, encode
 from ngramd.daemon.corpus.persistence.state_dir import StateDir
 from ngramd.daemon.corpus.store.batch import UNDATED, Batch, now_ms
 from ngramd.daemon.corpus.store.corpus import Store, list_namespaces
-from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.headers import FINISHED, IS_PINNED
 from ngramd.daemon.corpus.store.shares import PINNED_PERCENT_MAX, share_blocks
 from ngramd.shm.admin.config import DaemonConfig
@@ -93,7 +92,7 @@ class CorpusWork:
             yield batch if names is None else batch.only(batch.by_namespace(names.__contains__))
 
     def _check_pins(self, batches: Iterable[Batch]) -> None:
-        corpus, editor = self._corpus, Editor(self._corpus)
+        corpus, editor = self._corpus, self.store.editor
         wanted = sum(map(editor.blocks_to_pin, batches))
         room = corpus.block_count * PINNED_PERCENT_MAX // 100 - corpus.control.pinned_blocks
         if wanted > max(room, 0):
@@ -106,14 +105,14 @@ class CorpusWork:
 
     def _import(self, batches: Iterable[Batch], pin: bool, restore: bool, by: object) -> Imported:
         """With a state folder, save the responses and then store them, so a failure adds none."""
-        editor, is_whole = Editor(self._corpus, is_journaled=True), False
+        is_whole = False
         counts = collections.Counter(dict.fromkeys(Imported._fields, 0))
         admitted: Iterable[Batch] = (self._admit(batch, pin, restore, counts) for batch in batches)
         try:
             if self.state_dir:
-                admitted = self._saved(self.state_dir, editor, admitted, pin)
+                admitted = self._saved(self.state_dir, admitted, pin)
             for batch in admitted:
-                self._store(editor, batch, counts)
+                self._store(batch, counts)
             is_whole = True
         finally:
             audit_log = self.store.audit_log
@@ -140,9 +139,7 @@ class CorpusWork:
         counts.update(forgotten=int(is_forgotten.sum()), expired=int(is_expired.sum()))
         return batch.only(~(is_forgotten | is_expired))
 
-    def _saved(
-        self, state_dir: StateDir, editor: Editor, batches: Iterable[Batch], pin: bool
-    ) -> Iterator[Batch]:
+    def _saved(self, state_dir: StateDir, batches: Iterable[Batch], pin: bool) -> Iterator[Batch]:
         """Yield the batches once the snapshot has all of them."""
         with contextlib.ExitStack() as resources:
             try:
@@ -151,17 +148,17 @@ class CorpusWork:
                 raise DaemonError(f"{error}. Nothing was imported.") from None
             if pin:  # A snapshot with too many pins would keep the next daemon from starting.
                 self._check_pins(spool.batches())
-            new = (batch.only(self.store.lacks(editor, batch)) for batch in spool.batches())
+            new = (batch.only(self.store.lacks(batch)) for batch in spool.batches())
             try:
                 self.deleter.save_snapshot(state_dir, new)
             except DaemonError as error:
                 raise DaemonError(f"{error}. Nothing was imported.") from None
             yield from spool.batches()
 
-    def _store(self, editor: Editor, batch: Batch, counts: Counts) -> None:
+    def _store(self, batch: Batch, counts: Counts) -> None:
         with self._ledger.read_lock():
             batch = self._filter(batch, counts)  # The fleet may have brought a forget meanwhile.
-            stored = self.store.add(editor, batch)
+            stored = self.store.add(batch, is_journaled=True)
         self._segment.control.header.loaded_tokens += stored.tokens
         present = len(batch.records) - stored.responses
         counts.update(responses=stored.responses, tokens=stored.tokens, present=present)

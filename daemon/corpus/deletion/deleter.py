@@ -25,7 +25,6 @@ from ngramd.daemon.corpus.deletion.memory import add_tombstones, erase_forgotten
 from ngramd.daemon.corpus.persistence.state_dir import Settings, StateDir
 from ngramd.daemon.corpus.store.batch import Batch, now_ms
 from ngramd.daemon.corpus.store.corpus import Store
-from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import Forgotten
@@ -145,7 +144,7 @@ class Deleter:
     def finish_start(self, state_dir: StateDir, saved_oldest_ms: int, has_forgotten: bool) -> None:
         """Finish the last daemon's deletions, given what the newly loaded snapshot holds."""
         done, count = self._done, len(self._ledger.forgets)
-        add_tombstones(Editor(self._store.corpus), self._ledger.forgets)
+        add_tombstones(self._store.editor, self._ledger.forgets)
         done.erased_forgets, done.saved_oldest_ms = count, saved_oldest_ms
         done.was_held = has_forgotten and done.purged_forgets < count
         done.set_aside_oldest_ms = -1 if state_dir.set_aside_files() else NEVER_MS  # Unread yet.

@@ -1,6 +1,5 @@
 """Erase what is forgotten or has expired from the corpus, the lanes and the workers."""
 
-import functools
 import time
 from collections.abc import Sequence
 from typing import Final
@@ -34,7 +33,7 @@ def erase_forgotten(store: Store, segment: Segment, new: Sequence[Forget]) -> in
 
     It reads the whole corpus, so that drafts afterwards are as if those had never been stored.
     """
-    corpus, editor, erased = store.corpus, Editor(store.corpus), 0
+    corpus, editor, erased = store.corpus, store.editor, 0
     add_tombstones(editor, new)
     _wipe_workers(segment)  # From here on, no worker stores any of it.
     free_counters(segment.control.namespaces, lambda name: any(one.covers(name) for one in new))
@@ -73,16 +72,13 @@ class Expiry:
             self._next_pass_s, self._has_deferred = now_s + self._store.expiry_interval_s, False
             self._pending = np.flatnonzero(corpus.ages <= until_ms)
         while len(self._pending) and time.monotonic() < now_s + _EXPIRING_S:
-            if not self._editor.expire(self._pending[:_BLOCKS_AT_ONCE], until_ms, is_being_read):
+            indices = self._pending[:_BLOCKS_AT_ONCE]
+            if not self._store.editor.expire(indices, until_ms, is_being_read):
                 return
             self._pending = self._pending[_BLOCKS_AT_ONCE:]
             self._has_deferred |= is_being_read
             if not len(self._pending):
                 _ask_for_wipes(self._segment, time.monotonic_ns())
-
-    @functools.cached_property
-    def _editor(self) -> Editor:
-        return Editor(self._store.corpus)
 
 
 def _ask_for_wipes(segment: Segment, since_ns: int) -> bool:

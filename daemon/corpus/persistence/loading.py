@@ -6,7 +6,6 @@ from ngramd.daemon.corpus.deletion.folder import oldest_in
 from ngramd.daemon.corpus.persistence.state_dir import StateDir
 from ngramd.daemon.corpus.store.batch import UNDATED, Batch, now_ms
 from ngramd.daemon.corpus.store.corpus import Store
-from ngramd.daemon.corpus.store.editing import Editor
 from ngramd.daemon.corpus.store.layout import NEVER_MS
 from ngramd.daemon.corpus.store.shares import PINNED_PERCENT_MAX
 from ngramd.shm.errors import DaemonError
@@ -27,8 +26,7 @@ class Loaded(NamedTuple):
 
 def load_snapshot(store: Store, state_dir: StateDir, discards_excess: bool) -> Loaded:
     """Put the snapshot into the corpus, or raise `DaemonError` and leave the folder as it is."""
-    editor, responses, tokens = Editor(store.corpus), 0, 0
-    oldest_ms, has_forgotten = NEVER_MS, False
+    responses, tokens, oldest_ms, has_forgotten = 0, 0, NEVER_MS, False
     with state_dir.opened() as snapshot:
         excess = _Excess(store, state_dir)
         for batch in snapshot.batches() if snapshot else ():
@@ -37,7 +35,7 @@ def load_snapshot(store: Store, state_dir: StateDir, discards_excess: bool) -> L
             is_expired = store.has_expired(batch) & ~is_forgotten
             has_forgotten |= bool(is_forgotten.any())
             excess.note_expired(batch.only(is_expired))
-            stored = store.add(editor, batch.only(~(is_forgotten | is_expired)))
+            stored = store.add(batch.only(~(is_forgotten | is_expired)))
             responses, tokens = responses + stored.responses, tokens + stored.tokens
             if stored.unpinned:
                 raise DaemonError(
@@ -45,7 +43,7 @@ def load_snapshot(store: Store, state_dir: StateDir, discards_excess: bool) -> L
                     "raise --corpus-size, or use `ngramd corpus forget --state-dir`"
                 )
     if store.corpus.is_used:
-        editor.free_margin()
+        store.editor.free_margin()
     if not discards_excess and (losses := excess.describe(responses)):
         raise DaemonError(
             f"{', and '.join(losses)}. To drop them for good, start with --discard-excess"

@@ -1,5 +1,6 @@
 """A daemon's corpus, with the two rules that limit what it may hold: the ledger and retention."""
 
+import functools
 from collections.abc import Iterator
 from typing import Final
 
@@ -31,6 +32,11 @@ class Store:
         self.audit_log = AuditLog(state_dir.audit_log if state_dir else None)
         self.ledger = Ledger(state_dir.read_ledger() if state_dir else ())
 
+    @functools.cached_property
+    def editor(self) -> Editor:
+        """It is made on first use, so that a start decides when its code is compiled."""
+        return Editor(self.corpus)
+
     def expired_until_ms(self) -> int:
         """Return the latest start time that has expired, or -1 if there is no retention."""
         return now_ms() - 1000 * self.retention_s if self.retention_s else -1
@@ -50,13 +56,13 @@ class Store:
             if is_held.any():
                 yield found.only(is_held)
 
-    def lacks(self, editor: Editor, batch: Batch) -> NDArray[np.bool_]:
+    def lacks(self, batch: Batch) -> NDArray[np.bool_]:
         """Return which of these whole responses `add` might store, extend or pin."""
-        copies, _, is_valid = self._find_copies(editor, batch)
+        copies, _, is_valid = self._find_copies(batch)
         is_to_be_pinned = batch.has(IS_PINNED) & ~copies.has(IS_PINNED)
         return ~is_valid | ~copies.has(FINISHED) | is_to_be_pinned
 
-    def add(self, editor: Editor, batch: Batch, takes_later: bool = False) -> Stored:
+    def add(self, batch: Batch, takes_later: bool = False, is_journaled: bool = False) -> Stored:
         """Store responses that the caller has checked under the ledger's `read_lock`.
 
         An existing copy stays, unless it must be deleted or the new one is pinned. With
@@ -64,7 +70,7 @@ class Store:
         the same log, and a forget must then cover it on both or on neither.
         """
         batch = batch.without(UNDATED)
-        records, (copies, is_there, is_valid) = batch.records, self._find_copies(editor, batch)
+        records, (copies, is_there, is_valid) = batch.records, self._find_copies(batch)
         is_later = batch.has(FINISHED) & (records["began_ms"] > copies.records["began_ms"])
         is_better = (batch.has(IS_PINNED) & ~copies.has(IS_PINNED)) | (is_later & takes_later)
         is_merged = is_valid & is_better
@@ -73,16 +79,14 @@ class Store:
             records["began_ms"], np.where(is_merged, copies.records["began_ms"], 0)
         )
         if (is_replaced := is_merged | (is_there & ~is_valid)).any():
-            with editor.locked():  # Look them up again, since the sweep may have moved them.
-                positions = editor.find(batch.only(is_replaced))["header_position"]
-                editor.erase(positions[positions != 0])
-        return editor.store(batch)
+            with self.editor.locked():  # Look them up again, since the sweep may have moved them.
+                positions = self.editor.find(batch.only(is_replaced))["header_position"]
+                self.editor.erase(positions[positions != 0])
+        return self.editor.store(batch, is_journaled)
 
-    def _find_copies(
-        self, editor: Editor, batch: Batch
-    ) -> tuple[Batch, NDArray[np.bool_], NDArray[np.bool_]]:
+    def _find_copies(self, batch: Batch) -> tuple[Batch, NDArray[np.bool_], NDArray[np.bool_]]:
         """Return the stored copies' times and marks, which copies exist, and which may stay."""
-        found, copies = editor.find(batch), batch._replace(records=batch.records.copy())
+        found, copies = self.editor.find(batch), batch._replace(records=batch.records.copy())
         copies.records["began_ms"], copies.records["marks"] = found["began_ms"], found["marks"]
         is_there = found["header_position"] != 0
         return copies, is_there, is_there & ~self.must_delete(copies)

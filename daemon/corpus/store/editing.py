@@ -75,20 +75,20 @@ class Stored(NamedTuple):
 
 
 class Editor:
-    """Edit the corpus from one process. If it `is_journaled`, the fleet gets what it stores."""
+    """Edit the corpus from one process. A fork gets its own copy of the editor's state."""
 
-    def __init__(self, corpus: CorpusMemory, is_journaled: bool = False) -> None:
+    def __init__(self, corpus: CorpusMemory) -> None:
         self._corpus, self._state = corpus, allocate(_Editing)
-        self._state.writer.corpus, self._state.writer.is_journaled = corpus.view(), is_journaled
+        self._state.writer.corpus = corpus.view()
         self._run_task = functools.partial(compile_editor(), ctypes.addressof(self._state))
 
     def find(self, batch: Batch) -> NDArray[Any]:
         """Return the position, marks and time of each record's stored copy, or zeros."""
         return self._run_on_batch(_FIND, batch)
 
-    def store(self, batch: Batch) -> Stored:
-        """Store the tokens that the corpus does not have yet."""
-        self._state.unpinned = 0
+    def store(self, batch: Batch, is_journaled: bool = False) -> Stored:
+        """Store the tokens that the corpus lacks. If that `is_journaled`, the fleet gets them."""
+        self._state.unpinned, self._state.writer.is_journaled = 0, is_journaled
         stored = self._run_on_batch(_STORE, batch)["stored"]
         if self._state.writer.stuck_heartbeat == self._corpus.control.heartbeat + 1:
             raise self._stuck_error()
