@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.daemon.corpus.store import blocks, headers, layout
-from ngramd.daemon.corpus.store.batch import RECORD, RECORDS_AT_ONCE, TOKENS_AT_ONCE, Batch, Record
+from ngramd.daemon.corpus.store.batch import RECORDS_AT_ONCE, TOKENS_AT_ONCE, Batch, Record
 from ngramd.daemon.corpus.store.blocks import is_in_use, look_at, next_position, refresh
 from ngramd.daemon.corpus.store.shares import Account, account_of
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_WORDS_MAX, Namespace, namespace_words
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.memory import Span, struct_at, words
-from ngramd.shm.native.structs import Int32, Struct, struct
+from ngramd.shm.native.memory import struct_at
+from ngramd.shm.native.structs import Int32, Struct, allocate, struct
 
 _RECORDS_MAX: Final = RECORDS_AT_ONCE + 256  # A batch's last chain is read whole, so may overshoot.
 _TOKENS_MAX: Final = TOKENS_AT_ONCE + HISTORY_LEN_MAX + 1024
@@ -47,13 +47,12 @@ class _Reading(Struct):
     name_start: int
     name_count: int
     evicted: int
-    tokens: Span
-    names: Span
-    records: int  # This and the next are addresses of arrays.
-    origins: int
+    records: Annotated[list[Record], _RECORDS_MAX]
+    origins: Annotated[list[_Origin], _RECORDS_MAX]
+    tokens: Annotated[list[Int32], _TOKENS_MAX]
+    names: Annotated[list[Int32], _RECORDS_MAX * NAMESPACE_WORDS_MAX]
 
 
-_RECORD_BYTES, _ORIGIN_BYTES = ctypes.sizeof(Record), ctypes.sizeof(_Origin)
 _ENTRY_BYTES: Final = ctypes.sizeof(layout.JournalEntry)
 
 
@@ -66,21 +65,21 @@ class Found(NamedTuple):
 
 
 class Reader:
-    """Read batches from the ring. The buffers take memory only as far as they are filled."""
+    """Make one pass over the ring at a time. The buffers take memory only as they are filled."""
 
     def __init__(self, corpus: layout.CorpusMemory) -> None:
-        self._corpus = corpus
-        self._records = np.zeros(_RECORDS_MAX, RECORD)
-        self._origins = np.zeros(_RECORDS_MAX, np.dtype(_Origin))
-        self._tokens = np.empty(_TOKENS_MAX, np.int32)
-        self._names = np.empty(_RECORDS_MAX * NAMESPACE_WORDS_MAX, np.int32)
+        self._control, self._reading = corpus.control, allocate(_Reading)
+        self._reading.corpus = corpus.view()
+        buffers = np.frombuffer(self._reading, np.dtype(_Reading))
+        self._records, self._origins = buffers["records"][0], buffers["origins"][0]
+        self._tokens, self._names = buffers["tokens"][0], buffers["names"][0]
 
     def scan(self, skips_shared: bool = False) -> Iterator[Found]:
         """Yield each response once, oldest first. If writers lap us, a kept one may come twice.
 
         With `skips_shared`, those that the fleet's log has had are left out, unless pinned.
         """
-        control, reading = self._corpus.control, self._new_reading()
+        control, reading = self._control, self._reading
         reading.skips_shared = skips_shared
         reading.corpus.sees_swept = True  # A block that moves meanwhile is read where it was.
         for _ in range(_LAPS_MAX):
@@ -88,26 +87,19 @@ class Reader:
             while reading.next != control.blocks_swept:
                 reading.next, reading.stop = control.blocks_swept, control.blocks_taken
                 reading.duplicate_block = control.moving_to * (control.moving_from == reading.next)
-            yield from self._read(compile_readers()[0], reading)
+            yield from self._read(compile_readers()[0])
             if not reading.is_overtaken:
                 return
 
     def follow(self, entries: NDArray[Any]) -> Iterator[Found]:
         """Yield each journal entry's response from that entry on, or whole if it has finished."""
-        reading = self._new_reading()
+        reading = self._reading
+        reading.corpus.sees_swept = reading.is_overtaken = False
         reading.next, reading.stop = entries.ctypes.data, entries.ctypes.data + entries.nbytes
-        yield from self._read(compile_readers()[1], reading)
+        yield from self._read(compile_readers()[1])
 
-    def _new_reading(self) -> _Reading:
-        return _Reading(
-            self._corpus.view(),
-            tokens=Span(self._tokens.ctypes.data, len(self._tokens)),
-            names=Span(self._names.ctypes.data, len(self._names)),
-            records=self._records.ctypes.data,
-            origins=self._origins.ctypes.data,
-        )
-
-    def _read(self, fill: Callable[[int], None], reading: _Reading) -> Iterator[Found]:
+    def _read(self, fill: Callable[[int], None]) -> Iterator[Found]:
+        reading = self._reading
         while reading.next < reading.stop and not reading.is_overtaken:
             reading.count = reading.token_count = reading.name_count = 0
             fill(ctypes.addressof(reading))
@@ -179,7 +171,7 @@ def _read_chain(reading: _Reading, block: int) -> None:
     if reading.count == first:
         reading.name_count = reading.name_start
     while block and reading.count > first:
-        struct_at(_Origin, reading.origins + first * _ORIGIN_BYTES).blocks += 1
+        reading.origins[first].blocks += 1
         block = blocks.linked_block(corpus, block, layout.TO_NEXT)
 
 
@@ -203,7 +195,7 @@ def _read_name(reading: _Reading, block: int) -> int:
         kind, value = look_at(reading.corpus, position)
         if kind != layout.META:
             break
-        words(reading.names)[reading.name_count] = value
+        reading.names[reading.name_count] = value
         reading.name_count += 1
         position = next_position(reading.corpus, position)
     return position
@@ -216,7 +208,7 @@ def _read_response(reading: _Reading, header: int, after: int, offset: int) -> i
     If it is unfinished and `after` has not moved, only the tokens that follow `after` are copied.
     """
     corpus, start = reading.corpus, reading.token_count
-    record = struct_at(Record, reading.records + reading.count * _RECORD_BYTES)
+    record = reading.records[reading.count]
     # Read the marks first: if they say that it has finished, all its tokens are there.
     record.marks = headers.marks_at(corpus, header)
     block = after >> layout.BLOCK_SHIFT
@@ -228,20 +220,16 @@ def _read_response(reading: _Reading, header: int, after: int, offset: int) -> i
         token = blocks.read_any_token(corpus, position)
         if token == blocks.NO_VALUE:
             break
-        words(reading.tokens)[reading.token_count] = token
+        reading.tokens[reading.token_count] = token
         reading.token_count += 1
         position = next_position(corpus, position)
     record.id, record.began_ms = headers.id_at(corpus, header), headers.began_ms_at(corpus, header)
     record.offset, record.length = offset, reading.token_count - start
-    origin = struct_at(_Origin, reading.origins + reading.count * _ORIGIN_BYTES)
+    origin = reading.origins[reading.count]
     for index in range(KEY_WORDS):
         origin.key[index] = reading.namespace.words[index]
-    origin.name_start, origin.header_position, origin.evicted = (
-        reading.name_start,
-        header,
-        reading.evicted,
-    )
-    origin.blocks = 0
+    origin.name_start, origin.header_position = reading.name_start, header
+    origin.evicted, origin.blocks = reading.evicted, 0
     if headers.is_live(corpus, header):
         reading.count += 1
     else:  # It was dropped or erased meanwhile.
