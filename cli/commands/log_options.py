@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from ngramd.cli.commands.parameters import Command, GivenPath, parsed_by, stacked, warn_unused
-from ngramd.cli.logs.errors import BadRecordError, ReplayError
+from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 from ngramd.cli.output import note, progress_bar
 from ngramd.integration.core.namespaces import scope_namespace
@@ -105,11 +105,8 @@ def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
     from ngramd.cli.logs.spool import spooled
 
     with contextlib.ExitStack() as resources:
-        try:
-            with progress_bar(f"reading {log.name}", items=log) as requests:
-                spool = resources.enter_context(spooled(requests))
-        except BadRecordError as error:
-            raise ReplayError(f"{error}\n--skip-bad goes on past bad records.") from None
+        with progress_bar(f"reading {log.name}", items=log) as requests:
+            spool = resources.enter_context(spooled(requests))
         if log.bad_records:
             note(f"skipped {log.bad_records} bad record(s)")
         if log.unanswered_records:

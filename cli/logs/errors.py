@@ -8,10 +8,6 @@ class ReplayError(Exception):
     """A replay cannot go on. The message is for the user, and names the cause."""
 
 
-class BadRecordError(ReplayError):
-    """One record cannot be read, though the others may be readable."""
-
-
 def import_extra(module: str, extra: str, needed_for: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ngramd.cli.logs.batches import BatchJoin
-from ngramd.cli.logs.errors import BadRecordError, ReplayError
+from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.fields import FieldNames, Fields
 from ngramd.cli.logs.files import display_name, read_records
 from ngramd.cli.logs.framing import ChatTemplate, as_generated, frame_in_chatml
@@ -129,7 +129,7 @@ class Log:
     def _reject(self, record: BadRecord) -> None:
         message = f"{record.location}: {record.cause}"
         if self.on_bad is None:
-            raise BadRecordError(message)
+            raise ReplayError(f"{message}\n--skip-bad goes on past bad records.")
         self.bad_records += 1
         self.on_bad(message)
 

@@ -132,7 +132,7 @@ def test_a_bad_record_is_reported_with_its_file_line_and_cause_or_skipped(read, 
         read(log)
     skipped = []
     assert len(read(log, on_bad=skipped.append)) == 2
-    assert (skipped, read.log.bad_records) == ([str(raised.value)], 1)
+    assert (skipped, read.log.bad_records) == ([str(raised.value).rpartition("\n")[0]], 1)
 
 
 @pytest.mark.parametrize(
