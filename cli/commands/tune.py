@@ -112,7 +112,7 @@ def tune(
             surveys = trials.survey(targets, k_max, concurrency, not no_corpus)
             advice = [trials.advise(surveys, target, costs) for target in targets]
             shares = requests.has_tenants and not no_corpus
-            tenants = trials.compare_tenants(advice[0].best_with_corpus()) if shares else []
+            tenants = trials.compare_tenants(advice[0]) if shares else []
             parts = [*remarks, *wording.explain(advice, tenants, sharing, assumed)]
             if as_json:
                 skipped = {"skipped_records": log.bad_records} if log.on_bad else {}

@@ -1,6 +1,6 @@
 """Choose the drafter and the settings that are best under an engine's costs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Final
 
@@ -99,14 +99,9 @@ class Advice:
     def best(self) -> Estimate:
         return max(self.best_of_each(), key=lambda estimate: (estimate.pays, estimate.merit))
 
-    def best_of(self, *, vllms: bool) -> Estimate:
-        """Return the best of vLLM's own drafters, or the best of ngramd's."""
-        side = (each for each in self.best_of_each() if each.point.drafter.is_vllms == vllms)
-        return max(side, key=lambda estimate: estimate.merit)
-
-    def best_with_corpus(self) -> Estimate:
-        sharing = (each for each in self.best_of_each() if each.point.drafter.has_corpus)
-        return max(sharing, key=lambda estimate: estimate.merit)
+    def best_among(self, is_wanted: Callable[[Drafter], bool]) -> Estimate:
+        wanted = (each for each in self.best_of_each() if is_wanted(each.point.drafter))
+        return max(wanted, key=lambda estimate: estimate.merit)
 
     def best_at_other_costs(self) -> list[Estimate]:
         others = (cost for cost in _OTHER_VERIFY_COSTS if cost != self.costs.verify_cost)

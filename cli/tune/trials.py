@@ -98,8 +98,9 @@ class Trials:
             proposer = _proposer_for(drafter, _TimedClient(client, costs))
             return replay(proposer, requests, settings, bar.update)
 
-    def compare_tenants(self, estimate: Estimate) -> list[TenantGain]:
-        """Return what each tenant gains, with the largest tenant first."""
+    def compare_tenants(self, advice: Advice) -> list[TenantGain]:
+        """Return what each tenant gains from the best drafter with a corpus, largest first."""
+        estimate = advice.best_among(lambda drafter: drafter.has_corpus)
 
         def speedup(counts: Counts) -> float:
             steps = max(counts.steps, 1)

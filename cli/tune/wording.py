@@ -175,7 +175,7 @@ def recommendation(advice: Advice, sharing: Sharing) -> str:
 
 def _against_the_other_side(advice: Advice) -> str:
     is_vllms = advice.best().point.drafter.is_vllms
-    other = advice.best_of(vllms=not is_vllms)
+    other = advice.best_among(lambda drafter: drafter.is_vllms != is_vllms)
     gives = f"{other.point.drafter.label} gives {other.speedup:.2f}x"
     if not is_vllms:
         return (
