@@ -21,7 +21,7 @@ from ngramd.shm.native import cpython, memory
 from ngramd.shm.native.atomics import load_acquire
 from ngramd.shm.native.compiler import compile_entry, kernel
 from ngramd.shm.native.cpython import PyObject, from_object
-from ngramd.shm.native.libc import calloc, free, monotonic_ns
+from ngramd.shm.native.libc import calloc, free, malloc, monotonic_ns
 from ngramd.shm.native.memory import address_of, read_at, size_of, struct_at, word_address, words
 from ngramd.shm.native.structs import WORD_BYTES
 from ngramd.shm.native.token_buffer import TokenBuffer, release, reserve
@@ -58,25 +58,14 @@ def queue_step(address: int, handles: PyObject, new_tokens: PyObject, k: PyObjec
 
 
 def queue_open(
-    address: int,
-    serial: int,
-    resumed: int,
-    parts: PyObject,
-    max_model_len: int,
-    vocab_size: int,
-    draft_len_max: int,
-    end_len: int,
-    load: int,
-    sections: int,
-    takes_chunks: int,
-    shares: int,
-    missing_len: int,
+    address: int, serial: int, resumed: int, template: int, parts: PyObject, sections: int
 ) -> int:
     """Queue the opening of a request. Return its handle, or a negative status code.
 
-    `parts` lists the padded prediction, the prompt, the stop, banned and end tokens, and the
-    encoded options. Each is a list or a contiguous int32 array. The prompt's first `missing_len`
-    tokens are left out. `resumed` is 0, or the handle of an open request, which is then reused.
+    `template` is the address of a Request that has its settings and no tokens. `parts` lists the
+    padded prediction, the prompt, the stop, banned and end tokens, and the encoded options. Each
+    is a list or a contiguous int32 array. The prompt's first `missing_len` tokens are left out.
+    `resumed` is 0, or the handle of an open request, which is then reused.
     """
     state = struct_at(ClientState, address)
     caller = state.caller
@@ -87,12 +76,12 @@ def queue_open(
         return codes.UNKNOWN_HANDLE
     if not resumed and caller.free_count == 0 and caller.slots_used == REQUESTS_MAX:
         return codes.OUT_OF_SLOTS
-    allocation = calloc(1, size_of(Request))
+    allocation = malloc(size_of(Request))
     if allocation == 0:
         return codes.OUT_OF_MEMORY
     request = struct_at(Request, allocation)
-    request.history.length = request.missing_len = missing_len
-    request.takes_chunks, request.shares = takes_chunks != 0, shares != 0
+    memory.copy_struct(request, struct_at(Request, template))
+    request.history.length = request.missing_len
     token_sets = request.stop_tokens, request.banned_tokens, request.end_tokens
     targets = (request.history, request.history) + token_sets + (request.encoded_options,)  # noqa: RUF005
     for number in range(len(targets)):
@@ -105,15 +94,8 @@ def queue_open(
     slot_state = caller.slots[request.handle & SLOT_MASK]
     slot_state.handle = request.handle
     slot_state.history_len = request.prompt_len = request.history.length
-    slot_state.missing_len = missing_len
-    request.prediction_len = cpython.list_size(cpython.list_item(from_object(parts), 0))
-    request.max_model_len = max_model_len + request.prediction_len
-    request.end_len = end_len + request.prediction_len if end_len else 0
-    request.vocab_size, request.draft_len_max, request.load = vocab_size, draft_len_max, load
-    request.wants_trees, caller.sections = (
-        sections == limits.BRANCHED,
-        max(caller.sections, sections),
-    )
+    slot_state.missing_len = request.missing_len
+    caller.sections = max(caller.sections, sections)
     push(state.queue, codes.OPEN_CALL, allocation)
     return int(slot_state.handle)
 

@@ -3,6 +3,7 @@
 Each change of state is one compiled call, so an exception, such as Ctrl-C, cannot split one.
 """
 
+import ctypes
 import itertools
 import operator
 import secrets
@@ -17,7 +18,7 @@ from ngramd.shm import arguments, limits
 from ngramd.shm.client import codes
 from ngramd.shm.client.attachment import Attachment
 from ngramd.shm.client.drafts import Drafts, compile_unpack
-from ngramd.shm.client.state import Step, WaitPolicy
+from ngramd.shm.client.state import Request, Step, WaitPolicy
 from ngramd.shm.client.upload import NEWEST_LEN, BorrowedPrompts, queue_prompt
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import BRANCHED, DRAFT_LEN_MAX, PADDING, PLAIN, SCORED, TOKEN_MAX
@@ -181,23 +182,25 @@ class Client:
             began_ms = time.time_ns() // 1_000_000
             self._attachment.watch_unacked()
         encoded_options = encode_options(options, self._origin + serial, began_ms)
+        draft_len_max = options.max_draft_tokens
+        template = Request(
+            missing_len=missing_len,
+            prediction_len=len(fenced),
+            max_model_len=len(fenced) + (options.max_model_len or TOKEN_MAX),
+            end_len=len(fenced) + end_len if end_len else 0,
+            vocab_size=options.vocab_size or TOKEN_MAX + 1,
+            draft_len_max=DRAFT_LEN_MAX if draft_len_max is None else draft_len_max,
+            load=load_of(options.drafter, options.tree),
+            wants_trees=options.tree,
+            takes_chunks=_takes_chunks(options),
+            shares=options.namespace is not None,
+        )
+        sections = BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN
+        entry, address = self._attachment.entries.queue_open, ctypes.addressof(template)
 
         def queue(tokens: Any) -> int:
-            return self._attachment.call(
-                self._attachment.entries.queue_open,
-                serial,
-                resumed,
-                [fenced, tokens, *token_sets, encoded_options],
-                options.max_model_len or TOKEN_MAX,
-                options.vocab_size or TOKEN_MAX + 1,
-                DRAFT_LEN_MAX if options.max_draft_tokens is None else options.max_draft_tokens,
-                end_len,
-                load_of(options.drafter, options.tree),
-                BRANCHED if options.tree else SCORED if traits.gives_confidences else PLAIN,
-                _takes_chunks(options),
-                options.namespace is not None,
-                missing_len,
-            )
+            parts = [fenced, tokens, *token_sets, encoded_options]
+            return self._attachment.call(entry, serial, resumed, address, parts, sections)
 
         return queue_prompt(queue, prompt)
 
