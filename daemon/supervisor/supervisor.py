@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Final
 
 from ngramd.daemon.corpus.store.editing import compile_editor
@@ -38,7 +38,7 @@ _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Supervisor:
-    """The supervisor runs a daemon in this process's main thread."""
+    """The supervisor runs a daemon in this process's main thread. The process then ends."""
 
     def __init__(self, config: DaemonConfig) -> None:
         self._config = config
@@ -53,25 +53,25 @@ class Supervisor:
         """
         config = self._config
         check_memory(config.corpus_bytes)
-        with self._signals_handled():
-            self._segment = Segment.create(config.name, config.workers, config.group_id)
-            self._client_monitor = ClientMonitor(self._segment)
+        self._handle_signals()
+        self._segment = Segment.create(config.name, config.workers, config.group_id)
+        self._client_monitor = ClientMonitor(self._segment)
+        try:
+            warnings = self._boot()
+            if not self._should_stop():
+                events.info("started: pid %d, %d worker(s)", os.getpid(), config.workers)
+                self._segment.control.header.ready = 1
+                on_ready(warnings)
+            while not self._should_stop():
+                self._poll()
+        except BaseException:
             try:
-                warnings = self._boot()
-                if not self._should_stop():
-                    events.info("started: pid %d, %d worker(s)", os.getpid(), config.workers)
-                    self._segment.control.header.ready = 1
-                    on_ready(warnings)
-                while not self._should_stop():
-                    self._poll()
-            except BaseException:
-                try:
-                    self._shut_down()
-                except Exception as error:  # It must not replace the reason for the exit.
-                    events.error("%s", error)
-                raise
-            self._shut_down()
-            events.info("stopped")
+                self._shut_down()
+            except Exception as error:  # It must not replace the reason for the exit.
+                events.error("%s", error)
+            raise
+        self._shut_down()
+        events.info("stopped")
 
     def _boot(self) -> list[str]:
         config, segment = self._config, self._segment
@@ -162,8 +162,7 @@ class Supervisor:
             os.read(self._wakeup_fd, 4096)
         return min(time.monotonic() - began_s, TICK_S)
 
-    @contextlib.contextmanager
-    def _signals_handled(self) -> Iterator[None]:
+    def _handle_signals(self) -> None:
         """Install handlers that only set a flag and end the wait. The loop in `run` acts on it."""
 
         def note_stop(*_arguments: object) -> None:
@@ -175,12 +174,6 @@ class Supervisor:
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, note_stop)
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(-1)
-            os.close(write_fd)
-            os.close(self._wakeup_fd)
 
 
 def _compile(segment: Segment) -> Callable[[int], None]:
