@@ -1,6 +1,7 @@
 """Start, watch and replace the workers."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -98,28 +99,28 @@ class Supervisor:
         self._keep_children_running()
         jobs.poll()
         with contextlib.closing(Probe(config.name)) as probe:
-            deadline = time.monotonic() + BOOT_TIMEOUT_S
-            while not probe.try_round_trip() and not self._should_stop():
-                if time.monotonic() > deadline:
-                    raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
-                self._poll()
-        while not jobs.is_loaded and not self._should_stop():
-            self._poll()
+            if not self._poll_until(probe.try_round_trip, BOOT_TIMEOUT_S):
+                raise DaemonError(f"a worker gave no draft in its first {BOOT_TIMEOUT_S:g} s")
+        self._poll_until(lambda: jobs.is_loaded)
         self._keep_children_running()
         return jobs.warnings + (self._join(fleet, jobs) if fleet else [])
 
     def _join(self, fleet: FleetMember, jobs: CorpusJobs) -> list[str]:
         """Join the fleet, and wait briefly for the forgets that this host missed while down."""
         self._children.append(fleet)
-        deadline = time.monotonic() + _JOINING_S
-        while time.monotonic() < deadline and not self._should_stop() and not fleet.problem:
-            self._poll()
-            if fleet.has_caught_up:
-                break
+        self._poll_until(lambda: fleet.has_caught_up or fleet.problem, _JOINING_S)
         figures = self._segment.control.corpus
-        while jobs.deleter.needs_purge() and not (figures.is_deletion_stuck or self._should_stop()):
-            self._poll()
+        self._poll_until(lambda: not jobs.deleter.needs_purge() or figures.is_deletion_stuck)
         return [f"the fleet cannot be reached yet: {fleet.problem}"] if fleet.problem else []
+
+    def _poll_until(self, is_done: Callable[[], object], timeout_s: float = math.inf) -> bool:
+        """Poll until `is_done`, or until asked to stop. Return False if the time runs out first."""
+        deadline_s = time.monotonic() + timeout_s
+        while not is_done() and not self._should_stop():
+            if time.monotonic() > deadline_s:
+                return False
+            self._poll()
+        return True
 
     def _poll(self) -> None:
         self._keep_children_running()
