@@ -28,6 +28,7 @@ from ngramd.shm.segment.mapping import Segment
 _JOB_NICENESS: Final = 10
 _NOTE_BYTES: Final = 8192
 _SWEEPING_S: Final = 0.05  # The sweep takes at most this much of each tick.
+_GATHERING_S: Final = 0.005  # Gathering huge pages takes this much of each tick.
 _RETRY_S: Final = 5.0  # Upkeep waits this long after a job has failed.
 # A save for expiry alone writes the whole corpus, so it waits this multiple of a save's duration.
 _EXPIRY_SAVE_SPACING: Final = 10
@@ -70,6 +71,7 @@ class CorpusJobs:
             self._cancel_job()  # The forget would only have to write the snapshot again.
         self._sweep()
         self._work.show_figures()
+        self._gather_pages()
 
     def stop(self) -> None:
         """Cancel any job and make the last save. Call this once the workers have ended."""
@@ -131,6 +133,12 @@ class CorpusJobs:
             control.lock_holder = 0  # That process was killed while it was sweeping.
         stop_s = time.monotonic() + _SWEEPING_S
         while self.corpus.is_used and self.store.editor.sweep() and time.monotonic() < stop_s:
+            pass
+
+    def _gather_pages(self) -> None:
+        """Move the corpus to huge pages. No worker does, as Linux may have to compact memory."""
+        corpus, stop_s = self.corpus, time.monotonic() + _GATHERING_S
+        while corpus.is_used and time.monotonic() < stop_s and corpus.mapping.gather_page():
             pass
 
     def _count_changes(self) -> int:

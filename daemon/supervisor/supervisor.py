@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Final
 
 from ngramd.daemon.corpus.store.editing import compile_editor
-from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.corpus.store.reading import compile_readers
 from ngramd.daemon.drafters.dispatch import new_workspaces
 from ngramd.daemon.supervisor.children import Child, Worker, fork_child, start_janitor
@@ -34,7 +33,6 @@ from ngramd.shm.segment.mapping import Segment
 TICK_S: Final = 0.1
 BOOT_TIMEOUT_S: Final = 30.0
 _JOINING_S: Final = 5.0
-_GATHERING_S: Final = 0.005  # Gathering huge pages takes this much of each tick.
 _STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -131,7 +129,6 @@ class Supervisor:
             self._client_monitor.poll()
         if self._jobs:
             self._jobs.poll()
-            _gather_pages(self._jobs.corpus)
 
     def _should_stop(self) -> bool:
         is_orphaned = self._config.owner_pid not in (None, os.getppid())
@@ -199,13 +196,6 @@ def _compile(segment: Segment) -> Callable[[int], None]:
             os.waitpid(child_pid, 0)
     compile_the_rest()  # This loads from the cache, if there is one.
     return loop
-
-
-def _gather_pages(corpus: CorpusMemory) -> None:
-    """Move the corpus to huge pages. No worker does, as Linux may have to compact memory first."""
-    stop_s = time.monotonic() + _GATHERING_S
-    while corpus.is_used and time.monotonic() < stop_s and corpus.mapping.gather_page():
-        pass
 
 
 def _pin(cpus: list[int] | None) -> None:
