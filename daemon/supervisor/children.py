@@ -35,7 +35,7 @@ class Child(abc.ABC):
         self.pid = 0  # This is 0 while no process runs.
         # A child that keeps ending must neither flood the log nor hide another's end.
         self._logger = rate_limited_logger(f"ngramd.children.{title}")
-        self._next_start_s = 0.0
+        self._started_s = 0.0  # When a start was last tried.
         self._failed_boots = 0
         self._is_recovering = False
         self._last_heartbeat, self._silent_s = 0, 0.0
@@ -61,8 +61,8 @@ class Child(abc.ABC):
                 return
             if pid:
                 self.note_end(os.waitstatus_to_exitcode(status))
-        if self.pid == 0 and time.monotonic() >= self._next_start_s:
-            self._next_start_s = time.monotonic() + self.start_interval_s
+        if self.pid == 0 and time.monotonic() >= self._started_s + self.start_interval_s:
+            self._started_s = time.monotonic()
             try:
                 self.start()
             except OSError as error:

@@ -55,7 +55,7 @@ class FleetMember(Child):
 
     def note_end(self, exit_code: int) -> None:
         if exit_code == 0:  # It has handed over, and the next is to start at once.
-            self.pid, self._next_start_s = 0, 0.0
+            self.pid, self._started_s = 0, 0.0
             return
         self._handover.write_bytes(b"")
         if not self.problem:

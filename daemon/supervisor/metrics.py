@@ -94,11 +94,6 @@ class Exporter(Child):
         asked = config.namespace_metrics
         shows_namespaces = address.is_loopback if asked is None else asked
         registry.register(_SegmentCollector(segment, shows_namespaces))
-        self._started_s = 0.0
-
-    def start(self) -> None:
-        self._started_s = time.monotonic()
-        super().start()
 
     def serve(self) -> None:
         self._server.serve_forever(poll_interval=60)
