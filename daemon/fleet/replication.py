@@ -69,8 +69,8 @@ class Replicator:
         self, log: Log, store: Store, figures: FleetFigures, handover: Handover | None = None
     ) -> None:
         self._log, self._store, self._ledger, self._figures = log, store, store.ledger, figures
-        self.residue = Residue(store)
-        self._outbox = Outbox(store, self.residue, handover and handover.sent)
+        self._residue = Residue(store)
+        self._outbox = Outbox(store, self._residue, handover and handover.sent)
         self._span_ms = int(1000 * store.expiry_interval_s) if store.retention_s else None
         self._rewritten: list[tuple[str, Batch]] = []  # What is left of partly forgotten entries.
         self._next_pins_check_s = 0.0
@@ -81,13 +81,16 @@ class Replicator:
             self._prefix = ENTRY_VERSION + secrets.token_bytes(PREFIX_BYTES - 1)
             self._read_from_start([], set())
 
+    def must_hand_over(self, is_idle: bool, is_old: bool) -> bool:
+        """Return whether this process holds deleted responses, and is to be replaced now."""
+        self._ledger.refresh()
+        if self._residue.has_forgotten():
+            return is_idle or (is_old and not self._rewritten)
+        return is_old and self._residue.is_stale()
+
     def hand_over(self) -> Handover:
         """Return the state for the next process. Call this between rounds, as the last call."""
         return Handover(self._prefix, self._reading, self._outbox.hand_over())
-
-    @property
-    def has_unsent_rewrites(self) -> bool:
-        return bool(self._rewritten)
 
     def start_over(self) -> None:
         """Recover from a failure, after which the server may have come back with an older dump."""
@@ -108,7 +111,7 @@ class Replicator:
         self._find_deletions()
         orders = Orders(reading.deletions[:_DELETIONS_AT_ONCE], list(reading.trims.items()))
         outgoing = [*self._rewritten, *self._outbox.take()] if may_send else []
-        orders.appends = [*self._missing_forgets(), *self._encode(outgoing)] if may_send else []
+        orders.appends = list(self._encode(outgoing)) if may_send else []
         orders.reads = [(topic, reading.cursors[topic], _PAGE_LEN) for topic in topics]
         first_pin = self._find_pin_to_check() if may_send else None
         orders.reads += [(FORGETS, None, 1), (PINS, None, 1)][: 1 if first_pin is None else 2]
@@ -151,7 +154,7 @@ class Replicator:
         if not is_behind:
             reading.stored.clear()
             self._figures.synced_unix_ms = now_ms()
-            if not (is_deleting or self.residue.has_forgotten()):
+            if not (is_deleting or self._residue.has_forgotten()):
                 self._figures.shared_forgets = ledger_len
         has_new_forget = ledger_len < len(self._ledger.forgets)
         return is_behind or is_deleting or has_new_forget or self._outbox.has_more
@@ -176,12 +179,11 @@ class Replicator:
             reading.deletions += [(topic, cursor) for cursor in going]
         reading.applied_len = len(ledger.forgets)
 
-    def _missing_forgets(self) -> Iterator[tuple[str, bytes]]:
+    def _encode(self, outgoing: list[tuple[str, Batch]]) -> Iterator[tuple[str, bytes]]:
+        """Yield the entries to append: the forgets that the log lacks, and then `outgoing`."""
         for forget in self._ledger.forgets[self._reading.logged_len :]:
             if forget not in self._reading.forgets:
                 yield FORGETS, forget.line()
-
-    def _encode(self, outgoing: list[tuple[str, Batch]]) -> Iterator[tuple[str, bytes]]:
         for topic, batch in outgoing:
             for data in encode(topic, batch, self._prefix, self._span_ms):
                 yield topic, data
@@ -195,7 +197,7 @@ class Replicator:
 
     def _check_first_pin(self, expected: Cursor, page: list[Entry]) -> None:
         if page and (batch := decode(page[0].data)):
-            self.residue.note(batch)
+            self._residue.note(batch)
         # A forget that has just arrived may be why the first pin is gone.
         is_explained = self._reading.applied_len < len(self._ledger.forgets)
         if not (is_explained or (page and page[0].cursor == expected)):
@@ -228,7 +230,7 @@ class Replicator:
         for entry in page:
             batch = decode(entry.data)
             if batch:
-                self.residue.note(batch)
+                self._residue.note(batch)
             if batch and self._is_unwanted(topic, batch):
                 self._reading.deletions.append((topic, entry.cursor))
             else:

@@ -69,14 +69,7 @@ class FleetMember(Child):
         handover: Handover | None = pickle.loads(handed) if handed else None
         replicator = Replicator(self._log, self._store, self._figures, handover)
         pause_s, earliest_end_s = self._do_round(replicator), time.monotonic() + _LIFE_S_MIN
-        while True:
-            self._store.ledger.refresh()
-            is_old = time.monotonic() > earliest_end_s
-            if replicator.residue.has_forgotten():
-                if pause_s or (is_old and not replicator.has_unsent_rewrites):
-                    break
-            elif is_old and replicator.residue.is_stale():
-                break
+        while not replicator.must_hand_over(pause_s > 0, time.monotonic() > earliest_end_s):
             time.sleep(pause_s)
             pause_s = self._do_round(replicator)
         self._handover.write_bytes(pickle.dumps(replicator.hand_over()))
