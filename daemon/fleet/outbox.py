@@ -4,8 +4,8 @@ Writers note their work in the corpus's journal, which is a ring that never wait
 is the queue behind it: after any gap, a scan finds the responses that are not marked as shared.
 """
 
-import collections
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final
@@ -42,9 +42,7 @@ class Sent:
     pins: set[int] = field(default_factory=set)
     # These responses are sent but not yet marked. A key is `header position << 1 | is finished`.
     unsettled: set[int] = field(default_factory=set)
-    settling: collections.deque[tuple[float, NDArray[np.int64]]] = field(
-        default_factory=collections.deque
-    )
+    settling: deque[tuple[float, NDArray[np.int64]]] = field(default_factory=deque)
 
 
 class Outbox:

@@ -86,9 +86,7 @@ class CorpusControl(Struct):
     ages: int  # The address of a time for each block, or 0 with no retention. See `flag_block`.
     _pad1: Annotated[list[int], 10]
 
-    lock_holder: (
-        int  # The ring's lock: the pid of the process that may move and erase blocks, or 0.
-    )
+    lock_holder: int  # The pid that has the ring's lock, so may move and erase blocks, or 0.
     heartbeat: int  # The lock's holder raises this as it makes progress.
     moving_from: int  # The latest move, which is repeated if the lock's holder was killed.
     moving_to: int
