@@ -34,7 +34,7 @@ class Store:
 
     @functools.cached_property
     def editor(self) -> Editor:
-        """It is made on first use, so that a start decides when its code is compiled."""
+        """The editor is made on first use, because the store is made before code is compiled."""
         return Editor(self.corpus)
 
     def expired_until_ms(self) -> int:
