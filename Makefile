@@ -23,7 +23,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-long test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
+.PHONY: demo install test test-long test-recompiled test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -31,10 +31,11 @@ demo: $(LINKED)
 install: $(LINKED) $(VENV)/extras
 
 # The first two fill the caches, which the tests' many processes might otherwise each do without.
+# Many tests wait for a process, so four at a time suit even two cores.
 test: install
 	$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/ngramd demo > /dev/null
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 4 --dist loadfile
 	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
 		| grep 'successfully passed!'
 
@@ -43,6 +44,9 @@ test-long: install $(VALKEY) $(VLLM_VENV)/ngramd
 	$(BIN)/pytest -m long -n 2
 	$(BIN)/pytest -m long tests/fleet tests/install
 	$(BIN)/pytest -m long -n 2 --dist loadgroup --durations 30 tests/real_vllm
+
+test-recompiled: install
+	$(BIN)/pytest tests/recompiled
 
 test-models: install
 	$(BIN)/pytest tests/models

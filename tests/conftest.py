@@ -142,12 +142,6 @@ def _logs_start_unlimited():
             limit._windows.clear()
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest files go first, or one core would be left alone with them at the end."""
-    slowest = {"test_another_release", "test_fuzz"}
-    items.sort(key=lambda item: item.path.stem not in slowest)
-
-
 def pytest_sessionfinish(session):
     if hasattr(session.config, "workerinput"):  # One of several processes, and others still run.
         return

@@ -19,7 +19,7 @@ class RequestState:
     prompt_is_token_ids: list[bool] | None = None
     sampling_params: Any = field(default_factory=new_sampling_params)
     output_token_ids: list[int] = field(default_factory=list)
-    ngramd_cache_salt: str | None = None  # The plugin adds this to vLLM's class.
+    ngramd_cache_salt: str | None = field(default_factory=lambda: None)  # The plug-in sets it.
 
 
 class InputBatch:

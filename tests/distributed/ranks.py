@@ -1,4 +1,4 @@
-"""These helpers run inside each rank that `torchrun` starts."""
+"""These helpers run inside each rank."""
 
 import datetime
 import os
@@ -13,7 +13,11 @@ def join_group(device="cpu"):
     """Join the default group. With "cuda", use NCCL and a GPU for each rank."""
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=HANG)
+    meeting = {}
+    if path := os.environ.get("RENDEZVOUS_FILE"):  # From tests/support/launcher.py.
+        rank, count = (int(os.environ[variable]) for variable in ("RANK", "WORLD_SIZE"))
+        meeting = {"init_method": f"file://{path}", "rank": rank, "world_size": count}
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=HANG, **meeting)
 
 
 def gather(value):

@@ -23,7 +23,7 @@ from ngramd.shm.admin.control import read_status
 from ngramd.shm.client.pacing import LOAD_BEFORE_SPILL
 from ngramd.shm.options import DRAFTERS
 from tests.distributed.ranks import gather, join_group
-from tests.support.processes import LOOPBACK, kill, thaw, torchrun
+from tests.support.processes import LOOPBACK, kill, run_ranks, thaw
 
 K = 6
 BATCH = 4
@@ -180,7 +180,7 @@ def main(drafter, steps):
 
 
 def test_no_hang_no_disagreement_and_no_wrong_draft(drafter):
-    assert "chaos passed" in torchrun(4, "tests.distributed.test_chaos", drafter, 4000).stdout
+    assert "chaos passed" in run_ranks(4, "tests.distributed.test_chaos", drafter, 4000).stdout
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from ngramd.integration import GroupProposer
 from ngramd.shm import DaemonError, DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import run_scenarios
-from tests.support.processes import has_ended, kill, mapped_segments, torchrun, wait_until
+from tests.support.processes import has_ended, kill, mapped_segments, run_ranks, wait_until
 
 ANY_MATCH = DraftOptions(prompt_lookup_min=1, prompt_lookup_max=8)
 
@@ -108,7 +108,7 @@ SCENARIOS = [
 
 @pytest.fixture(scope="module")
 def passed():
-    return torchrun(3, "tests.distributed.test_group").stdout.split()
+    return run_ranks(3, "tests.distributed.test_group").stdout.split()
 
 
 @pytest.mark.parametrize("scenario", [scenario.__name__ for scenario in SCENARIOS])

@@ -16,7 +16,7 @@ from ngramd.integration import GroupProposer
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
 from tests.distributed.ranks import gather, join_group
-from tests.support.processes import LOOPBACK, mapped_segments, segments, torchrun
+from tests.support.processes import LOOPBACK, mapped_segments, run_ranks, segments
 from tests.support.suffix_traffic import forked_text, paths_of, suffix
 from tests.support.traffic import Traffic
 
@@ -89,7 +89,7 @@ def main(device="cpu"):
 
 
 def test_three_ranks_hold_the_oracles_drafts():
-    result = torchrun(3, "tests.distributed.test_ngram", env={"VLLM_TEST_SAME_HOST": "1"})
+    result = run_ranks(3, "tests.distributed.test_ngram", env={"VLLM_TEST_SAME_HOST": "1"})
     assert "successfully passed!" in result.stdout
 
 

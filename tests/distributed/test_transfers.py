@@ -18,7 +18,7 @@ from ngramd.integration.vllm.v2_proposer import V2Proposer
 from ngramd.shm import DraftOptions
 from tests.distributed.ranks import gather, run_scenarios
 from tests.support.device_calls import STAND_IN, DeviceCalls
-from tests.support.processes import torchrun
+from tests.support.processes import run_ranks
 
 LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 8}
 
@@ -168,7 +168,7 @@ SCENARIOS = [
 
 
 def check_scenarios(ranks, device):
-    passed = torchrun(ranks, "tests.distributed.test_transfers", device).stdout.split()
+    passed = run_ranks(ranks, "tests.distributed.test_transfers", device).stdout.split()
     assert {scenario.__name__ for scenario in SCENARIOS} <= set(passed)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.distributed.test_transfers import check_scenarios
-from tests.support.processes import torchrun
+from tests.support.processes import run_ranks
 
 _two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU per rank")
 ranks = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=_two_gpus)])
@@ -17,7 +17,7 @@ def _on_loopback(monkeypatch):
 
 @ranks
 def test_every_rank_holds_the_oracles_drafts(ranks):
-    result = torchrun(
+    result = run_ranks(
         ranks, "tests.distributed.test_ngram", "cuda", env={"VLLM_TEST_SAME_HOST": "1"}
     )
     assert "successfully passed!" in result.stdout

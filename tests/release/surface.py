@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from ngramd.cli.main import main
-from ngramd.shm import Client
+from ngramd.shm import Client, DraftOptions
 from tests.support.processes import ROOT, free_port, ngramd, scrape, unique_name
 
 NAMES = [
@@ -60,7 +60,10 @@ def _parameters(name, function):
         if parameter.default is parameter.empty:
             required.append(parameter.name)
         else:
-            yield f"{name} takes {parameter.name} {where}, by default {parameter.default!r}"
+            default = parameter.default
+            if function is DraftOptions and default in (None, ""):  # It fills these in.
+                default = getattr(DraftOptions(), parameter.name)
+            yield f"{name} takes {parameter.name} {where}, by default {default!r}"
     yield f"{name} needs ({', '.join(required)})"
 
 

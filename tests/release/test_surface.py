@@ -8,9 +8,11 @@ RELEASE = "6f60da3"
 # CHANGELOG.md has the upgrade step for each.
 CHANGED = [
     "ngramd corpus forget --name is text, by default 'default'",
+    "ngramd replay --drafter is choice, by default 'ngram'",
     "ngramd replay --namespace is also NGRAMD_NAMESPACE",
     "ngramd.integration.GroupDrafts is a _Tokens",
     "ngramd.integration.GroupDrafts is a tuple",
+    "ngramd.shm.DraftOptions takes drafter by keyword, by default 'ngram'",
 ]
 
 

@@ -128,8 +128,8 @@ def main(descriptor):
     connection = socket.socket(fileno=descriptor)
     connection.send(b"ready")
     program = _serve(connection)
-    is_supervisor = program[3] == "start" and "--detach" not in program
-    if program[:3] == _COMMAND and not is_supervisor:
+    starts_a_daemon = program[3] in ("replay", "tune", "demo") or "--detach" in program
+    if program[:3] == _COMMAND and starts_a_daemon:
         program = _start_own_server() or program
     sys.orig_argv, sys.argv = program, program[2:]
     sys.path.remove("")

@@ -45,9 +45,9 @@ def ngramd(*arguments, **options):
     return run(*NGRAMD, *arguments, **options)
 
 
-def torchrun(ranks, module, *arguments, env=None):
-    launcher = [sys.executable, *TORCHRUN_ON_LOOPBACK, f"--nproc-per-node={ranks}"]
-    return run(*launcher, "-m", module, *arguments, env=LOOPBACK | (env or {}))
+def run_ranks(count, module, *arguments, env=None):
+    launcher = [sys.executable, "-m", "tests.support.launcher", count]
+    return run(*launcher, module, *arguments, env=LOOPBACK | {"OMP_NUM_THREADS": "1"} | (env or {}))
 
 
 def wait_until(condition, timeout_s=30):

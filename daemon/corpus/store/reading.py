@@ -70,7 +70,7 @@ class Reader:
     def __init__(self, corpus: layout.CorpusMemory) -> None:
         self._control, self._reading = corpus.control, allocate(_Reading)
         self._reading.corpus = corpus.view()
-        buffers = np.frombuffer(self._reading, np.dtype(_Reading))
+        buffers = np.frombuffer(self._reading, np.dtype(_Reading))  # type: ignore[call-overload]
         self._records, self._origins = buffers["records"][0], buffers["origins"][0]
         self._tokens, self._names = buffers["tokens"][0], buffers["names"][0]
 

@@ -143,7 +143,7 @@ def test_a_base_cannot_be_the_namespace():
     with pytest.raises(ValueError, match="never added to"):
         suffix("a", base_namespace="a")
     with pytest.raises(ValueError, match='base_namespace needs drafter="suffix"'):
-        DraftOptions(base_namespace="a")
+        DraftOptions(drafter="ngram", base_namespace="a")
 
 
 @pytest.mark.parametrize("names_before", [0, 30_000])

@@ -80,7 +80,7 @@ poll = Supervisor._poll
 def signal_and_poll(self):
     if self._segment.control.header.ready:  # It has just found no reason to stop.
         os.killpg(0, signal.SIGTERM)
-        os.waitid(os.P_PID, self._workers[0].pid, os.WEXITED | os.WNOWAIT)
+        os.waitid(os.P_PID, self._children[0].pid, os.WEXITED | os.WNOWAIT)
     poll(self)
 Supervisor._poll = signal_and_poll
 main(DaemonConfig({name!r}, 1))

@@ -194,7 +194,7 @@ def fuzz_client(segment, rng):
 
 @pytest.mark.parametrize("decoder", ["worker", "client"])
 def test_no_record_makes_the_decoder_leave_its_memory(name, decoder):
-    command = sys.executable, "-m", "tests.shm.wire.test_fuzz", name, decoder
+    command = sys.executable, "-m", "tests.recompiled.test_fuzz", name, decoder
     result = run(*command, env={"NUMBA_BOUNDSCHECK": "1"})
     assert result.stdout == "survived\n"
 

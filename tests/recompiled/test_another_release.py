@@ -58,7 +58,7 @@ def other(tmp_path_factory):
     package = folder / "ngramd"
     for part in ("shm", "daemon", "integration", "cli"):
         shutil.copytree(ROOT / part, package / part)
-    own_folder = Path(__file__).with_name("drafters") / "counting"
+    own_folder = Path(__file__).with_name("counting")
     shutil.copytree(own_folder, package / "daemon/drafters/counting")
     register_drafter(package / "shm/options.py")
     log = folder / "compiles"

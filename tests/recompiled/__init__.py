@@ -1,0 +1,1 @@
+"""Tests that compile the daemon again: with bounds checks, and with a third drafter."""
