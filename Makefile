@@ -31,11 +31,11 @@ demo: $(LINKED)
 install: $(LINKED) $(VENV)/extras
 
 # The first two fill the caches, which the tests' many processes might otherwise each do without.
-# Many tests wait for a process, so four at a time suit even two cores.
+# Many tests wait for a process, so three at a time suit even two cores.
 test: install
 	$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/ngramd demo > /dev/null
-	$(BIN)/pytest -n 4 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
 		| grep 'successfully passed!'
 

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -13,7 +12,16 @@ from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import lane_number
-from tests.support.processes import freeze, has_ended, kill, run, thaw, wait_until, worker_pids
+from tests.support.processes import (
+    SCRIPT,
+    freeze,
+    has_ended,
+    kill,
+    run,
+    thaw,
+    wait_until,
+    worker_pids,
+)
 from tests.support.suffix_traffic import knows, novel_text, respond
 from tests.support.traffic import Traffic
 
@@ -147,7 +155,7 @@ client = Client.connect({name!r}, None)
 client.propose([client.open(list(range(5000)), {options!r})], [[1]], 1)
 os.kill(os.getpid(), 9)
 """
-    assert run(sys.executable, "-c", program, check=False).returncode == -9
+    assert run(*SCRIPT, program, check=False).returncode == -9
     assert read_status(name).workers[0].drafts == 1
     wait_until(lambda: read_status(name).workers[0].memory_bytes == 0)
     assert read_status(name).clients == []
@@ -172,7 +180,7 @@ if os.fork() == 0:
 os.wait()
 print(client.propose([request], [[1]], 3).tolist(), len(read_status({daemon.name!r}).clients))
 """
-    refusal, drafts = run(sys.executable, "-c", program).stdout.splitlines()
+    refusal, drafts = run(*SCRIPT, program).stdout.splitlines()
     assert "fork" in refusal
     assert drafts == "[[2, 3, 1]] 1"
 
@@ -231,7 +239,7 @@ for seed in range(100):  # More than there are client slots.
 """
     with Client.connect(name, deadline_ms=None) as client:
         traffic = new_traffic(client, seed=7, open_requests=3)
-        with subprocess.Popen([sys.executable, "-c", program]) as killer:
+        with subprocess.Popen([*SCRIPT, program]) as killer:
             while killer.poll() is None:
                 traffic.check_steps(30)
     assert killer.returncode == 0

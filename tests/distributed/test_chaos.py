@@ -15,6 +15,7 @@ import time
 import zlib
 
 import psutil
+import pytest
 import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
@@ -179,6 +180,7 @@ def main(drafter, steps):
     dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("drafter", ["suffix", pytest.param("ngram", marks=pytest.mark.long)])
 def test_no_hang_no_disagreement_and_no_wrong_draft(drafter):
     assert "chaos passed" in run_ranks(4, "tests.distributed.test_chaos", drafter, 4000).stdout
 

@@ -10,6 +10,7 @@ import random
 import sys
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 from ngramd.integration import GroupProposer
@@ -88,6 +89,7 @@ def main(device="cpu"):
     dist.destroy_process_group()
 
 
+@pytest.mark.long  # `make test` ends with two ranks under torchrun.
 def test_three_ranks_hold_the_oracles_drafts():
     result = run_ranks(3, "tests.distributed.test_ngram", env={"VLLM_TEST_SAME_HOST": "1"})
     assert "successfully passed!" in result.stdout

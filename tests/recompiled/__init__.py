@@ -1,1 +1,1 @@
-"""Tests that compile the daemon again: with bounds checks, and with a third drafter."""
+"""Tests that compile much of ngramd again, as with bounds checks or a third drafter."""

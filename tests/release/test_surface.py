@@ -10,6 +10,7 @@ CHANGED = [
     "ngramd corpus forget --name is text, by default 'default'",
     "ngramd replay --drafter is choice, by default 'ngram'",
     "ngramd replay --namespace is also NGRAMD_NAMESPACE",
+    "ngramd start --namespace-metrics is boolean, by default True",
     "ngramd.integration.GroupDrafts is a _Tokens",
     "ngramd.integration.GroupDrafts is a tuple",
     "ngramd.shm.DraftOptions takes drafter by keyword, by default 'ngram'",

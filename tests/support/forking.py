@@ -4,6 +4,7 @@ A new interpreter takes over a second to import numba and load the compiled code
 milliseconds. The forks are real processes, and children of whoever asks for them.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -17,11 +18,13 @@ import threading
 import time
 from pathlib import Path
 
+from ngramd.shm import PrivateDaemon
 from ngramd.shm.admin import launch
 
 _PR_SET_CHILD_SUBREAPER = 36
 _DAEMON = [sys.executable, "-c", launch._RUN_MODULE, "ngramd.daemon"]
 _COMMAND = [sys.executable, "-m", "ngramd.cli"]
+_SCRIPT = [sys.executable, "-X", "fork", "-c"]  # Python itself ignores an unknown -X option.
 # A process reads these only once it runs. Any other could change how Python starts.
 _READ_LATE = ("NGRAMD_", "PYTEST_", "OPENBLAS_")
 
@@ -38,7 +41,7 @@ class ForkingPopen(subprocess.Popen):
         variables, expected = dict(os.environ if env is None else env), server.variables
         if program[:4] == _DAEMON:
             expected = expected | {"PYTHONPATH": variables["PYTHONPATH"]}
-        is_ours = program[:4] == _DAEMON or program[:3] == _COMMAND
+        is_ours = program[:4] == _DAEMON or program[:3] == _COMMAND or program[:4] == _SCRIPT
         is_alike = _read_early(variables) == _read_early(expected)
         if not (is_ours and is_alike and _read_namespaces() == server.namespaces):
             super()._execute_child(
@@ -111,12 +114,12 @@ def _read_namespaces():
 
 
 def main(descriptor):
-    import ngramd.cli.report.page
-    import ngramd.cli.tune.trials
     import ngramd.daemon.fleet.redis_log  # noqa: F401
     from ngramd.cli.main import main as commands
     from ngramd.daemon.supervisor import supervisor
 
+    # For those that `replay` and `tune` start, since mapping the default size takes a while.
+    PrivateDaemon.__init__.__kwdefaults__["corpus_bytes"] = 32 << 20
     for name in commands.list_commands(None):
         commands.get_command(None, name)
     supervisor.compile_unpack()
@@ -132,14 +135,36 @@ def main(descriptor):
     if program[:3] == _COMMAND and starts_a_daemon:
         program = _start_own_server() or program
     sys.orig_argv, sys.argv = program, program[2:]
+    if program[:4] == _SCRIPT:
+        sys.argv = ["-c", *program[5:]]
+        exec(program[4], {"__name__": "__main__"})
+        return
     sys.path.remove("")
-    runpy.run_module(program[2] if program[:3] == _COMMAND else program[3], run_name="__main__")
+    try:
+        module = program[2] if program[:3] == _COMMAND else program[3]
+        runpy.run_module(module, run_name="__main__")
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            _exit_quickly(stop.code)
+        raise
+    _exit_quickly(0)
+
+
+def _exit_quickly(code):
+    """Skip the interpreter's teardown, which would copy every page that the fork shares."""
+    atexit._run_exitfuncs()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(code)
 
 
 def _serve(connection):
     """Return a request's command line in the process that is to run it, and never in the server."""
     while (message := socket.recv_fds(connection, 1 << 20, 3))[0]:
         request, streams = message[:2]
+        if {"tune", "--report"} & set(pickle.loads(request)[0]):  # These take seconds to import.
+            import ngramd.cli.report.page
+            import ngramd.cli.tune.vllm_suffix.proposer  # noqa: F401
         reading, writing = os.pipe()
         if (middle := os.fork()) == 0:
             middle = os.getpid()

@@ -19,6 +19,7 @@ from ngramd.shm.segment.file import find_folder
 ROOT = Path(__file__).parents[2]
 RUN_MARKER = "TEST_RUN_OF_NGRAMD"  # A variable that all of a run's processes inherit.
 NGRAMD = [sys.executable, "-m", "ngramd.cli"]
+SCRIPT = [sys.executable, "-X", "fork", "-c"]  # A fork, in which ngramd is already loaded.
 IN_DEV_SHM = {"NGRAMD_SHM_DIR": ""}  # For a process that has a /dev/shm of its own.
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 TORCHRUN_ON_LOOPBACK = [

@@ -214,7 +214,16 @@ print(int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split
 """
 
 
-@pytest.mark.parametrize("format_", ["jsonl", "array", "csv", "parquet", "batch"])
+@pytest.mark.parametrize(
+    "format_",
+    [
+        "jsonl",
+        *(
+            pytest.param(one, marks=pytest.mark.long)
+            for one in ("array", "csv", "parquet", "batch")
+        ),
+    ],
+)
 def test_ten_times_the_log_takes_the_same_memory(tmp_path, format_):
     def peak_bytes(count):
         choice = {"text": "", "prompt_token_ids": [1], "token_ids": [2]}

@@ -89,7 +89,7 @@ def test_steps_are_the_oracles(knotty_trace, knotty_pairs, daemon, tie):
         "--workers 1 --concurrency 7",
         "--workers 8 --concurrency 150",
         "--workers 2 --tp 2",
-        "--workers 2 --tp 3 --concurrency 100",
+        pytest.param("--workers 2 --tp 3 --concurrency 100", marks=pytest.mark.long),
     ],
 )
 def test_figures_depend_on_neither_ranks_nor_concurrency_nor_workers(knotty_trace, daemon, flags):

@@ -8,7 +8,6 @@ import re
 import resource
 import shutil
 import struct
-import sys
 import time
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.segment.mapping import Segment
 from tests.support.corpus import add, held, list_sizes, saved, snapshot_of
 from tests.support.processes import (
+    SCRIPT,
     freeze,
     kill,
     ngramd,
@@ -179,7 +179,7 @@ def test_a_kill_in_mid_save_keeps_the_last_good_snapshot(start, name, snapshot):
         "chunks = (chunk or os.kill(os.getpid(), 9) for chunk in (bytes(100_000), None))\n"
         "write_atomically(pathlib.Path(sys.argv[1]), chunks)"
     )
-    assert run(sys.executable, "-c", dying_writer, snapshot, check=False).returncode == -9
+    assert run(*SCRIPT, dying_writer, snapshot, check=False).returncode == -9
     assert len(list(snapshot.parent.iterdir())) == 2
     start()
     assert list(snapshot.parent.glob("*corpus.snapshot*")) == [snapshot]

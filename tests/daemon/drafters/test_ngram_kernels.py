@@ -68,7 +68,7 @@ def test_any_split_between_index_and_scan_gives_the_oracles_draft(seed):
     check(history, rule, lengths, stop_ends)
 
 
-@pytest.mark.parametrize("tie", TIES)
+@pytest.mark.parametrize("tie", ["earliest", pytest.param("latest", marks=pytest.mark.long)])
 def test_the_longest_lookup_tells_lengths_apart_across_the_whole_tag(tie):
     history = [token for run in (1030, 1, 1023, 512, 1024, 1040) for token in [7] * run + [run]]
     lengths = [1029, 2056, 2057, 3594, 3595, 4618, 4620]

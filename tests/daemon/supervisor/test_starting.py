@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -15,6 +14,7 @@ from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
 from ngramd.shm.admin.launch import await_ready, spawn, terminate
 from ngramd.shm.segment import mapping
 from tests.support.processes import (
+    SCRIPT,
     kill,
     other_child,
     replace_worker,
@@ -42,7 +42,7 @@ main(DaemonConfig(sys.argv[1], 1))
 @pytest.fixture
 def start_slowly(name, daemon, monkeypatch):
     def start(how):
-        command = [sys.executable, "-c", SLOW_START, name, how]
+        command = [*SCRIPT, SLOW_START, name, how]
         process = resources.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
         resources.callback(process.kill)
         wait_until(lambda: segments(name) and psutil.Process(process.pid).num_threads() > 1)

@@ -2,7 +2,6 @@
 
 import random
 import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -11,7 +10,7 @@ import pytest
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.admin.control import read_status
 from tests.support.corpus import list_sizes
-from tests.support.processes import ROOT, freeze, thaw, wait_until, worker_pids
+from tests.support.processes import ROOT, SCRIPT, freeze, thaw, wait_until, worker_pids
 from tests.support.suffix_traffic import knows, novel_text, suffix
 from tests.support.traffic import Traffic
 
@@ -132,7 +131,7 @@ traffic.check_steps(5)
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
-        subprocess.Popen([sys.executable, "-c", program], **pipes, cwd=ROOT) as frozen,
+        subprocess.Popen([*SCRIPT, program], **pipes, cwd=ROOT) as frozen,
         Client.connect(name, deadline_ms=None) as client,
     ):
         bystander = Traffic(client, seed=1, open_requests=3, prompt_lens=[300], drafter=drafter)

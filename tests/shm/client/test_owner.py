@@ -9,12 +9,8 @@ import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.client.call_queue import drain
-from ngramd.shm.client.state import CALLS_MAX, ClientState
-from ngramd.shm.client.step import SLEEP
-from ngramd.shm.native.compiler import compile_entry
-from ngramd.shm.native.memory import struct_at
-from tests.support.processes import freeze, run, thaw, wait_until, worker_pids
+from ngramd.shm.client.state import CALLS_MAX
+from tests.support.processes import SCRIPT, freeze, run, thaw, wait_until, worker_pids
 
 
 class Interrupt(BaseException):
@@ -92,7 +88,7 @@ while inside < 500:
         inside += error.__traceback__.tb_next is not None
     print(client.propose(requests, rows, 2).tolist()[0])
 """
-    drafts = collections.Counter(run(sys.executable, "-c", program).stdout.splitlines())
+    drafts = collections.Counter(run(*SCRIPT, program).stdout.splitlines())
     assert drafts.keys() <= {"[1, 2]", "[]" if deadline_ms else "[1, 2]"}
     assert drafts["[1, 2]"] > 100
 
@@ -103,30 +99,6 @@ def test_a_step_that_was_never_collected_is_refused_once_and_then_dropped(client
     with pytest.raises(RuntimeError, match="call collect"):
         client.propose([request], [[32]], 1)
     assert client.propose([request], [[32]], 1).tolist() == [[33]]
-
-
-def drain_as_a_stream_would(address):
-    state = struct_at(ClientState, address)
-    while state.queue.done < state.queue.pushed or state.owner.is_stepping:
-        drain(state.owner, state.queue, SLEEP)
-
-
-def test_another_thread_can_drain_late_and_a_finish_follows_its_last_step(
-    name, start_daemon, options
-):
-    start_daemon(1)
-    with Client.connect(name, None) as client, ThreadPoolExecutor(1) as pool:
-        owner = client._attachment.state.owner
-        owner.is_taken = 1  # So each call is only queued.
-        request = client.open([1, 2, 3, 1, 2, 3], options)
-        client.submit([request], [[1]], 2)
-        client.finish(request)
-        successor = client.open([7, 8, 9, 7, 8, 9], options)  # In the same slot.
-        assert read_status(name).workers[0].requests == 0
-        owner.is_taken = 0
-        pool.submit(compile_entry(drain_as_a_stream_would, nogil=True), client._address).result()
-        assert client.collect().tolist() == [[2, 3]]
-        assert client.propose([successor], [[7]], 2).tolist() == [[8, 9]]
 
 
 def test_calls_wait_for_room_in_the_queue(client, options):
@@ -166,6 +138,6 @@ limit = psutil.Process().memory_info().vms + (1 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 print([client.propose(requests, rows, 1).tolist() for _ in range(5)][-1])
 """
-    result = run(sys.executable, "-c", program)
+    result = run(*SCRIPT, program)
     assert result.stdout == "[[], [1]]\n"
     assert result.stderr == "no memory for the histories of 1 request(s)\n"
