@@ -14,6 +14,8 @@ LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 WORKLOADS = ("plain", "crowded", "chunked", "to_the_limit", "samples", "aborted", "embedded")
 SHORT = ("plain", "crowded")
 LONG = pytest.mark.long
+# V2's kernels are slow on Triton's interpreter, so CI runs it only with the default drafter.
+GENERATIONS = ["0.32.0", pytest.param("0.35.0", marks=LONG)]
 OTHER_V1_RELEASES = ["0.24.0", *(pytest.param(one, marks=LONG) for one in ("0.27.1", "0.33.0"))]
 ENGINE = {
     "model": rig.MODEL,

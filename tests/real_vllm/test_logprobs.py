@@ -5,11 +5,17 @@ These engines report `processed_logprobs`. test_suffix.py has the same for the r
 
 import pytest
 
-from tests.real_vllm.conftest import OTHER_V1_RELEASES, SHORT, WORKLOADS, assert_right_logprobs
+from tests.real_vllm.conftest import (
+    GENERATIONS,
+    OTHER_V1_RELEASES,
+    SHORT,
+    WORKLOADS,
+    assert_right_logprobs,
+)
 
 pytestmark = pytest.mark.timeout(3600)
 
-generations = pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+generations = pytest.mark.parametrize("version", GENERATIONS)
 
 
 @generations

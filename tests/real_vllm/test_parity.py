@@ -3,16 +3,16 @@
 import pytest
 
 from tests.real_vllm import rig
-from tests.real_vllm.conftest import LONG, OTHER_V1_RELEASES, SHORT, WORKLOADS
+from tests.real_vllm.conftest import GENERATIONS, LONG, OTHER_V1_RELEASES, SHORT, WORKLOADS
 from tests.real_vllm.engine import CROWDED_SALTS
 
 pytestmark = pytest.mark.timeout(3600)
 
 V1, V2 = "0.32.0", "0.35.0"
 
-generations = pytest.mark.parametrize("version", [V1, V2])
+generations = pytest.mark.parametrize("version", GENERATIONS)
 engines = pytest.mark.parametrize(
-    ("version", "tp"), [(V1, 1), (V1, 2), (V2, 1), pytest.param(V2, 2, marks=LONG)]
+    ("version", "tp"), [(V1, 1), (V1, 2), *(pytest.param(V2, tp, marks=LONG) for tp in (1, 2))]
 )
 
 

@@ -162,9 +162,9 @@ def test_at_temperature_1_responses_have_the_models_own_distribution(runs):
     assert result["counts"]["drafted"] > 1.2 * result["counts"]["accepted"] > len(responses) / 4
 
 
-def test_greedy_output_equals_that_without_speculation(runs, run_engine, version):
+def test_greedy_output_equals_that_without_speculation(runs, run_engine):
     for workload in GREEDY:
-        assert runs.second[workload]["outputs"] == run_engine(version, None)[workload]["outputs"]
+        assert runs.second[workload]["outputs"] == run_engine("0.32.0", None)[workload]["outputs"]
         assert runs.second[workload]["counts"]["accepted"] > 0
     assert runs.second["crowded"]["counts"]["preemptions"] > 0
 
