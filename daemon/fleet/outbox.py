@@ -24,7 +24,7 @@ from ngramd.daemon.fleet.residue import Residue
 _ENTRIES_AT_ONCE: Final = 8192
 # A response is marked as shared this long after it was sent. If the log is lost sooner, we resend.
 _SETTLING_S: Final = 5.0
-# Scans find what the journal cannot show: responses that have moved, and those that never finish.
+# Scans find what the journal cannot show: responses that never finish.
 _SCAN_INTERVAL_S: Final = 60.0
 
 
@@ -64,11 +64,15 @@ class Outbox:
 
     def take(self) -> Iterator[tuple[str, Batch]]:
         """Yield batches to send, each with its topic. Afterwards call `confirm` or `start_over`."""
-        for found in self._follower.follow(self._take_journal()):
+        entries, found_count = self._take_journal(), 0
+        for found in self._follower.follow(entries):
             self._residue.note(batch := found.batch)
+            found_count += len(batch.records)
             is_chunk = ~batch.has(FINISHED | IS_PINNED) & (batch.records["length"] > 0)
             yield CHUNKS, batch.only(is_chunk & ~self._store.must_delete(batch))
             yield from self._take_whole(found, batch.has(FINISHED))
+        # The sweep may have moved a response since its entry was written.
+        self._sent.needs_scan |= found_count < len(entries)
         if scanned := self._scan_on():
             self._residue.note(batch := scanned.batch)
             yield from self._take_whole(scanned, ~batch.has(IS_PINNED) | batch.has(FINISHED))

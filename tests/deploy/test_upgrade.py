@@ -41,7 +41,7 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     (folder / "ngramd").mkdir()
     run("sh", "-c", f"git archive 6f60da3 shm daemon integration cli | tar -xC {folder}/ngramd")
-    run("sh", "-c", f"git archive 6f60da3 benchmarks | tar -xC {folder}")
+    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")  # For the stand-in runner.
     return {"env": {"PYTHONPATH": str(folder)}, "cwd": folder}
 
 

@@ -355,7 +355,7 @@ class World:
 
         with contextlib.suppress(AssertionError):
             wait_until(is_right, 25)
-        assert faults == []
+        assert not faults, faults
 
     def find_missing(self):
         faults = []

@@ -79,6 +79,18 @@ def test_a_fault_in_mid_run_costs_no_step_and_the_hosts_agree_again(host, valkey
     wait_until(lambda: not any(read_status(name).fleet.problem for name in names))
 
 
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_response_that_the_sweep_moves_before_it_is_sent_is_sent_at_once(host, valkey, pin):
+    sender, receiver = host(valkey.url, corpus_bytes=1 << 20), host(valkey.url)
+    add(sender, ("first", [1, 2, 3]))
+    wait_until(lambda: namespace_info(receiver, "first"))  # So the scan at its start is over.
+    freeze(replication := other_child(sender))
+    load(sender, [("moved", SECRET)], pin=pin)
+    add(sender, *(("flood", novel_text(1000, seed)) for seed in range(50)))
+    thaw(replication)
+    wait_until(lambda: namespace_info(receiver, "moved"), timeout_s=20)  # Scans are 60 s apart.
+
+
 @pytest.mark.parametrize("loss", ["trimmed", "flushed"])
 def test_a_forget_reaches_a_host_that_was_down(host, valkey, tmp_path, loss):
     first, second = host(valkey.url), host(valkey.url, state_dir=str(tmp_path))

@@ -9,13 +9,15 @@ import psutil
 
 from ngramd.shm.admin.control import read_status
 from tests.support import forking
-from tests.support.corpus import SECRET_TOKENS
+from tests.support.corpus import SECRET_TOKENS, shared_memory_of
 
 _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
 
 
 def all_memory_of(name):
-    """Each writable page that is in use, once. Those that it inherited unchanged are left out."""
+    """Yield a daemon's shared memory, and each private page that it has written."""
+    # Only a job that has ended may have touched a shared page, so no page table need show it.
+    yield from shared_memory_of(name)
     supervisor = psutil.Process(read_status(name).pid)
     seen = set()
     if origin := forking.server.process:
@@ -35,10 +37,10 @@ def all_memory_of(name):
 
 
 def _pages(pid):
-    """For each writable mapping: its start, and each page's frame, or 0 if it has none."""
+    """For each private writable mapping: its start, and each page's frame, or 0 if it has none."""
     with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/pagemap", "rb", 0) as pagemap:
         for span, rights, *_ in map(str.split, maps.readlines()):
-            if rights.startswith("rw"):
+            if rights == "rw-p":
                 start, stop = (int(address, 16) // mmap.PAGESIZE for address in span.split("-"))
                 pagemap.seek(8 * start)
                 entries = np.frombuffer(pagemap.read(8 * (stop - start)), np.uint64)
