@@ -139,7 +139,9 @@ class Deleter:
         state_dir.remove_partial_files()
         state_dir.save(batches())
         self._done.saved_oldest_ms, self._done.has_forgotten_snapshot = oldest_ms, False
-        self._segment.control.corpus.saved_unix_ms = began_ms
+        figures = self._segment.control.corpus
+        figures.saved_unix_ms = began_ms
+        figures.is_deletion_stuck &= self.needs_deletion()  # An import's save deletes too.
 
     def finish_start(self, state_dir: StateDir, saved_oldest_ms: int, has_forgotten: bool) -> None:
         """Finish the last daemon's deletions, given what the newly loaded snapshot holds."""

@@ -134,7 +134,8 @@ def test_an_import_that_fits_the_disk_but_not_beside_the_snapshot_adds_nothing(s
     disk.repair()
 
 
-def test_a_start_with_no_room_to_purge_the_snapshot_serves_and_purges_later(start, name, disk):
+@pytest.mark.parametrize("imports", [False, True])
+def test_a_start_with_no_room_to_purge_serves_and_purges_later(start, name, disk, imports):
     settings = {"state_dir": str(disk.state_dir), "retention_s": 600}
     start(**settings)
     stop_daemon(name)
