@@ -144,5 +144,7 @@ def test_a_start_with_no_room_to_purge_serves_and_purges_later(start, name, disk
     start(**settings)
     assert (held(name), len(find_problems(name))) == ([], 1)
     disk.repair()
+    if imports:  # Its save comes before the retry, which then has nothing to do.
+        load(name, [("b", [1, 2, 3])])
     wait_until(lambda: not find_problems(name))
     assert count_traces(files_of(disk.state_dir), SECRET) == 0
