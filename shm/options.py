@@ -21,6 +21,7 @@ from ngramd.shm.namespaces import check_namespace
 DEFAULT_DRAFTER: Final = "suffix"
 STOP_TOKENS_MAX: Final = 1024  # This bounds `banned_tokens` too.
 PROBABILITY_SCALE: Final = 1 << 30  # A probability of 1 is encoded as this.
+_NOT_GIVEN: Final[Any] = object()  # Unlike None, no caller can pass this by mistake.
 
 
 class Traits(NamedTuple):
@@ -123,8 +124,8 @@ class OwnOption(NamedTuple):
 
 
 def _own(drafter: str, default: Any, kind: OptionKind, meaning: str) -> Any:
-    """Declare a drafter's option. It is None unless given, so that it can select its drafter."""
-    return field(default=None, metadata={"own": OwnOption(drafter, default, kind, meaning)})
+    """Declare a drafter's option. Its default is filled in late, as giving it picks a drafter."""
+    return field(default=_NOT_GIVEN, metadata={"own": OwnOption(drafter, default, kind, meaning)})
 
 
 _LOOKUP_LEN: Final = Count(LOOKUP_LEN_MAX)
@@ -158,7 +159,7 @@ class DraftOptions:
     `banned_tokens`, and with the first of `stop_tokens`.
     """
 
-    drafter: str = ""
+    drafter: str = _NOT_GIVEN
     prompt_lookup_min: int = _own("ngram", 5, _LOOKUP_LEN, "the shortest n-gram to look up")
     prompt_lookup_max: int = _own("ngram", 15, _LOOKUP_LEN, "the longest n-gram to look up")
     tie: str = _own("ngram", "earliest", Choice(TIES), "which occurrence to copy from")
@@ -176,12 +177,13 @@ class DraftOptions:
     base_namespace: str | None = None
 
     def __post_init__(self) -> None:
-        given = {name: value for name in OWN_OPTIONS if (value := getattr(self, name)) is not None}
-        if self.drafter == "":
+        given = [name for name in OWN_OPTIONS if getattr(self, name) is not _NOT_GIVEN]
+        if self.drafter is _NOT_GIVEN:
             self._set("drafter", choose_drafter(given))
         traits = DRAFTERS[Choice(tuple(DRAFTERS)).check(self.drafter, "drafter")]
         for name, option in OWN_OPTIONS.items():
-            self._set(name, option.kind.check(given.get(name, option.default), name))
+            value = getattr(self, name) if name in given else option.default
+            self._set(name, option.kind.check(value, name))
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError(
                 f"prompt_lookup_min ({self.prompt_lookup_min}) is above "

@@ -61,7 +61,7 @@ def _parameters(name, function):
             required.append(parameter.name)
         else:
             default = parameter.default
-            if function is DraftOptions and default in (None, ""):  # It fills these in.
+            if function is DraftOptions and type(default) is object:  # It fills these in.
                 default = getattr(DraftOptions(), parameter.name)
             yield f"{name} takes {parameter.name} {where}, by default {default!r}"
     yield f"{name} needs ({', '.join(required)})"
