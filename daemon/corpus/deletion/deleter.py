@@ -124,6 +124,7 @@ class Deleter:
             lambda: self.save_snapshot(state_dir),
         )
         self._note_purged(state_dir, count)
+        # `needs_deletion` may never be false: under steady traffic, more expires during each save.
         self._segment.control.corpus.is_deletion_stuck &= self.needs_erasing()
 
     def save_snapshot(self, state_dir: StateDir, more: Iterable[Batch] = ()) -> None:
