@@ -15,7 +15,7 @@ from ngramd.daemon.corpus.store.writer import Writer, uncount_response
 from ngramd.shm.native.arithmetic import LOW_32_BITS
 from ngramd.shm.native.atomics import load_acquire, replace, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import address_of, copy_bytes, struct_at
+from ngramd.shm.native.memory import copy_struct, struct_at
 from ngramd.shm.native.vectors import as_bits, load_vector
 
 _NUMBER_BITS: Final = (1 << 30) - 1  # The bits of a stamp that do not depend on the cell's kind.
@@ -85,7 +85,7 @@ def scrub_table(corpus: CorpusView, scratch: Bucket) -> int:
         address = corpus.buckets + number * layout.BUCKET_BYTES
         if as_bits(load_vector(address, ENTRIES) == 0) == (1 << ENTRIES) - 1:
             continue
-        copy_bytes(address_of(scratch), address, layout.BUCKET_BYTES)
+        copy_struct(scratch, struct_at(Bucket, address))
         blocks.refresh(corpus)  # After the copy, so that no entry in it is newer than the view.
         free, before = ENTRIES, removed
         # A bucket fills from its end. Compact it, as if the removed entries had never been there.
@@ -98,7 +98,7 @@ def scrub_table(corpus: CorpusView, scratch: Bucket) -> int:
             elif key:
                 removed += 1
         if removed > before:
-            copy_bytes(address, address_of(scratch), layout.BUCKET_BYTES)
+            copy_struct(struct_at(Bucket, address), scratch)
     return removed
 
 

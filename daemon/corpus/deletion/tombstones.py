@@ -1,6 +1,5 @@
 """Record each forget in a ring of tombstones, so that open responses are not stored after it."""
 
-import ctypes
 from typing import Final
 
 import numpy as np
@@ -10,10 +9,9 @@ from ngramd.daemon.corpus.store.layout import TOMBSTONES_MAX, CorpusView, Tombst
 from ngramd.shm.namespaces import NAME_SIZE_WORD, NESTING, STEM_SIZE_WORD, Namespace
 from ngramd.shm.native.atomics import load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import address_of, copy_bytes, read_at, word_address
+from ngramd.shm.native.memory import copy_struct, read_at, word_address
 
 _NESTING_BYTE: Final = ord(NESTING)
-_TOMBSTONE_BYTES: Final = ctypes.sizeof(Tombstone)
 
 
 @kernel
@@ -22,7 +20,7 @@ def add_tombstone(corpus: CorpusView, tombstone: Tombstone) -> None:
     control = control_of(corpus)
     slot = control.tombstones[control.tombstone_count % TOMBSTONES_MAX]
     store_release(control, "lost_tombstone_ms", max(control.lost_tombstone_ms, slot.until_ms))
-    copy_bytes(address_of(slot), address_of(tombstone), _TOMBSTONE_BYTES)
+    copy_struct(slot, tombstone)
     store_release(control, "tombstone_time_ms", max(control.tombstone_time_ms, tombstone.until_ms))
     store_release(control, "tombstone_count", control.tombstone_count + 1)
 

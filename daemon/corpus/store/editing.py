@@ -23,7 +23,7 @@ from ngramd.daemon.corpus.store.writer import Writer, wipe_scratch
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.namespaces import NAME_SIZE_WORD, Namespace, namespace_words
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.memory import Span, address_of, clear, read_at, struct_at, words
+from ngramd.shm.native.memory import Span, clear_struct, read_at, size_of, struct_at, words
 from ngramd.shm.native.structs import Struct, allocate, struct
 
 _BLOCK_VALUES: Final = BLOCK_CELLS - FIRST_VALUE
@@ -62,9 +62,6 @@ class _Editing(Struct):
     responses: Annotated[list[Response], _OPEN_RESPONSES]
 
 
-_NAMESPACE_BYTES, _RECORD_BYTES, _OUTCOME_BYTES, _RESPONSE_BYTES = map(
-    ctypes.sizeof, (Namespace, Record, _Outcome, Response)
-)
 _namespace_of: Final = functools.lru_cache(maxsize=1024)(Namespace.of)
 
 
@@ -219,9 +216,9 @@ def _run_task(address: int, task: int, until_ms: int) -> int:
 def _run_on_records(state: _Editing, task: int) -> None:
     corpus, start = state.writer.corpus, 0
     for number in range(state.count):
-        record = struct_at(Record, state.records + number * _RECORD_BYTES)
-        outcome = struct_at(_Outcome, state.outcomes + number * _OUTCOME_BYTES)
-        namespace = struct_at(Namespace, state.namespaces + record.namespace * _NAMESPACE_BYTES)
+        record = struct_at(Record, state.records + number * size_of(Record))
+        outcome = struct_at(_Outcome, state.outcomes + number * size_of(_Outcome))
+        namespace = struct_at(Namespace, state.namespaces + record.namespace * size_of(Namespace))
         if task == _STORE:
             outcome.stored = _store_record(state, namespace, record, start)
             start += record.length
@@ -236,7 +233,7 @@ def _store_record(state: _Editing, namespace: Namespace, record: Record, start: 
     """Store a record whose tokens begin at `start` of the batch's. Return how many were new."""
     writer, response = state.writer, state.responses[record.id % _OPEN_RESPONSES]
     if response.id != record.id or record.offset == 0:
-        clear(address_of(response), _RESPONSE_BYTES)
+        clear_struct(response)
         response.id, response.began_ms, response.marks = record.id, record.began_ms, record.marks
     response.tombstones_seen = count_tombstones(writer.corpus)  # The caller read the ledger.
     if record.marks & headers.IS_PINNED and not _has_room_to_pin(writer, namespace, record):

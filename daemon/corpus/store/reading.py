@@ -14,7 +14,7 @@ from ngramd.daemon.corpus.store.shares import Account, account_of
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.namespaces import KEY_WORDS, NAMESPACE_WORDS_MAX, Namespace, namespace_words
 from ngramd.shm.native.compiler import compile_entry, kernel
-from ngramd.shm.native.memory import struct_at
+from ngramd.shm.native.memory import size_of, struct_at
 from ngramd.shm.native.structs import Int32, Struct, allocate, struct
 
 _RECORDS_MAX: Final = RECORDS_AT_ONCE + 256  # A batch's last chain is read whole, so may overshoot.
@@ -51,9 +51,6 @@ class _Reading(Struct):
     origins: Annotated[list[_Origin], _RECORDS_MAX]
     tokens: Annotated[list[Int32], _TOKENS_MAX]
     names: Annotated[list[Int32], _RECORDS_MAX * NAMESPACE_WORDS_MAX]
-
-
-_ENTRY_BYTES: Final = ctypes.sizeof(layout.JournalEntry)
 
 
 class Found(NamedTuple):
@@ -143,7 +140,7 @@ def _read_chunks(address: int) -> None:
     corpus = reading.corpus
     while reading.next < reading.stop and _has_room(reading):
         entry = struct_at(layout.JournalEntry, reading.next)
-        reading.next += _ENTRY_BYTES
+        reading.next += size_of(layout.JournalEntry)
         refresh(corpus)
         block = blocks.first_block_of(corpus, entry.header_position >> layout.BLOCK_SHIFT)
         if block and headers.is_live(corpus, entry.header_position):

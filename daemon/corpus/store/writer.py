@@ -1,6 +1,5 @@
 """Hold a process's state for writing, and keep the n-gram table in step with the ring's tokens."""
 
-import ctypes
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index import counting
@@ -12,11 +11,10 @@ from ngramd.daemon.corpus.store.layout import BLOCK_SHIFT, CorpusView
 from ngramd.daemon.corpus.store.shares import short_key
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import Int32Array, Span, address_of, clear, words
+from ngramd.shm.native.memory import Int32Array, Span, address_of, clear, clear_struct, words
 from ngramd.shm.native.structs import WORD_BYTES, Int32, Struct, struct
 
 SPARES_MAX: Final = 4096
-_SCRATCH_BYTES: Final = ctypes.sizeof(counting.CountScratch)
 
 
 @struct
@@ -112,5 +110,5 @@ def uncount_response(writer: Writer, header: int) -> None:
 @kernel
 def wipe_scratch(writer: Writer) -> None:
     """Zero the writer's copies of the tokens that it last handled."""
-    clear(address_of(writer.scratch), _SCRATCH_BYTES)
+    clear_struct(writer.scratch)
     clear(address_of(writer.text), len(writer.text) * WORD_BYTES)
