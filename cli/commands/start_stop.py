@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import socket
 import subprocess
 import sys
 from typing import Any
@@ -15,7 +16,6 @@ from ngramd.cli.output import note
 from ngramd.daemon.fleet.address import FleetAddress
 from ngramd.daemon.supervisor.log_output import log_to, logging_fatal_error
 from ngramd.daemon.supervisor.metrics_host import parse_metrics_host
-from ngramd.daemon.supervisor.systemd import notify_ready
 from ngramd.shm.admin.config import (
     DEFAULT_CORPUS_BYTES,
     DEFAULT_IDLE_TIMEOUT_S,
@@ -26,6 +26,7 @@ from ngramd.shm.admin.config import (
 from ngramd.shm.admin.control import stop_daemon
 from ngramd.shm.admin.host import DEFAULT_WORKERS_MAX, default_workers
 from ngramd.shm.admin.log_file import DEFAULT_LOG_BYTES_MAX, open_default_log_file, open_log_file
+from ngramd.shm.log import logger
 
 
 class _LogPath(parameters.GivenPath):
@@ -70,6 +71,20 @@ def _open_log(
         return config, default[1]
     note("Warning: there is no log: neither a home nor /tmp can take one. Give --log-file.")
     return config, subprocess.DEVNULL
+
+
+def _notify_systemd() -> None:
+    """Tell systemd that the daemon is ready, for a unit of `Type=notify`."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):  # An abstract socket.
+        address = "\0" + address[1:]
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.sendto(b"READY=1", address)
+    except OSError as error:
+        logger.warning("cannot tell systemd that the daemon is ready: %s", error)
 
 
 @click.command()
@@ -185,7 +200,7 @@ def start(workers: int | None, detach: bool, log_file: str | None, **settings: A
     def announce(pid: int) -> None:
         where = f", log {config.log_file}" if config.log_file else ""
         click.echo(f"ngramd {config.name!r} is ready: pid {pid}, workers {config.workers}{where}")
-        notify_ready()
+        _notify_systemd()
 
     # These imports come late, because `ngramd stop` needs neither numpy nor numba.
     if detach:
