@@ -9,22 +9,14 @@ import click
 import psutil
 import pytest
 
+from benchmarks.support.fleet_servers import free_port
 from ngramd.cli.commands.parameters import parse_cpus, parse_size
 from ngramd.cli.main import main
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.host import check_memory, default_memory_limit_bytes, default_workers
 from ngramd.shm.segment.mapping import Segment
-from tests.support.processes import (
-    NGRAMD,
-    ROOT,
-    free_port,
-    ngramd,
-    run,
-    segments,
-    wait_until,
-    worker_pids,
-)
+from tests.support.processes import NGRAMD, ROOT, ngramd, run, segments, wait_until, worker_pids
 
 
 def test_every_option_has_a_variable():

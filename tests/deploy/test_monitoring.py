@@ -19,7 +19,7 @@ import pytest
 import redis
 import yaml
 
-from benchmarks.support.fleet_servers import Valkey
+from benchmarks.support.fleet_servers import Valkey, free_port
 from ngramd.daemon.supervisor.metrics import LIVENESS_PATH
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.config import DaemonConfig
@@ -28,7 +28,6 @@ from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.admin.launch import launch, terminate
 from tests.support.processes import (
     ROOT,
-    free_port,
     freeze,
     replace_worker,
     run,

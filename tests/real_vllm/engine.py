@@ -14,7 +14,6 @@ from unittest import mock
 
 from ngramd.integration.core.request_options import RequestOptions
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespace_info
 
 PROMPTS = [
     "one two three four, one two three four, one two three four, one two",
@@ -236,6 +235,8 @@ def main(job):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that every run schedules alike.
     import vllm
 
+    from tests.support.corpus import list_sizes  # It loads numba, so vLLM goes first, as in use.
+
     llm = vllm.LLM(**job["engine"], disable_log_stats=False)
     if job["engine"].get("speculative_config", {}).get("method") == "ngram":
         correct_the_yardstick()
@@ -252,7 +253,7 @@ def main(job):
             "counts": counts,
             "status": status,
             "salts": [call.args[1].cache_salt for call in choose.call_args_list if call.args[1]],
-            "corpus": job["shares"] and [one[:3] for one in list_namespace_info(job["daemon"])],
+            "corpus": job["shares"] and list_sizes(job["daemon"]),
         }
     Path(f"{job['out']}.{os.environ.get('RANK', 0)}").write_text(json.dumps(results))
     llm.llm_engine.engine_core.shutdown()

@@ -7,8 +7,9 @@ import shlex
 import subprocess
 import urllib.request
 
+from benchmarks.support.fleet_servers import free_port
 from tests.real_vllm import rig
-from tests.support.processes import free_port, run, wait_until
+from tests.support.processes import run, wait_until
 
 API_KEY = "the-key"  # For a server that is given it.
 SMALL = ["--dtype=float32", "--enforce-eager", "--max-model-len=128"]

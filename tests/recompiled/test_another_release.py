@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.support.fleet_servers import free_port
 from ngramd.shm import Client, DaemonError
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
@@ -21,7 +22,6 @@ from tests.support.corpus import list_sizes
 from tests.support.logs import as_jsonl
 from tests.support.processes import (
     ROOT,
-    free_port,
     kill,
     ngramd,
     run,

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import click
 
+from benchmarks.support.fleet_servers import free_port
 from ngramd.cli.main import main
 from ngramd.shm import Client, DraftOptions
-from tests.support.processes import ROOT, free_port, ngramd, scrape, unique_name
+from tests.support.processes import ROOT, ngramd, scrape, unique_name
 
 NAMES = [
     *(f"ngramd.shm.{name}" for name in ("Client", "DaemonError", "DraftOptions", "Drafts")),

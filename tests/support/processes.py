@@ -3,7 +3,6 @@
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -126,11 +125,6 @@ def command_lines(pid):
     """Of a process and its descendants, but for those that end meanwhile."""
     family = {pid, *(one.pid for one in psutil.Process(pid).children(recursive=True))}
     return [one.info["cmdline"] for one in psutil.process_iter(["cmdline"]) if one.pid in family]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def scrape(port):

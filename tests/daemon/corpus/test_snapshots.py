@@ -339,8 +339,8 @@ def test_a_log_is_imported_without_its_prompts_or_not_at_all(start_daemon, name,
     assert "log.jsonl:2" in ngramd(*command, "--namespace", namespace, check=False).stderr
     assert ngramd("corpus", "list", "--name", name).stdout == "the corpus is empty\n"
     ngramd(*command, "--namespace", namespace, "--skip-bad")
-    listed = json.loads(ngramd("corpus", "list", "--name", name, "--json").stdout)
-    assert [[*one.values()][:3] for one in listed] == [[namespace, 1, 30]]
+    (listed,) = json.loads(ngramd("corpus", "list", "--name", name, "--json").stdout)
+    assert (listed["namespace"], listed["responses"], listed["tokens"]) == (namespace, 1, 30)
     assert "imported 0 " in ngramd(*command, "--namespace", namespace, "--skip-bad").stdout
     for shown in ("corpus list", "status"):
         rows = ngramd(*shown.split(), "--name", name).stdout

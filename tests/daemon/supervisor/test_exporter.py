@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.support.fleet_servers import leave_the_network
+from benchmarks.support.fleet_servers import free_port, leave_the_network
 from ngramd.daemon.supervisor.metrics_host import resolve_metrics_host
 from ngramd.shm import DaemonError
 from ngramd.shm.admin.control import stop_daemon
 from tests.support.corpus import add
-from tests.support.processes import free_port, ngramd, scrape
+from tests.support.processes import ngramd, scrape
 
 
 def with_only_loopback(function):

@@ -9,6 +9,7 @@ import subprocess
 import psutil
 import pytest
 
+from benchmarks.support.fleet_servers import free_port
 from ngramd.daemon.supervisor.client_monitor import ClientMonitor
 from ngramd.shm import Client, DaemonError, DraftOptions
 from ngramd.shm.admin.control import find_problems, read_status, stop_daemon
@@ -19,7 +20,6 @@ from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX
 from tests.support.processes import (
     NGRAMD,
     ROOT,
-    free_port,
     freeze,
     kill,
     ngramd,

@@ -14,8 +14,8 @@ import ngramd.shm
 from ngramd.integration.core.namespaces import scope_namespace
 from ngramd.integration.sglang.flags import OPTIONS_VARIABLE, read_options
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.admin.corpus import list_namespace_info
 from tests.distributed.ranks import gather, run_scenarios
+from tests.support.corpus import list_sizes
 from tests.support.processes import mapped_segments, run_ranks, wait_until
 from tests.support.stand_in_scheduler import EOS, NODES, VOCABULARY, Req, Scheduler
 from tests.support.suffix_traffic import forked_text, knows, novel_text
@@ -37,7 +37,7 @@ def open_requests(name):
 
 def await_corpus(name, expected):
     wait_until(lambda: open_requests(name) == 0)
-    assert [one[:3] for one in list_namespace_info(name)] == expected
+    assert list_sizes(name) == expected
 
 
 @pytest.mark.parametrize("end", [[], [EOS]])
@@ -95,7 +95,7 @@ def test_a_retracted_request_goes_on_where_it_was(scheduler, name):
     scheduler.run(request)
     assert request.steps < 20
     wait_until(lambda: open_requests(name) == 0)
-    assert sum(size.tokens for size in list_namespace_info(name)) == 90 + 30
+    assert sum(size.tokens for size in list_sizes(name)) == 90 + 30
     with ngramd.shm.Client.connect(name, None) as client:
         assert knows(client, TEAM, text)
         assert knows(client, TEAM, text[-20:])
