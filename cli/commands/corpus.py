@@ -136,6 +136,12 @@ def _import_log(name: str, log: "Log", namespace: str, unscoped: bool, pin: bool
 
     with read_log(log, needs_text=not unscoped) as spool:
         scoped = namespace if unscoped else scope_to_log(namespace, log)
+        if log.tokenizer.is_loaded and not log.tokenizer.is_chosen:
+            note(
+                "Warning: the log's text is encoded with the default tokenizer, "
+                f"{log.tokenizer.name}. An engine with another tokenizer will not draft from it. "
+                "For such an engine, import the log again with --tokenizer MODEL."
+            )
         if pin:
             admin.check_pins(name, encoded(spool))
         with progress_bar(f"importing into {scoped!r}", items=spool) as requests:

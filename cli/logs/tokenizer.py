@@ -21,12 +21,12 @@ class Tokenizer:
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or DEFAULT_TOKENIZER
-        self._is_chosen = name is not None
+        self.is_chosen = bool(name)
 
     @property
     def is_known(self) -> bool:
         """Return False for an unused default, which a log's token ids need not belong to."""
-        return self._is_chosen or self.is_loaded
+        return self.is_chosen or self.is_loaded
 
     @property
     def is_loaded(self) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER
 from ngramd.daemon.corpus.persistence.snapshot import decode
 from ngramd.daemon.corpus.store.batch import UNDATED, SnapshotError
 from ngramd.shm import Client, DaemonError
@@ -22,6 +23,7 @@ from ngramd.shm.admin.corpus import export_corpus, forget_namespace
 from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.segment.mapping import Segment
 from tests.support.corpus import add, held, list_sizes, saved, snapshot_of
+from tests.support.logs import as_jsonl, write_byte_tokenizer
 from tests.support.processes import (
     SCRIPT,
     freeze,
@@ -346,6 +348,27 @@ def test_a_log_is_imported_without_its_prompts_or_not_at_all(start_daemon, name,
         rows = ngramd(*shown.split(), "--name", name).stdout
         assert re.search(r"\n +1 +30 +\d+ +\d+s +0 +no  \\x1b\[31mred\\nrow\n", rows)
         assert "0.0% full" in rows
+
+
+def test_an_import_of_text_warns_if_it_uses_the_default_tokenizer(start_daemon, name, tmp_path):
+    start_daemon(1)
+    (folder := tmp_path / DEFAULT_TOKENIZER).mkdir(parents=True)  # It stands in for the hub's.
+    write_byte_tokenizer(folder)
+    (tmp_path / "text").write_text(as_jsonl([{"prompt": "Say hello.", "response": "Hello."}]))
+    (tmp_path / "ids").write_text(as_jsonl([{"prompt": [1], "response": [2, 3]}]))
+
+    def notes(*arguments, env=None):
+        command = "corpus", "import", "--name", name, "--namespace=team", *arguments
+        return ngramd(*command, cwd=tmp_path, env=env).stderr
+
+    warning = f"{DEFAULT_TOKENIZER}. An engine with another tokenizer will not draft from it."
+    assert warning in notes("text")
+    assert [tokens for _, tokens in held(name)] == [list(b"Hello.")]
+    assert warning in notes("text", "--unscoped")
+    assert warning in notes("text", "--tokenizer=")
+    assert "Warning" not in notes("text", "--tokenizer", DEFAULT_TOKENIZER)
+    assert "Warning" not in notes("text", env={"NGRAMD_TOKENIZER": DEFAULT_TOKENIZER})
+    assert "Warning" not in notes("ids")
 
 
 def test_a_caller_that_leaves_or_a_job_that_dies_holds_up_no_later_command(start_daemon, name):
