@@ -3,15 +3,15 @@
 import itertools
 import logging
 import math
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, TypeAlias
 
+from benchmarks.engine.devices import noise
 from ngramd.cli.replay.engine import count_accepted
 from ngramd.shm import DraftOptions
 from ngramd.shm.client.engine_client import EngineClient
-from ngramd.shm.client.state import TRIMS, UNGOVERNED
+from ngramd.shm.client.governor.verifier import Verifier
 
 K: Final = 8
 # A step's seconds for so many requests and drafted tokens. Beside these, asking takes no time.
@@ -41,14 +41,6 @@ def speed(steps: Sequence[Step], engine: Engine) -> float:
     return sum(step.gained for step in steps) / sum(engine(*step[:2]) for step in steps)
 
 
-def noise(seed: int, deviation: float = 0.1) -> Iterator[float]:
-    """Factors for a step's time: jitter, a host whose speed wanders, and a pause now and then."""
-    rng, drift = random.Random(seed), 0.0
-    while True:
-        drift = 0.995 * drift + rng.gauss(0, 0.02)
-        yield math.exp(drift + rng.gauss(0, deviation)) * (5 if rng.random() < 0.01 else 1)
-
-
 @dataclass
 class _Running:
     handle: int
@@ -67,9 +59,10 @@ class Simulation:
         engine: Engine | None = None,
         seed: int = 0,
         tree: bool = False,
+        verifier: Verifier | None = Verifier(),  # noqa: B008
     ) -> None:
-        mode = TRIMS if engine else UNGOVERNED
-        self.client = EngineClient.start(daemon, None, logging.getLogger("ngramd"), mode, True)
+        verifier = verifier if engine else None
+        self.client = EngineClient.start(daemon, None, logging.getLogger("ngramd"), verifier, True)
         self.governor = self.client._attachment.state.owner.governor
         self._options = DraftOptions(drafter="suffix", min_confidence=setting or 0, tree=tree)
         self._k = 0 if setting is None else K
@@ -87,7 +80,9 @@ class Simulation:
                 running.append(_Running(self.client.open(prompt, self._options), response))
             handles = [one.handle for one in running]
             tokens = [one.response[one.position - one.gained : one.position] for one in running]
-            self.client.assume_step_time(elapsed_s)
+            if steps:
+                self.client.describe_step(steps[-1].batch, steps[-1].drafted)
+                self.client.assume_times(elapsed_s)
             proposed = self.client.propose(handles, tokens, self._k)
             drafts = proposed.tolist()
             parents = proposed.parents.tolist() if self._options.tree else [None] * batch

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -18,10 +17,10 @@ from ngramd.cli.tune.drafters import Drafter, Target, drafters_for
 from ngramd.cli.tune.survey import Survey, run_survey
 from ngramd.shm import Client, DraftOptions
 from ngramd.shm.client.engine_client import EngineClient
-from ngramd.shm.client.state import TRIMS, UNGOVERNED
+from ngramd.shm.client.governor.verifier import Verifier
+from ngramd.shm.log import logger
 
 _BASE_PARTS: Final = 4  # The log's first quarter stands in for a base namespace.
-_STEP_S: Final = 100.0  # A simulated step is so long that the replay's own time does not count.
 
 
 class TenantGain(NamedTuple):
@@ -36,14 +35,16 @@ class _TimedClient:
     """A client whose governor is told how long the engine would have taken for each step."""
 
     def __init__(self, client: EngineClient, costs: Costs) -> None:
-        self._client, self._costs, self._steps = client, costs, 0.0
+        self._client, self._costs, self._last_step = client, costs, (0, 0)
         self.open, self.finish = client.open, client.finish
 
     def propose(self, requests: Sequence[int], new_tokens: Any, k: int) -> Any:
-        self._client.assume_step_time(self._steps * _STEP_S)
+        if not k:
+            return self._client.propose(requests, new_tokens, k)
+        self._client.describe_step(*self._last_step)
+        self._client.assume_times(self._costs.steps_of(*self._last_step))
         drafts = self._client.propose(requests, new_tokens, k)
-        if k:
-            self._steps = self._costs.steps_of(len(requests), int(drafts.lengths.sum()))
+        self._last_step = len(requests), int(drafts.lengths.sum())
         return drafts
 
 
@@ -87,10 +88,10 @@ class Trials:
         )
         sampled = choose_samples(self._requests.requests - earlier)
         settings = ReplaySettings(options, estimate.point.k, costs.concurrency, sampled)
-        mode, logger = TRIMS if estimate.is_governed else UNGOVERNED, logging.getLogger("ngramd")
+        verifier = Verifier() if estimate.is_governed else None
         label = f"replaying with {drafter.label}"
         with (
-            EngineClient.start(self._daemon_name, None, logger, mode, needs_daemon=True) as client,
+            EngineClient.start(self._daemon_name, None, logger, verifier, True) as client,
             progress_bar(label, self._requests.requests - earlier) as bar,
         ):
             requests = iter(self._requests)

@@ -12,17 +12,19 @@ import os
 import time
 import weakref
 from collections.abc import Hashable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ngramd.integration.core import streams
 from ngramd.integration.distributed import transfers
-from ngramd.integration.distributed.broadcast import DraftBroadcast
+from ngramd.integration.distributed.async_broadcast import AsyncBroadcast
 from ngramd.shm.client.async_step import AsyncStep, compile_async_step
 from ngramd.shm.client.engine_client import EngineClient
-from ngramd.shm.limits import PADDING
+from ngramd.shm.client.governor.costs import Shape
+from ngramd.shm.client.governor.state import Plan
 from ngramd.shm.native.memory import Span
 from ngramd.shm.native.structs import allocate
 
@@ -30,20 +32,32 @@ from ngramd.shm.native.structs import allocate
 _PAUSES_S: Final = (0.02, 0.2, 0.9)
 
 
+class Sampled(NamedTuple):
+    """A step's new tokens, in int32 tensors on the device. See `AsyncStep.sampled`."""
+
+    packed: torch.Tensor  # Each row's history length, and then each row's last tokens.
+    counts: torch.Tensor
+    window: int  # How many last tokens a row has.
+    verified: NDArray[np.int32] | int  # Each row's draft positions in the step, on the host.
+
+
 class _Slot:
     """A slot holds one async step and the pinned memory that receives its sampled tokens."""
 
-    def __init__(self, broadcast: DraftBroadcast, device: torch.device) -> None:
+    def __init__(self, broadcast: AsyncBroadcast, device: torch.device) -> None:
         self._broadcast = broadcast  # The step writes its drafts to this memory.
-        batch_max, k_max = broadcast.host_tokens.shape
         is_pinned = device.type != transfers.HOST.type
-        shape = (batch_max * (k_max + 3),)  # The layout is that of `AsyncStep.sampled`.
+        shape = (broadcast.batch_max * (broadcast.k_max + 3),)
         pinned = transfers.new_buffer(shape, torch.int32, transfers.HOST, pin_memory=is_pinned)
-        self.view = functools.lru_cache(transfers.CACHED_VIEWS_MAX)(lambda size: pinned[:size])
+        self.views = functools.lru_cache(transfers.CACHED_VIEWS_MAX)(
+            lambda batch, size: (pinned[:batch], pinned[batch : batch + size])
+        )
+        self.sampled = pinned.numpy()
         self.async_step = async_step = allocate(AsyncStep)
-        async_step.k_max, async_step.sampled = k_max, _span(pinned.numpy())
-        async_step.tokens = _span(broadcast.host_tokens)
-        async_step.confidences = _span(broadcast.host_confidences)
+        async_step.sampled, async_step.message = _span(self.sampled), _span(broadcast.host_words)
+        async_step.k_max, async_step.row_words = broadcast.k_max, broadcast.host_words.shape[1]
+        self.lengths = np.ctypeslib.as_array(async_step.lengths)
+        self.mixed_lengths = np.ctypeslib.as_array(async_step.mixed_lengths)
         self.address = ctypes.addressof(async_step)
         self.reached = torch.get_device_module(device).Event()
         self.keys: list[Any] = []
@@ -71,7 +85,7 @@ class AsyncStepRing:
     def __init__(
         self,
         client: EngineClient,
-        broadcast: DraftBroadcast,
+        broadcast: AsyncBroadcast,
         device: torch.device,
         steps_in_flight: int,
         logger: logging.Logger,
@@ -81,7 +95,10 @@ class AsyncStepRing:
         self._device, self._backend = device, torch.get_device_module(device)
         self._callback = compile_async_step()[1]
         self._launch: streams.Launcher | None = None
-        self._free = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
+        self._slots = [_Slot(broadcast, device) for _ in range(steps_in_flight + 1)]
+        # Slots take turns, so the engine has read a step's output before its slot is used again.
+        self._free = collections.deque(self._slots)
+        self._shape = Shape()
         self._in_flight: collections.deque[_Slot] = collections.deque()  # The oldest is first.
         self.close = weakref.finalize(self, _drain, self._in_flight, client, os.getpid())
 
@@ -98,7 +115,11 @@ class AsyncStepRing:
         else:
             self._logger.info("ngramd makes the host wait for each step's tokens: %s", fault)
 
-    def step(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
+    def describe_step(self, batch: int, verified: int, prefill_tokens: int, missed: bool) -> None:
+        """Do as `EngineClient.describe_step`, for the next step that is queued."""
+        self._shape = Shape(self._shape.reports + 1, batch, verified, prefill_tokens, missed)
+
+    def step(self, sampled: Sampled, keys: list[Any], handles: list[int], k: int) -> None:
         """Queue a step. Later work on the stream finds its drafts in the broadcast's tensor."""
         try:
             self._queue(sampled, keys, handles, k)
@@ -107,7 +128,20 @@ class AsyncStepRing:
             self._logger.error("ngramd makes the host wait from now on: %s", error)
         if k:
             self.run_deferred()
-            self._broadcast.upload()
+            self._broadcast.upload(len(keys))
+
+    def await_plan(self, keys: list[Any]) -> tuple[Plan, list[int], list[int]] | None:
+        """Return the plan and the rows' two lengths from the step that was given this very list.
+
+        Any thread may call. It waits for the step, unless that asks for no drafts and has no plan.
+        """
+        for slot in self._slots:
+            if slot.keys is keys and slot.async_step.k:
+                slot.reached.synchronize()
+                lengths, mixed_lengths = slot.lengths[: len(keys)], slot.mixed_lengths[: len(keys)]
+                if slot.async_step.is_done:
+                    return slot.async_step.plan, lengths.tolist(), mixed_lengths.tolist()
+        return None
 
     def make_room(self) -> None:
         """Retire steps before each call to the client. Wait only if the device is far behind."""
@@ -124,14 +158,19 @@ class AsyncStepRing:
         while self._in_flight:
             self._retire_oldest()
 
-    def _queue(self, sampled: torch.Tensor, keys: list[Any], handles: list[int], k: int) -> None:
-        slot = self._free[-1]
-        async_step, slot.keys = slot.async_step, keys
-        async_step.batch, async_step.k = len(handles), k
-        async_step.handles[: len(handles)] = handles
-        slot.view(len(sampled)).copy_(sampled, non_blocking=True)
+    def _queue(self, sampled: Sampled, keys: list[Any], handles: list[int], k: int) -> None:
+        slot, batch = self._free[0], len(handles)
+        async_step, slot.keys = slot.async_step, []
+        async_step.batch, async_step.k, async_step.window = batch, k, sampled.window
+        async_step.shape, self._shape = self._shape, Shape()
+        async_step.is_late = not (k or self._launch)
+        async_step.handles[:batch], slot.lengths[:batch] = handles, sampled.verified
+        counts, packed = slot.views(batch, len(sampled.packed))
+        counts.copy_(sampled.counts, non_blocking=True)
+        packed.copy_(sampled.packed, non_blocking=True)
         self._client.queue_async_step(async_step)
-        self._in_flight.append(self._free.pop())
+        self._in_flight.append(self._free.popleft())
+        slot.keys = keys
         try:
             if self._launch:
                 self._launch(self._callback, slot.address)
@@ -165,20 +204,21 @@ class AsyncStepRing:
         A copy that does not wait its turn runs during the pause, and so carries zeros. Without the
         pause, it might happen to run late enough to pass.
         """
-        slot = self._free[-1]
-        sampled = transfers.new_buffer((slot.async_step.k_max + 3,), torch.int32, self._device)
-        slot.view(len(sampled)).numpy()[:] = self._broadcast.host_tokens[0, 0] = 0
+        slot, host_words = self._free[0], self._broadcast.host_words
+        ones = transfers.new_buffer((2,), torch.int32, self._device)
+        slot.sampled[:] = host_words[0, 0] = 0
         request = self._client.open([0])
         try:
             started_s = time.monotonic()
             streams.pause(launch, pause_s)
-            sampled.fill_(1)  # This history length is wrong, so the step must report a mismatch.
-            self._queue(sampled, [None], [request], 1)
-            self._broadcast.upload()
-            has_run = self._broadcast.host_tokens[0, 0] == PADDING  # A signal ends a pause.
+            # The history length is wrong, so the step reports that, and repeats the last token.
+            ones.fill_(1)
+            self._queue(Sampled(ones, ones[:1], 1, 0), [None], [request], 1)
+            self._broadcast.upload(1)
+            has_run = host_words[0, 0] == 1  # A signal ends a pause.
             was_ahead = not has_run and time.monotonic() - started_s < pause_s / 2
-            ((token,),) = self._broadcast.drafts(1, 1).tokens.tolist()
-            return was_ahead, token == PADDING and slot.async_step.rows_out_of_sync == 1
+            token = self._broadcast.tokens(1).tolist()[0][0]
+            return was_ahead, token == 1 and slot.async_step.rows_out_of_sync == 1
         finally:
             self.retire_all()
             self._client.finish(request)

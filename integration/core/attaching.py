@@ -14,7 +14,6 @@ from ngramd.shm.admin.host import usable_cpus
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.admin.sizing import Sizing, size_private_daemon
 from ngramd.shm.client.engine_client import EngineClient
-from ngramd.shm.client.state import CALIBRATES, TRIMS, UNGOVERNED
 from ngramd.shm.errors import DaemonError, NotRunningError
 from ngramd.shm.segment.mapping import DEFAULT_NAME
 
@@ -31,12 +30,12 @@ def attach(
     fallback = _start_private_daemon(engine, options, obstacle, resources) if obstacle else None
     if fallback:
         name = fallback.name
-    governing = (TRIMS if engine.can_trim else CALIBRATES) if options.is_governed else UNGOVERNED
+    verifier = engine.verifier if options.is_governed else None
     engine_name = options.engine_name or engine.name.encode()[-_NAME_BYTES_MAX:].decode(
         errors="ignore"
     )
     client = EngineClient.start(
-        name, options.deadline_ms, logger, governing, options.require_daemon, engine_name
+        name, options.deadline_ms, logger, verifier, options.require_daemon, engine_name
     )
     resources.enter_context(client)
     if not client.has_daemon:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ngramd.shm.client.governor.verifier import Verifier
+
 
 class Model(NamedTuple):
     vocab_size: int
@@ -16,7 +18,7 @@ class Model(NamedTuple):
 class Engine(NamedTuple):
     logger: logging.Logger
     model: Model
-    can_trim: bool  # Whether a shorter draft saves the engine any verification.
+    verifier: Verifier
     max_model_len: int | None  # Drafts stop at this length. None if the engine cuts them itself.
     # These two are totals over all the data-parallel replicas on this host.
     batch_max: int

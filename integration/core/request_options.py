@@ -80,7 +80,7 @@ class RequestOptions:
             return self._plain
         chosen: dict[str, Any] = {}
         try:
-            chosen["max_draft_tokens"] = _read_limit(sampling.extras, self._logger)
+            chosen["max_draft_tokens"] = read_limit(sampling.extras, self._logger)
             chosen |= self._read_sharing(sampling)
         except Exception as error:
             self._logger.warning("ngramd gives a request no namespace and no prediction: %s", error)
@@ -136,7 +136,7 @@ class RequestOptions:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _read_limit(extras: Mapping[Any, Any], logger: logging.Logger) -> int | None:
+def read_limit(extras: Mapping[Any, Any], logger: logging.Logger) -> int | None:
     if _LIMIT_KEY not in extras or (given := extras[_LIMIT_KEY]) is None:
         return None
     with contextlib.suppress(TypeError):

@@ -11,16 +11,23 @@ Launcher: TypeAlias = Callable[[int, int], None]
 
 
 def host_launcher(device: torch.device) -> Launcher:
-    """Return a launcher for the device's current stream. Raise `OSError` unless it is CUDA's."""
-    if device.type != "cuda" or torch.version.cuda is None:
+    """Return a launcher for the device's current stream, which must be CUDA's or HIP's."""
+    if device.type != "cuda":
         raise OSError(f"the device {str(device)!r} has no CUDA stream")
-    launch_host_function = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
+    # Through torch's own library, HIP's function is found in the runtime that owns the stream.
+    library, name = ("libcuda.so.1", "cuLaunchHostFunc")
+    if torch.version.hip:
+        library, name = torch._C.__file__, "hipLaunchHostFunc"
+    try:
+        launch_host_function = ctypes.CDLL(library)[name]
+    except AttributeError as error:
+        raise OSError(str(error)) from None
     launch_host_function.argtypes = [ctypes.c_void_p] * 3
 
     def launch(function: int, argument: int) -> None:
         stream = torch.cuda.current_stream(device).cuda_stream
         if status := launch_host_function(stream, function, argument):
-            raise OSError(f"cuLaunchHostFunc gave the error {status}")
+            raise OSError(f"{name} gave the error {status}")
 
     return launch
 

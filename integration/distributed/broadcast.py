@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final, TypeAlias
 
@@ -74,7 +74,7 @@ class Ranks:
 
 
 class DraftBroadcast(Ranks):
-    """Broadcast drafts. If the engine supplies `send` to do that, `group` must be a CPU group."""
+    """Broadcast drafts in a message of a fixed size, so that ranks cannot disagree about it."""
 
     def __init__(
         self,
@@ -82,28 +82,22 @@ class DraftBroadcast(Ranks):
         batch_max: int,
         k_max: int,
         device: torch.device,
-        has_confidences: bool = False,
-        send: Callable[[torch.Tensor], object] | None = None,
         has_trees: bool = False,
     ) -> None:
-        super().__init__(group, HOST if send else device)
-        self._send, self._has_confidences = send, has_confidences
-        # The message has the tokens, then their confidences' bits, then a byte per parent offset.
-        offset_row = (1 + has_confidences) * batch_max
+        super().__init__(group, device)
+        # The message has the tokens, and then a byte per parent offset.
         offset_rows = -(-batch_max // torch.int32.itemsize) if has_trees else 0
-        self._message = new_buffer((offset_row + offset_rows, k_max), torch.int32, device)
+        self._message = new_buffer((batch_max + offset_rows, k_max), torch.int32, device)
         self._tokens = self._message[:batch_max]
-        self.confidences = self._message[batch_max:offset_row].view(torch.float32)
-        self._parent_offsets = self._message[offset_row:].view(torch.uint8).view(-1, k_max)
+        self._parent_offsets = self._message[batch_max:].view(torch.uint8).view(-1, k_max)
         self.drafts = functools.lru_cache(CACHED_VIEWS_MAX)(
             functools.partial(_view_drafts, self._tokens, self._parent_offsets)
         )
         if self.is_leader:
             self._upload = None if device == HOST else Upload(self._message, device)
             host_message = self._upload.array if self._upload else self._message.numpy()
-            self.host_tokens = host_message[:batch_max]
-            self.host_confidences = host_message[batch_max:offset_row].view(np.float32)
-            self._host_parent_offsets = host_message[offset_row:].view(np.uint8).reshape(-1, k_max)
+            self._host_tokens = host_message[:batch_max]
+            self._host_parent_offsets = host_message[batch_max:].view(np.uint8).reshape(-1, k_max)
 
     def load(self, row_drafts: "RowDrafts | None") -> None:
         """Put rank 0's drafts, if any, in the message. If this raises, the message has none."""
@@ -117,40 +111,23 @@ class DraftBroadcast(Ranks):
                 self._write(row_drafts)
                 self._upload.send()
             else:
-                self._clear()
+                self._tokens.fill_(PADDING)
         except BaseException:
-            self._clear()
+            self._tokens.fill_(PADDING)
             raise
-
-    def upload(self) -> None:
-        """Queue the copy to the device. Use this and not `load` after an async step."""
-        if self._upload:
-            self._upload.send()
 
     def send(self) -> None:
         """Broadcast the message. Call this on every rank even after an error, or the rest hang."""
-        if self._send and self.has_others:
-            self._send(self._message)
-        else:
-            self.broadcast(self._message)
-
-    def _clear(self) -> None:
-        self._tokens.fill_(PADDING)
-        if self._has_confidences:
-            self.confidences.zero_()
+        self.broadcast(self._message)
 
     def _write(self, row_drafts: "RowDrafts | None") -> None:
-        self.host_tokens.fill(PADDING)
-        if self._has_confidences:
-            self.host_confidences.fill(0)
+        self._host_tokens.fill(PADDING)
         if row_drafts:
             rows, drafts = row_drafts
             tokens = drafts.tokens
             batch, k = tokens.shape
             positions = (slice(batch) if rows is None else rows, slice(k))
-            self.host_tokens[positions] = tokens
-            if self._has_confidences:
-                self.host_confidences[positions] = drafts.confidences
+            self._host_tokens[positions] = tokens
             # After a client's first tree all its drafts have offsets, so stale ones never remain.
             if (parent_offsets := drafts._read_section(BRANCHED)) is not None:
                 self._host_parent_offsets[positions] = parent_offsets

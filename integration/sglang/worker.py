@@ -15,6 +15,7 @@ from ngramd.integration.core.engine import Engine, Model
 from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
 from ngramd.integration.sglang.proposer import SglangProposer
 from ngramd.integration.sglang.sampling import accept_sampled, has_seeded_row
+from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.log import logger
 
 _FRONTEND_PROCESSES: Final = 2  # The tokenizer and the detokenizer.
@@ -145,7 +146,7 @@ def _describe_engine(target: Any) -> Engine:
     return Engine(
         logger,
         model,
-        can_trim=False,
+        Verifier(mixes_prefills=False),
         max_model_len=config.context_len,
         batch_max=(batch_max or RUNNING_REQUESTS_MAX) * replicas,
         cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONTEND_PROCESSES,

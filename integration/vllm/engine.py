@@ -6,13 +6,14 @@ from typing import Any, Final
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
 from ngramd.integration.vllm.salts import read_salt
+from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.log import rate_limited_logger
 
 logger: Final = rate_limited_logger("vllm.ngramd")  # It inherits vLLM's handler and level.
 _REPLICA_SUFFIX: Final = re.compile(r"_dp\d+$")
 
 
-def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool) -> Engine:
+def describe_engine(vllm_config: Any, max_model_len: int | None, verifier: Verifier) -> Engine:
     model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
     model = Model(
         model_config.get_vocab_size(),
@@ -30,7 +31,16 @@ def describe_engine(vllm_config: Any, max_model_len: int | None, can_trim: bool)
     instance = vllm_config.instance_id
     server = f"vllm {_REPLICA_SUFFIX.sub('', instance)}" if instance else None
     name = str(model_config.served_model_name or "vllm")
-    return Engine(logger, model, can_trim, max_model_len, batch_max, cpus, server, name)
+    return Engine(logger, model, verifier, max_model_len, batch_max, cpus, server, name)
+
+
+def is_recurrent(model_config: Any) -> bool:
+    return bool(model_config.is_hybrid or model_config.is_attention_free)
+
+
+def is_in_lockstep(parallel_config: Any, model_config: Any) -> bool:
+    """Return whether data-parallel replicas step together, as those of an MoE model must."""
+    return bool(parallel_config.data_parallel_size > 1 and model_config.is_moe)
 
 
 def describe_sampling(request: Any) -> Sampling | None:

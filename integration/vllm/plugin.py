@@ -1,8 +1,11 @@
 """Register ngramd with vLLM. Every vLLM process calls this entry point, so it imports little."""
 
 import contextlib
+import functools
+from typing import Any
 
 from ngramd.integration.vllm import generations
+from ngramd.integration.vllm.graphs import capture_widths
 from ngramd.integration.vllm.refusals import check_v1_configs
 from ngramd.integration.vllm.salts import send_salts
 
@@ -11,10 +14,28 @@ def register() -> None:
     # A vLLM that lacks a hook must still start, since it may not use ngramd at all.
     with contextlib.suppress(generations.UnsupportedVllmError, ImportError, AttributeError):
         if generations.installed_generation() is generations.Generation.V2:
-            _register_v2_method()
+            capture_widths()
+            _govern_schedulers()
+            _register_v2_method()  # Last, so that the method is unknown if a hook is missing.
         else:
             check_v1_configs()
         send_salts()
+
+
+def _govern_schedulers() -> None:
+    """Import the scheduler's hooks only in the process that goes on to build a scheduler."""
+    from vllm.config import SchedulerConfig
+
+    find_class = SchedulerConfig.get_scheduler_cls
+
+    @functools.wraps(find_class)
+    def hook_first(config: Any) -> Any:
+        from ngramd.integration.vllm.scheduler import govern_schedulers
+
+        govern_schedulers()
+        return find_class(config)
+
+    SchedulerConfig.get_scheduler_cls = hook_first
 
 
 def _register_v2_method() -> None:

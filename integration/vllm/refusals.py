@@ -3,6 +3,7 @@
 import functools
 from typing import Any, Final
 
+from ngramd.integration.vllm.engine import is_recurrent
 from ngramd.integration.vllm.generations import METHOD, UnsupportedVllmError
 
 # The keys are vLLM's `device_type`. Each platform has a model runner of its own, which picks a
@@ -31,7 +32,7 @@ def check_v1_stages(parallel_config: Any) -> None:
 
 def check_v1_model(model_config: Any) -> None:
     """Refuse recurrent layers. Padding drafts would not help, as the scheduler can drop one."""
-    if model_config.is_hybrid or model_config.is_attention_free:
+    if is_recurrent(model_config):
         raise UnsupportedVllmError(
             "this model has recurrent layers, whose state the V1 model runner corrupts in a step "
             "with no draft (vLLM issue 39273), so ngramd will not draft for it. Upgrade to vLLM "

@@ -17,6 +17,8 @@ from ngramd.integration.vllm.options import parse_options
 from ngramd.integration.vllm.refusals import check_v1_model, check_v1_stages
 from ngramd.integration.vllm.salts import keep_salts
 from ngramd.integration.vllm.v1_sampler import correct_sampler, cut_at_min_tokens
+from ngramd.integration.vllm.v1_steps import describe_steps
+from ngramd.shm.client.governor.verifier import Verifier
 
 # These executors read the drafts of TP rank 0 alone.
 _ONE_SCHEDULER_BACKENDS: Final = ("uni", "mp", "ray")
@@ -51,15 +53,18 @@ class VllmProposer:
         batch_max = vllm_config.scheduler_config.max_num_seqs
         self._k_max: int = speculative.num_speculative_tokens
         self._broadcast = DraftBroadcast(group, batch_max, self._k_max, HOST)
-        engine = describe_engine(vllm_config, max_model_len, can_trim=True)
+        engine = describe_engine(vllm_config, max_model_len, Verifier())
         self._core = AdapterCore(engine, options, self._broadcast)
         self._rows = RowReader(self._runner, self._core)
+        self._is_governed = options.is_governed
 
     def load_model(self, *_arguments: Any, **_options: Any) -> None:
         """Hook into the runner. There is no model, but this is the first call once it is built."""
         check_runner(self._runner)
         keep_salts(self._runner)
         correct_sampler(self._runner)
+        if self._core.is_attached and self._is_governed:
+            describe_steps(self._runner, self._core, self._k_max)
 
     def propose(
         self,

@@ -3,7 +3,6 @@
 It imports nothing of vLLM. `v2_speculator.py` combines it with vLLM's base class.
 """
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any, Final
@@ -13,21 +12,24 @@ import torch.distributed as dist
 
 from ngramd.integration.core.adapter import AdapterCore
 from ngramd.integration.core.async_steps import AsyncStepRing
-from ngramd.integration.distributed.broadcast import DraftBroadcast
-from ngramd.integration.distributed.transfers import CACHED_VIEWS_MAX, new_buffer
-from ngramd.integration.vllm.engine import describe_engine, describe_sampling, logger
+from ngramd.integration.distributed.async_broadcast import AsyncBroadcast
+from ngramd.integration.vllm.engine import (
+    describe_engine,
+    describe_sampling,
+    is_in_lockstep,
+    logger,
+)
 from ngramd.integration.vllm.frames import find_new_request
+from ngramd.integration.vllm.graphs import find_graph_batches
 from ngramd.integration.vllm.options import read_v2_options
+from ngramd.integration.vllm.plans import PlannedIds, StepPlan
+from ngramd.integration.vllm.v2_rows import RowReader
+from ngramd.shm.client.governor.verifier import Verifier, choose_widths
 
 # Warm-up requests are known by id. `reset_state` follows a warm-up, but there may not be one.
 _WARM_UP_ID: Final = re.compile("_.*warmup")
-_HEADER_FIELDS: Final = 2  # Each row has a history length and a count of new tokens.
 _CONFIDENTIAL_FAULT: Final = (
     "under Confidential Computing, vLLM's copies do not keep the stream's order"
-)
-_FIXED_WIDTH_ADVICE: Final = (
-    "ngramd cannot shorten what this runner verifies: %d positions per request, drafted or not. "
-    "For heavy loads, set enable_adaptive_verification or num_speculative_tokens_per_batch_size"
 )
 
 
@@ -43,15 +45,17 @@ class V2Proposer:
         send: Callable[[torch.Tensor], object] | None = None,
         is_confidential: bool = False,
     ) -> None:
-        """Attach on rank 0. `DraftBroadcast` explains `group` and `send`."""
+        """Attach on rank 0. `AsyncBroadcast` explains `group` and `send`."""
         speculative = vllm_config.speculative_config
         options = read_v2_options(speculative)
         is_adaptive = speculative.enable_adaptive_verification
         batch_max = vllm_config.scheduler_config.max_num_seqs
         self._k_max = k_max = speculative.num_speculative_tokens
-        self._broadcast = DraftBroadcast(group, batch_max, k_max, device, is_adaptive, send)
-        # Drafts need no length limit: all k positions are filled anyway, and the scheduler cuts.
-        engine = describe_engine(vllm_config, None, can_trim=False)
+        self._broadcast = AsyncBroadcast(group, (batch_max, k_max), device, is_adaptive, send)
+        self._vllm_config, self._is_governed = vllm_config, options.is_governed
+        self._graph_batches: dict[int, int] = {}
+        # Drafts need no length limit: unused positions are filled anyway, and the scheduler cuts.
+        engine = describe_engine(vllm_config, None, self._describe_verifier())
         self._core = AdapterCore(engine, options, self._broadcast)
         self._async_steps: AsyncStepRing | None = None
         with self._broadcast.shared_failure():
@@ -62,18 +66,32 @@ class V2Proposer:
                 )
                 fault = None if options.stream_ordered else "stream_ordered is false"
                 self._async_steps.choose_ordering(_CONFIDENTIAL_FAULT if is_confidential else fault)
-                if not is_adaptive:
-                    logger.info(_FIXED_WIDTH_ADVICE, k_max)
         # vLLM reads these two.
         self.enable_adaptive_verification = is_adaptive
         self.draft_token_confidence_probs = self._broadcast.confidences
         self._rows = RowReader(req_states, batch_max, k_max, device)
-        drafts = new_buffer((batch_max, k_max), torch.int64, device)
-        is_empty = new_buffer((batch_max, k_max), torch.bool, device)
-        last_tokens = new_buffer((batch_max, 1), torch.int64, device)
-        self._views = functools.lru_cache(CACHED_VIEWS_MAX)(
-            lambda batch: (drafts[:batch], is_empty[:batch], last_tokens[:batch])
-        )
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        """Tell the governor which steps will have a full graph. Drafting itself needs no graph."""
+        config = self._vllm_config
+        if self._async_steps and self._is_governed and not self.enable_adaptive_verification:
+            query_lens = config.get_decode_cudagraph_query_lens(self._k_max + 1)
+            compilation = config.compilation_config
+            self._graph_batches = find_graph_batches(compilation, cudagraph_mode, query_lens)
+            self._async_steps.retire_all()
+            self._core.client.govern(self._describe_verifier())
+
+    def attach_plan(self, output: Any) -> None:
+        """Add the governor's plan to a step's `ModelRunnerOutput`. Any thread may call."""
+        if self._async_steps and self._is_governed:
+            with self._core.guard("ngramd has no plan for this step"):
+                if found := self._async_steps.await_plan(output.req_ids):
+                    plan, *lengths = found
+                    planned = PlannedIds(output.req_ids)
+                    planned.plan = StepPlan(
+                        plan.width, plan.first_len, plan.first_mixed_len, plan.rest_steps, *lengths
+                    )
+                    output.req_ids = planned
 
     def add_request(self, req_index: int, new_req_data: Any = None) -> None:
         """Open a request that is new, has streamed input, or is back from preemption."""
@@ -128,50 +146,74 @@ class V2Proposer:
         aux_hidden_states: Any,
         num_sampled: torch.Tensor,
         num_rejected: Any,
-        last_sampled: torch.Tensor,
         *_unused: Any,
+        dp_sync_state: Any = None,
         dummy_run: bool = False,
         num_speculative_tokens: int | None = None,
         **_also_unused: Any,
     ) -> torch.Tensor:
+        """Return the drafts. In a step that has none they are stale, and vLLM verifies none."""
         batch = input_batch.num_reqs
-        drafts, is_empty, last_tokens = self._views(batch)
         if dummy_run:
-            return drafts
-        torch.index_select(last_sampled, 0, input_batch.idx_mapping, out=last_tokens)
+            return self._broadcast.tokens(batch)
         k = self._k_max if num_speculative_tokens is None else num_speculative_tokens
         samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
         if self._async_steps and self._core.is_attached:
-            self._queue_step(self._async_steps, input_batch, num_sampled, k if samples else None)
-        # -1 would reach the embedding. vLLM's own drafters fill with the last token, too.
-        if not (k and samples):
-            self._broadcast.confidences.zero_()
-            return drafts.copy_(last_tokens)
-        # Only this may raise: the engine's group is broken then, and its ranks would disagree.
-        self._broadcast.send()
-        drafts.copy_(self._broadcast.drafts(batch, self._k_max).tokens)
-        torch.signbit(drafts, out=is_empty)
-        return torch.where(is_empty, last_tokens, drafts, out=drafts)
+            try:
+                if self._is_governed:
+                    self._async_steps.describe_step(*self._read_shape(input_batch, dp_sync_state))
+                self._queue_step(
+                    self._async_steps, input_batch, num_sampled, k if samples else None
+                )
+            except Exception:
+                logger.exception("ngramd has no drafts for this step")
+                self._broadcast.clear(batch)
+        if k and samples:
+            # Only this may raise: the engine's group is broken then, and its ranks would disagree.
+            self._broadcast.send(batch)
+        return self._broadcast.tokens(batch)
+
+    def _describe_verifier(self) -> Verifier:
+        config = self._vllm_config
+        is_lockstep = is_in_lockstep(config.parallel_config, config.model_config)
+        is_adaptive = config.speculative_config.enable_adaptive_verification
+        widths = dict.fromkeys(choose_widths(self._k_max) if is_lockstep else (), 0)
+        return Verifier(
+            widths | self._graph_batches,
+            is_ragged=not is_lockstep,
+            has_scheduler=True,
+            # Adaptive verification cuts each draft by its own confidences, on the device.
+            runs_ahead=bool(config.scheduler_config.async_scheduling) and not is_adaptive,
+            tokens_max=config.scheduler_config.max_num_batched_tokens,
+        )
+
+    def _read_shape(self, input_batch: Any, dp_sync_state: Any) -> tuple[int, int, int, bool]:
+        """Return the arguments of `describe_step` for the step that has just been queued."""
+        batch, verified = input_batch.num_reqs, input_batch.num_draft_tokens
+        tokens, width = input_batch.num_tokens, verified // batch
+        is_uniform = tokens == batch + verified == batch * input_batch.num_scheduled_tokens.max()
+        if (
+            dp_sync_state and dp_sync_state.uniform_token_count is None
+        ):  # The slowest sets the pace.
+            tokens, is_uniform = int(dp_sync_state.num_tokens_across_dp.max()), False
+        has_graph = is_uniform and batch <= self._graph_batches.get(width, 0)
+        missed = bool(self._graph_batches) and not has_graph
+        return batch, verified, max(tokens - batch - verified, 0), missed
 
     def _queue_step(
         self, async_steps: AsyncStepRing, input_batch: Any, counts: torch.Tensor, k: int | None
     ) -> None:
         """Queue rank 0's async step. A `k` of None means that no row has sampled anything."""
-        core = self._core
-        try:
-            async_steps.make_room()
-            if k is None:
-                core.client.flush()
-                return
-            keys = list(input_batch.req_ids)
-            for row, key in enumerate(keys if async_steps.out_of_sync else ()):
-                if key in async_steps.out_of_sync and core.is_open(key):
-                    async_steps.out_of_sync.remove(key)
-                    core.resume(key, self._rows.read_old_history(input_batch, counts, row))
-            async_steps.step(self._rows.pack(input_batch, counts), keys, core.handles_of(keys), k)
-        except Exception:
-            logger.exception("ngramd has no drafts for this step")
-            self._broadcast.load(None)
+        core, keys = self._core, input_batch.req_ids
+        async_steps.make_room()
+        if k is None:
+            core.client.flush()
+            return
+        for row, key in enumerate(keys if async_steps.out_of_sync else ()):
+            if key in async_steps.out_of_sync and core.is_open(key):
+                async_steps.out_of_sync.remove(key)
+                core.resume(key, self._rows.read_old_history(input_batch, counts, row))
+        async_steps.step(self._rows.gather(input_batch, counts), keys, core.handles_of(keys), k)
 
 
 def _samples_any(input_batch: Any) -> bool:
@@ -180,50 +222,3 @@ def _samples_any(input_batch: Any) -> bool:
         return True
     reached = input_batch.num_computed_prefill_tokens_np + input_batch.num_scheduled_tokens
     return bool((reached >= input_batch.prefill_len_np).any())
-
-
-class _Views:
-    """Slice the reader's buffers to one batch size."""
-
-    def __init__(
-        self, packed: torch.Tensor, starts: torch.Tensor, positions: torch.Tensor, batch: int
-    ) -> None:
-        width = positions.shape[1]
-        self.packed = packed[: batch * (_HEADER_FIELDS + width)]  # The next three, end to end.
-        self.history_lens, self.new_counts = packed[:batch], packed[batch : 2 * batch]
-        self.new_tokens = self.packed[_HEADER_FIELDS * batch :].view(batch, width)
-        self.starts = starts[:batch]  # Where each row's new tokens start in the flat histories.
-        self.starts_column, self.positions = self.starts[:, None], positions[:batch]
-
-
-class RowReader:
-    """Gather a step's new tokens from the runner's tensors, laid out as `AsyncStep.sampled`."""
-
-    def __init__(self, req_states: Any, batch_max: int, k_max: int, device: torch.device) -> None:
-        self._states = req_states
-        width = k_max + 1  # A step yields at most a whole draft and the model's own token.
-        self._columns = torch.arange(width, device=device)
-        packed = new_buffer((batch_max * (_HEADER_FIELDS + width),), torch.int32, device)
-        starts = new_buffer((batch_max,), torch.int64, device)
-        positions = new_buffer((batch_max, width), torch.int64, device)
-        self._views = functools.lru_cache(CACHED_VIEWS_MAX)(
-            lambda batch: _Views(packed, starts, positions, batch)
-        )
-
-    def read_old_history(self, input_batch: Any, num_sampled: torch.Tensor, row: int) -> Any:
-        """Return a row's history without this step's tokens. This waits for the device."""
-        slot = int(input_batch.idx_mapping_np[row])
-        length = int(self._states.total_len.gpu[slot]) - int(num_sampled[row])
-        return self._states.all_token_ids.gpu[slot, :length].cpu().numpy()
-
-    def pack(self, input_batch: Any, num_sampled: torch.Tensor) -> torch.Tensor:
-        slots, views = input_batch.idx_mapping, self._views(input_batch.num_reqs)
-        histories = self._states.all_token_ids.gpu
-        torch.index_select(self._states.total_len.gpu, 0, slots, out=views.history_lens)
-        views.new_counts.copy_(num_sampled)
-        torch.sub(views.history_lens, views.new_counts, out=views.starts)
-        views.starts.add_(slots, alpha=histories.shape[1])
-        torch.add(views.starts_column, self._columns, out=views.positions)
-        views.positions.clamp_(max=histories.numel() - 1)  # The last slot has no row after it.
-        torch.take(histories, views.positions, out=views.new_tokens)
-        return views.packed

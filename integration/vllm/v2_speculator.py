@@ -1,16 +1,20 @@
 """Make the V2 adapter the `BaseSpeculator` that vLLM builds. This has not run on a GPU."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import torch
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from ngramd.integration.vllm.v2_proposer import V2Proposer
+
+_speculators: Final[weakref.WeakSet[V2Proposer]] = weakref.WeakSet()  # A process may have several.
 
 
 def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
@@ -21,14 +25,29 @@ def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
     return functools.partial(communicator.broadcast, src=0)
 
 
+@functools.cache
+def _send_plans() -> None:
+    """Make each step's output carry the governor's plan to the scheduler."""
+    get_output = AsyncOutput.get_output
+
+    @functools.wraps(get_output)
+    def get_planned_output(pending: Any) -> Any:
+        output = get_output(pending)
+        with gpu_sync_allowed():
+            for speculator in _speculators:
+                speculator.attach_plan(output)
+        return output
+
+    AsyncOutput.get_output = get_planned_output
+
+
 class NgramdSpeculator(V2Proposer, BaseSpeculator):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         group = get_tp_group()
         send, is_confidential = _find_send(group), current_platform.is_confidential_compute()
         super().__init__(vllm_config, device, req_states, group.cpu_group, send, is_confidential)
-
-    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        """Do nothing, since drafts come from the host and need no CUDA graphs."""
+        _send_plans()
+        _speculators.add(self)
 
     def capture(self) -> None:
         """Do nothing, since there are no graphs to capture."""

@@ -12,19 +12,32 @@ import numpy as np
 
 from ngramd.shm.client import drafts
 from ngramd.shm.client.call_queue import carry_out_next, drain
+from ngramd.shm.client.governor.costs import Shape
+from ngramd.shm.client.governor.state import Plan
 from ngramd.shm.client.histories import has_ended
 from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
 from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step
-from ngramd.shm.limits import PADDING, REQUESTS_MAX, SCORED
+from ngramd.shm.limits import REQUESTS_MAX, SCORED
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import compile_callback, kernel
 from ngramd.shm.native.libc import futex_wait, monotonic_ns
-from ngramd.shm.native.memory import Span, address_of, copy_words, struct_at, words
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.memory import (
+    Span,
+    address_of,
+    clear_struct,
+    copy_struct,
+    copy_words,
+    struct_at,
+    words,
+)
+from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import reserve
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
 
 _RETRY_NS: Final = 20_000
+# vLLM's adaptive verification sizes a step by the confidences of the step before. If an empty draft
+# had none, the first draft of each run of good ones would not be verified.
+_EMPTY_CONFIDENCE: Final = 0.3
 
 
 @struct
@@ -35,11 +48,16 @@ class AsyncStep(Struct):
     position: int  # The step's position in the client's queue.
     batch: int
     k: int
-    k_max: int
-    # Each row's history length, then each row's count of new tokens, then k_max + 1 tokens per row.
+    shape: Shape
+    is_late: bool  # It runs some time after its tokens were sampled, so it cannot be timed.
+    window: int  # How many of each history's last tokens `sampled` has.
+    # Each row's count of new tokens, then each row's history length, then each row's window.
     sampled: Span
-    tokens: Span  # The drafts go here, k_max per row. With a k of 0 it is left alone.
-    confidences: Span  # Their confidences go here, as float32. It may be empty.
+    # With a k above 0, each row's draft goes here as `k_max` int64 tokens, and is followed by as
+    # many float32 confidences if the row has room. Unused positions repeat the last token.
+    message: Span
+    row_words: int
+    k_max: int
 
     is_done: int
     rows_out_of_sync: int  # Their histories are no longer the engine's. Their handles are negated.
@@ -47,7 +65,11 @@ class AsyncStep(Struct):
     rows_refused: int
     late_workers: int
     workers_wanted: int
+    plan: Plan
     handles: Annotated[list[int], REQUESTS_MAX]  # 0 for a row that gets no drafts.
+    # The caller gives each row's verified positions in `lengths`. See `Row` for what comes back.
+    lengths: Annotated[list[Int32], REQUESTS_MAX]
+    mixed_lengths: Annotated[list[Int32], REQUESTS_MAX]
 
 
 def run_async_step(address: int) -> None:
@@ -58,9 +80,9 @@ def run_async_step(address: int) -> None:
     async_step.rows_out_of_sync = async_step.rows_refused = 0
     async_step.late_workers = async_step.workers_wanted = 0
     async_step.rows_missed = async_step.batch
-    if async_step.k:
-        words(async_step.tokens)[: async_step.batch * async_step.k_max] = PADDING
-        words(async_step.confidences)[: async_step.batch * async_step.k_max] = 0
+    clear_struct(async_step.plan)
+    for index in range(async_step.batch if async_step.k else 0):
+        _pad_row(async_step, index)
     if _become_owner(owner, called_ns + owner.wait_policy.wait_ns_max):
         while queue.done < async_step.position:
             carry_out_next(owner, queue)
@@ -96,52 +118,81 @@ def _become_owner(owner: Owner, deadline_ns: int) -> bool:
 @kernel
 def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     batch = async_step.batch
-    if not reserve(step.new_tokens, batch * (async_step.k_max + 1)):
+    if not reserve(step.new_tokens, batch * async_step.window):
         return
     if not reserve(step.packed_drafts, drafts.packed_words(batch, async_step.k, SCORED)):
         return
     step.number += 1
     step.k, step.sections = async_step.k, SCORED
+    copy_struct(step.shape, async_step.shape)
+    clear_struct(step.plan)
     _read_rows(owner, step, async_step)
+    owner.governor.ended_ns *= not async_step.is_late
     begin_step(owner, address_of(step))
     while not await_drafts(owner, SLEEP):
         pass
-    _write_drafts(step, async_step)
+    owner.governor.ended_ns *= not async_step.is_late
+    copy_struct(async_step.plan, step.plan)
+    for row in range(step.batch if step.k else 0):
+        _write_row(step, row, async_step)
     async_step.rows_missed, async_step.rows_refused = step.rows_missed, step.rows_refused
     async_step.late_workers, async_step.workers_wanted = step.late_workers, step.workers_wanted
 
 
 @kernel
 def _read_rows(owner: Owner, step: Step, async_step: AsyncStep) -> None:
-    sampled, width = words(async_step.sampled), async_step.k_max + 1
+    sampled, window = words(async_step.sampled), async_step.window
     step.batch = 0
     for index in range(async_step.batch):
-        handle, count = async_step.handles[index], min(sampled[async_step.batch + index], width)
-        request = owner.requests[handle & SLOT_MASK]
+        handle, count = async_step.handles[index], sampled[index]
+        request, verified = owner.requests[handle & SLOT_MASK], async_step.lengths[index]
+        async_step.lengths[index] = async_step.mixed_lengths[index] = 0
         if handle == 0 or request.handle != handle or request.is_out_of_sync or count <= 0:
             continue
-        is_in_sync = request.history.length - request.prediction_len + count == sampled[index]
-        if not (is_in_sync or has_ended(request) or request.is_refused):
+        history_len = request.history.length - request.prediction_len + count
+        is_in_sync = history_len == sampled[async_step.batch + index]
+        if count > window or not (is_in_sync or has_ended(request) or request.is_refused):
             request.is_out_of_sync, async_step.handles[index] = True, -handle
             async_step.rows_out_of_sync += 1
             continue
         row = step.rows[step.batch]
-        row.handle, row.async_row = handle, index
-        row.first_token, row.token_count = index * width, count
-        first = 2 * async_step.batch + row.first_token
+        row.handle, row.async_row, row.verified = handle, index, verified
+        row.first_token, row.token_count = index * window, count
+        first = _window_end(async_step, index) - count
         copy_words(sampled, first, words(step.new_tokens.span), row.first_token, count)
         step.batch += 1
 
 
 @kernel
-def _write_drafts(step: Step, async_step: AsyncStep) -> None:
-    packed = words(step.packed_drafts.span)
-    for row in range(step.batch):
-        length = packed[drafts.length_index(row)]
-        source = drafts.token_index(step.batch, step.k, row)
-        first = step.rows[row].async_row * async_step.k_max
-        copy_words(packed, source, words(async_step.tokens), first, length)
-        for position in range(length if async_step.confidences.size else 0):
-            confidence = packed[drafts.confidence_index(step.batch, step.k, row) + position]
-            bits = np.float32(confidence / CONFIDENCE_SCALE).view(np.int32)
-            words(async_step.confidences)[first + position] = bits
+def _window_end(async_step: AsyncStep, index: int) -> int:
+    return 2 * async_step.batch + (index + 1) * async_step.window
+
+
+@kernel
+def _pad_row(async_step: AsyncStep, index: int) -> None:
+    """Write an empty draft. A token's high word is never written, so it stays 0."""
+    message, first = words(async_step.message), index * async_step.row_words
+    last_token = max(words(async_step.sampled)[_window_end(async_step, index) - 1], 0)
+    for position in range(async_step.k_max):
+        message[first + 2 * position] = last_token
+    bits = np.float32(_EMPTY_CONFIDENCE).view(np.int32)
+    message[first + 2 * async_step.k_max : first + async_step.row_words] = bits
+
+
+@kernel
+def _write_row(step: Step, row: int, async_step: AsyncStep) -> None:
+    packed, message = words(step.packed_drafts.span), words(async_step.message)
+    index, length = step.rows[row].async_row, packed[drafts.length_index(row)]
+    async_step.lengths[index] = step.rows[row].length
+    async_step.mixed_lengths[index] = step.rows[row].mixed_length
+    first, source = index * async_step.row_words, drafts.token_index(step.batch, step.k, row)
+    for position in range(length):
+        message[first + 2 * position] = packed[source + position]
+    if length and async_step.row_words > 2 * async_step.k_max:
+        first, source = (
+            first + 2 * async_step.k_max,
+            drafts.confidence_index(step.batch, step.k, row),
+        )
+        for position in range(async_step.k_max):
+            confidence = packed[source + position] if position < length else 0
+            message[first + position] = np.float32(confidence / CONFIDENCE_SCALE).view(np.int32)

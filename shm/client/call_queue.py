@@ -81,7 +81,6 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
     elif kind == codes.CHUNK_CALL:
         take_chunk(owner, argument)
     elif kind == codes.FLUSH_CALL:
-        owner.governor.ended_ns = 0
         send_pending(owner)
     elif kind == codes.HANDSHAKE_CALL:
         for worker in range(owner.workers):

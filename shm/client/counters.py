@@ -63,11 +63,11 @@ def count_step(owner: Owner, step: Step) -> None:
     client_slot, packed = struct_at(ClientSlot, owner.client_slot), words(step.packed_drafts.span)
     hits = drafted_tokens = 0
     for row in range(step.batch):
-        length = packed[length_index(row)]
-        hits += length > 0
-        drafted_tokens += length
+        hits += packed[length_index(row)] > 0
+        drafted_tokens += _count_drafted(owner, step, row)
     traffic = client_slot.traffic
     traffic.steps += 1
+    traffic.drafted_tokens += drafted_tokens
     traffic.accepted_tokens += owner.accepted_tokens
     if step.k:
         traffic.hits += hits
@@ -75,7 +75,6 @@ def count_step(owner: Owner, step: Step) -> None:
         traffic.timeouts += step.rows_missed + step.rows_shed
         traffic.hurried += step.rows_hurried
         traffic.shed += step.rows_shed
-        traffic.drafted_tokens += drafted_tokens
     client_slot.latency_sum_ns += owner.spent_ns
     client_slot.latency_buckets[latency_bucket(owner.spent_ns)] += 1
     engine = struct_at(NamedCounters, owner.engine)
@@ -87,9 +86,17 @@ def count_step(owner: Owner, step: Step) -> None:
 
 
 @kernel
+def _count_drafted(owner: Owner, step: Step, row: int) -> int:
+    """Count a row's drafted tokens. Those that a scheduler cuts are known only a step later."""
+    if owner.governor.abilities.has_scheduler:
+        return step.rows[row].verified
+    return int(words(step.packed_drafts.span)[length_index(row)])
+
+
+@kernel
 def _count_by_namespace(owner: Owner, step: Step) -> None:
     """Count the rows by namespace, with one atomic update for each run of the same one."""
-    table, packed = struct_at(CounterTable, owner.namespaces), words(step.packed_drafts.span)
+    table = struct_at(CounterTable, owner.namespaces)
     current, rows, drafted, accepted, late, shed = -1, 0, 0, 0, 0, 0
     for index in range(step.batch + 1):
         row, number = step.rows[min(index, step.batch - 1)], -1
@@ -106,8 +113,9 @@ def _count_by_namespace(owner: Owner, step: Step) -> None:
                 _add_step(table.items[number], owner.spent_ns)
             current, rows, drafted, accepted, late, shed = number, 0, 0, 0, 0, 0
         accepted += row.accepted
+        drafted += _count_drafted(owner, step, index) if index < step.batch else 0
         if step.k and index < step.batch:
-            rows, drafted = rows + 1, drafted + packed[length_index(index)]
+            rows += 1
             late, shed = late + (row.drop_reason == WAS_LATE), shed + (row.drop_reason == WAS_SHED)
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from typing import Final
 
@@ -10,8 +9,12 @@ from ngramd.shm.client import codes
 from ngramd.shm.client.async_step import AsyncStep
 from ngramd.shm.client.client import UNNAMED, Client, TokenRows, Tokens
 from ngramd.shm.client.drafts import Drafts
+from ngramd.shm.client.governor.costs import Shape
+from ngramd.shm.client.governor.state import NOT_OFFERED, Abilities, Plan
+from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.client.state import CALLS_MAX
 from ngramd.shm.errors import MismatchError, NotRunningError
+from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
 
@@ -26,13 +29,14 @@ class EngineClient(Client):
         segment: Segment,
         deadline_ms: float | None,
         logger: logging.Logger,
-        governor_mode: int,
+        verifier: Verifier | None,
         engine_name: str = UNNAMED,
     ) -> None:
         self._logger = logger
         super().__init__(segment, deadline_ms, engine_name)
         self._state = self._attachment.state
-        self._state.owner.governor.mode = governor_mode
+        if verifier:
+            self.govern(verifier)
         self._state.owner.wait_policy.waits_at_zero_k = False
 
     @classmethod
@@ -41,11 +45,14 @@ class EngineClient(Client):
         name: str,
         deadline_ms: float | None,
         logger: logging.Logger,
-        governor_mode: int,
+        verifier: Verifier | None,
         needs_daemon: bool,
         engine_name: str = UNNAMED,
     ) -> "EngineClient":
-        """Attach. Unless `needs_daemon`, a missing daemon only means no drafts until it starts."""
+        """Attach, with a governor if there is a `verifier`.
+
+        Unless `needs_daemon`, a missing daemon only means no drafts until it starts.
+        """
         try:
             segment = Segment.attach(name)
         except (NotRunningError, MismatchError) as error:
@@ -55,7 +62,7 @@ class EngineClient(Client):
                 logger.error("%s", error)
             segment = Segment.vacant(name)
         try:
-            return cls(segment, deadline_ms, logger, governor_mode, engine_name)
+            return cls(segment, deadline_ms, logger, verifier, engine_name)
         except BaseException:
             segment.close()
             raise
@@ -69,9 +76,34 @@ class EngineClient(Client):
         """Whether so many calls wait behind async steps that those should be run first."""
         return self._state.queue.pushed - self._state.queue.done > _CROWDED_CALLS
 
-    def assume_step_time(self, seconds: float) -> None:
-        """Tell the governor how long a simulated engine's last step took."""
-        self._state.owner.governor.ended_ns = time.monotonic_ns() - int(seconds * 1e9)
+    @property
+    def plan(self) -> Plan:
+        """The governor's decision about the drafts that `propose` last returned."""
+        return self._step.plan
+
+    def govern(self, verifier: Verifier) -> None:
+        """Turn the governor on, or tell it more about the engine. No step may be under way."""
+        governor, fields = self._state.owner.governor, verifier._asdict()
+        widths = fields.pop("widths")
+        governor.abilities = Abilities(has_graphs=any(widths.values()), **fields)
+        batches = [widths.get(width, NOT_OFFERED) for width in range(DRAFT_LEN_MAX + 1)]
+        governor.abilities.graph_batches[:] = batches
+        governor.is_on = True
+
+    def describe_step(
+        self, batch: int, verified: int, prefill_tokens: int = 0, missed_graph: bool = False
+    ) -> None:
+        """Say what the engine has run since the last `propose`, so that the next one can time it.
+
+        If the engine's prefills are passes of their own, give the total of those in between.
+        """
+        shape = self._step.shape
+        self._step.shape = Shape(shape.reports + 1, batch, verified, prefill_tokens, missed_graph)
+
+    def assume_times(self, step_s: float, wait_s: float = 1e-9) -> None:
+        """Give the governor a simulated engine's time for its last step, and for each wait."""
+        governor = self._state.owner.governor
+        governor.assumed_step_ns, governor.assumed_wait_ns = int(step_s * 1e9), int(wait_s * 1e9)
 
     def propose(self, requests: Sequence[int], new_tokens: TokenRows, k: int) -> Drafts:
         with self._attachment.lock:  # A switch of daemons would cut the step short.
@@ -113,7 +145,7 @@ class EngineClient(Client):
         self._borrowed.prompts.pop(request, None)
 
     def flush(self) -> None:
-        """Send more of the pending prompts. Call in a step with a prefill, which is not timed."""
+        """Send more of the pending prompts. Call in a step with a prefill."""
         self._borrowed.read_more()
         self._attachment.queue_call(codes.FLUSH_CALL)
         self._find_daemon()

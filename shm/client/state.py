@@ -7,12 +7,13 @@ workers are told of. The two share only the queue, and the step that is in it.
 
 from typing import Annotated, Final
 
-from ngramd.shm.client.governor.calibration import Calibration
-from ngramd.shm.client.governor.costs import Costs
+from ngramd.shm.client.governor.costs import Shape
+from ngramd.shm.client.governor.forecast import Outlook
+from ngramd.shm.client.governor.state import Governor, Plan
 from ngramd.shm.limits import DRAFT_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.cpython import PyBuffer
-from ngramd.shm.native.structs import Float64, Int32, Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 from ngramd.shm.wire.lane import Port
 from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX
@@ -25,11 +26,6 @@ SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUEST
 # Why a row went without its draft.
 WAS_LATE: Final = 1
 WAS_SHED: Final = 2
-
-# The governor's modes.
-UNGOVERNED: Final = 0
-CALIBRATES: Final = 1  # It corrects the drafter's confidences.
-TRIMS: Final = 2  # It cuts the drafts too.
 
 
 @struct
@@ -84,6 +80,9 @@ class Row(Struct):
     next_row: Int32  # The next row on the same lane, or NO_ROW.
     accepted: Int32  # How many tokens of the request's last draft were accepted.
     drop_reason: Int32  # WAS_LATE, WAS_SHED or 0.
+    verified: Int32  # How many of them a scheduler had verified. An async step fills this in.
+    length: Int32  # This and the next are the request's part of the step's `Plan`.
+    mixed_length: Int32
     is_awaited: bool
     asked_epoch: int
 
@@ -108,6 +107,8 @@ class Step(Struct):
     rows_refused: int  # There was no memory for their histories.
     late_workers: int  # A bit for each worker that missed the deadline.
     workers_wanted: int  # It is nonzero only in the step that finds an overload to be lasting.
+    shape: Shape
+    plan: Plan
     rows: Annotated[list[Row], REQUESTS_MAX]
 
 
@@ -117,7 +118,8 @@ class Request(Struct):
     history: TokenBuffer  # The latest draft is kept just past its end. See `histories.py`.
     draft_len: int  # How much of that draft the engine was given.
     untrimmed_len: int  # Its length before the governor's cut. 0 for an ungoverned chain.
-    last_step: int  # The value of `Governor.steps` after the request's last step.
+    has_stepped: bool  # Only a governed client sets this.
+    outlook: Outlook
     worker: int
     epoch: int  # The lane's epoch at its OPEN. Under any other, it must be opened again.
     sent: int  # The tokens that were sent in that epoch end here.
@@ -224,36 +226,6 @@ class WaitPolicy(Struct):
     whole_len_max: int  # A longer history is sent in chunks, if its drafter takes them.
     is_blocking: bool  # The client has no deadline, so it also waits for lanes that are behind.
     waits_at_zero_k: bool  # A step whose k is 0 still waits for the workers to have its tokens.
-
-
-@struct
-class Governor(Struct):
-    mode: int
-    steps: int  # The count of steps whose k was not 0.
-    ended_ns: int  # When the last of them ended, or 0 if the engine has had a prefill since.
-    seed: int
-    # These describe the engine's step that has just ended.
-    rows_seen: int  # How many of its rows were also in the step before.
-    tokens_verified: int
-    tokens_gained: int
-    last_batch: int
-    rows_gone: int  # How many rows have left the batch since a new one last joined.
-    # These are averages over recent steps.
-    steps_averaged: int
-    drafted: Float64  # Tokens per row.
-    accepted: Float64  # Tokens per row.
-    drafting_steps: Float64  # The share of steps that had any draft.
-    net_gain: Float64  # The gain from asking the workers at all, as a share of a step.
-    # These apply to the engine's next step.
-    tokens_per_step: Float64  # What the engine generates in the time of a usual step.
-    threshold: Float64  # The cumulative probability at which a drafted token pays.
-    entry_price: Float64  # The cost of having any draft in a step, in tokens.
-    idle_steps: int  # Consecutive steps with no draft.
-    busy_steps: int  # Consecutive steps with drafts.
-    rest_steps: int  # How many more steps will not ask the workers.
-    cumulative: Annotated[list[Float64], DRAFT_LEN_MAX + 1]  # Scratch for `policy._weigh`.
-    calibration: Calibration
-    costs: Costs
 
 
 @struct

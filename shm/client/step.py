@@ -6,10 +6,11 @@ from ngramd.shm.client import pacing
 from ngramd.shm.client.counters import count_step
 from ngramd.shm.client.drafts import clear_drafts
 from ngramd.shm.client.exchange import ASK_TOKENS_MAX, advance_lane, give_up_on, step_of
-from ngramd.shm.client.governor.policy import govern_drafts, plan_step, score_last_draft
+from ngramd.shm.client.governor.learning import learn_from_step, score_last_draft
+from ngramd.shm.client.governor.policy import govern_drafts, limit_asking
 from ngramd.shm.client.histories import count_accepted, extend_history
 from ngramd.shm.client.lanes import shares_cpu, widen
-from ngramd.shm.client.state import NO_ROW, SLOT_MASK, TRIMS, Owner, Request, Row, Step
+from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Owner, Request, Row, Step
 from ngramd.shm.client.upload import send_pending, unsent
 from ngramd.shm.native.atomics import spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
@@ -49,7 +50,7 @@ def begin_step(owner: Owner, address: int) -> None:
         lane.rows_asked = lane.load_asked = lane.load_unasked = lane.done_ns = 0
     if step.batch >= _PREFETCHED_BATCH_MIN:
         _prefetch_histories(owner, step)
-    if owner.governor.mode:
+    if owner.governor.is_on:
         _consult_governor(owner, step)
     asks = step.asked_k > 0 or owner.wait_policy.waits_at_zero_k
     index = pacing.first_row_of(step) if step.batch > pacing.ROWS_ALWAYS_ASKED else 0
@@ -75,8 +76,10 @@ def begin_step(owner: Owner, address: int) -> None:
     for worker in range(owner.workers if deferred else 0):
         if deferred >> worker & 1:
             _start_lane(owner, worker)
-    # This comes last, so that it overlaps with the workers' drafting.
+    # These come last, so that they overlap with the workers' drafting.
     clear_drafts(step.packed_drafts, step.batch, step.k, step.sections)
+    if owner.governor.is_on and step.batch:
+        learn_from_step(owner.governor, step)
     owner.spent_ns = monotonic_ns() - step.called_ns
 
 
@@ -94,8 +97,8 @@ def _consult_governor(owner: Owner, step: Step) -> None:
     for index in range(step.batch):
         row = step.rows[index]
         score_last_draft(owner.governor, step, row, owner.requests[row.handle & SLOT_MASK])
-    if owner.governor.mode == TRIMS and step.k and step.batch:
-        plan_step(owner.governor, step)
+    if step.batch:
+        limit_asking(owner.governor, step)
 
 
 @kernel
@@ -208,8 +211,10 @@ def end_step(owner: Owner) -> None:
             step.late_workers |= 1 << worker
             give_up_on(owner, lane)
     send_pending(owner)
-    if owner.governor.mode and step.k and step.batch:
+    if owner.governor.is_on and step.batch:
         govern_drafts(owner, step)
+    if owner.governor.is_on:
+        step.shape.reports = 0
     if owner.load > pacing.LOAD_BEFORE_SPILL and step.k:
         pacing.learn_paces(owner, step)
     if step.rows_missed:

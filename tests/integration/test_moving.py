@@ -16,7 +16,6 @@ from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.admin.discovery import find_daemons
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.client.engine_client import EngineClient
-from ngramd.shm.client.state import UNGOVERNED
 from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.layout import MAILBOX_LOCK_BYTE
@@ -126,7 +125,7 @@ def test_a_hung_daemon_and_a_forgotten_open_response_each_hold_the_move_back(
     with contextlib.ExitStack() as frozen:
         frozen.callback(thaw, supervisor)
         fallback = resources.enter_context(PrivateDaemon(1))
-        client = EngineClient.start(fallback.name, None, logger, UNGOVERNED, needs_daemon=True)
+        client = EngineClient.start(fallback.name, None, logger, None, needs_daemon=True)
         resources.enter_context(client)
         request = client.open([1], suffix("gone"))
         client.propose([request], [novel_text(30)], 1)

@@ -1,1 +1,1 @@
-"""The governor, which trims drafts to the tokens that are worth verifying."""
+"""The governor, which decides how many drafted tokens are worth verifying."""

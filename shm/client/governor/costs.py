@@ -1,12 +1,14 @@
-"""Learn what drafts cost an engine, from how long its steps take.
+"""Learn how long an engine's steps take, from what they hold and the time between them.
 
-For B requests and n drafted tokens, a step is taken to last
+A step of B requests, n drafted tokens and p prefill tokens computes x = B + n + weight * p tokens.
+The logarithm of its time is taken to be
 
-    level * B ** growth * (1 + per_token * (n / (B + 32) - usual) + per_step * (n > 0))
+    level + growth * log B + curve(log x) + any_draft * (n > 0) + miss * (it had no full graph)
 
-The drafts' part is a share of the step, so it holds while the host's speed or the contexts' length
-moves the level. Each range of batch sizes has a Kalman filter on the logarithm of this. `usual`
-follows the recent drafts, which keeps that logarithm close to linear in `per_token`.
+The curve is piecewise linear. Its slope is near 0 where the device is memory-bound and near 1 where
+it is compute-bound, so prefills show what long drafts would cost. Since the terms are shares of a
+step, they hold while the host's speed or the contexts' length moves the level. Each range of batch
+sizes has an extended Kalman filter of its own.
 """
 
 import math
@@ -17,45 +19,79 @@ import numpy as np
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import copy_struct
 from ngramd.shm.native.structs import Float64, Struct, struct
 
-_DIMS: Final = 4  # The filter's state has one dimension for each unknown in the formula.
-_LEVEL, _GROWTH, _PER_TOKEN, _PER_STEP = range(_DIMS)
-_PRIOR_MEANS: Final = np.array([0.0, 0.3, 0.4, 0.02])
-_PRIOR_VARIANCES: Final = np.array([1.0, 0.3, 0.8, 0.15]) ** 2
+_LEVEL, _GROWTH, _ANY_DRAFT, _MISS, _LOG_WEIGHT = range(5)
+_ASKED: Final = 5  # This is what an engine loses with its overlap, in a step that asked for drafts.
+# A prefill that is a pass of its own adds exp(level + own_level) * (1 + p / 256) ** own_growth.
+_OWN_LEVEL, _OWN_GROWTH = 6, 7
+_OWN_TOKENS: Final = 256
+_CURVE: Final = 8  # The curve has a slope for each doubling of x.
+_SEGMENTS: Final = 14
+_DIMS: Final = _CURVE + _SEGMENTS
+_DOUBLING: Final = math.log(2)
+
+_MIDDLES: Final = 2 ** (np.arange(_SEGMENTS) + 0.5)
+_PRIOR_KNEE: Final = 100  # A device is compute-bound from about this many tokens.
+_PRIOR_MEANS: Final = np.array(
+    [0, 0.1, 0.02, 0.05, 0, 0.02, 0, 0.7, *(_MIDDLES / (_MIDDLES + _PRIOR_KNEE))]
+)
+_PRIOR: Final = np.diag(np.array([2, 0.25, 0.15, 0.2, 0.4, 0.15, 1, 0.3, *[0] * _SEGMENTS]) ** 2)
+_DISTANCES: Final = np.abs(np.arange(_SEGMENTS) - np.arange(_SEGMENTS)[:, None])
+_PRIOR[_CURVE:, _CURVE:] = 0.3**2 * 0.85**_DISTANCES  # Neighbouring slopes are alike.
+_LOWEST: Final = np.array([-np.inf, -0.5, 0, 0, -1.5, 0, -5, 0, *[0] * _SEGMENTS])
+_HIGHEST: Final = np.array([np.inf, 1.5, 5, 5, 1, 5, 5, 1.5, *[1.05] * _SEGMENTS])
 # What a step adds to each variance, as a share of the noise's.
-_DRIFTS: Final = np.array([2e-2, 1e-4, 2e-3, 1e-4])
+_DRIFTS: Final = np.array([2e-2, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-3, 1e-4, *[3e-4] * _SEGMENTS])
+
 _FIRST_NOISE: Final = 0.1**2
 _NOISE_MIN: Final = 0.01**2
 _NOISE_STEPS: Final = 32
-_USUAL_STEPS: Final = 16
-_SLOWDOWN_MIN: Final = 0.05
-_SMALL_BATCH_DEVIATION: Final = 3.0
-_INHERITED_MAX: Final = 2.0
-_ROWS_PER_TOKEN_MAX: Final = 1.5
 _OUTLIER_SQUARE: Final = 3.0**2
-# A step's fixed part costs about as much as this many rows, so `per_token` is alike in all ranges.
-_FIXED_ROWS: Final = 32
+_PAUSE_DEVIATIONS: Final = 1.0  # A lone slow step counts as this far off.
+_EXPLORATION: Final = 0.4  # In standard deviations.
 _RANGES: Final = REQUESTS_MAX.bit_length()
+_MODULUS: Final = (1 << 31) - 1  # This and the multiplier define Lehmer's random number generator.
+_MULTIPLIER: Final = 48_271
+
+
+@struct
+class Shape(Struct):
+    """The engine says in this what its last step held."""
+
+    reports: int  # How many of its steps have been described since the client's last step.
+    batch: int
+    verified: int  # Draft positions, in all rows.
+    prefill_tokens: int
+    missed_graph: bool
+
+
+@struct
+class Terms(Struct):
+    values: Annotated[list[Float64], _DIMS]
 
 
 @struct
 class Estimate(Struct):
-    noise: Float64  # The variance of a step's log time. 0 until this range is first met.
+    first_batch: int  # 0 until this range is first met.
     samples: int
-    first_batch: int
-    drafting_steps: int  # How many of the latest samples in a row had drafts.
-    usual: Float64
+    tokens_reached: Float64  # The largest x so far.
+    noises: Annotated[list[Float64], 2]  # The variance of log time, without and with a prefill.
     outlier: Float64  # The last step's error if it was an outlier, or else 0.
-    means: Annotated[list[Float64], _DIMS]
+    means: Terms
     covariances: Annotated[list[Float64], _DIMS * _DIMS]
 
 
 @struct
 class Costs(Struct):
     last_range: int
-    slopes: Annotated[list[Float64], _DIMS]  # Scratch: the log time's derivative by each term.
-    spreads: Annotated[list[Float64], _DIMS]  # Scratch: see `_spread`.
+    seed: int
+    drawn: Terms  # The terms that the next step is planned with. See `draw_terms`.
+    slopes: Terms  # The last step's log time's derivative by each term.
+    last_slopes: Terms
+    spreads: Terms  # Scratch.
+    factor: Annotated[list[Float64], _DIMS * _DIMS]  # Scratch.
     estimates: Annotated[list[Estimate], _RANGES]
 
 
@@ -64,136 +100,208 @@ def estimate_for(costs: Costs, batch: int) -> Estimate:
     """Return the estimate for a batch size's range. A new range starts from the last one used."""
     number = highest_bit(batch + 3) - 2  # The ranges are 1 to 4, 5 to 12, 13 to 28, and so on.
     estimate, last = costs.estimates[number], costs.estimates[costs.last_range]
-    if estimate.noise == 0:
+    if estimate.first_batch == 0:
         for term in range(_DIMS):
-            estimate.means[term] = _PRIOR_MEANS[term]
-            estimate.covariances[term * _DIMS + term] = _PRIOR_VARIANCES[term]
-        # In a small batch a token can cost a far larger share, if the engine has no fixed part.
-        deviation = _SMALL_BATCH_DEVIATION / batch
-        estimate.covariances[_PER_TOKEN * _DIMS + _PER_TOKEN] += deviation**2
-        for term in range(_PER_TOKEN, _DIMS if last.samples else 0):
-            plain = max(1 - last.means[_PER_TOKEN] * last.usual, _SLOWDOWN_MIN)
-            estimate.means[term] = min(last.means[term] / plain, _INHERITED_MAX)
-        estimate.noise, estimate.first_batch = last.noise or _FIRST_NOISE, batch
+            estimate.means.values[term] = _PRIOR_MEANS[term]
+            for other in range(_DIMS):
+                estimate.covariances[term * _DIMS + other] = _PRIOR[term, other]
+        if last.samples:
+            copy_struct(estimate.means, last.means)
+        for kind in range(2):
+            estimate.noises[kind] = last.noises[kind] or _FIRST_NOISE
+        estimate.first_batch, estimate.tokens_reached = batch, batch
     costs.last_range = number
     return estimate
 
 
 @kernel
-def token_cost(estimate: Estimate, batch: int, deviations: float) -> float:
-    """Return a drafted token's cost as a share of a usual step, `deviations` off the mean."""
-    return _perturbed(estimate, _PER_TOKEN, deviations) / (batch + _FIXED_ROWS)
+def step_ns(costs: Costs, batch: int, verified: float, prefill: float, missed: float) -> float:
+    """Predict a step's time by the drawn terms. The unit is ns only once `has_samples`."""
+    estimate = costs.estimates[costs.last_range]
+    return math.exp(_log_time(estimate, costs.drawn, batch, verified, prefill, missed))
 
 
 @kernel
-def step_cost(estimate: Estimate, deviations: float) -> float:
-    """Return the cost of having any draft in a step, in the same way as `token_cost`."""
-    return _perturbed(estimate, _PER_STEP, deviations)
+def has_samples(costs: Costs) -> bool:
+    return costs.estimates[costs.last_range].samples > 0
 
 
 @kernel
-def widen_step_cost(estimate: Estimate) -> None:
-    """Raise the variance of a long untested step cost, so that the next draft can move it far."""
-    estimate.covariances[_PER_STEP * _DIMS + _PER_STEP] += (estimate.means[_PER_STEP] / 2) ** 2
+def decode_share(costs: Costs, decode_tokens: float, prefill: float) -> float:
+    """Return the share of a step's time that its prefill tokens would not take in any step."""
+    weighted = prefill * math.exp(costs.drawn.values[_LOG_WEIGHT])
+    tokens = decode_tokens + weighted
+    return 1 - min(slope_at(costs, tokens), 1.0) * weighted / tokens
 
 
 @kernel
-def slowdown(estimate: Estimate, batch: int, drafted: float, drafting: float) -> float:
-    """Return a step's time over a usual one's. `drafting` is the probability of any draft."""
-    unusual = drafted / (batch + _FIXED_ROWS) - estimate.usual
-    extra = estimate.means[_PER_TOKEN] * unusual + estimate.means[_PER_STEP] * drafting
-    return max(1 + extra, _SLOWDOWN_MIN)
+def slope_at(costs: Costs, tokens: float) -> float:
+    """Return by how many percent a step slows for one percent more tokens."""
+    return costs.drawn.values[_CURVE + min(highest_bit(int(tokens)), _SEGMENTS - 1)]
 
 
 @kernel
-def usual_step_ns(estimate: Estimate, batch: int) -> float:
-    """Return the time of a usual step. The estimate must have at least one sample."""
-    growth = math.pow(batch / estimate.first_batch, estimate.means[_GROWTH])
-    return math.exp(estimate.means[_LEVEL]) * growth
+def overlap_loss(costs: Costs) -> float:
+    """Return the share of a step that it loses by having asked, besides the wait."""
+    return 1 - math.exp(-costs.drawn.values[_ASKED])
 
 
 @kernel
-def learn_cost(costs: Costs, batch: int, drafted: int, elapsed_ns: int) -> None:
-    """Update the Kalman filter with one step's time."""
-    estimate, slopes = estimate_for(costs, batch), costs.slopes
-    means, covariances = estimate.means, estimate.covariances
-    tokens, has_drafts = drafted / (batch + _FIXED_ROWS), min(drafted, 1)
-    _move_usual(estimate, (tokens - estimate.usual) / min(estimate.samples + 1, _USUAL_STEPS))
-    slower = slowdown(estimate, batch, drafted, has_drafts)
-    slopes[_LEVEL], slopes[_GROWTH] = 1, math.log(batch / estimate.first_batch)
-    slopes[_PER_TOKEN], slopes[_PER_STEP] = (tokens - estimate.usual) / slower, has_drafts / slower
-    level = math.log(max(elapsed_ns, 1) / slower) - means[_GROWTH] * slopes[_GROWTH]
+def draw_terms(costs: Costs, batch: int) -> None:
+    """Draw the terms from around their estimates, so that the less is known, the more is tried."""
+    estimate, factor = estimate_for(costs, batch), costs.factor
+    normals = costs.spreads.values
+    for term in range(_DIMS):
+        normals[term], deviation = _draw_normal(costs), 0.0
+        for column in range(term + 1):  # This is a row of the covariance's Cholesky factor.
+            rest = estimate.covariances[term * _DIMS + column]
+            for earlier in range(column):
+                rest -= factor[term * _DIMS + earlier] * factor[column * _DIMS + earlier]
+            pivot = math.sqrt(max(rest, 1e-9)) if column == term else 0.0
+            factor[term * _DIMS + column] = pivot or rest / factor[column * _DIMS + column]
+            deviation += factor[term * _DIMS + column] * normals[column]
+        value = estimate.means.values[term] + _EXPLORATION * deviation
+        costs.drawn.values[term] = min(max(value, _LOWEST[term]), _HIGHEST[term])
+    # Far past the largest step so far, assume the worst: one wrong guess there costs many steps.
+    for segment in range(highest_bit(int(estimate.tokens_reached) + 8) + 1, _SEGMENTS):
+        costs.drawn.values[_CURVE + segment] = 1
+
+
+@kernel
+def retry_drafts(costs: Costs, plain_steps: int) -> None:
+    """Waive the cost of having any draft if that is long untested, and the longer if it is high."""
+    estimate = costs.estimates[costs.last_range]
+    known = estimate.means.values[_ANY_DRAFT]
+    due = 48 + int(200 * known)
+    if plain_steps == due:
+        estimate.covariances[_ANY_DRAFT * _DIMS + _ANY_DRAFT] += (known / 2) ** 2
+    if plain_steps >= due:
+        costs.drawn.values[_ANY_DRAFT] = 0
+
+
+@kernel
+def learn_cost(costs: Costs, shape: Shape, is_mixed: bool, had_asked: bool, time_ns: int) -> None:
+    """Update the filter with one step's time. Unless `is_mixed`, its prefill was a pass apart."""
+    estimate = estimate_for(costs, shape.batch)
+    means, covariances = estimate.means.values, estimate.covariances
+    copy_struct(costs.last_slopes, costs.slopes)
+    error = math.log(max(time_ns, 1)) - _linearize(costs, estimate, shape, is_mixed, had_asked)
     if estimate.samples == 0:
-        means[_LEVEL] = level
+        means[_LEVEL], error = means[_LEVEL] + error, 0.0
     estimate.samples += 1
-    error, variance = level - means[_LEVEL], _spread(costs, estimate)
+    kind = int(shape.prefill_tokens > 0)
+    variance = estimate.noises[kind] + _spread(costs, estimate)
     surprise = error * error / variance
     is_outlier, former = surprise > _OUTLIER_SQUARE, estimate.outlier
     estimate.outlier = error * is_outlier
-    if is_outlier and former <= 0 < error:  # A lone slow step is taken to be a pause.
-        estimate.noise *= 1 + 1 / _NOISE_STEPS
-        return
-    if is_outlier:  # The host's speed has changed, or this cost was never seen before.
-        if estimate.drafting_steps == _USUAL_STEPS and not has_drafts:
-            covariances[_PER_STEP * _DIMS + _PER_STEP] += error * error
-        covariances[_LEVEL] += error * error
-        variance = _spread(costs, estimate)
-    estimate.drafting_steps = min(estimate.drafting_steps + 1, _USUAL_STEPS) * has_drafts
-    estimate.noise *= 1 + (min(surprise, _OUTLIER_SQUARE) - 1) / _NOISE_STEPS
-    estimate.noise = max(estimate.noise, _NOISE_MIN)
+    # A lone slow step is probably a pause. If not, it will recur, and move the terms gradually.
+    is_pause = is_outlier and former <= 0 < error
+    if is_pause:
+        error, surprise = _PAUSE_DEVIATIONS * math.sqrt(variance), 2.0
+    elif is_outlier:
+        _widen(costs, estimate, error)
+        variance = estimate.noises[kind] + _spread(costs, estimate)
+    noise = estimate.noises[kind] * (1 + (min(surprise, _OUTLIER_SQUARE) - 1) / _NOISE_STEPS)
+    estimate.noises[kind] = max(noise, _NOISE_MIN)
     for term in range(_DIMS):
-        gain = costs.spreads[term] / variance
+        gain = costs.spreads.values[term] / variance
         means[term] += gain * error
-        for other in range(_DIMS):
-            covariances[term * _DIMS + other] -= gain * costs.spreads[other]
-        if covariances[term * _DIMS + term] < _PRIOR_VARIANCES[term]:
-            covariances[term * _DIMS + term] += _DRIFTS[term] * estimate.noise
-    _confine(estimate, _PER_STEP, math.inf)
-    # A token costs at worst about as much as a row, which bounds `per_token` at a `usual` of 0.
-    highest = _ROWS_PER_TOKEN_MAX * (batch + _FIXED_ROWS) / batch
-    _confine(estimate, _PER_TOKEN, highest / (1 + highest * estimate.usual))
+        for other in range(0 if is_pause else _DIMS):
+            covariances[term * _DIMS + other] -= gain * costs.spreads.values[other]
+        if covariances[term * _DIMS + term] < _PRIOR[term, term]:
+            covariances[term * _DIMS + term] += _DRIFTS[term] * estimate.noises[0]
+    for term in range(_DIMS):
+        _confine(estimate, term)
 
 
 @kernel
-def _move_usual(estimate: Estimate, shift: float) -> None:
-    """Shift `usual`, and restate the estimate so that its predictions stay the same."""
-    means, covariances = estimate.means, estimate.covariances
-    factor = max(1 + means[_PER_TOKEN] * shift, _SLOWDOWN_MIN)
-    estimate.usual += shift
-    means[_LEVEL] += math.log(factor)
-    means[_PER_TOKEN] /= factor
-    means[_PER_STEP] /= factor
-    for across, along in ((_DIMS, 1), (1, _DIMS)):  # The rows, and then the columns.
-        for other in range(_DIMS):
-            index = _PER_TOKEN * across + other * along
-            covariances[_LEVEL * across + other * along] += covariances[index] * shift / factor
-            covariances[index] /= factor * factor
+def _log_time(
+    estimate: Estimate, terms: Terms, batch: int, verified: float, prefill: float, missed: float
+) -> float:
+    values = terms.values
+    weighted = prefill * math.exp(values[_LOG_WEIGHT]) if prefill else 0.0
+    log_first = math.log(estimate.first_batch)
+    total = values[_LEVEL] + values[_GROWTH] * (math.log(batch) - log_first)
+    total += values[_ANY_DRAFT] * min(verified, 1.0) * batch / (batch + weighted)
+    log_tokens = math.log(batch + verified + weighted)
+    for segment in range(_SEGMENTS):
+        total += values[_CURVE + segment] * _span(segment, log_first, log_tokens)
+    return total + values[_MISS] * missed
+
+
+@kernel
+def _span(segment: int, start: float, end: float) -> float:
+    """Return how much of the way from `start` to `end`, in log x, lies in a segment."""
+    low = segment * _DOUBLING
+    high = low + _DOUBLING if segment < _SEGMENTS - 1 else math.inf
+    return min(max(end, low), high) - min(max(start, low), high)
+
+
+@kernel
+def _linearize(
+    costs: Costs, estimate: Estimate, shape: Shape, is_mixed: bool, had_asked: bool
+) -> float:
+    """Fill in `costs.slopes` for a step, and return its predicted log time."""
+    means, slopes, batch = estimate.means.values, costs.slopes.values, shape.batch
+    prefill, missed = float(shape.prefill_tokens * is_mixed), 1.0 * shape.missed_graph
+    weighted = prefill * math.exp(means[_LOG_WEIGHT])
+    tokens = batch + shape.verified + weighted
+    estimate.tokens_reached = max(estimate.tokens_reached, tokens)
+    slopes[_GROWTH] = math.log(batch / estimate.first_batch)
+    slopes[_ANY_DRAFT] = min(shape.verified, 1) * batch / (batch + weighted)
+    slopes[_MISS], slopes[_ASKED] = missed, had_asked
+    last_segment = min(highest_bit(int(tokens)), _SEGMENTS - 1)
+    slopes[_LOG_WEIGHT] = means[_CURVE + last_segment] * weighted / tokens
+    for segment in range(_SEGMENTS):
+        slopes[_CURVE + segment] = _span(segment, math.log(estimate.first_batch), math.log(tokens))
+    log_time = _log_time(estimate, estimate.means, batch, float(shape.verified), prefill, missed)
+    time = math.exp(log_time + means[_ASKED] * had_asked)
+    own_time, own_size = 0.0, math.log(1 + shape.prefill_tokens / _OWN_TOKENS)
+    if shape.prefill_tokens and not is_mixed:
+        own_time = math.exp(means[_LEVEL] + means[_OWN_LEVEL] + means[_OWN_GROWTH] * own_size)
+    own_share = own_time / (time + own_time)
+    for term in range(_DIMS):
+        slopes[term] *= 1 - own_share
+    slopes[_LEVEL], slopes[_OWN_LEVEL], slopes[_OWN_GROWTH] = 1, own_share, own_share * own_size
+    return math.log(time + own_time)
 
 
 @kernel
 def _spread(costs: Costs, estimate: Estimate) -> float:
     """Fill in each term's covariance with the step's log time, and return that time's variance."""
-    variance = estimate.noise
+    variance = 0.0
     for term in range(_DIMS):
         spread = 0.0
         for other in range(_DIMS):
-            spread += estimate.covariances[term * _DIMS + other] * costs.slopes[other]
-        costs.spreads[term] = spread
-        variance += spread * costs.slopes[term]
+            spread += estimate.covariances[term * _DIMS + other] * costs.slopes.values[other]
+        costs.spreads.values[term] = spread
+        variance += spread * costs.slopes.values[term]
     return variance
 
 
 @kernel
-def _confine(estimate: Estimate, term: int, highest: float) -> None:
-    """Clamp a term to [0, highest]. The others move with it, so past steps stay explained."""
-    mean = estimate.means[term]
-    excess = (mean - min(max(mean, 0.0), highest)) / estimate.covariances[term * _DIMS + term]
-    for other in range(_DIMS):
-        estimate.means[other] -= excess * estimate.covariances[other * _DIMS + term]
-    estimate.means[_PER_STEP] = max(estimate.means[_PER_STEP], 0.0)
+def _widen(costs: Costs, estimate: Estimate, error: float) -> None:
+    """Blame an outlier on the host's speed, or on a fixed cost that came or went with the step."""
+    estimate.covariances[_LEVEL] += error * error
+    for term in _ANY_DRAFT, _MISS:
+        change = costs.slopes.values[term] - costs.last_slopes.values[term]
+        estimate.covariances[term * _DIMS + term] += (error * change) ** 2
 
 
 @kernel
-def _perturbed(estimate: Estimate, term: int, deviations: float) -> float:
-    deviation = math.sqrt(max(estimate.covariances[term * _DIMS + term], 0.0))
-    return max(estimate.means[term] + deviations * deviation, 0.0)
+def _confine(estimate: Estimate, term: int) -> None:
+    """Clamp a term to its bounds. The others move with it, so past steps stay explained."""
+    means = estimate.means.values
+    excess = means[term] - min(max(means[term], _LOWEST[term]), _HIGHEST[term])
+    excess /= estimate.covariances[term * _DIMS + term]
+    for other in range(_DIMS if excess else 0):
+        means[other] -= excess * estimate.covariances[other * _DIMS + term]
+
+
+@kernel
+def _draw_normal(costs: Costs) -> float:
+    total = 0.0
+    for _ in range(3):  # Their sum is near enough to normal, with a deviation of a half.
+        costs.seed = max(costs.seed, 1) * _MULTIPLIER % _MODULUS
+        total += costs.seed / _MODULUS - 0.5
+    return 2 * total

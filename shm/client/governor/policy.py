@@ -1,189 +1,261 @@
-"""Implement `min_confidence: "auto"`: give an engine only the tokens that are worth verifying.
-
-A token with cumulative probability p adds p tokens to its step, and some time. It pays if p is more
-than the engine would generate in that time anyway. A step's tokens together must also cover the
-fixed cost of having any draft.
-"""
+"""Implement `min_confidence: "auto"`: decide what to ask the workers for, and what to verify."""
 
 from typing import Final
 
 from ngramd.shm.client import drafts
-from ngramd.shm.client.governor import costs
-from ngramd.shm.client.governor.calibration import calibrated, learn_outcome
-from ngramd.shm.client.histories import draft_parent, saved_confidence_index
-from ngramd.shm.client.state import SLOT_MASK, TRIMS, Governor, Owner, Request, Row, Step
+from ngramd.shm.client.governor import costs, forecast
+from ngramd.shm.client.governor.calibration import calibrated
+from ngramd.shm.client.governor.choice import choose, clear_offers, is_chosen, mixed_share, offer
+from ngramd.shm.client.governor.learning import SETTLING_STEPS
+from ngramd.shm.client.governor.state import Choice, Governor
+from ngramd.shm.client.governor.verifier import RAGGED
+from ngramd.shm.client.histories import draft_parent, saved_confidence_index, useful_depth
+from ngramd.shm.client.state import SLOT_MASK, Owner, Request, Step
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
 from ngramd.shm.wire.records import CONFIDENCE_MIN_SCALE, CONFIDENCE_SCALE
 
+# Workers draft down to these shares of the threshold, which shows when it is too high. An engine
+# that verifies positions whether they are filled or not gains from unlikely tokens too.
+_CONFIDENCE_MIN_SHARE: Final = 1 / 3
+_FILLING_SHARE: Final = 1 / 10
+_WIDTH_DECAY: Final = 0.98
 _AVERAGED_STEPS: Final = 64
-_AVERAGED_STEPS_MIN: Final = 8  # A large batch is averaged over fewer steps, down to this.
-_AVERAGED_ROWS: Final = 512  # The further steps of its average hold about this many rows.
-_THRESHOLD_MAX: Final = 0.95
-_DRAIN_ROWS: Final = 2  # A batch that has lost so many, and gained none, is taken to be draining.
-_CONFIDENCE_MIN_SHARE: Final = 1 / 3  # Drafting past the threshold shows when it is too high.
-_EXPLORATION: Final = 0.4  # In standard deviations of the costs' estimates.
-_IDLE_STEPS_MAX: Final = 48  # After so many with no draft, one is tried with no entry price.
-_BUSY_STEPS_MAX: Final = 96  # After so many steps with drafts, one is tried with none.
-_TRIAL_LOSS_MAX: Final = 0.3  # That trial may lose at most this share of a step.
 _LOSS_MAX: Final = 0.005  # The governor rests if asking loses more than this share of a step.
-_REST_STEPS: Final = 15  # A rest is this many steps that do not ask the workers.
 _COUNTED_LOSS_MAX: Final = 0.05  # This cap keeps one late step from causing a rest.
-_MODULUS: Final = (1 << 31) - 1  # This and the multiplier define Lehmer's random number generator.
-_MULTIPLIER: Final = 48_271
+_REST_STEPS_MIN: Final = 15  # A rest is a run of steps that do not ask the workers.
+_REST_STEPS_MAX: Final = 63
+_TRIAL_SHARE: Final = 0.002  # This share of the time may be lost to steps that try no drafts.
+_TRIAL_LOSS_MIN: Final = 0.1  # A trial is charged at least this share of a step.
 
 
 @kernel
-def score_last_draft(governor: Governor, step: Step, row: Row, request: Request) -> None:
-    """Learn from the request's last draft. Call before the row's new tokens join the history."""
-    draft, count = words(request.history.span), row.token_count
-    reached = -1
-    for index in range(count):  # Only the children of a right token are tested.
-        token, parent = words(step.new_tokens.span)[row.first_token + index], reached
-        for position in range(parent + 1, request.untrimmed_len):
-            if draft_parent(request, position) == parent:
-                is_right = draft[request.history.length + position] == token
-                confidence = draft[saved_confidence_index(request, position)]
-                learn_outcome(governor.calibration, confidence, is_right)
-                reached = position if is_right else reached
-            if not request.wants_trees:
-                break
-        if reached == parent:
-            break
-    if step.k and 0 < request.last_step == governor.steps:
-        governor.rows_seen += 1
-        governor.tokens_verified += request.draft_len
-        governor.tokens_gained += count
-    request.last_step = governor.steps + 1 if step.k else 0
-
-
-@kernel
-def plan_step(governor: Governor, step: Step) -> None:
-    """Learn from the engine's step that has just ended, and set the prices for its next."""
-    batch = step.batch
-    # Any other row was a prefill, or has been through several steps.
-    if governor.rows_seen == batch and governor.ended_ns:
-        elapsed_ns = step.called_ns - governor.ended_ns
-        costs.learn_cost(governor.costs, batch, governor.tokens_verified, elapsed_ns)
-    if governor.rows_seen:
-        _average(governor, governor.rows_seen)
-    gone = governor.rows_gone + governor.last_batch - batch
-    governor.rows_gone, governor.last_batch = gone if governor.rows_seen == batch else 0, batch
-    governor.steps += 1
-    governor.rows_seen = governor.tokens_verified = governor.tokens_gained = 0
-    estimate = costs.estimate_for(governor.costs, batch)
-    if governor.idle_steps == _IDLE_STEPS_MAX:
-        costs.widen_step_cost(estimate)
-    per_token = costs.token_cost(estimate, batch, _deviate(governor))
-    per_step = costs.step_cost(estimate, _deviate(governor))
-    slower = costs.slowdown(estimate, batch, batch * governor.drafted, governor.drafting_steps)
-    governor.tokens_per_step = batch * (1 + governor.accepted) / slower
-    worth = _worth_in_a_drain(batch, per_token) if governor.rows_gone >= _DRAIN_ROWS else 1.0
-    governor.threshold = min(governor.tokens_per_step * per_token / worth, _THRESHOLD_MAX)
-    is_charged = governor.idle_steps < _IDLE_STEPS_MAX
-    governor.entry_price = governor.tokens_per_step * per_step * is_charged
-    step.confidence_min = int(governor.threshold * _CONFIDENCE_MIN_SHARE * CONFIDENCE_MIN_SCALE)
-    if governor.rest_steps:
+def limit_asking(governor: Governor, step: Step) -> None:
+    """Set how much the step asks of the workers, by the last step's prices."""
+    abilities = governor.abilities
+    is_exact = abilities.is_ragged and not (abilities.has_graphs or abilities.runs_ahead)
+    share = _CONFIDENCE_MIN_SHARE if is_exact else _FILLING_SHARE
+    step.confidence_min = int(governor.threshold * share * CONFIDENCE_MIN_SCALE)
+    if not (abilities.is_ragged or abilities.has_scheduler):  # Nodes past the width are wasted.
+        step.asked_k = min(step.k, 2 * int(governor.recent_width) + 7)
+    if governor.rest_steps and (step.k or step.shape.reports):
         governor.rest_steps -= 1
         step.asked_k = 0
 
 
 @kernel
 def govern_drafts(owner: Owner, step: Step) -> None:
-    """Calibrate the step's confidences, and cut its drafts to what pays."""
-    governor, packed = owner.governor, words(step.packed_drafts.span)
-    surplus = 0.0
-    for row in range(step.batch):
-        if packed[drafts.length_index(row)]:
-            request = owner.requests[step.rows[row].handle & SLOT_MASK]
-            surplus += _weigh(governor, step, row, request)
-    if governor.mode != TRIMS:
-        return
-    is_trial = governor.busy_steps >= _BUSY_STEPS_MAX
-    pays = surplus > governor.entry_price + is_trial * _TRIAL_LOSS_MAX * governor.tokens_per_step
-    for row in range(step.batch):
-        if packed[drafts.length_index(row)]:
-            request = owner.requests[step.rows[row].handle & SLOT_MASK]
-            request.draft_len *= pays
-            _shorten(step, row, request)
-    governor.idle_steps = 0 if pays else governor.idle_steps + 1
-    governor.busy_steps = governor.busy_steps + 1 if pays else 0
+    """Calibrate the step's confidences, make its plan, and cut its drafts if no scheduler will."""
+    governor, plan = owner.governor, step.plan
+    plan.width = plan.first_len = plan.first_mixed_len = 0
+    plan.rest_steps = governor.rest_steps
     if step.asked_k:
-        _weigh_asking(governor, step, max(surplus - governor.entry_price, 0.0), owner.spent_ns)
-    governor.ended_ns = owner.began_ns + owner.spent_ns
+        _gather_offers(owner, step)
+        _make_plan(governor, step, owner.spent_ns)
+        if governor.abilities.runs_ahead:
+            _apply_to_forecasts(owner, step)
+        else:
+            _apply_to_drafts(owner, step)
+    elif governor.abilities.runs_ahead:
+        for index in range(step.batch):
+            outlook = owner.requests[step.rows[index].handle & SLOT_MASK].outlook
+            outlook.bin, outlook.planned_len = forecast.UNKNOWN, 0
+    if step.shape.reports:
+        governor.ended_ns = owner.began_ns + owner.spent_ns
+        streak = governor.asking_streak
+        governor.asking_streak = max(streak, 0) + 1 if step.asked_k else min(streak, 0) - 1
 
 
 @kernel
-def _worth_in_a_drain(batch: int, per_token: float) -> float:
-    """Return a token's worth in a batch that is not refilled, relative to one that is.
-
-    The token still saves its own row. But it saves a step's fixed cost only if its request ends
-    last, which those with good drafts seldom do. So it gets half of its share of that cost.
-    """
-    rows_part = min(batch * per_token, 1.0)
-    return rows_part + (1 - rows_part) * (1 + 1 / batch) / 2
+def _gather_offers(owner: Owner, step: Step) -> None:
+    """Offer the positions of the present drafts, or those that the next drafts should have."""
+    governor = owner.governor
+    abilities, offers = governor.abilities, governor.offers
+    clear_offers(offers, step.k)
+    for number in range(forecast.BINS if abilities.runs_ahead else 0):
+        governor.forecasts.bins[number].rows = 0
+    for index in range(step.batch):
+        request = owner.requests[step.rows[index].handle & SLOT_MASK]
+        _calibrate(governor, step, index, request)
+        _accumulate(governor, step, index, request)
+        if abilities.runs_ahead:
+            _forecast(governor, step, request)
+            continue
+        for position in range(request.untrimmed_len):
+            offer(offers, position, governor.cumulative[position + 1], 1)
+        if _pads(governor) and useful_depth(request, step.k) < step.k:
+            offers.can_pad = False
+    for number in range(forecast.BINS if abilities.runs_ahead else 0):
+        alike = governor.forecasts.bins[number]
+        for position in range(step.k if alike.rows else 0):
+            offer(offers, position, alike.cumulative[position], alike.rows)
 
 
 @kernel
-def _weigh(governor: Governor, step: Step, row: int, request: Request) -> float:
-    """Calibrate a draft, set `draft_len` to the part that pays, and return its gain in tokens.
-
-    A tree's nodes come likeliest first, so the part that pays is a prefix there too.
-    """
-    packed, cumulative = words(step.packed_drafts.span), governor.cumulative
-    first = drafts.confidence_index(step.batch, step.k, row)
-    cumulative[0], surplus = 1.0, 0.0
-    request.untrimmed_len, request.draft_len = request.draft_len, 0
+def _calibrate(governor: Governor, step: Step, index: int, request: Request) -> None:
+    packed = words(step.packed_drafts.span)
+    first = drafts.confidence_index(step.batch, step.k, index)
+    request.untrimmed_len = packed[drafts.length_index(index)]
     for position in range(request.untrimmed_len):
         confidence = packed[first + position]
         words(request.history.span)[saved_confidence_index(request, position)] = confidence
         probability = calibrated(governor.calibration, confidence)
         packed[first + position] = round(probability * CONFIDENCE_SCALE)
+
+
+@kernel
+def _accumulate(governor: Governor, step: Step, index: int, request: Request) -> None:
+    """Put a calibrated draft's cumulative probabilities in `governor.cumulative`."""
+    packed, cumulative = words(step.packed_drafts.span), governor.cumulative
+    first = drafts.confidence_index(step.batch, step.k, index)
+    cumulative[0] = 1
+    for position in range(request.untrimmed_len):
+        probability = packed[first + position] / CONFIDENCE_SCALE
         cumulative[position + 1] = cumulative[draft_parent(request, position) + 1] * probability
-        if cumulative[position + 1] >= governor.threshold:
-            request.draft_len += 1
-            surplus += cumulative[position + 1] - governor.threshold
-    return surplus
 
 
 @kernel
-def _shorten(step: Step, row: int, request: Request) -> None:
+def _forecast(governor: Governor, step: Step, request: Request) -> None:
+    """Learn from the draft that `_accumulate` has read, and offer the request's next one."""
+    cumulative, outlook, depth = governor.cumulative, request.outlook, useful_depth(request, step.k)
+    for position in range(request.untrimmed_len, step.k):
+        cumulative[position + 1] = 0
+    if outlook.bin != forecast.UNKNOWN and depth == step.k:
+        taught = forecast.bin_at(governor.forecasts, outlook.bin)
+        forecast.learn_draft(taught, cumulative, step.k, step.batch)
+    if outlook.bin == forecast.FIRST_DRAFTS:
+        outlook.planned_len = governor.forecasts.bins[forecast.FIRST_DRAFTS].length
+    forecast.move_to_bin(outlook, cumulative, max(depth, 1))
+    alike = forecast.bin_at(governor.forecasts, outlook.bin)
+    alike.rows += depth == step.k
+    for position in range(depth if depth < step.k else 0):
+        offer(governor.offers, position, alike.cumulative[position], 1)
+
+
+@kernel
+def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
+    abilities, batch, share = governor.abilities, step.batch, mixed_share(governor)
+    choice, mixed_choice = governor.choice, governor.mixed_choice
+    if abilities.has_scheduler and abilities.is_ragged:  # It will know if the step has a prefill.
+        choose(governor, batch, step.k, 0.0, choice)
+        choose(governor, batch, step.k, 1.0, mixed_choice)
+        surplus = (1 - share) * choice.surplus + share * mixed_choice.surplus
+    else:
+        choose(governor, batch, step.k, share, choice)
+        mixed_choice.width, surplus = choice.width, choice.surplus
+    gain = surplus / (batch * (1 + governor.traffic.accepted))
+    rest_steps = _weigh_asking(governor, step, gain, governor.assumed_wait_ns or spent_ns)
+    if _is_trial_due(governor, gain):
+        choice.width = 0
+        rest_steps = max(rest_steps, abilities.loses_overlap * 2 * SETTLING_STEPS)
+    step.plan.width, step.plan.rest_steps = choice.width, rest_steps
+    governor.rest_steps = 0 if abilities.has_scheduler else rest_steps  # A scheduler counts them.
+    governor.recent_width = max(governor.recent_width * _WIDTH_DECAY, choice.width)
+
+
+@kernel
+def _weigh_asking(governor: Governor, step: Step, gain: float, wait_ns: int) -> int:
+    """Return the length of a rest if waiting for the workers costs more than their drafts gain."""
+    if not costs.has_samples(governor.costs):
+        return 0
+    loss = wait_ns * governor.tokens_per_ns / (step.batch * (1 + governor.traffic.accepted))
+    if governor.abilities.loses_overlap:
+        loss += costs.overlap_loss(governor.costs)
+    counted = max(gain - loss, -_COUNTED_LOSS_MAX)
+    governor.net_gain += (counted - governor.net_gain) / _AVERAGED_STEPS
+    if governor.net_gain >= -_LOSS_MAX or gain >= loss:
+        return 0
+    # Each rest ends in a few steps that ask, if their effect comes late.
+    is_late = governor.abilities.runs_ahead or governor.abilities.loses_overlap
+    steps = int((loss - gain) * (1 + SETTLING_STEPS * is_late) / _LOSS_MAX)
+    return min(max(steps, _REST_STEPS_MIN), _REST_STEPS_MAX)
+
+
+@kernel
+def _is_trial_due(governor: Governor, gain: float) -> bool:
+    """Return whether to go without drafts once, since only that shows their fixed cost."""
+    loses_overlap = governor.abilities.loses_overlap
+    was_plain = governor.asking_streak < 0 if loses_overlap else governor.plain_steps > 0
+    governor.steps_since_plain = 0 if was_plain else governor.steps_since_plain + 1
+    loss = max(gain, _TRIAL_LOSS_MIN) * (1 + loses_overlap * 2 * SETTLING_STEPS)
+    is_due = governor.steps_since_plain * _TRIAL_SHARE >= loss
+    governor.steps_since_plain *= not is_due
+    return is_due
+
+
+@kernel
+def _apply_to_drafts(owner: Owner, step: Step) -> None:
+    """Give each row the chosen part of its draft. A tree's nodes come likeliest first."""
+    governor = owner.governor
+    for index in range(step.batch):
+        row = step.rows[index]
+        request = owner.requests[row.handle & SLOT_MASK]
+        _accumulate(governor, step, index, request)
+        row.length = _count_chosen(governor.choice, governor.cumulative, 1, request.untrimmed_len)
+        if governor.abilities.has_scheduler:
+            mixed_choice, count = governor.mixed_choice, request.untrimmed_len
+            row.mixed_length = _count_chosen(mixed_choice, governor.cumulative, 1, count)
+            continue
+        request.draft_len = row.length
+        _shorten(step, index, request)
+        if _pads(governor) and step.plan.width != RAGGED:
+            _pad(step, index, request)
+
+
+@kernel
+def _apply_to_forecasts(owner: Owner, step: Step) -> None:
+    governor = owner.governor
+    first = forecast.bin_at(governor.forecasts, forecast.FIRST_DRAFTS)
+    for number in range(forecast.BINS):
+        alike = governor.forecasts.bins[number]
+        if alike.rows or number == forecast.FIRST_DRAFTS:
+            alike.length = _count_chosen(governor.choice, alike.cumulative, 0, step.k)
+            alike.mixed_length = _count_chosen(governor.mixed_choice, alike.cumulative, 0, step.k)
+    step.plan.first_len, step.plan.first_mixed_len = first.length, first.mixed_length
+    for index in range(step.batch):
+        row = step.rows[index]
+        request = owner.requests[row.handle & SLOT_MASK]
+        alike, depth = governor.forecasts.bins[request.outlook.bin], useful_depth(request, step.k)
+        row.length, row.mixed_length = alike.length, alike.mixed_length
+        if depth < step.k:
+            row.length = _count_chosen(governor.choice, alike.cumulative, 0, depth)
+            row.mixed_length = _count_chosen(governor.mixed_choice, alike.cumulative, 0, depth)
+        is_mostly_mixed = mixed_share(governor) > 0.5
+        request.outlook.planned_len = row.mixed_length if is_mostly_mixed else row.length
+
+
+@kernel
+def _count_chosen(choice: Choice, cumulative: list[float], first: int, count: int) -> int:
+    chosen = 0
+    for position in range(count):
+        chosen += is_chosen(choice, position, cumulative[first + position])
+    return chosen
+
+
+@kernel
+def _pads(governor: Governor) -> bool:
+    """Return whether the engine takes each draft's length from the draft itself."""
+    return governor.abilities.is_ragged and not governor.abilities.has_scheduler
+
+
+@kernel
+def _shorten(step: Step, index: int, request: Request) -> None:
     packed = words(step.packed_drafts.span)
-    for position in range(request.draft_len, packed[drafts.length_index(row)]):
-        packed[drafts.token_index(step.batch, step.k, row) + position] = PADDING
-        packed[drafts.confidence_index(step.batch, step.k, row) + position] = 0
+    for position in range(request.draft_len, packed[drafts.length_index(index)]):
+        packed[drafts.token_index(step.batch, step.k, index) + position] = PADDING
+        packed[drafts.confidence_index(step.batch, step.k, index) + position] = 0
         if request.wants_trees:
-            packed[drafts.parent_offset_index(step.batch, step.k, row) + position] = 0
-    packed[drafts.length_index(row)] = request.draft_len
+            packed[drafts.parent_offset_index(step.batch, step.k, index) + position] = 0
+    packed[drafts.length_index(index)] = request.draft_len
 
 
 @kernel
-def _weigh_asking(governor: Governor, step: Step, surplus: float, spent_ns: int) -> None:
-    """Start a rest if waiting for the workers costs more than their drafts gain."""
-    estimate = costs.estimate_for(governor.costs, step.batch)
-    if estimate.samples:
-        waiting_cost = spent_ns / costs.usual_step_ns(estimate, step.batch)
-        gain = surplus / governor.tokens_per_step - waiting_cost
-        governor.net_gain += (max(gain, -_COUNTED_LOSS_MAX) - governor.net_gain) / _AVERAGED_STEPS
-        if governor.net_gain < -_LOSS_MAX and gain < 0:
-            governor.rest_steps = _REST_STEPS
-
-
-@kernel
-def _average(governor: Governor, batch: int) -> None:
-    steps_max = min(_AVERAGED_STEPS, _AVERAGED_STEPS_MIN + _AVERAGED_ROWS // batch)
-    governor.steps_averaged = steps = min(governor.steps_averaged + 1, steps_max)
-    governor.accepted += (max(governor.tokens_gained / batch - 1, 0.0) - governor.accepted) / steps
-    governor.drafted += (governor.tokens_verified / batch - governor.drafted) / steps
-    governor.drafting_steps += (min(governor.tokens_verified, 1) - governor.drafting_steps) / steps
-
-
-@kernel
-def _deviate(governor: Governor) -> float:
-    """Draw a random deviation for a cost, so that the less is known, the more is explored."""
-    total = 0.0
-    for _ in range(3):  # Their sum is near enough to normal, with a deviation of a half.
-        governor.seed = max(governor.seed, 1) * _MULTIPLIER % _MODULUS
-        total += governor.seed / _MODULUS - 0.5
-    return 2 * total * _EXPLORATION
+def _pad(step: Step, index: int, request: Request) -> None:
+    """Fill a draft up to the plan's width with the history's last token, as vLLM's drafters do."""
+    packed, last = words(step.packed_drafts.span), request.history.length - 1
+    if last >= 0 and 0 <= words(request.history.span)[last] < request.vocab_size:
+        first = drafts.token_index(step.batch, step.k, index)
+        for position in range(request.draft_len, step.plan.width):
+            packed[first + position] = words(request.history.span)[last]
+        packed[drafts.length_index(index)] = step.plan.width

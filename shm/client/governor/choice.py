@@ -1,0 +1,133 @@
+"""Choose the draft positions to verify: those that give the most tokens for their time.
+
+A position with cumulative probability p adds p tokens to its step. The time that it adds is priced
+at what the engine would generate in that time anyway. The candidates are each width that the
+engine offers, which keeps a full CUDA graph, and the likeliest positions down to each probability.
+"""
+
+from typing import Final
+
+from ngramd.shm.client.governor import costs
+from ngramd.shm.client.governor.state import BUCKETS, NOT_OFFERED, Choice, Governor, Offers
+from ngramd.shm.client.governor.verifier import RAGGED
+from ngramd.shm.native.compiler import kernel
+
+_DRAIN_ROWS: Final = 2  # A batch that has lost so many, and gained none, is taken to be draining.
+_THRESHOLD_MAX: Final = 0.95
+_NEGLIGIBLE: Final = 0.002  # A position that is less likely is not worth a place among the offers.
+
+
+@kernel
+def set_prices(governor: Governor, batch: int) -> None:
+    """Work out what the engine's time and an accepted token are worth at this batch size.
+
+    A request's prefill takes its time however fast the response is decoded, so it is left out.
+    """
+    traffic, model = governor.traffic, governor.costs
+    verified, share = batch * traffic.verified, mixed_share(governor)
+    time_ns = (1 - share) * costs.step_ns(model, batch, verified, 0.0, traffic.missed_share)
+    if share:
+        decoding = costs.decode_share(model, batch + verified, traffic.prefill_tokens)
+        time_ns += share * decoding * _mixed_ns(governor, batch, verified)
+    governor.tokens_per_ns = batch * (1 + traffic.accepted) / time_ns
+    token_share = costs.slope_at(model, batch + verified) / (batch + verified)
+    is_draining = governor.rows_gone >= _DRAIN_ROWS
+    governor.token_worth = _worth_in_a_drain(batch, token_share) if is_draining else 1.0
+    threshold = batch * (1 + traffic.accepted) * token_share / governor.token_worth
+    governor.threshold = min(threshold, _THRESHOLD_MAX)
+
+
+@kernel
+def mixed_share(governor: Governor) -> float:
+    return governor.traffic.mixed_share if governor.abilities.mixes_prefills else 0.0
+
+
+@kernel
+def clear_offers(offers: Offers, k: int) -> None:
+    offers.can_pad = True
+    for bucket in range(BUCKETS):
+        offers.counts[bucket], offers.gains[bucket] = 0, 0.0
+    for position in range(k):
+        offers.gains_by_position[position] = 0
+
+
+@kernel
+def offer(offers: Offers, position: int, cumulative: float, rows: int) -> None:
+    """Add a draft position that `rows` requests have, each with this cumulative probability."""
+    if cumulative >= _NEGLIGIBLE:
+        offers.counts[_bucket_of(cumulative)] += rows
+        offers.gains[_bucket_of(cumulative)] += rows * cumulative
+        offers.gains_by_position[position] += rows * cumulative
+
+
+@kernel
+def is_chosen(choice: Choice, position: int, cumulative: float) -> bool:
+    if choice.width == RAGGED:
+        return cumulative >= _NEGLIGIBLE and _bucket_of(cumulative) >= choice.bucket_min
+    return position < choice.width
+
+
+@kernel
+def choose(governor: Governor, batch: int, k: int, share: float, choice: Choice) -> None:
+    """Make the best choice among the offers, for a step that has a prefill with `share`."""
+    abilities, offers = governor.abilities, governor.offers
+    plain_price = _price(governor, batch, 0, share, _misses_graph(governor, batch, 0))
+    choice.width, choice.bucket_min, choice.surplus = 0, BUCKETS, 0.0
+    gain = 0.0
+    for width in range(1, k + 1 if offers.can_pad else 0):
+        gain += governor.token_worth * offers.gains_by_position[width - 1]
+        is_offered = abilities.graph_batches[width] != NOT_OFFERED
+        if is_offered and batch * (width + 1) <= abilities.tokens_max:
+            missed = _misses_graph(governor, batch, width)
+            surplus = gain + plain_price - _price(governor, batch, batch * width, share, missed)
+            if surplus > choice.surplus:
+                choice.width, choice.surplus = width, surplus
+    gain, verified = 0.0, 0
+    for bucket in range(BUCKETS - 1, -1 if abilities.is_ragged else BUCKETS, -1):
+        if offers.counts[bucket] == 0:
+            continue
+        # The likeliest bucket may pass the budget, or a batch of sure copies would get nothing.
+        if verified and batch + verified + offers.counts[bucket] > abilities.tokens_max:
+            break
+        gain += governor.token_worth * offers.gains[bucket]
+        verified += offers.counts[bucket]
+        surplus = gain + plain_price - _price(governor, batch, verified, share, True)
+        if surplus > choice.surplus:
+            choice.width, choice.bucket_min, choice.surplus = RAGGED, bucket, surplus
+
+
+@kernel
+def _bucket_of(cumulative: float) -> int:
+    return min(int(cumulative * BUCKETS), BUCKETS - 1)
+
+
+@kernel
+def _misses_graph(governor: Governor, batch: int, width: int) -> bool:
+    return batch > governor.abilities.graph_batches[width]
+
+
+@kernel
+def _price(governor: Governor, batch: int, verified: int, share: float, missed: bool) -> float:
+    """Return a step's expected time, in the tokens that the engine would generate in it."""
+    time_ns = share * _mixed_ns(governor, batch, float(verified)) if share else 0.0
+    if share < 1:
+        miss = 1.0 if missed and governor.abilities.has_graphs else 0.0
+        time_ns += (1 - share) * costs.step_ns(governor.costs, batch, float(verified), 0.0, miss)
+    return time_ns * governor.tokens_per_ns
+
+
+@kernel
+def _mixed_ns(governor: Governor, batch: int, verified: float) -> float:
+    miss = 1.0 if governor.abilities.has_graphs else 0.0
+    return costs.step_ns(governor.costs, batch, verified, governor.traffic.prefill_tokens, miss)
+
+
+@kernel
+def _worth_in_a_drain(batch: int, token_share: float) -> float:
+    """Return a token's worth in a batch that is not refilled, relative to one that is.
+
+    The token still saves its own row. But it saves a step's fixed cost only if its request ends
+    last, which those with good drafts seldom do. So it gets half of its share of that cost.
+    """
+    rows_part = min(batch * token_share, 1.0)
+    return rows_part + (1 - rows_part) * (1 + 1 / batch) / 2

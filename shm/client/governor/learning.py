@@ -1,0 +1,89 @@
+"""Learn from the engine's step that has just ended: what it accepted, and how long it took."""
+
+from typing import Final
+
+from ngramd.shm.client.governor import costs
+from ngramd.shm.client.governor.calibration import learn_outcome
+from ngramd.shm.client.governor.choice import set_prices
+from ngramd.shm.client.governor.state import Governor
+from ngramd.shm.client.histories import draft_parent, saved_confidence_index
+from ngramd.shm.client.state import Request, Row, Step
+from ngramd.shm.native.compiler import kernel
+from ngramd.shm.native.memory import words
+
+_AVERAGED_STEPS: Final = 64
+_AVERAGED_STEPS_MIN: Final = 8  # A large batch is averaged over fewer steps, down to this.
+_AVERAGED_ROWS: Final = 512  # The further steps of its average hold about this many rows.
+_AVERAGED_PREFILLS: Final = 16
+# An engine's host takes this many steps to get ahead of its device, or to be caught up with.
+SETTLING_STEPS: Final = 2
+
+
+@kernel
+def score_last_draft(governor: Governor, step: Step, row: Row, request: Request) -> None:
+    """Learn from the request's last draft. Call before the row's new tokens join the history."""
+    draft, count = words(request.history.span), row.token_count
+    reached = -1
+    for index in range(count):  # Only the children of a right token are tested.
+        token, parent = words(step.new_tokens.span)[row.first_token + index], reached
+        for position in range(parent + 1, request.untrimmed_len):
+            if draft_parent(request, position) == parent:
+                is_right = draft[request.history.length + position] == token
+                confidence = draft[saved_confidence_index(request, position)]
+                learn_outcome(governor.calibration, confidence, is_right)
+                reached = position if is_right else reached
+            if not request.wants_trees:
+                break
+        if reached == parent:
+            break
+    if governor.abilities.has_scheduler:
+        row.verified = request.draft_len = min(request.draft_len, row.verified)
+    governor.rows_seen += request.has_stepped
+    governor.tokens_gained += count * request.has_stepped
+    request.has_stepped = True
+
+
+@kernel
+def learn_from_step(governor: Governor, step: Step) -> None:
+    """Update the costs and the averages, and set the prices for the step that is being drafted."""
+    shape, batch = step.shape, step.batch
+    # If no request has had an earlier step, the engine may have been idle.
+    if shape.reports == 1 and shape.batch and governor.rows_seen:
+        _learn_time(governor, step)
+        _average(governor, step)
+    if shape.reports:
+        gone = governor.rows_gone + governor.last_batch - batch
+        governor.rows_gone, governor.last_batch = gone if governor.rows_seen == batch else 0, batch
+    governor.rows_seen = governor.tokens_gained = governor.assumed_step_ns = 0
+    if step.asked_k:
+        costs.draw_terms(governor.costs, batch)
+        costs.retry_drafts(governor.costs, governor.plain_steps)
+        set_prices(governor, batch)
+
+
+@kernel
+def _learn_time(governor: Governor, step: Step) -> None:
+    abilities, streak = governor.abilities, governor.asking_streak
+    is_settled = abs(streak) > SETTLING_STEPS or not abilities.loses_overlap
+    if governor.ended_ns and is_settled:
+        time_ns = governor.assumed_step_ns or step.called_ns - governor.ended_ns
+        had_asked = abilities.loses_overlap and streak > 0
+        costs.learn_cost(governor.costs, step.shape, abilities.mixes_prefills, had_asked, time_ns)
+
+
+@kernel
+def _average(governor: Governor, step: Step) -> None:
+    traffic, shape = governor.traffic, step.shape
+    governor.plain_steps = 0 if shape.verified else governor.plain_steps + 1
+    traffic.steps += 1
+    slow = min(traffic.steps, _AVERAGED_STEPS)
+    quick = min(slow, _AVERAGED_STEPS_MIN + _AVERAGED_ROWS // governor.rows_seen)
+    accepted = max(governor.tokens_gained / governor.rows_seen - 1, 0.0)
+    traffic.accepted += (accepted - traffic.accepted) / quick
+    traffic.verified += (shape.verified / shape.batch - traffic.verified) / quick
+    traffic.mixed_share += (min(shape.prefill_tokens, 1) - traffic.mixed_share) / _AVERAGED_STEPS
+    if shape.prefill_tokens:
+        prefills = _AVERAGED_PREFILLS if traffic.prefill_tokens else 1
+        traffic.prefill_tokens += (shape.prefill_tokens - traffic.prefill_tokens) / prefills
+    if not (shape.prefill_tokens and governor.abilities.mixes_prefills):
+        traffic.missed_share += (shape.missed_graph - traffic.missed_share) / quick
