@@ -3,6 +3,7 @@
 Every governor starts with no knowledge, and sees noisy times. The traffic is the traces', mixed.
 """
 
+import itertools
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,14 +11,8 @@ from typing import Final
 
 import click
 
-from benchmarks.engine.simulation import (
-    ENGINES,
-    Request,
-    Simulation,
-    Step,
-    over_the_best,
-    run_fixed,
-)
+from benchmarks.engine.devices import Step
+from benchmarks.engine.simulation import ENGINES, Request, Simulation, over_the_best, run_fixed
 from benchmarks.support.common import (
     Figure,
     print_heading,
@@ -50,11 +45,13 @@ def shuffled(requests: Sequence[Request], seed: int) -> list[Request]:
     return random.Random(seed).sample(requests, len(requests))
 
 
-def at_one_load(daemon: str, requests: list[Request], batch: int) -> Iterator[float]:
+def at_one_load(
+    daemon: str, requests: list[Request], batch: int, has_prefills: bool
+) -> Iterator[float]:
     sample = shuffled(requests, batch)
-    fixed = run_fixed(daemon, [sample], batch, TOKENS_EACH[batch])
+    fixed = run_fixed(daemon, [sample], batch, TOKENS_EACH[batch], has_prefills=has_prefills)
     for engine in ENGINES.values():
-        with Simulation(daemon, engine=engine, seed=batch) as governed:
+        with Simulation(daemon, engine=engine, seed=batch, has_prefills=has_prefills) as governed:
             yield over_the_best(governed.run(sample, batch, TOKENS_EACH[batch]), fixed, engine)
 
 
@@ -77,9 +74,11 @@ def main(traces: Path) -> None:
     requests, steady, changed = load_requests(traces), [], []
     print_heading("requests in flight", *ENGINES)
     with running_daemon(1) as daemon:
-        for batch in TOKENS_EACH:
-            steady += (ratios := list(at_one_load(daemon, requests, batch)))
-            print_row(batch, *(f"{ratio:.3f}" for ratio in ratios))
+        for has_prefills, batch in itertools.product((False, True), TOKENS_EACH):
+            steady += (ratios := list(at_one_load(daemon, requests, batch, has_prefills)))
+            print_row(
+                f"{batch}{', with prefills' * has_prefills}", *(f"{ratio:.3f}" for ratio in ratios)
+            )
         for old, new in CHANGES:
             changed += (ratios := list(after_a_change(daemon, requests, old, new)))
             print_row(f"{old}, then {new}", *(f"{ratio:.3f}" for ratio in ratios))

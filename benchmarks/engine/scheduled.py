@@ -1,6 +1,7 @@
 """Run vLLM's real asynchronous scheduler over a model runner that replays recorded responses."""
 
 import collections
+import ctypes
 import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -72,6 +73,10 @@ class Histories:
         self.lens, self.prompt_lens, self.ends = np.zeros((3, BATCH_MAX), np.int32)
 
 
+def _call_at_once(_stream: Any, function: int, argument: int) -> None:
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
+
+
 class Ngramd:
     """This is the real V2 adapter. Its governor sees the device's times, with noise."""
 
@@ -82,18 +87,18 @@ class Ngramd:
         )
         self._proposer = proposer = V2Proposer(config, HOST, states, None)
         proposer.init_cudagraph_manager(config.compilation_config.cudagraph_mode)
+        assert proposer._async_steps
+        proposer._async_steps._launch = _call_at_once
         self.add, self.finish = proposer.add_request, proposer.on_requests_finished
         self.close, self._device, self._noise = proposer.shutdown, device, noise(seed)
 
     def drafting_ms(self, batch: int, k: int) -> float:
-        sending_ms = 0.0002 * batch  # With a k of 0, the tokens still go to the daemon.
-        return _KERNELS_MS + _HOST_FUNCTION_MS + (ngramd_wait_ms(batch) if k else sending_ms)
+        # With a k of 0, the host function is on a side stream.
+        return _KERNELS_MS + (_HOST_FUNCTION_MS + ngramd_wait_ms(batch) if k else 0)
 
     def propose(self, rows: Any, step: Step, k: int, output: Any) -> NDArray[np.int64]:
         proposer, wait_ms = self._proposer, ngramd_wait_ms(step.batch)
         step_ms = self._device.step_ms(step._replace(drafting_ms=0)) * next(self._noise)
-        assert proposer._async_steps
-        proposer._async_steps.run_deferred()
         proposer._core.client.assume_times(step_ms / 1000, wait_ms / 1000)
         rows.idx_mapping = torch.from_numpy(rows.idx_mapping_np)
         arguments = rows, None, None, None, None, torch.from_numpy(rows.counts), None

@@ -3,27 +3,31 @@
 import itertools
 import logging
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, TypeAlias
 
-from benchmarks.engine.devices import noise
+from benchmarks.engine.devices import Step, noise
 from ngramd.cli.replay.engine import count_accepted
 from ngramd.shm import DraftOptions
 from ngramd.shm.client.engine_client import EngineClient
 from ngramd.shm.client.governor.verifier import Verifier
 
 K: Final = 8
-# A step's seconds for so many requests and drafted tokens. Beside these, asking takes no time.
-Engine: TypeAlias = Callable[[int, int], float]
+Engine: TypeAlias = Callable[[Step], float]  # It gives a step's seconds. Asking takes no time.
+
+
+def count_tokens(step: Step) -> int:
+    return step.batch + step.verified + step.prefill_tokens
+
+
 ENGINES: Final[dict[str, Engine]] = {
-    "memory-bound": lambda batch, drafted: 10 + (batch + drafted) / 200,
-    "a roofline, padded to 8": lambda batch, drafted: math.hypot(10, -(batch + drafted) // 8 / 2),
-    "in between": lambda batch, drafted: 10 + (batch + drafted) / 4,
-    "20% for any draft": lambda batch, drafted: (
-        (10 + (batch + drafted) / 4) * (1 + (drafted > 0) / 5)
-    ),
-    "compute-bound": lambda batch, drafted: 10 + 5 * (batch + drafted),
+    "memory-bound": lambda step: 10 + count_tokens(step) / 200,
+    "a roofline, padded to 8": lambda step: math.hypot(10, -count_tokens(step) // 8 / 2),
+    "in between": lambda step: 10 + count_tokens(step) / 4,
+    "20% for any draft": lambda step: (10 + count_tokens(step) / 4) * (1 + (step.verified > 0) / 5),
+    "compute-bound": lambda step: 10 + 5 * count_tokens(step),
 }
 # With None nothing is drafted.
 FIXED_SETTINGS: Final = (None, 0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -31,14 +35,8 @@ FIXED_SETTINGS: Final = (None, 0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0
 Request: TypeAlias = tuple[Any, list[int]]  # A prompt and its response.
 
 
-class Step(NamedTuple):
-    batch: int
-    drafted: int
-    gained: int
-
-
 def speed(steps: Sequence[Step], engine: Engine) -> float:
-    return sum(step.gained for step in steps) / sum(engine(*step[:2]) for step in steps)
+    return sum(step.gained for step in steps) / sum(map(engine, steps))
 
 
 @dataclass
@@ -50,7 +48,11 @@ class _Running:
 
 
 class Simulation:
-    """With an `engine`, its times reach the governor. Without, the `setting` is fixed."""
+    """With an `engine`, its times reach the governor. Without, the `setting` is fixed.
+
+    With `has_prefills`, every step has a chunk of some prompt: on average, a token for each that
+    the step before generated.
+    """
 
     def __init__(
         self,
@@ -59,43 +61,49 @@ class Simulation:
         engine: Engine | None = None,
         seed: int = 0,
         tree: bool = False,
-        verifier: Verifier | None = Verifier(),  # noqa: B008
+        has_prefills: bool = False,
     ) -> None:
-        verifier = verifier if engine else None
+        verifier = Verifier() if engine else None
         self.client = EngineClient.start(daemon, None, logging.getLogger("ngramd"), verifier, True)
         self.governor = self.client._attachment.state.owner.governor
+        self.wait_s = 1e-9
         self._options = DraftOptions(drafter="suffix", min_confidence=setting or 0, tree=tree)
         self._k = 0 if setting is None else K
         self._engine, self._noise = engine, noise(seed)
+        self._prefills = random.Random(seed) if has_prefills else None
 
     def run(
         self, requests: Sequence[Request], batch: int, length: int, in_steps: bool = False
     ) -> list[Step]:
         """Keep `batch` requests in flight for `length` tokens each on average, or steps."""
-        waiting, steps, owed = itertools.cycle(requests), [], batch * length
+        waiting, owed = itertools.cycle(requests), batch * length
         running: list[_Running] = []
-        elapsed_s = 0.0
+        steps: list[Step] = []
         while owed > 0:
             for prompt, response in itertools.islice(waiting, batch - len(running)):
                 running.append(_Running(self.client.open(prompt, self._options), response))
-            handles = [one.handle for one in running]
-            tokens = [one.response[one.position - one.gained : one.position] for one in running]
-            if steps:
-                self.client.describe_step(steps[-1].batch, steps[-1].drafted)
-                self.client.assume_times(elapsed_s)
-            proposed = self.client.propose(handles, tokens, self._k)
-            drafts = proposed.tolist()
-            parents = proposed.parents.tolist() if self._options.tree else [None] * batch
-            gained = sum(map(_verify, running, drafts, parents))
-            steps.append(Step(batch, sum(map(len, drafts)), gained))
-            owed -= batch if in_steps else steps[-1].gained
+            steps.append(step := self._step(running, steps[-1].gained if steps else 0))
+            owed -= batch if in_steps else step.gained
             if self._engine:
-                elapsed_s = self._engine(*steps[-1][:2]) * next(self._noise)
+                shape = step.batch, step.verified, step.prefill_tokens, not step.has_graph
+                self.client.describe_step(*shape)
+                self.client.assume_times(self._engine(step) * next(self._noise), self.wait_s)
             for one in running:
                 if owed <= 0 or one.position == len(one.response):
                     self.client.finish(one.handle)
             running = [one for one in running if one.position < len(one.response)]
         return steps
+
+    def _step(self, running: list[_Running], last_gained: int) -> Step:
+        handles = [one.handle for one in running]
+        tokens = [one.response[one.position - one.gained : one.position] for one in running]
+        proposed = self.client.propose(handles, tokens, self._k)
+        drafts, batch = proposed.tolist(), len(running)
+        parents = proposed.parents.tolist() if self._options.tree else [None] * batch
+        gained, verified = sum(map(_verify, running, drafts, parents)), sum(map(len, drafts))
+        prefill = math.ceil(last_gained * self._prefills.expovariate(1)) if self._prefills else 0
+        has_graph = not (self.governor.abilities.has_graphs and (prefill or verified < batch * K))
+        return Step(batch, verified, gained, prefill, has_graph=has_graph)
 
     def __enter__(self) -> "Simulation":
         return self
@@ -109,12 +117,12 @@ def run_fixed(
     samples: Sequence[Sequence[Request]],
     batch: int,
     tokens_each: int,
-    tree: bool = False,
+    **settings: Any,
 ) -> list[list[Step]]:
     """The steps of each fixed setting. They are the same on every engine."""
     runs = []
     for setting in FIXED_SETTINGS:
-        with Simulation(daemon, setting, tree=tree) as fixed:
+        with Simulation(daemon, setting, **settings) as fixed:
             runs.append([step for one in samples for step in fixed.run(one, batch, tokens_each)])
     return runs
 

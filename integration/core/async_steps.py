@@ -99,6 +99,7 @@ class AsyncStepRing:
         # Slots take turns, so the engine has read a step's output before its slot is used again.
         self._free = collections.deque(self._slots)
         self._shape = Shape()
+        self._side, self._side_is_busy = streams.new_stream(device), False
         self._in_flight: collections.deque[_Slot] = collections.deque()  # The oldest is first.
         self.close = weakref.finalize(self, _drain, self._in_flight, client, os.getpid())
 
@@ -171,11 +172,18 @@ class AsyncStepRing:
         self._client.queue_async_step(async_step)
         self._in_flight.append(self._free.popleft())
         slot.keys = keys
+        main = stream = self._backend.current_stream(self._device)
+        if self._launch and not k:  # The next step needs nothing of this one, so need not wait.
+            stream, self._side_is_busy = self._side, True
+            stream.wait_stream(main)
+        elif self._side_is_busy:  # Steps must run in their order.
+            main.wait_stream(self._side)
+            self._side_is_busy = False
         try:
             if self._launch:
-                self._launch(self._callback, slot.address)
+                self._launch(stream, self._callback, slot.address)
         finally:
-            slot.reached.record(self._backend.current_stream(self._device))
+            slot.reached.record(stream)
 
     def _retire_oldest(self) -> None:
         slot = self._in_flight[0]
@@ -210,7 +218,7 @@ class AsyncStepRing:
         request = self._client.open([0])
         try:
             started_s = time.monotonic()
-            streams.pause(launch, pause_s)
+            streams.pause(launch, self._backend.current_stream(self._device), pause_s)
             # The history length is wrong, so the step reports that, and repeats the last token.
             ones.fill_(1)
             self._queue(Sampled(ones, ones[:1], 1, 0), [None], [request], 1)

@@ -2,16 +2,17 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
-# A launcher takes the addresses of a function and its argument, and raises `OSError` on failure.
-Launcher: TypeAlias = Callable[[int, int], None]
+# A launcher takes a stream, and the addresses of a function and its argument. It raises `OSError`
+# on failure.
+Launcher: TypeAlias = Callable[[Any, int, int], None]
 
 
 def host_launcher(device: torch.device) -> Launcher:
-    """Return a launcher for the device's current stream, which must be CUDA's or HIP's."""
+    """Return a launcher for the device's streams, which must be CUDA's or HIP's."""
     if device.type != "cuda":
         raise OSError(f"the device {str(device)!r} has no CUDA stream")
     # Through torch's own library, HIP's function is found in the runtime that owns the stream.
@@ -24,16 +25,20 @@ def host_launcher(device: torch.device) -> Launcher:
         raise OSError(str(error)) from None
     launch_host_function.argtypes = [ctypes.c_void_p] * 3
 
-    def launch(function: int, argument: int) -> None:
-        stream = torch.cuda.current_stream(device).cuda_stream
-        if status := launch_host_function(stream, function, argument):
+    def launch(stream: Any, function: int, argument: int) -> None:
+        if status := launch_host_function(stream.cuda_stream, function, argument):
             raise OSError(f"{name} gave the error {status}")
 
     return launch
 
 
-def pause(launch: Launcher, seconds: float) -> None:
+def new_stream(device: torch.device) -> Any:
+    backend = torch.get_device_module(device)
+    return backend.Stream() if device.type == "cpu" else backend.Stream(device)
+
+
+def pause(launch: Launcher, stream: Any, seconds: float) -> None:
     """Make the stream, and not its host, sleep for under a second."""
     usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
     assert usleep
-    launch(usleep, int(seconds * 1e6))
+    launch(stream, usleep, int(seconds * 1e6))

@@ -19,17 +19,14 @@ _NEGLIGIBLE: Final = 0.002  # A position that is less likely is not worth a plac
 
 @kernel
 def set_prices(governor: Governor, batch: int) -> None:
-    """Work out what the engine's time and an accepted token are worth at this batch size.
-
-    A request's prefill takes its time however fast the response is decoded, so it is left out.
-    """
+    """Work out what the engine's time and an accepted token are worth at this batch size."""
     traffic, model = governor.traffic, governor.costs
-    verified, share = batch * traffic.verified, mixed_share(governor)
-    time_ns = (1 - share) * costs.step_ns(model, batch, verified, 0.0, traffic.missed_share)
-    if share:
-        decoding = costs.decode_share(model, batch + verified, traffic.prefill_tokens)
-        time_ns += share * decoding * _mixed_ns(governor, batch, verified)
-    governor.tokens_per_ns = batch * (1 + traffic.accepted) / time_ns
+    verified, drafting = batch * traffic.verified, max(traffic.drafting_share, 1e-3)
+    plain_ns = _decode_ns(governor, batch, 0.0, 1.0 * _misses_graph(governor, batch, 0))
+    drafting_ns = _decode_ns(governor, batch, verified / drafting, traffic.missed_share)
+    time_ns = drafting * drafting_ns + (1 - drafting) * plain_ns
+    # The engine can always have the speed of plain decoding, even if recent steps were slower.
+    governor.tokens_per_ns = batch * max((1 + traffic.accepted) / time_ns, 1 / plain_ns)
     token_share = costs.slope_at(model, batch + verified) / (batch + verified)
     is_draining = governor.rows_gone >= _DRAIN_ROWS
     governor.token_worth = _worth_in_a_drain(batch, token_share) if is_draining else 1.0
@@ -114,6 +111,18 @@ def _price(governor: Governor, batch: int, verified: int, share: float, missed: 
         miss = 1.0 if missed and governor.abilities.has_graphs else 0.0
         time_ns += (1 - share) * costs.step_ns(governor.costs, batch, float(verified), 0.0, miss)
     return time_ns * governor.tokens_per_ns
+
+
+@kernel
+def _decode_ns(governor: Governor, batch: int, verified: float, missed: float) -> float:
+    """Return a usual step's time less its prefill's, which no draft can save."""
+    model, share = governor.costs, mixed_share(governor)
+    miss = missed if governor.abilities.has_graphs else 0.0
+    time_ns = (1 - share) * costs.step_ns(model, batch, verified, 0.0, miss)
+    if share:
+        decoding = costs.decode_share(model, batch + verified, governor.traffic.prefill_tokens)
+        time_ns += share * decoding * _mixed_ns(governor, batch, verified)
+    return time_ns
 
 
 @kernel

@@ -81,9 +81,10 @@ def _average(governor: Governor, step: Step) -> None:
     accepted = max(governor.tokens_gained / governor.rows_seen - 1, 0.0)
     traffic.accepted += (accepted - traffic.accepted) / quick
     traffic.verified += (shape.verified / shape.batch - traffic.verified) / quick
+    traffic.drafting_share += (min(shape.verified, 1) - traffic.drafting_share) / quick
     traffic.mixed_share += (min(shape.prefill_tokens, 1) - traffic.mixed_share) / _AVERAGED_STEPS
     if shape.prefill_tokens:
         prefills = _AVERAGED_PREFILLS if traffic.prefill_tokens else 1
         traffic.prefill_tokens += (shape.prefill_tokens - traffic.prefill_tokens) / prefills
-    if not (shape.prefill_tokens and governor.abilities.mixes_prefills):
+    if shape.verified and not (shape.prefill_tokens and governor.abilities.mixes_prefills):
         traffic.missed_share += (shape.missed_graph - traffic.missed_share) / quick

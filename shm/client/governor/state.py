@@ -62,7 +62,8 @@ class Traffic(Struct):
     steps: int
     verified: Float64  # Tokens per row.
     accepted: Float64  # Tokens per row.
-    missed_share: Float64  # Of the steps with no prefill, the share that ran in no full graph.
+    drafting_share: Float64  # The share of steps that verified anything.
+    missed_share: Float64  # Of those with no prefill, the share that ran in no full graph.
     mixed_share: Float64  # The share of steps with a prefill.
     prefill_tokens: Float64  # In such a step.
 

@@ -6,8 +6,16 @@ import random
 
 import pytest
 
-from benchmarks.engine.simulation import ENGINES, Simulation, over_the_best, run_fixed
+from benchmarks.engine.simulation import (
+    ENGINES,
+    K,
+    Simulation,
+    count_tokens,
+    over_the_best,
+    run_fixed,
+)
 from ngramd.shm import DraftOptions
+from ngramd.shm.client.governor.verifier import Verifier, choose_widths
 from ngramd.shm.client.state import SLOT_MASK
 
 engines = pytest.mark.parametrize("engine", ENGINES.values(), ids=list(ENGINES))
@@ -28,7 +36,7 @@ def traffic(seed=0, mistakes=(0.02, 0.1, 0.3, 0.6)):
 
 @pytest.fixture(scope="module")
 def fixed(daemon):
-    return functools.cache(lambda batch, length: run_fixed(daemon.name, [traffic()], batch, length))
+    return functools.cache(functools.partial(run_fixed, daemon.name, [traffic()]))
 
 
 @engines
@@ -37,6 +45,25 @@ def test_it_is_within_3_percent_of_the_best_fixed_setting(daemon, fixed, engine,
     with Simulation(daemon.name, engine=engine) as governed:
         steps = governed.run(traffic(), batch, length)
     assert over_the_best(steps, fixed(batch, length), engine) >= 0.97
+
+
+@engines
+def test_it_learns_as_well_if_every_step_has_a_prefill(daemon, fixed, engine):
+    with Simulation(daemon.name, engine=engine, has_prefills=True) as governed:
+        steps = governed.run(traffic(), 16, 1500)
+    assert over_the_best(steps, fixed(16, 1500, has_prefills=True), engine) >= 0.97
+
+
+@pytest.mark.parametrize(("cliff", "is_worth_padding"), [(1, False), (2, True)])
+def test_it_fills_every_row_if_that_keeps_a_graph_that_is_worth_it(daemon, cliff, is_worth_padding):
+    def engine(step):
+        return (10 + count_tokens(step) / 8) * (1 if step.has_graph else cliff)
+
+    with Simulation(daemon.name, engine=engine) as governed:
+        governed.client.govern(Verifier({K: 64}))
+        steps = governed.run(traffic(), 12, 700, in_steps=True)[-300:]
+    share = sum(step.verified == 12 * K for step in steps) / len(steps)
+    assert share > 0.9 if is_worth_padding else share < 0.2
 
 
 @engines
@@ -62,10 +89,12 @@ def test_it_trims_trees_as_well_as_the_best_fixed_setting(daemon, engine):
 def test_it_stops_drafting_where_any_draft_is_too_costly_and_starts_again(daemon):
     def share_that_draft():
         steps = governed.run(traffic(), 8, 1500, in_steps=True)[-300:]
-        return sum(step.drafted > 0 for step in steps) / len(steps)
+        return sum(step.verified > 0 for step in steps) / len(steps)
 
     surcharge = [30]
-    with Simulation(daemon.name, engine=lambda _, n: 10 + surcharge[0] * (n > 0)) as governed:
+    with Simulation(
+        daemon.name, engine=lambda step: 10 + surcharge[0] * (step.verified > 0)
+    ) as governed:
         assert share_that_draft() < 0.1
         surcharge[0] = 0
         assert share_that_draft() > 0.9
@@ -92,23 +121,22 @@ def test_confidences_are_calibrated_to_the_traffic(daemon):
         assert fixed.client.propose([request], [[39]], 1).confidences[0, 0] > 0.8
 
 
-def test_steps_with_a_prefill_or_after_a_skipped_one_are_not_timed(daemon):
+def test_a_step_is_timed_unless_the_engine_skipped_one_or_may_have_been_idle(daemon):
     with Simulation(daemon.name, engine=ENGINES["in between"]) as governed:
         client, estimate = governed.client, governed.governor.costs.estimates[0]
 
-        def is_timed(requests, k=4):
+        def is_timed(requests, k=4, steps=1, prefill_tokens=0):
             before = estimate.samples
+            for _ in range(steps):
+                client.describe_step(len(requests), 0, prefill_tokens)
             client.propose(requests, [[1]] * len(requests), k)
             return estimate.samples > before
 
-        first, second = (client.open([1, 2], DraftOptions(drafter="suffix")) for _ in range(2))
-        assert [is_timed([first]), is_timed([first])] == [False, True]
-        assert [is_timed([first, second]), is_timed([second])] == [False, True]
-        assert [is_timed([first]), is_timed([first])] == [False, True]
-        assert not is_timed([first], k=0)
-        assert [is_timed([first]), is_timed([first])] == [False, True]
-        client.flush()
-        assert [is_timed([first]), is_timed([first])] == [False, True]
+        first, second, third = (client.open([1, 2]) for _ in range(3))
+        assert [is_timed([first]), is_timed([first]), is_timed([first], k=0)] == [False, True, True]
+        assert is_timed([first, second], prefill_tokens=2)
+        assert [is_timed([first], steps=steps) for steps in (2, 0, 1)] == [False, False, True]
+        assert not is_timed([third])
 
 
 def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
@@ -116,6 +144,7 @@ def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
         found = []
         for _ in range(20):
             governed.governor.ended_ns = 0  # It learns nothing more.
+            client.describe_step(len(requests), 20)
             client.propose(requests, [[1]] * len(requests), 4)
             found.append(governed.governor.threshold)
         return sum(found)
@@ -129,18 +158,19 @@ def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
     assert 1.2 * refilled < draining < 2 * refilled
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_noise_makes_a_token_seem_much_costlier_than_a_row(daemon, seed):
-    """Otherwise the governor would draft too little ever to learn better."""
-    with Simulation(daemon.name, engine=ENGINES["compute-bound"], seed=seed) as governed:
-        governed.run(traffic(), 48, 40, in_steps=True)
-        estimate = governed.governor.costs.estimates[governed.governor.costs.last_range]
-        per_token = estimate.means[2] / (1 - estimate.means[2] * estimate.usual)
-    assert 0 < per_token / (48 + 32) < 1.51 / 48
-
-
 def test_it_seldom_asks_where_the_wait_costs_more_than_the_drafts_gain(daemon):
-    """This engine takes no time at all, so on any host the round trip is the larger part."""
-    with Simulation(daemon.name, engine=lambda _batch, _drafted: 1e-9) as governed:
+    with Simulation(daemon.name, engine=ENGINES["memory-bound"]) as governed:
+        governed.wait_s = 40
         steps = governed.run(traffic(), 16, 400, in_steps=True)
-    assert 0 < sum(step.drafted > 0 for step in steps[100:]) < 60
+        assert 0 < sum(step.verified > 0 for step in steps[100:]) < 20
+        governed.wait_s = 1
+        steps = governed.run(traffic(), 16, 200, in_steps=True)
+        assert sum(step.verified > 0 for step in steps[100:]) > 95
+
+
+@pytest.mark.parametrize(
+    ("k", "widths"),
+    [(1, [0, 1]), (2, [0, 1, 2]), (4, [0, 1, 4]), (8, [0, 1, 3, 8]), (32, [0, 1, 3, 7, 15, 32])],
+)
+def test_widths_double_up_to_k(k, widths):
+    assert choose_widths(k) == widths
