@@ -1,7 +1,8 @@
 """Tokens per second in real vLLM: with no speculation, with its own drafters, and with ngramd.
 
 Run it in vLLM's environment. The engines stay up together and take turns at the same greedy
-requests. Times include the prefills. It has run on a CPU alone.
+requests. ngramd has the flags of `ngramd vllm-config`, with a namespace. Times include the
+prefills. It has run on a CPU alone.
 """
 
 import json
@@ -13,10 +14,12 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import click
+import numpy as np
 import torch
 
 from benchmarks.engine.engines import Progress, Workload, running_engines
 from benchmarks.support.common import Figure, print_heading, print_row, report, traces_argument
+from ngramd.cli.commands.parameters import ENGINE_K
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.traces import Log
 from ngramd.integration.vllm.flags import engine_arguments
@@ -35,6 +38,10 @@ class Case(NamedTuple):
     in_flight: int
     requests: int
     rounds: int = 1  # Each has new prompts. One alone is uncertain by about 3%.
+    is_steady: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.trace}, {self.in_flight}{', steady arrivals' * self.is_steady}"
 
 
 HEADLINE_CASES: Final = (
@@ -42,6 +49,7 @@ HEADLINE_CASES: Final = (
     Case("codeedit", 16, 16, 3),
     Case("chat", 1, 4, 2),
     Case("chat", 32, 32, 3),
+    Case("chat", 32, 96, is_steady=True),
 )
 OTHER_CASES: Final = (
     Case("codeedit", 4, 8),
@@ -55,7 +63,7 @@ OTHER_CASES: Final = (
 
 
 def choose_engines(
-    k: int, lookups: list[tuple[int, int]], options: dict[str, Any]
+    k: int, ceiling: int, lookups: list[tuple[int, int]], options: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     generation = installed_generation()
     rivals: dict[str, dict[str, Any]] = {
@@ -71,7 +79,7 @@ def choose_engines(
     return {
         PLAIN: {},
         **{n: {"speculative_config": {"num_speculative_tokens": k} | r} for n, r in rivals.items()},
-        OURS: engine_arguments(generation, k, {"namespace": "benchmark"} | options),
+        OURS: engine_arguments(generation, ceiling, {"namespace": "benchmark"} | options),
     }
 
 
@@ -92,6 +100,8 @@ def add_up(rounds: list[dict[str, Progress]]) -> dict[str, Progress]:
             total.tokens += progress.tokens
             first = len(total.responses)
             total.responses |= {first + n: one for n, one in progress.responses.items()}
+            total.first_tokens_s += progress.first_tokens_s
+            total.gaps_s += progress.gaps_s
     return totals
 
 
@@ -101,18 +111,30 @@ def gain(results: dict[str, Progress]) -> float:
 
 
 def count_changed(results: dict[str, Progress]) -> int:
-    plain = results[PLAIN].responses
-    return sum(response != plain[number] for number, response in results[OURS].responses.items())
+    plain, ours = results[PLAIN].responses, results[OURS].responses
+    return sum(ours[number] != plain[number] for number in ours.keys() & plain.keys())
 
 
-def judge(results: dict[Case, dict[str, Progress]], is_exact: bool) -> list[Figure]:
+def print_latencies(results: dict[Case, dict[str, Progress]]) -> None:
+    names = list(next(iter(results.values())))
+    print_heading("median ms to the first token; median / p99 ms between outputs", *names)
+    for case, result in results.items():
+        cells = (
+            f"{1000 * statistics.median(one.first_tokens_s):.0f}; "
+            + "{:.0f} / {:.0f}".format(*1000 * np.percentile(one.gaps_s, [50, 99]))
+            for one in result.values()
+        )
+        print_row(case, *cells)
+
+
+def judge(results: dict[Case, dict[str, Progress]], changes: int, is_exact: bool) -> list[Figure]:
     gains = {case: gain(result) for case, result in results.items()}
     figures = [Figure("the least gain over the best rival", min(gains.values()), lowest=0.97)]
     if gains.keys() >= set(HEADLINE_CASES):
         mean = statistics.geometric_mean(gains[case] for case in HEADLINE_CASES)
-        figures.append(Figure("the geometric mean of the first four", mean, lowest=1.06))
+        figures.append(Figure("the geometric mean of the first five", mean, lowest=1.06))
     figures.append(Figure("the geometric mean of all", statistics.geometric_mean(gains.values())))
-    changed = Figure("responses that ngramd changed", sum(map(count_changed, results.values())))
+    changed = Figure("responses that ngramd changed", changes)
     # In 16 bits, a batch's shape alone changes some responses.
     return [*figures, changed._replace(highest=0) if is_exact else changed]
 
@@ -121,7 +143,9 @@ def judge(results: dict[Case, dict[str, Progress]], is_exact: bool) -> list[Figu
 @traces_argument
 @click.option("--model", default=MODEL)
 @click.option("--chat-template", is_flag=True, help="Frame prompts by the model's, not in ChatML.")
-@click.option("-k", default=8)
+@click.option("-k", default=8, help="The rivals' k.")
+@click.option("--ceiling", default=ENGINE_K, help="ngramd's k.")
+@click.option("--headline", is_flag=True, help="Run only the first five cases.")
 @click.option("--case", "cases", type=(str, int, int), multiple=True, help="TRACE IN_FLIGHT TOTAL")
 @click.option("--lookup", "lookups", type=(int, int), multiple=True, default=LOOKUPS)
 @click.option("--prompt-len-max", default=1792)
@@ -134,6 +158,8 @@ def main(
     model: str,
     chat_template: bool,
     k: int,
+    ceiling: int,
+    headline: bool,
     cases: list[tuple[str, int, int]],
     lookups: list[tuple[int, int]],
     prompt_len_max: int,
@@ -142,7 +168,7 @@ def main(
     engine: dict[str, Any],
     options: dict[str, Any],
 ) -> None:
-    chosen = [Case(*case) for case in cases or HEADLINE_CASES + OTHER_CASES]
+    chosen = [Case(*case) for case in cases or HEADLINE_CASES + OTHER_CASES * (not headline)]
     tokenizer = Tokenizer(model)
     sources = {
         trace: shuffled_prompts(
@@ -153,22 +179,25 @@ def main(
     workloads = {
         case: [
             Workload(
-                list(islice(sources[case.trace], case.requests)), case.in_flight, response_len_max
+                list(islice(sources[case.trace], case.requests)),
+                case.in_flight,
+                response_len_max,
+                case.is_steady,
             )
             for _ in range(case.rounds)
         ]
         for case in chosen
     }
-    contenders = choose_engines(k, lookups, options)
+    contenders = choose_engines(k, ceiling, lookups, options)
     on_a_gpu = {"gpu_memory_utilization": _GPU_SHARE / len(contenders)}
     common = {
         "model": model,
-        "max_model_len": prompt_len_max + response_len_max + k,
+        "max_model_len": prompt_len_max + response_len_max + max(k, ceiling),
         "max_num_seqs": max(case.in_flight for case in chosen),
         **(on_a_gpu if torch.cuda.is_available() else _ON_A_CPU),
         **engine,
     }
-    results = {}
+    results, changes = {}, 0
     with running_engines({name: common | own for name, own in contenders.items()}) as engines:
         # vLLM compiles some of its drafting in the first steps.
         engines.race(Workload([tokenizer.encode("one two three four five " * 3)], 1, 8))
@@ -176,12 +205,16 @@ def main(
             "tokens per second", *contenders, "over the best rival", "steps, in times fewer"
         )
         for case in chosen:
-            result = results[case] = add_up(list(map(engines.race, workloads[case])))
+            rounds = list(map(engines.race, workloads[case]))
+            result = results[case] = add_up(rounds)
+            changes += sum(map(count_changed, rounds))
             speeds = (f"{progress.tokens_per_s:.1f}" for progress in result.values())
             saving = f"{result[PLAIN].steps / result[OURS].steps:.2f}"
-            print_row(f"{case.trace}, {case.in_flight}", *speeds, f"{gain(result):.2f}", saving)
+            print_row(case, *speeds, f"{gain(result):.2f}", saving)
     click.echo()
-    report(judge(results, is_exact=common.get("dtype") == "float32"))
+    print_latencies(results)
+    click.echo()
+    report(judge(results, changes, is_exact=common.get("dtype") == "float32"))
 
 
 if __name__ == "__main__":

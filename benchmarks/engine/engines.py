@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Final
@@ -28,19 +28,33 @@ _TURN_S: Final = 0.5
 
 @dataclass
 class Workload:
+    """A request that ends is replaced at once, while there are prompts.
+
+    If it `is_steady`, the first requests are cut to staggered lengths, so that the others arrive at
+    an even rate. Only the time from their prefills' end to the last arrival is then measured.
+    """
+
     prompts: list[list[int]]
     in_flight: int
     response_len_max: int
+    is_steady: bool = False
+
+    def max_tokens(self, number: int) -> int:
+        share = min((number + 1) / self.in_flight, 1) if self.is_steady else 1
+        return max(round(share * self.response_len_max), 2)
 
 
 @dataclass
 class Progress:
-    """Of one engine, on one workload."""
+    """One engine's results on one workload. Its clock runs only during its own steps."""
 
     seconds: float = 0.0
     steps: int = 0
     tokens: int = 0
+    is_done: bool = False
     responses: dict[int, list[int]] = field(default_factory=dict)  # Those that are finished.
+    first_tokens_s: list[float] = field(default_factory=list)  # Each request's time to first token.
+    gaps_s: list[float] = field(default_factory=list)  # The time between two outputs of a request.
 
     @property
     def tokens_per_s(self) -> float:
@@ -54,7 +68,7 @@ class Engines:
     def race(self, workload: Workload) -> dict[str, Progress]:
         """The one that is furthest behind goes next, so all do each part at about the same time."""
         progress = {name: self.ask(name, workload) for name in self._pipes}
-        while busy := [n for n, p in progress.items() if len(p.responses) < len(workload.prompts)]:
+        while busy := [name for name, own in progress.items() if not own.is_done]:
             name = min(busy, key=lambda one: (progress[one].tokens, progress[one].seconds))
             progress[name] = self.ask(name, _TURN_S)
         return progress
@@ -103,38 +117,53 @@ def serve(fd: int) -> None:
                 if isinstance(order, Workload):
                     steps = _generate(engine, order, progress := Progress())
                 else:
-                    _take_turn(steps, order, progress)
+                    _take_turn(steps, order)
                 pipe.send(progress)
         finally:
             engine.engine_core.shutdown()
 
 
-def _take_turn(steps: Iterator[None], turn_s: float, progress: Progress) -> None:
+def _take_turn(steps: Iterator[None], turn_s: float) -> None:
     began_s = time.perf_counter()
     for _ in steps:
         if time.perf_counter() - began_s >= turn_s:
             break
-    progress.seconds += time.perf_counter() - began_s
 
 
 def _generate(engine: Any, workload: Workload, progress: Progress) -> Iterator[None]:
-    """Yield after each step. A request that ends is replaced, while there are prompts."""
+    """Run the workload, and yield after each step."""
     from vllm import SamplingParams
 
-    sampling = SamplingParams(temperature=0, max_tokens=workload.response_len_max)
-    responses: list[Sequence[int]] = []
-    while len(progress.responses) < len(workload.prompts):
-        while len(responses) < min(
-            len(workload.prompts), len(progress.responses) + workload.in_flight
-        ):
-            prompt = {"prompt_token_ids": workload.prompts[len(responses)]}
-            engine.add_request(str(len(responses)), prompt, sampling)
-            responses.append(())
-        for result in engine.step():
+    lens: list[int] = []
+    heard_s: list[float] = []  # When each request arrived, or last had an output.
+    now_s, count, is_measured = 0.0, len(workload.prompts), not workload.is_steady
+    while not progress.is_done:
+        began_s = time.perf_counter()
+        for number in range(len(lens), min(count, len(progress.responses) + workload.in_flight)):
+            sampling = SamplingParams(temperature=0, max_tokens=workload.max_tokens(number))
+            engine.add_request(
+                str(number), {"prompt_token_ids": workload.prompts[number]}, sampling
+            )
+            lens.append(0)
+            heard_s.append(now_s)
+        results = engine.step()
+        now_s += (step_s := time.perf_counter() - began_s)
+        progress.seconds += step_s * is_measured
+        progress.steps += is_measured
+        for result in results:
             number, tokens = int(result.request_id), list(result.outputs[0].token_ids)
-            progress.tokens += len(tokens) - len(responses[number])
-            responses[number] = tokens
+            if is_measured:
+                progress.tokens += len(tokens) - lens[number]
+                waits_s = progress.gaps_s if lens[number] else progress.first_tokens_s
+                waits_s.append(now_s - heard_s[number])
+            lens[number], heard_s[number] = len(tokens), now_s
             if result.finished:
                 progress.responses[number] = tokens
-        progress.steps += 1
+        is_measured = is_measured or all(lens[: workload.in_flight])
+        has_all_arrived = workload.is_steady and len(lens) == count and all(lens)
+        progress.is_done = has_all_arrived or len(progress.responses) == count
+        if progress.is_done:
+            engine.abort_request(
+                [str(one) for one in range(count) if one not in progress.responses]
+            )
         yield

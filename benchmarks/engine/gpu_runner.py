@@ -77,6 +77,7 @@ class StandInV2Runner:
         def on_device(values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
             return torch.tensor(values, dtype=dtype, device=self._device)
 
+        verified = np.maximum(counts, 1).astype(np.int32) - 1
         input_batch = SimpleNamespace(
             num_reqs=len(slots),
             req_ids=list(sampled),
@@ -86,7 +87,10 @@ class StandInV2Runner:
             is_prefilling_np=np.equal(counts, 0),
             prefill_len_np=np.equal(counts, 0) + 1,
             num_computed_prefill_tokens_np=np.zeros(len(slots), np.int32),
-            num_scheduled_tokens=np.ones(len(slots), np.int32),
+            num_scheduled_tokens=verified + 1,
+            num_tokens=len(slots) + int(verified.sum()),
+            num_draft_tokens=int(verified.sum()),
+            num_draft_tokens_per_req=verified,
         )
         return PlannedStep(
             input_batch,

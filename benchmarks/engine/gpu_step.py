@@ -1,4 +1,4 @@
-"""Time what an engine loses to the V2 adapter, beside vLLM 0.35's own drafters if installed.
+"""Time what an engine loses to the V2 adapter, beside vLLM 0.36's own drafters if installed.
 
 The engine is a stand-in for vLLM's async scheduling: it prepares and queues a step, and only then
 reads the tokens of the step before. This has not run on a GPU.

@@ -233,7 +233,7 @@ def serve(
 
     A trace that runs out starts over under another cache salt, so that nothing of it is remembered.
     """
-    scheduler, hash_tokens = _new_scheduler(config), get_hash_fn_by_name("sha256")
+    scheduler, hash_tokens = new_scheduler(config), get_hash_fn_by_name("sha256")
     init_none_hash(hash_tokens)
     hasher = get_request_block_hasher(_BLOCK_SIZE, hash_tokens)
     sampling = SamplingParams(temperature=0, max_tokens=4096, stop_token_ids=[_END_TOKEN])
@@ -256,7 +256,7 @@ def serve(
             scheduler.update_from_output(*queued.popleft())
 
 
-def _new_scheduler(config: Any) -> Any:
+def new_scheduler(config: Any) -> Any:
     layer = AttentionSpec(block_size=_BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.half)
     manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
     groups = [KVCacheGroup({"layer": layer}, manager, _BLOCK_SIZE)]

@@ -46,11 +46,19 @@ def new_vllm_config(options: dict[str, Any], k: int, max_num_seqs: int, max_mode
             prompt_lookup_max=None,
             enable_adaptive_verification=False,
         ),
-        scheduler_config=SimpleNamespace(max_num_seqs=max_num_seqs),
+        scheduler_config=SimpleNamespace(
+            max_num_seqs=max_num_seqs, max_num_batched_tokens=8192, async_scheduling=False
+        ),
+        compilation_config=SimpleNamespace(
+            cudagraph_mode=SimpleNamespace(separate_routine=lambda: False)
+        ),
         instance_id="",
         max_concurrent_batches=2,
         parallel_config=SimpleNamespace(
-            tensor_parallel_size=1, local_world_size=1, data_parallel_size_local=1
+            tensor_parallel_size=1,
+            local_world_size=1,
+            data_parallel_size=1,
+            data_parallel_size_local=1,
         ),
         model_config=SimpleNamespace(
             hf_config=None,

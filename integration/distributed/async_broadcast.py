@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ngramd.integration.distributed import transfers
 from ngramd.integration.distributed.broadcast import Ranks
+from ngramd.integration.distributed.transfers import new_buffer
 
 
 class AsyncBroadcast(Ranks):
@@ -28,7 +29,7 @@ class AsyncBroadcast(Ranks):
         self._send = send or self.broadcast
         self.batch_max, self.k_max = batch_max, k_max = shape
         shape = batch_max, k_max + has_confidences * -(-k_max // 2)
-        message = pinned = transfers.new_buffer(shape, torch.int64, device)
+        message = pinned = new_buffer(shape, torch.int64, device)
         self.confidences = message.view(torch.float32)[:, 2 * k_max : 3 * k_max]
         self._is_on_host = device == transfers.HOST
         if self.is_leader and not self._is_on_host:

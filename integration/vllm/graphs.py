@@ -10,7 +10,6 @@ from typing import Any, Final
 
 from ngramd.integration.vllm.engine import is_recurrent
 from ngramd.integration.vllm.generations import METHOD
-from ngramd.integration.vllm.options import read_v2_options
 from ngramd.shm.client.governor.verifier import choose_widths
 
 # Without speculation, vLLM captures decode graphs of up to so many tokens.
@@ -80,6 +79,8 @@ def _wants_widths(config: Any) -> bool:
     """Adaptive verification has graphs for any lengths, and Mamba's layers capture only at k."""
     if not is_ours(config) or config.speculative_config.enable_adaptive_verification:
         return False
+    from ngramd.integration.vllm.options import read_v2_options  # It loads numpy.
+
     is_governed = read_v2_options(config.speculative_config).is_governed
     return is_governed and not is_recurrent(config.model_config)
 

@@ -14,9 +14,7 @@ def register() -> None:
     # A vLLM that lacks a hook must still start, since it may not use ngramd at all.
     with contextlib.suppress(generations.UnsupportedVllmError, ImportError, AttributeError):
         if generations.installed_generation() is generations.Generation.V2:
-            capture_widths()
-            _govern_schedulers()
-            _register_v2_method()  # Last, so that the method is unknown if a hook is missing.
+            _register_v2_method()
         else:
             check_v1_configs()
         send_salts()
@@ -44,3 +42,5 @@ def _register_v2_method() -> None:
     register_speculative_method(
         generations.METHOD, "ngramd.integration.vllm.v2_config.NgramdConfig"
     )
+    _govern_schedulers()
+    capture_widths()

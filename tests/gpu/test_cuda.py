@@ -8,7 +8,7 @@ import torch
 from ngramd.integration.distributed.transfers import Download, Upload
 from tests.integration.vllm.test_v2_adapter import *  # noqa: F403
 from tests.support.async_engines import decode
-from tests.support.stand_in_engines import LOOKUP, V2Engine, new_config
+from tests.support.stand_in_engines import LOOKUP, V2Engine, has_drafts, new_config
 
 BUSY_CYCLES = 500_000_000  # A few tenths of a second.
 
@@ -29,7 +29,8 @@ class UnreadEngine(V2Engine):
         planned = self.plan_step(sampled)
         self.sample(planned)
         torch.cuda._sleep(busy_cycles)
-        self._kept.append(self.propose(planned, num_speculative_tokens=k).clone())
+        drafts = self.propose(planned, num_speculative_tokens=k)
+        self._kept.append(drafts.clone() if has_drafts(k, sampled) else drafts[:0])
 
     def drain(self):
         self.drafts = [drafts.tolist() for drafts in self._kept]
@@ -49,7 +50,7 @@ def test_the_stream_passes_its_self_test_and_a_step_returns_while_it_is_busy(dev
 def test_the_streams_drafts_are_the_blocking_paths(device, daemon):
     found = []
     for is_on_stream in (True, False):
-        config = new_config(name=daemon.name, stream_ordered=is_on_stream)
+        config = new_config(name=daemon.name, stream_ordered=is_on_stream, min_confidence=0)
         with contextlib.closing(UnreadEngine(config, device)) as engine:
             found.append(decode(engine, 5000))
     assert found[0] == found[1]

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.peers.vllm_peer import download_wheel
 
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = "0.36.0"
 TRITON_VERSION = "3.9.0"
 _MEMBER = "vllm/v1/worker/gpu/spec_decode/suffix/speculator.py"
 

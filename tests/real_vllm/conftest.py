@@ -15,7 +15,7 @@ WORKLOADS = ("plain", "crowded", "chunked", "to_the_limit", "samples", "aborted"
 SHORT = ("plain", "crowded")
 LONG = pytest.mark.long
 # V2's kernels are slow on Triton's interpreter, so CI runs it only with the default drafter.
-GENERATIONS = ["0.32.0", pytest.param("0.35.0", marks=LONG)]
+GENERATIONS = ["0.32.0", pytest.param("0.36.0", marks=LONG)]
 OTHER_V1_RELEASES = ["0.24.0", *(pytest.param(one, marks=LONG) for one in ("0.27.1", "0.33.0"))]
 ENGINE = {
     "model": rig.MODEL,
@@ -51,11 +51,11 @@ def run_engine(daemon, tmp_path_factory):
 
     @functools.cache
     def run_once(
-        version, method, tp=1, workloads=WORKLOADS, dynamic_k=False, torchrun=False, **options
+        version, method, tp=1, workloads=WORKLOADS, dynamic_k=False, torchrun=False, k=K, **options
     ):
         """`method` is None, vLLM's "ngram", or "ngramd" with `options`, by default for n-grams."""
         mode = "raw_logprobs" if options else "processed_logprobs"
-        if tp == 1 and method != "ngram" and not dynamic_k:
+        if tp == 1 and method != "ngram" and not dynamic_k and k == K:
             workloads = (*workloads, "logprobs")
         if tp == 1 and method == "ngramd":
             workloads = (*workloads, "refusals")
@@ -66,7 +66,7 @@ def run_engine(daemon, tmp_path_factory):
             engine["speculative_config"] = {"method": method, "num_speculative_tokens": K, **LOOKUP}
         elif method == "ngramd":
             generation = Generation.V2 if rig.is_v2(version) else Generation.V1
-            engine |= engine_arguments(generation, K, options)
+            engine |= engine_arguments(generation, k, options)
         if dynamic_k:
             schedule = [(1, 1, K), (2, 2, 1), (3, 3, 0)]
             engine["speculative_config"]["num_speculative_tokens_per_batch_size"] = schedule

@@ -109,6 +109,19 @@ def embedded(llm):
     return generate(llm, [prompt], greedy(24))
 
 
+def repetitive(llm):
+    return generate(llm, PROMPTS[0], greedy(48))
+
+
+def penalized(llm):
+    """The model may repeat no token, so no draft is right."""
+    return generate(llm, PROMPTS[0], greedy(10, repetition_penalty=100))
+
+
+def repetitive_again(llm):
+    return generate(llm, PROMPTS[5], greedy(48))
+
+
 def novel(llm, prompt, **extra_args):
     return generate(llm, NOVEL_PROMPTS[prompt], greedy(NOVEL_TOKENS, extra_args=extra_args))
 
@@ -241,10 +254,15 @@ def main(job):
     if job["engine"].get("speculative_config", {}).get("method") == "ngram":
         correct_the_yardstick()
     results = {"version": vllm.__version__}
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    update = scheduler.update_from_output
     for workload in job["workloads"]:
         before = read_counters(llm)
         spy = {"autospec": True, "side_effect": RequestOptions.choose}
-        with mock.patch.object(RequestOptions, "choose", **spy) as choose:
+        with (
+            mock.patch.object(RequestOptions, "choose", **spy) as choose,
+            mock.patch.object(scheduler, "update_from_output", wraps=update) as updates,
+        ):
             outputs = globals()[workload](llm)
         counts = {name: value - before[name] for name, value in read_counters(llm).items()}
         status = job["daemon"] and settled_status(llm, job["daemon"])
@@ -252,6 +270,10 @@ def main(job):
             "outputs": outputs,
             "counts": counts,
             "status": status,
+            "verified": [
+                sum(map(len, call.args[0].scheduled_spec_decode_tokens.values()))
+                for call in updates.call_args_list
+            ],
             "salts": [call.args[1].cache_salt for call in choose.call_args_list if call.args[1]],
             "corpus": job["shares"] and list_sizes(job["daemon"]),
         }

@@ -12,12 +12,13 @@ from tests.support.processes import run
 PYTHON = [rig.PROGRAMS / "python", "-m"]
 
 
+@pytest.mark.long
 def test_the_gpus_compares_the_drafters_on_tritons_interpreter(tmp_path):
     record = {"prompt": [token % 7 for token in range(200)], "response": [1, 2]}
     (tmp_path / "trace.jsonl").write_text(json.dumps(record))
     flags = ["--device=cpu:0", "--steps=2", "--forward-size=8", "--case", 2, 40]
     result = run(
-        *PYTHON, "benchmarks.engine.gpu_step", tmp_path, *flags, env=rig.environment("0.35.0")
+        *PYTHON, "benchmarks.engine.gpu_step", tmp_path, *flags, env=rig.environment("0.36.0")
     )
     for drafter in ("ngram", "suffix"):
         for contender in ("ngramd", "ngramd, blocking", "vLLM"):
@@ -35,4 +36,5 @@ def test_the_engines_take_turns_at_the_same_requests(tmp_path):
     command = [*PYTHON, "benchmarks.engine.engine_speed", tmp_path, *flags.split()]
     result = run(*command, env=rig.environment("0.32.0"), check=False, timeout_s=1700)
     assert "| responses that ngramd changed | 0 |" in result.stdout, result.stderr
+    assert re.search(r"^\| chat, 2 (\| \d+; \d+ / \d+ ){3}\|$", result.stdout, re.M)
     assert re.search(r"^\| chat, 2 (\| \d+\.\d+ ){5}\|$", result.stdout, re.M)

@@ -8,7 +8,7 @@ from tests.real_vllm.engine import CROWDED_SALTS
 
 pytestmark = pytest.mark.timeout(3600)
 
-V1, V2 = "0.32.0", "0.35.0"
+V1, V2 = "0.32.0", "0.36.0"
 
 generations = pytest.mark.parametrize("version", GENERATIONS)
 engines = pytest.mark.parametrize(

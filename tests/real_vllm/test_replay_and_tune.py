@@ -117,7 +117,7 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
     assert found == (drafts, drafted, accepted)
 
 
-@pytest.mark.parametrize("version", ["0.32.0", pytest.param("0.35.0", marks=pytest.mark.long)])
+@pytest.mark.parametrize("version", ["0.32.0", pytest.param("0.36.0", marks=pytest.mark.long)])
 def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon(
     version, tmp_path, shm_dir
 ):

@@ -12,7 +12,9 @@ from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.timeout(1800)
 
-generations = pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+generations = pytest.mark.parametrize(
+    "version", [pytest.param("0.32.0", marks=pytest.mark.long), "0.36.0"]
+)
 
 
 def refusal(version, model, flags):

@@ -68,7 +68,7 @@ def status_without_a_key(ask):
         return peer.getresponse().status
 
 
-@pytest.fixture(scope="module", params=["0.32.0", "0.35.0"])
+@pytest.fixture(scope="module", params=["0.32.0", "0.36.0"])
 def version(request):
     return request.param
 
@@ -90,7 +90,7 @@ def runs(version, run_engine, daemon, tmp_path_factory):
         prediction = {"prediction": {"type": "content", "content": novel.text}}
         predicted = complete(ask, NOVEL_PROMPTS[0], prediction, ngramd_namespace="")
         undrafted = complete(ask, PROMPTS[0], {"max_tokens": 5}, ngramd_max_draft_tokens=0)
-        refused = REFUSED | ({} if version == "0.35.0" else REFUSED_BEFORE_0_35)
+        refused = REFUSED | ({} if version == "0.36.0" else REFUSED_BEFORE_0_35)
         refusals = {cause: refusal(ask, fields) for cause, fields in refused.items()}
         name = re.search(r"ngramd (?:started|attached).* daemon '(.*)'", log.read_text())[1]
         workloads = (*KEPT_APART, *SHARED, *GREEDY, "samples_with_one_sampling_params")
@@ -124,11 +124,14 @@ def test_vllm_serve_drafts_from_openais_prediction(runs):
     assert runs.predicted.accepted >= MOST
 
 
-def test_a_request_can_turn_its_drafts_off(runs, version):
-    """V2 verifies its filling all the same."""
+def test_a_request_can_turn_its_drafts_off(runs):
     assert runs.repeated.text.startswith(runs.undrafted.text)
-    assert runs.undrafted.accepted == 0
-    assert (runs.undrafted.drafted > 0) == rig.is_v2(version)
+    assert runs.undrafted.drafted == 0
+
+
+def test_vllm_serve_verifies_little_of_a_response_that_gains_nothing(runs):
+    """With all 32 positions verified, each step would count as many as this."""
+    assert runs.novel[1].drafted < 32
 
 
 def test_the_fields_that_the_manual_calls_refused_are(runs):

@@ -4,7 +4,7 @@ import collections
 import random
 
 from tests.support.device_calls import STAND_IN
-from tests.support.stand_in_engines import MAX_MODEL_LEN, ROWS, K, V2Engine
+from tests.support.stand_in_engines import MAX_MODEL_LEN, ROWS, K, V2Engine, has_drafts
 
 
 class AheadEngine(V2Engine):
@@ -21,7 +21,8 @@ class AheadEngine(V2Engine):
         self._stream.call(self.sample, planned)
         try:
             drafts = self.propose(planned, num_speculative_tokens=k)  # A wait fails the test.
-            self._stream.call(lambda: self.drafts.append(drafts.tolist()))
+            is_used = has_drafts(k, sampled)
+            self._stream.call(lambda: self.drafts.append(drafts.tolist() if is_used else None))
         finally:
             self._in_flight.append((release, self._stream.mark()))
         self.drain(keep=1)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 from unittest import mock
 
 import torch
@@ -67,4 +68,6 @@ class DeviceCalls(TorchFunctionMode):
             self._counts["other wait"] += 1
         elif _storages(result) - _storages((arguments, options)):
             self._counts["allocation"] += 1
+        elif "out" in options or re.fullmatch(".*[^_]_", function.__name__):
+            self._counts["kernel"] += 1
         return result

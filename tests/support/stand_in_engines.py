@@ -35,10 +35,15 @@ def with_salt(new_req_data, salt):
     return new_req_data
 
 
+def has_drafts(k, sampled):
+    """Return whether vLLM would use what a V2 step returns."""
+    return k != 0 and any(sampled.values())
+
+
 class V1Engine(StandInRunner):
     def __init__(self, config):
         super().__init__(config)
-        self.histories = {}
+        self.histories, self._drafts = {}, {}
 
     def add(self, request_id, prompt, extra_args=None, sampling=None, salt=None, **state):
         self.histories[request_id] = list(prompt)
@@ -47,15 +52,26 @@ class V1Engine(StandInRunner):
         state = RequestState(**state, sampling_params=sampling_params)
         vars(state).pop("ngramd_cache_salt", None)
         data = with_salt(SimpleNamespace(req_id=request_id, state=state), salt)
-        self._update_states(SimpleNamespace(scheduled_new_reqs=[data]))
+        self._update_states(SimpleNamespace(scheduled_new_reqs=[data], num_scheduled_tokens={}))
 
     def _update_states(self, scheduler_output):
         for data in scheduler_output.scheduled_new_reqs:
             self.requests[data.req_id] = data.state
-        self.input_batch.req_ids = []
+        if scheduler_output.scheduled_new_reqs:
+            self.input_batch.req_ids = []
 
     def sample(self, **sampled):
         """Run a step in which vLLM calls no proposer."""
+        drafts = {name: self._drafts.pop(name, []) for name in sampled}
+        scheduled = {name: 1 + len(draft) for name, draft in drafts.items()}
+        self._update_states(
+            SimpleNamespace(
+                scheduled_new_reqs=[],
+                num_scheduled_tokens=scheduled,
+                total_num_scheduled_tokens=sum(scheduled.values()),
+                scheduled_spec_decode_tokens=drafts,
+            )
+        )
         for request_id, new_tokens in sampled.items():
             self.histories[request_id] += new_tokens
             self.requests[request_id].output_token_ids += new_tokens
@@ -70,7 +86,9 @@ class V1Engine(StandInRunner):
             history = self.histories[request_id]
             tokens[row, : len(history)] = history
             lengths[row] = len(history)
-        return self.drafter.propose(list(sampled.values()), lengths, tokens, slot_mappings=None)
+        drafts = self.drafter.propose(list(sampled.values()), lengths, tokens, slot_mappings=None)
+        self._drafts = dict(zip(sampled, drafts, strict=True))
+        return drafts
 
     def finish(self, request_id):
         del self.requests[request_id]
@@ -96,7 +114,9 @@ class V2Engine(StandInV2Runner):
         self.sample(planned)
         drafts = self.propose(planned, num_speculative_tokens=k)
         assert drafts.dtype == torch.int64
-        return drafts.tolist()
+        self.output = SimpleNamespace(req_ids=planned.input_batch.req_ids)
+        self.speculator.attach_plan(self.output)
+        return drafts.tolist() if has_drafts(k, sampled) else None
 
     def close(self):
         self.speculator.shutdown()

@@ -52,7 +52,7 @@ class StandInStream(TorchFunctionMode):
     def call(self, function, *arguments, **options):
         self._work.put((function, arguments, options))
 
-    def launch(self, function, argument):
+    def launch(self, _stream, function, argument):
         self.call(_HOST_FUNCTION(function), argument)
 
     def hold(self):

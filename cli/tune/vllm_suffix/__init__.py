@@ -1,1 +1,1 @@
-"""A model of the `suffix` speculator of vLLM 0.34 and 0.35, which gives its drafts on a CPU."""
+"""A model of the `suffix` speculator of vLLM 0.34 to 0.36, which gives its drafts on a CPU."""

@@ -199,7 +199,7 @@ def learn_cost(costs: Costs, shape: Shape, is_mixed: bool, had_asked: bool, time
     if is_pause:
         error, surprise = _PAUSE_DEVIATIONS * math.sqrt(variance), 2.0
     elif is_outlier:
-        _widen(costs, estimate, error)
+        _widen(costs, estimate, error, former == 0)
         variance = estimate.noises[kind] + _spread(costs, estimate)
     noise = estimate.noises[kind] * (1 + (min(surprise, _OUTLIER_SQUARE) - 1) / _NOISE_STEPS)
     estimate.noises[kind] = max(noise, _NOISE_MIN)
@@ -280,12 +280,12 @@ def _spread(costs: Costs, estimate: Estimate) -> float:
 
 
 @kernel
-def _widen(costs: Costs, estimate: Estimate, error: float) -> None:
-    """Blame an outlier on the host's speed, or on a fixed cost that came or went with the step."""
+def _widen(costs: Costs, estimate: Estimate, error: float, is_lone: bool) -> None:
+    """Blame an outlier on the host's speed, or a lone fast one on a fixed cost that it lacked."""
     estimate.covariances[_LEVEL] += error * error
     for term in _ANY_DRAFT, _MISS:
         change = costs.slopes.values[term] - costs.last_slopes.values[term]
-        estimate.covariances[term * _DIMS + term] += (error * change) ** 2
+        estimate.covariances[term * _DIMS + term] += (error * change * is_lone) ** 2
 
 
 @kernel

@@ -82,9 +82,9 @@ def stored(monkeypatch):
         return real_propose(client, handles, rows, k)
 
     def step(ring, sampled, keys, handles, k):
-        counts = sampled[len(keys) : 2 * len(keys)].tolist()
-        rows = sampled[2 * len(keys) :].view(len(keys), -1).tolist()
-        note(handles, [row[:count] for row, count in zip(rows, counts, strict=True)])
+        rows = sampled.packed[len(keys) :].view(len(keys), -1).tolist()
+        counts = sampled.counts.tolist()
+        note(handles, [row[len(row) - count :] for row, count in zip(rows, counts, strict=True)])
         real_step(ring, sampled, keys, handles, k)
 
     monkeypatch.setattr(AsyncStepRing, "step", step)

@@ -1,6 +1,7 @@
 """The V2 step on a stream that runs behind its host. tests/gpu has the same on a real one."""
 
 import contextlib
+import ctypes
 import logging
 from unittest import mock
 
@@ -33,7 +34,7 @@ def new_engine(stream):
 
 
 def has_a_draft(rows):
-    return any(len(set(row)) > 1 for row in rows)
+    return any(len(set(row)) > 1 for row in rows or ())
 
 
 @pytest.mark.timeout(1200)
@@ -57,11 +58,13 @@ def test_its_drafts_are_the_blocking_paths_through_ends_preemptions_and_a_dead_d
         supervisors.pop().wait()
 
     supervisors = [start_daemon(1)]
-    expected = run(BlockingEngine(new_config(name=name, namespace="n", stream_ordered=False)))
+    expected = run(
+        BlockingEngine(new_config(name=name, namespace="n", min_confidence=0, stream_ordered=False))
+    )
     stop()
     supervisors.append(start_daemon(1))
     with StandInStream().running() as stream:
-        found = run(AheadEngine(new_config(name=name, namespace="n"), stream))
+        found = run(AheadEngine(new_config(name=name, namespace="n", min_confidence=0), stream))
     assert len(found) == len(expected) == steps
     assert [step for step in range(steps) if found[step] != expected[step]][:5] == []
     assert not any(map(has_a_draft, found[deaths[0] :][:dead_steps]))
@@ -150,7 +153,7 @@ def test_the_blocking_path_waits_neither_for_a_k_of_0_nor_for_prefills(new_engin
     assert engine.step(a=[3]) == [[1, 2, 3, 3, 3]]
 
 
-def refuse(_function, _argument):
+def refuse(_stream, _function, _argument):
     raise OSError("error 801")
 
 
@@ -158,9 +161,9 @@ def refuse(_function, _argument):
 def test_a_stream_that_fails_the_self_test_is_not_used(
     new_engine, daemon, stream, monkeypatch, caplog, fault
 ):
-    def too_early(function, argument):
+    def too_early(stream, function, argument):
         now = type("Now", (), {"call": lambda call, it: call(it)})
-        StandInStream.launch(now, function, argument)
+        StandInStream.launch(now, stream, function, argument)
 
     def find_launcher(_device):
         return {"refuses": refuse, "never calls": lambda *_: None}.get(fault, too_early)
@@ -215,6 +218,38 @@ def test_a_launch_that_fails_later_costs_no_draft(new_engine, daemon, caplog):
     engine.speculator._async_steps._launch = refuse
     assert [engine.step(a=[2]), engine.step(a=[3])] == [[[3, 1, 2, 2, 2]], [[1, 2, 3, 3, 3]]]
     assert "wait from now on: error 801" in caplog.text
+
+
+def test_a_step_with_no_drafts_runs_beside_the_stream_and_before_the_next(new_engine, daemon):
+    engine, calls = new_engine(name=daemon.name), mock.Mock()
+    ring = engine.speculator._async_steps
+    launch, ring._side = ring._launch, calls.side
+    ring._launch = lambda *arguments: (calls.launch(arguments[0]), launch(*arguments))
+    engine.add("a", [1, 2, 3])
+    with mock.patch.object(torch.cpu, "current_stream", return_value=calls.main):
+        for k, token in [(0, 1), (K, 2), (K, 3)]:
+            engine.queue(k, a=[token])
+    assert calls.mock_calls == [
+        mock.call.side.wait_stream(calls.main),
+        mock.call.launch(calls.side),
+        mock.call.main.wait_stream(calls.side),
+        *[mock.call.launch(calls.main)] * 2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("hip", "library", "function"),
+    [(None, "libcuda.so.1", "cuLaunchHostFunc"), ("7.0", torch._C.__file__, "hipLaunchHostFunc")],
+)
+def test_each_vendors_host_function_is_used_and_checked(monkeypatch, hip, library, function):
+    found = mock.Mock(side_effect=[0, 801])
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(ctypes, "CDLL", {library: {function: found}}.get)
+    launch, stream = streams.host_launcher(torch.device("cuda")), mock.Mock(cuda_stream=7)
+    launch(stream, 8, 9)
+    found.assert_called_once_with(7, 8, 9)
+    with pytest.raises(OSError, match=f"{function} gave the error 801"):
+        launch(stream, 8, 9)
 
 
 def test_a_cpu_has_no_stream():

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import sys
-import time
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -154,11 +153,11 @@ def test_a_step_that_wants_no_drafts_does_not_wait_for_the_daemon(new_engine, na
 def test_by_default_it_learns_to_stop_drafting_when_drafts_are_expensive(daemon):
     rng, drafted = random.Random(0), []
     with contextlib.closing(V1Engine(new_config(name=daemon.name))) as engine:
-        governor, draft = engine.drafter._core.client._state.owner.governor, []
+        client, draft = engine.drafter._core.client, []
         for step in range(600):
             if step % 100 == 0:
                 engine.add("a", rng.choices(range(4), k=50))
-            governor.ended_ns = time.monotonic_ns() - (1 + len(draft)) * 10**10
+            client.assume_times(1 + len(draft))
             (draft,) = engine.step(a=[rng.randrange(4)])
             drafted.append(len(draft))
     assert sum(drafted[:10]) >= 10 > sum(drafted[-200:])

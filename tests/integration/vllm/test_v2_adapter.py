@@ -1,6 +1,7 @@
 """The V2 adapter under a stand-in runner. tests/gpu runs these again on a GPU."""
 
 import contextlib
+import pickle
 import random
 from types import SimpleNamespace
 
@@ -13,7 +14,15 @@ from ngramd.shm.client.engine_client import EngineClient
 from tests.support.device_calls import STAND_IN
 from tests.support.oracle import oracle_draft
 from tests.support.processes import wait_until
-from tests.support.stand_in_engines import LOOKUP, MAX_MODEL_LEN, ROWS, K, V2Engine, new_config
+from tests.support.stand_in_engines import (
+    LOOKUP,
+    MAX_MODEL_LEN,
+    ROWS,
+    K,
+    V2Engine,
+    has_drafts,
+    new_config,
+)
 
 
 @pytest.fixture(params=[torch.device("cpu"), STAND_IN], ids=str)
@@ -66,7 +75,7 @@ def test_drafts_are_the_oracles_however_slots_and_requests_change(new_engine, da
             histories[name] += new_tokens
             draft = oracle_draft(histories[name], DraftOptions(**LOOKUP, tie="latest"), k)
             expected.append(filled(draft if new_tokens else [], histories[name]))
-        assert engine.step(k, **sampled) == expected
+        assert engine.step(k, **sampled) == (expected if has_drafts(k, sampled) else None)
     engine.speculator.reset_state()
     wait_until(lambda: not any(worker.requests for worker in read_status(daemon.name).workers))
 
@@ -116,9 +125,41 @@ def test_adaptive_verification_gets_each_rows_confidences(new_engine, client):
     engine.step(3, prefilling=[], a=[1])
     assert engine.speculator.enable_adaptive_verification
     confidences = engine.speculator.draft_token_confidence_probs
-    assert confidences[:2].tolist() == [[0] * K, [*expected, 0, 0]]
-    engine.step(0, prefilling=[], a=[2])
-    assert not confidences.any()
+    assert confidences[1].tolist() == [*expected, 0, 0]
+    # vLLM sizes the next step's budget by these, so a row with no draft must not show zeros.
+    assert confidences[0].tolist() == pytest.approx([0.3] * K)
+
+
+def test_a_history_that_is_shorter_than_the_longest_draft_is_read_whole(new_engine):
+    engine = new_engine(**LOOKUP)
+    for name in "abcde":
+        engine.add(name, [7, 8, 9])
+    engine.add("f", [1])
+    assert engine.slots["f"] == 0
+    assert engine.step(a=[7] * (K + 1), f=[2, 1])[1] == [2, 1, 1, 1, 1]
+
+
+def test_a_governed_steps_output_has_a_length_for_each_request(new_engine):
+    engine, prompt = new_engine(), [*range(10, 60), *range(10, 40)]
+    engine.add("copies", prompt)
+    engine.add("novel", [1])
+    engine.add("limited", prompt, extra_args={"ngramd_max_draft_tokens": 2})
+    engine.add("prefilling", prompt)
+    engine.step(prefilling=[], copies=[40], novel=[99], limited=[40])
+    assert engine.output.req_ids == ["prefilling", "copies", "novel", "limited"]
+    assert pickle.loads(pickle.dumps(engine.output.req_ids)).plan.lengths == [0, K, 0, 2]
+    engine.step(0, copies=[41])
+    assert type(engine.output.req_ids) is list
+
+
+def test_only_what_the_engine_verified_is_counted(device, name, start_daemon):
+    start_daemon(1)
+    with contextlib.closing(V2Engine(new_config(name=name), device)) as engine:
+        engine.add("a", [*range(10, 60), *range(10, 40)])
+        assert engine.step(a=[40]) == [[41, 42, 43, 44, 45]]
+        engine.step(a=[41, 42, 43])  # Two positions were verified, and the third is the model's.
+        status = read_status(name)
+    assert (status.drafted_tokens, status.accepted_tokens) == (2, 2)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +194,8 @@ def test_no_hook_raises_whatever_the_client_does(new_engine, monkeypatch):
             patches.setattr(EngineClient, method, lambda *_arguments, **_options: 1 / 0)
         engine.add("c", [1, 2, 3])
         engine.add("b", [1, 2, 3], prompt_len=1)
-        assert engine.step(a=[1], c=[1]) == [[1] * K] * 2
-        assert engine.step(a=[]) == [[1] * K]
+        assert engine.step(a=[1], c=[1]) == [[0] * K] * 2
+        engine.step(a=[])
         engine.finish("a")
         engine.speculator.reset_state()
     engine.add("d", [1, 2, 3])
