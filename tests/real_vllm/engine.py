@@ -248,9 +248,9 @@ def main(job):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that every run schedules alike.
     import vllm
 
-    from tests.support.corpus import list_sizes  # It loads numba, so vLLM goes first, as in use.
-
     llm = vllm.LLM(**job["engine"], disable_log_stats=False)
+    from tests.support.corpus import list_sizes  # vLLM 0.32 on a CPU cannot start after numba.
+
     if job["engine"].get("speculative_config", {}).get("method") == "ngram":
         correct_the_yardstick()
     results = {"version": vllm.__version__}
