@@ -5,7 +5,15 @@ from typing import Any, Final
 import click
 
 from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
-from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parsed_by, valid_name, warn_unused
+from ngramd.cli.commands.parameters import (
+    DEFAULT_K,
+    ENGINE_K,
+    WORKERS,
+    K,
+    parsed_by,
+    valid_name,
+    warn_unused,
+)
 from ngramd.cli.output import format_flags
 from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm import generations
@@ -37,7 +45,12 @@ def _adapter_type(kind: OptionKind) -> Any:
 
 
 @click.command("vllm-config")
-@click.option("-k", type=K, default=DEFAULT_K, help="The longest draft.")
+@click.option(
+    "-k",
+    type=K,
+    show_default=f"{ENGINE_K}, or {DEFAULT_K} with no governor",
+    help="The longest draft.",
+)
 @click.option("--name", callback=valid_name, help="Use the daemon of this name.")
 @click.option(
     "--drafter",
@@ -84,7 +97,7 @@ def _adapter_type(kind: OptionKind) -> Any:
     help="The vLLM to print flags for. By default the one that is installed.",
 )
 def vllm_config(
-    k: int, predictions: bool, generation: generations.Generation | None, **options: Any
+    k: int | None, predictions: bool, generation: generations.Generation | None, **options: Any
 ) -> None:
     """Print the flags that make vLLM draft with ngramd."""
     if options["name"]:
@@ -96,11 +109,14 @@ def vllm_config(
     }
     try:
         generation = generation or generations.installed_generation()
+        parsed = parse_options(given, k or DEFAULT_K, generation)
+        # With no governor, the V2 runner verifies all k positions, even empty ones.
+        k = k or (ENGINE_K if parsed.is_governed else DEFAULT_K)
         arguments = engine_arguments(generation, k, given)
     except (generations.UnsupportedVllmError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if predictions:
-        drafter = parse_options(given, k, generation).draft.drafter
+        drafter = parsed.draft.drafter
         if not DRAFTERS[drafter].takes_prediction:
             raise click.ClickException(f"the {drafter} drafter takes no --predictions")
         arguments["middleware"] = MIDDLEWARE

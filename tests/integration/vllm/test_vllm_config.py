@@ -37,7 +37,8 @@ def printed_flags(environment, *arguments):
 def test_flags_for_v2(vllm_with):
     environment = vllm_with(Generation.V2)
     plain = {"method": "ngramd", "num_speculative_tokens": 8}
-    assert printed_flags(environment) == {"--speculative-config": plain}
+    governed = plain | {"num_speculative_tokens": 32}
+    assert printed_flags(environment) == {"--speculative-config": governed}
     options = {"name": "shared", "namespace": "our team", "min_confidence": 0.2}
     arguments = ["--name", "shared", "--namespace", "our team", "--min-confidence", 0.2]
     assert printed_flags(environment, *arguments) == {
@@ -54,6 +55,14 @@ def test_flags_for_v1(vllm_with):
         },
         "--additional-config": {"ngramd": {"prompt_lookup_max": 9}},
     }
+
+
+@pytest.mark.parametrize(
+    ("flag", "k"), [("--min-confidence=auto", 32), ("--min-confidence=0", 8), ("--tie=latest", 8)]
+)
+def test_k_is_high_by_default_only_with_the_governor(flag, k):
+    config = printed_flags({}, "--vllm=0.35", flag)["--speculative-config"]
+    assert config["num_speculative_tokens"] == k
 
 
 @pytest.mark.parametrize(
