@@ -49,7 +49,12 @@ _POOLED: Final = "With --namespace, each of them can learn what the others were 
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
 @click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
-@click.option("--k-max", type=parameters.K, default=16, help="The longest draft to try.")
+@click.option(
+    "--k-max",
+    type=parameters.K,
+    default=parameters.ENGINE_K,
+    help="The longest draft to try, and the ceiling to advise for ngramd.",
+)
 @click.option(
     "--namespace",
     callback=parsed_by(lambda text: check_namespace_part(text, "an engine's namespace")),
@@ -57,6 +62,7 @@ _POOLED: Final = "With --namespace, each of them can learn what the others were 
     help="Advise that all of the log's users share this namespace. By default a new name is made.",
 )
 @replaying.replay_options
+@click.option("--verbose", is_flag=True, help="Also compare the drafters, trees and tenants.")
 @parameters.json_option
 def tune(
     log: Log,
@@ -68,6 +74,7 @@ def tune(
     concurrency: int,
     no_corpus: bool,
     report: Path | None,
+    verbose: bool,
     as_json: bool,
     **given: float,
 ) -> None:
@@ -87,6 +94,8 @@ def tune(
     replaying.check_report_path(report, log)
     if server:
         warn_unused(given, "--server measures it")
+    if as_json:
+        warn_unused(["verbose"], "--json has all the figures")
     assumed = [f"--{name.replace('_', '-')}" for name in given if not (server or is_given(name))]
     targets: list[Any] = [SGLANG] if tree else [generation] if generation else likely_targets()
     with read_log(log, needs_text=bool(report)) as requests:
@@ -95,8 +104,7 @@ def tune(
         user_count, remarks = requests.user_count, []
         if users := replaying.describe_users(log, requests):
             remarks.append(f"{users} {_POOLED if namespace else _APART}")
-            if as_json:
-                note(remarks[0])
+            note(remarks[0])
             requests = requests if namespace else requests.with_users_apart()
         sharing = wording.Sharing.choose(namespace, requests.has_tenants)
         if server:
@@ -109,25 +117,32 @@ def tune(
         )
         with replaying.private_daemon() as daemon_name:
             trials = Trials(daemon_name, requests)
-            surveys = trials.survey(targets, k_max, concurrency, not no_corpus)
+            has_details = verbose or as_json or report is not None
+            surveys = trials.survey(targets, k_max, concurrency, not no_corpus, has_details)
             advice = [trials.advise(surveys, target, costs) for target in targets]
             shares = requests.has_tenants and not no_corpus
-            tenants = trials.compare_tenants(advice[0]) if shares else []
-            parts = [*remarks, *wording.explain(advice, tenants, sharing, assumed)]
+            tenants = trials.compare_tenants(advice[0]) if shares and has_details else []
+            summary = wording.summarize(advice, sharing, assumed)
+            details = list(wording.explain(advice, tenants, assumed))
             if as_json:
                 skipped = {"skipped_records": log.bad_records} if log.on_bad else {}
                 result = {
                     "requests": requests.requests,
                     "users": user_count,
                     **skipped,
-                    **wording.as_json(advice, tenants, sharing),
+                    **wording.as_json(advice, surveys, tenants, sharing),
                 }
                 click.echo(json.dumps(result, indent=2))
             else:
-                size = f"{requests.requests:,} requests, of {requests.response_tokens:,} tokens."
-                click.echo(wording.as_text([size, wording.tree_table(surveys), *parts]))
+                if verbose:  # This comes first, since scripts take the last line as the flags.
+                    size = (
+                        f"{requests.requests:,} requests, of {requests.response_tokens:,} tokens."
+                    )
+                    tables: list[wording.Part] = [size, wording.tree_table(surveys), *details]
+                    click.echo(wording.as_text(tables, "\n\n") + "\n")
+                click.echo(wording.as_text(summary, "\n"))
             if report:
                 best = max((each.best() for each in advice), key=lambda estimate: estimate.speedup)
-                outcome = trials.replay(best)
-                write_report(report, log, outcome, surveys, parts, best.point.drafter.label)
+                parts: list[wording.Part] = [*summary, *remarks, *details]
+                write_report(report, log, trials.replay(best), surveys, parts, best.drafter.label)
                 note(f"wrote {report}")

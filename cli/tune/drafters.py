@@ -38,6 +38,11 @@ class Drafter(NamedTuple):
         return self.is_vllms and self.options.drafter == "suffix"
 
     @property
+    def is_governed(self) -> bool:
+        """The flags for ngramd's drafters leave `min_confidence` to the governor."""
+        return not self.is_vllms
+
+    @property
     def lookup(self) -> tuple[int, int]:
         return self.options.prompt_lookup_min, self.options.prompt_lookup_max
 
@@ -76,9 +81,9 @@ def likely_targets() -> list[Target]:
 
 
 def drafters_for(
-    targets: list[Target], with_corpus: bool, has_tenants: bool = False
+    targets: list[Target], with_corpus: bool, has_tenants: bool = False, with_tree: bool = True
 ) -> list[Drafter]:
-    """Return the drafters to compare, with at least one tree to show what that would gain.
+    """Return the drafters to compare. `with_tree` adds a tree even if no target can verify it.
 
     vLLM's own corpus is left out if there are tenants, because it would pool them.
     """
@@ -99,7 +104,7 @@ def drafters_for(
         if with_corpus and not (is_vllms and has_tenants):
             drafters.append(Drafter(f"{label} with a corpus", sharing, is_vllms))
     drafters = [drafter for drafter in drafters if any(map(drafter.runs_on, targets))]
-    chains = drafters if SGLANG in targets else drafters[-1:]
+    chains = drafters if SGLANG in targets else drafters[-1:] if with_tree else []
     return [*map(_as_tree, chains), *drafters]
 
 

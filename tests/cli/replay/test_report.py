@@ -85,9 +85,8 @@ def test_text_stays_text_and_the_drafted_spans_are_marked(tmp_path):
 
 def test_tunes_page_has_its_advice(tmp_path):
     (tmp_path / "log").write_text(as_jsonl([{"prompt": [1], "response": list(range(100))}] * 5))
-    printed = ngramd(
-        "tune", tmp_path / "log", "--vllm=0.35", "--report", tmp_path / "r.html"
-    ).stdout
+    flags = "--vllm=0.35", "--verify-cost=0", "--report", tmp_path / "r.html"
+    printed = ngramd("tune", tmp_path / "log", *flags).stdout
     page = Page(tmp_path / "r.html")
     assert page.texts("tag", "h2") == [
         *SECTIONS,
@@ -97,6 +96,8 @@ def test_tunes_page_has_its_advice(tmp_path):
     ]
     assert page.texts("tag", "code") == printed.splitlines()[-1:]
     assert "Drafter: vLLM suffix with a corpus, k = " in page.texts("tag", "main")[0]
+    assert "All users share responses: see --no-corpus. These flags lose speed past" in printed
+    assert page.texts("tag", "caption")[0].startswith("Each drafter at its best")
     assert "vLLM suffix" in page.texts("tag", "svg")[1]
 
 

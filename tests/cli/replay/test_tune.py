@@ -2,26 +2,30 @@
 
 import dataclasses
 import json
+import logging
 import random
 import re
 import shlex
-from functools import partial
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from ngramd.cli.commands.replaying import fresh_namespace
+from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.cli.logs.spool import spooled
 from ngramd.cli.logs.traces import read_trace
 from ngramd.cli.replay.engine import replay
 from ngramd.cli.replay.settings import ReplaySettings
-from ngramd.cli.tune.advice import Advice
+from ngramd.cli.tune.advice import Advice, Estimate
 from ngramd.cli.tune.costs import Costs
-from ngramd.cli.tune.drafters import drafters_for
-from ngramd.cli.tune.survey import Point, run_survey
-from ngramd.cli.tune.wording import Sharing, recommendation
+from ngramd.cli.tune.drafters import SGLANG, drafters_for
+from ngramd.cli.tune.engines import GovernedEngine
+from ngramd.cli.tune.survey import run_survey
+from ngramd.cli.tune.trials import Trials
 from ngramd.integration.vllm.generations import Generation
 from ngramd.integration.vllm.options import parse_options
+from ngramd.shm.client.engine_client import EngineClient
+from ngramd.shm.limits import PADDING
 from tests.support.logs import as_jsonl, filled_forms
 from tests.support.processes import ROOT, ngramd
 from tests.support.suffix_traffic import forked_text
@@ -81,28 +85,31 @@ def test_the_estimate_follows_the_stated_model_and_the_best_is_advised():
             assert row["estimated_speedup"] <= advice["best"]["estimated_speedup"] * margin
             assert row["estimated_tokens_per_second"] == pytest.approx(expected * 1000 / 20)
     assert all(row["verified_per_step"] < row["k"] for row in older["drafters"])
-    assert all(row["verified_per_step"] == row["k"] for row in newer["drafters"])
+    *theirs, alone, sharing = newer["drafters"]
+    assert all(row["verified_per_step"] == row["k"] for row in theirs)
+    for ours in alone, sharing, *older["drafters"][-2:]:
+        assert ours["verified_per_step"] < 4 < ours["k"] == 32
     (costlier,) = tune(DEMO_TRACE, "--verify-cost", 0.4, "--vllm", "0.35.1")["advice"]
-    assert costlier["best"]["k"] < newer["best"]["k"]
+    assert costlier["drafters"][-3]["k"] < theirs[-1]["k"]
+    assert costlier["drafters"][-1]["verified_per_step"] < sharing["verified_per_step"]
 
 
 @pytest.mark.parametrize(
     ("version", "generation"), [("0.32", Generation.V1), ("0.35", Generation.V2)]
 )
-def test_it_ends_with_flags_that_share_a_corpus_where_that_helps(tmp_path, version, generation):
+def test_five_lines_end_with_flags_that_share_a_corpus_if_that_helps(tmp_path, version, generation):
     result = ngramd("tune", write_log(tmp_path / "log", filled_forms(20)), "--vllm", version)
-    assert "estimates" in result.stdout
-    assert "--no-corpus" in result.stdout
-    drafters = 9 if generation is Generation.V1 else 11
-    assert f"[{drafters}/{drafters}] ngramd suffix with a corpus" in result.stderr
-    assert ("vLLM suffix" in result.stdout) == (generation is Generation.V2)
-    flags = shlex.split(result.stdout.splitlines()[-1])
+    verdict, basis, caution, heads, last_line = result.stdout.splitlines()
+    assert re.match(r"On vLLM .+, use ngramd suffix with a corpus: about \d\.\d\dx", verdict)
+    assert "assumed costs" in basis
+    assert caution.startswith("All users of these flags share responses")
+    assert "usually beats ngramd alone on chat" in heads
+    flags = shlex.split(last_line)
     assert flags[0] == "--speculative-config"
     config, last = json.loads(flags[1]), json.loads(flags[-1])
     options = last["ngramd" if generation is Generation.V1 else "speculator_options"]
     assert options == {"drafter": "suffix", "namespace": options["namespace"]}  # And so governed.
-    said = " ".join(result.stdout.split())
-    assert f"'{options['namespace']}', which is new for this run of tune. All users of all" in said
+    assert config["num_speculative_tokens"] == 32
     parse_options(options, config["num_speculative_tokens"], generation)
 
 
@@ -110,7 +117,7 @@ def test_it_shows_what_a_tree_would_gain_and_tunes_trees_for_sglang(tmp_path):
     rng = random.Random(0)
     log = write_log(tmp_path / "log", [forked_text(rng, 1000)] * 2 + [forked_text(rng, 1000)])
     for_vllm, for_sglang = tune(log, "--vllm", "0.32", "--no-corpus"), tune(log, "--tree")
-    assert [row["k"] for row in for_vllm["trees"]] == [4, 8, 12, 16]
+    assert [row["k"] for row in for_vllm["trees"]] == [4, 8, 12, 16, 32]
     assert "tree" not in json.dumps(for_vllm["advice"])
     flags = "--tree", "-k", 12, "--min-confidence", 0, "--no-corpus", "--workers", 1, "--json"
     replayed = json.loads(ngramd("replay", log, *flags).stdout)["tokens_per_step"]
@@ -120,20 +127,23 @@ def test_it_shows_what_a_tree_would_gain_and_tunes_trees_for_sglang(tmp_path):
     (advice,) = for_sglang["advice"]
     best = advice["best"]
     assert (advice["sglang"], best["drafter"]) == ("1.0", "ngramd tree with a corpus")
-    assert best["verified_per_step"] == best["k"]
+    assert best["verified_per_step"] < best["k"] == 32
     page = tmp_path / "report.html"
-    again = ngramd("tune", log, "--tree", "--report", page, env={"NGRAMD_NAMESPACE": "live"})
+    flags = "--tree", "--verbose", "--report", page
+    again = ngramd("tune", log, *flags, env={"NGRAMD_NAMESPACE": "live"})
+    assert "Tokens per step with a tree" in again.stdout
+    assert "Each drafter at its best on SGLang" in again.stdout
     export, flags = again.stdout.splitlines()[-2:]
     (namespace,) = re.findall("""^export NGRAMD_SGLANG_OPTIONS='{"namespace": "(.+)"}'$""", export)
     assert for_sglang["namespace"] in best["environment"]["NGRAMD_SGLANG_OPTIONS"]
     assert namespace not in (for_sglang["namespace"], "live")
     assert namespace in page.read_text()
-    assert flags == f"--speculative-algorithm NGRAMD --speculative-num-draft-tokens {best['k'] + 1}"
+    assert flags == "--speculative-algorithm NGRAMD --speculative-num-draft-tokens 33"
     assert "What a tree would gain" in page.read_text()
 
 
 def test_vllms_own_suffix_is_advised_where_it_exists_and_drafts_as_well(tmp_path):
-    older, newer = tune(write_log(tmp_path / "log", [noise(0)] * 20))["advice"]
+    older, newer = tune(write_log(tmp_path / "log", [noise(0)] * 20), "--verify-cost=0")["advice"]
     assert older["best"]["drafter"] == "ngramd suffix with a corpus"
     assert not any(row["drafter"].startswith("vLLM suffix") for row in older["drafters"])
     best = newer["best"]
@@ -145,41 +155,51 @@ def test_vllms_own_suffix_is_advised_where_it_exists_and_drafts_as_well(tmp_path
     assert alone["engine_arguments"]["speculative_config"]["suffix_decoding_corpus_tokens"] == 0
 
 
-@pytest.mark.parametrize(
-    ("our_gain", "winner", "reason"),
-    [(1.02, "vLLM", "own drafter is the better choice"), (1.04, "ngramd", "not make the GPU wait")],
-)
-def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winner, reason):
+@pytest.mark.parametrize(("our_gain", "winner"), [(1.02, "vLLM suffix"), (1.04, "ngramd suffix")])
+def test_ngramd_must_gain_enough_to_be_worth_its_wait_for_the_gpu(our_gain, winner):
     theirs, ours = drafters_for([Generation.V2], False)[-2:]
-    surveys = [
-        SimpleNamespace(drafter=drafter, points=partial(list, [Point(drafter, 4, 0, rate, 4)]))
+    estimates = [
+        Estimate(drafter, Generation.V2, Costs(1, 0), 4, rate, 4, 0.25)
         for drafter, rate in ((theirs, 2), (ours, 2 * our_gain))
     ]
-    said = recommendation(Advice(surveys, Generation.V2, Costs(1, 0)), Sharing.choose(None, False))
-    assert said.startswith(f"On vLLM 0.34 and later, {winner} suffix gives")
-    assert reason in said
+    assert Advice(Generation.V2, Costs(1, 0), estimates).best().drafter.label == winner
 
 
 def test_prefills_and_the_steps_time_give_tokens_per_second_and_the_break_even_holds():
     flags = "--vllm=0.35", "--concurrency=4", "--step-ms=40", "--k-max=4", "--no-corpus"
     result = tune(DEMO_TRACE, *flags, "--prefill-ms=5000")
-    best, plain = result["advice"][0]["best"], result["plain_tokens_per_second"]
-    prefill_ms = 1000 / plain - 40 / 4
+    *_, theirs, ours = result["advice"][0]["drafters"]
+    prefill_ms = 1000 / result["plain_tokens_per_second"] - 40 / 4
     assert 0.5 < prefill_ms < 20
-    decode_ms = 40 / 4 * (1 + 0.05 * best["k"]) / best["tokens_per_step"]
-    assert best["estimated_tokens_per_second"] == pytest.approx(1000 / (decode_ms + prefill_ms))
-    assert 1 + best["break_even_cost"] * best["k"] == pytest.approx(best["tokens_per_step"])
+    for row in theirs, ours:
+        decode_ms = 40 / 4 * (1 + 0.05 * row["verified_per_step"]) / row["tokens_per_step"]
+        assert row["estimated_tokens_per_second"] == pytest.approx(1000 / (decode_ms + prefill_ms))
+    assert 1 + theirs["break_even_cost"] * theirs["k"] == pytest.approx(theirs["tokens_per_step"])
 
 
-def test_the_governor_keeps_a_costly_load_from_losing(tmp_path):
-    rng = random.Random(0)
-    log = write_log(tmp_path / "log", [forked_text(rng, 400) for _ in range(32)])
-    flags = "--vllm=0.32", "--concurrency=8", "--k-max=8", "--no-corpus"
-    cheap, costly = (tune(log, *flags, "--verify-cost", cost)["advice"][0] for cost in (0.02, 1))
-    ours = [advice["drafters"][-1] for advice in (cheap, costly)]
-    assert ours[0]["verified_per_step"] > 4 > 1 > ours[1]["verified_per_step"]
-    assert (cheap["pays"], costly["pays"]) == (True, False)
-    assert ours[1]["estimated_speedup"] > 0.97
+@pytest.mark.parametrize("target", [*Generation, SGLANG])
+def test_the_governor_keeps_a_costly_load_from_losing(daemon, client, target):
+    rng, prompt = random.Random(0), [np.array([0], np.int32)]
+    with spooled(RecordedRequest(prompt, forked_text(rng, 400)) for _ in range(32)) as requests:
+        surveys = [run_survey(client, requests, CHAINS[-2], 8, 8, lambda _: None)]
+        trials = Trials(daemon.name, requests)
+        cheap, costly = (trials.advise(surveys, target, Costs(8, c)).best() for c in (0.02, 1))
+    assert cheap.verified_per_step > 4 > 1 > costly.verified_per_step
+    assert (cheap.pays, costly.pays) == (True, False)
+    assert costly.speedup > 0.97
+
+
+@pytest.mark.parametrize("target", [*Generation, SGLANG])
+def test_each_engine_pays_for_the_positions_that_it_would_verify(daemon, target):
+    """Two requests copy their prompts. In the last step, the second gets a shorter draft."""
+    with EngineClient.start(daemon.name, None, logging.getLogger(), None, True) as client:
+        engine = GovernedEngine(client, target, 7, Costs(2, 0.01))
+        handles = [engine.open(list(range(1000))) for _ in range(2)]
+        steps = [engine.propose(handles, [[n], [n]], 7).tolist() for n in range(40)]
+        copying, stopped = engine.propose(handles, [[40], [5000]], 7).tolist()
+    assert (steps[0] == [[], []]) == (target is Generation.V2)  # It has no plan yet.
+    assert copying == list(range(41, 48))
+    assert (len(stopped) == 7) == (PADDING in stopped) == (target is not Generation.V1)
 
 
 def test_tenants_are_replayed_apart_and_get_no_common_namespace(tmp_path):
@@ -199,10 +219,11 @@ def test_tenants_are_replayed_apart_and_get_no_common_namespace(tmp_path):
     assert others[-2]["base_gain"] > 3 > 1.05 > loyal["base_gain"]
     assert "namespace" not in json.dumps(result["advice"])
     assert "vLLM suffix with a corpus" not in json.dumps(result["advice"])
-    printed = " ".join(ngramd("tune", *flags[:-1]).stdout.split())  # It finds the users itself.
-    assert "The log has 7 users, going by 'meta.user'. They are kept apart" in printed
+    found = ngramd("tune", *flags[:-1], "--verbose")  # It finds the users itself.
+    assert "The log has 7 users, going by 'meta.user'. They are kept apart" in found.stderr
+    printed = found.stdout
     assert (r"'loyal\x1b'" in printed, '"namespace"' in printed) == (True, False)
-    (prefix,) = re.findall(r"`ngramd_namespace` on each request. Set it to (\S+)TENANT", printed)
+    (prefix,) = re.findall(r"`ngramd_namespace` on each request, to (\S+)TENANT", printed)
     assert len(prefix) == len(result["tenant_prefix"])
     assert prefix != result["tenant_prefix"]
     asked = ngramd("tune", log, "--vllm=0.32", "--k-max=4", "--namespace=ours", "--json")
