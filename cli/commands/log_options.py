@@ -61,6 +61,12 @@ _parameters: Final = stacked(
         "--select", metavar="JQ", help="A jq program that each record goes through first."
     ),
     click.option(
+        "--strip-prompt/--no-strip-prompt",
+        default=None,
+        show_default="if most of a file's responses do",
+        help="Take the prompt off each response that starts with it.",
+    ),
+    click.option(
         "--encoding",
         callback=parsed_by(_check_encoding),
         help="The file's encoding, if it is not UTF-8, UTF-16 or UTF-32.",
@@ -94,6 +100,7 @@ def log_options(command: Command) -> Command:
         log.encoding, log.requests_max = take("encoding"), take("max_requests")
         log.on_bad = functools.partial(_show_skipped, log) if take("skip_bad") else None
         log.namespace_field = take("namespace_field", None)
+        log.strip_prompt = take("strip_prompt")
         command(log=log, **given)
 
     return _parameters(with_log)
@@ -107,10 +114,8 @@ def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
     with contextlib.ExitStack() as resources:
         with progress_bar(f"reading {log.name}", items=log) as requests:
             spool = resources.enter_context(spooled(requests))
-        if log.bad_records:
-            note(f"skipped {log.bad_records} bad record(s)")
-        if log.unanswered_records:
-            note(f"left out {log.unanswered_records} failed or unanswered record(s)")
+        for line in describe_reading(log):
+            note(line)
         if spool.tenants == [None]:
             raise ReplayError(f"no record has a {log.namespace_field!r}, for --namespace-field")
         prompt, response = log.first_exchange or ("", "")
@@ -121,6 +126,37 @@ def read_log(log: "Log", needs_text: bool) -> Iterator["Spool"]:
         if not (needs_text or log.tokenizer.is_loaded):
             warn_unused(["tokenizer"], "the log holds token ids")
         yield spool
+
+
+def describe_reading(log: "Log") -> Iterator[str]:
+    """Yield a line for each way in which the requests differ from the log. Read the log first."""
+    if log.bad_records:
+        yield f"skipped {log.bad_records} bad record(s)"
+    if log.unanswered_records:
+        yield f"left out {log.unanswered_records} failed or unanswered record(s)"
+    if log.unknown_parts:
+        kinds = ", ".join(repr(kind[:40]) for kind, _ in log.unknown_parts.most_common(5))
+        yield f"left out {log.unknown_parts.total()} content part(s) of an unknown type: {kinds}"
+    if log.stripper.stripped:
+        yield (
+            f"took the prompt off {log.stripper.stripped} response(s) that started with it "
+            "(--no-strip-prompt keeps it)"
+        )
+    if log.stripper.kept:
+        yield (
+            f"{log.stripper.kept} response(s) start with their prompt, which counts as the model's "
+            "output (--strip-prompt takes it off)"
+        )
+
+
+def warn_of_default_tokenizer(log: "Log") -> None:
+    """Warn if text that goes into a daemon's namespace was encoded with the default tokenizer."""
+    if log.tokenizer.is_loaded and not log.tokenizer.is_chosen:
+        note(
+            "Warning: the log's text is encoded with the default tokenizer, "
+            f"{log.tokenizer.name}. An engine with another tokenizer will not draft from it. "
+            "To share such an engine's namespace, run this again with --tokenizer MODEL."
+        )
 
 
 def scope_to_log(namespace: str, log: "Log") -> str:

@@ -1,4 +1,4 @@
-"""Parse a logged call, streamed or not, to the APIs of OpenAI, Anthropic or Gemini."""
+"""Parse a logged call, streamed or not, to the APIs of OpenAI, Anthropic, Gemini or Bedrock."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import re
 from typing import Any, Final
 
 from ngramd.cli.logs import messages
-from ngramd.cli.logs.fields import Fields, names_in
+from ngramd.cli.logs.fields import FIELDS_HINT, Fields, names_in
 from ngramd.cli.logs.records import Chat, Completion, Exchange, Message
 from ngramd.cli.logs.values import as_ids, as_list, as_text, embedded, is_ids
 
@@ -21,7 +21,9 @@ _EVENTS: Final = re.compile(
     r'\s*(event: ?\S+\s+)?data: ?\{.*"(choices|candidates|message_start|response\.created)"'
 )
 _EVENT: Final = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
-_GROWING: Final = re.compile("text|content|reasoning(_content)?|thinking|arguments|partial_json")
+_GROWING: Final = re.compile(
+    "text|content|reasoning(_content)?|thinking|arguments|partial_json|input"
+)
 _INDEXED: Final = ("choices", "candidates", "tool_calls", "content", "parts")
 
 
@@ -36,12 +38,18 @@ def is_response_body(value: Any) -> bool:
     body = body_of(unstreamed(value))
     choices = embedded(body.first("choices", "candidates"))
     if not isinstance(choices, list):
-        return body["object"] == "response" or messages.is_conversation(body["output"])
+        return body["object"] == "response" or messages.is_conversation(_output_of(body))
     # "choices" alone proves nothing, since a model may have written a quiz in JSON.
     is_text, choice = isinstance(value, str), Fields(choices[0] if choices else None)
     if choice.has_any(_CHOICE) or messages.is_message(choice["content"]):
         return True
     return not is_text and (not choices or "text" in choice)
+
+
+def _output_of(body: Fields) -> Any:
+    """Return the items of a Responses body, or the one message of a Converse body."""
+    message = Fields(body["output"])["message"]
+    return [message] if messages.is_message(message) else body["output"]
 
 
 def has_failed(response: Any) -> bool:
@@ -69,7 +77,9 @@ def chat(sent: list[Message], generated: list[Message], request: Fields) -> Chat
     is_text = isinstance(system, str | list) or Fields(system).has_any(("parts", "text", "content"))
     if system and is_text and not (sent and sent[0].role == "system"):
         sent = [Message("system", messages.parse_content(system).content), *sent]
-    tools = embedded(request.first(*_TOOLS) or config["tools"])
+    tools = embedded(
+        request.first(*_TOOLS) or config["tools"] or Fields(request["tool_config"])["tools"]
+    )
     return Chat(
         sent + generated, tools if isinstance(tools, list) else [], len(sent) if generated else 0
     )
@@ -80,7 +90,9 @@ def sent_messages(request: Fields) -> list[Message]:
     if request["messages"] is not None or messages.is_conversation(embedded(sent)):
         return messages.parse_messages(sent)
     if sent is None:
-        raise ValueError('the request has no "messages", "contents", "input" or "prompt"')
+        raise ValueError(
+            f'the request has no "messages", "contents", "input" or "prompt". {FIELDS_HINT}'
+        )
     return [Message("user", messages.parse_content(sent).content)]
 
 
@@ -88,7 +100,7 @@ def parse_call(request: Fields, response: Any) -> list[Exchange]:
     """Return one exchange for each choice in the response."""
     answer = body_of(unstreamed(response))
     if answer.first("choices", "candidates") is None:
-        generated = messages.parse_messages(answer["output"])
+        generated = messages.parse_messages(_output_of(answer))
         return [chat(sent_messages(request), generated, request)] if generated else []
     choices = as_list(answer.first("choices", "candidates"), "the choices")
     if not all(isinstance(choice, dict) for choice in choices):
@@ -133,12 +145,24 @@ def unstreamed(value: Any) -> Any:
     if first["type"] == "response.created":  # The Responses API's last event has the whole body.
         return Fields(chunks[-1])["response"]
     if first["type"] == "message_start":  # This is Anthropic's format.
-        events = (event for event in map(Fields, chunks) if "index" in event)
-        blocks = [
-            {"index": one["index"], **(one.first("content_block", "delta") or {})} for one in events
-        ]
-        return {"type": "message", "role": "assistant", "content": _join_field("content", [blocks])}
+        return _join_blocks([one for one in map(Fields, chunks) if "index" in one])
+    if first["message_start"]:  # Bedrock's Converse puts each event under its type.
+        events = (
+            one.first("content_block_start", "content_block_delta") for one in map(Fields, chunks)
+        )
+        return _join_blocks(list(map(Fields, filter(None, events))))
     return _join(chunks) if first.has_any(("choices", "candidates")) else value
+
+
+def _join_blocks(events: list[Fields]) -> dict[str, Any]:
+    blocks = [
+        {
+            "index": one.first("index", "content_block_index"),
+            **(one.first("content_block", "start", "delta") or {}),
+        }
+        for one in events
+    ]
+    return {"type": "message", "role": "assistant", "content": _join_field("content", [blocks])}
 
 
 def _join(chunks: list[Any]) -> dict[str, Any]:

@@ -34,9 +34,10 @@ MESSAGES: Final = names_in("messages conversations conversation chat dialog dial
 PROMPT_IDS: Final = names_in("prompt_token_ids prompt_ids input_token_ids input_ids")
 RESPONSE_IDS: Final = names_in(
     "response_token_ids response_ids output_token_ids output_ids completion_token_ids "
-    "completion_ids generated_token_ids token_ids"
+    "completion_ids generated_token_ids generated_ids token_ids"
 )
 _SAMPLES: Final = names_in("responses completions generations")
+_PREDICTIONS: Final = names_in("predict prediction predictions pred")
 # Beside a reference answer, a field with a name like these makes the response ambiguous.
 _LIKE_RESPONSE: Final = re.compile(
     r"(?!num|max|expected|gold|ref).*(response|resp|completion|output|generation|prediction|pred)s?"
@@ -45,10 +46,35 @@ _LIKE_RESPONSE: Final = re.compile(
 )
 # These make any response field ambiguous, since a data set's "output" may be its reference.
 _MODELS_OWN: Final = re.compile(
-    r"(prediction|pred|result)s?|gen|generated|resps|responses|completions|generations"
+    r"(prediction|predict|pred|result)s?|gen|generated|resps|responses|completions|generations"
     r"|(model|llm|generated|predicted).*(answer|solution|response|output|text|cot)s?"
 )
 _GRADE_CHARS_MAX: Final = 16
+# These match the words of a longer name, such as "generated_response_zero_shot" or "answerGpt4".
+_WORD: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_OUTPUT_WORD: Final = re.compile(r"(response|resp|completion|output|reply|answer|solution)s?")
+_MODEL_WORD: Final = re.compile(
+    r"generat(ed|ions?)|pred(s|ict|icted|ictions?)?|hypothesis|(zero|few)?shot|(fine)?tuned"
+    r"|(chat)?gpt|llama|claude|gemini|gemma|m[ia][sx]tral|qwen|deepseek|phi"
+)
+# With one of these, a field is an input, a reference, a judgement or a fact about the response.
+_OTHER_WORD: Final = re.compile(
+    r"(prompt|input|question|query|instruction|context|system|template|tool|test|choice|option"
+    r"|ref|reference|gold|golden|expected|truth|true|correct|incorrect|wrong|best|human|rejected"
+    r"|judge|judge?ment|grade|grader|critique|feedback|score|explanation|rationale|extracted|parsed"
+    r"|short|alias|aliase|id|at|by|time|date|type|format|status|reason|error|config|param|path)s?"
+)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _read_name(name: object) -> tuple[bool, bool]:
+    """Return whether a field's name speaks of an output, and whether of a model's."""
+    words = [word.lower() for word in _WORD.findall(str(name))]
+    if plain_name(name) in RESPONSE or any(map(_OTHER_WORD.fullmatch, words)):
+        return False, False
+    names_output = any(map(_OUTPUT_WORD.fullmatch, words))
+    names_writer = names_output and not {"model", "llm", "gen"}.isdisjoint(words)
+    return names_output, names_writer or any(map(_MODEL_WORD.fullmatch, words))
 
 
 class Fields:
@@ -91,11 +117,18 @@ class Fields:
             rivals = (name for name in found if name not in REFERENCE and self._has_words(name))
             found = ["response", *rivals]
         if not found:
-            return [name for name in _SAMPLES if name in self._keys]
+            found = [name for name in _SAMPLES if name in self._keys]
+            if found or not self.has_any(PROMPT):
+                return found
+            # An object is the option of that name in OpenAI's API.
+            named = (name for name in _PREDICTIONS if name in self._keys)
+            if not (found := [name for name in named if not isinstance(self[name], dict)][:1]):
+                return []
         if set(found) <= set(REFERENCE):
             found += filter(self._has_words, filter(_LIKE_RESPONSE.fullmatch, self._keys))
         own = filter(_MODELS_OWN.fullmatch, self._keys)
         found += [name for name in own if self[found[0]] and self._rivals(name, found[0])]
+        found += [name for name in self._keys if self._is_variant(name, found[0])]
         return list(dict.fromkeys(found))
 
     def at(self, path: str) -> Any:
@@ -123,6 +156,18 @@ class Fields:
         text, others = as_json(self[name]), as_json(self[other])
         has_object = any(one.lstrip('["').startswith("{") for one in (text, others))
         return not has_object and len(text) > max(_GRADE_CHARS_MAX, len(others) // 2)
+
+    def _is_variant(self, name: str, other: str) -> bool:
+        """Return whether `name` is a rival of `other` that is named for a model or a setting."""
+        names_output, names_model = _read_name(self._keys[name][0])
+        may_be_reference = other in (*REFERENCE, "output")
+        if name == other or not (names_model or (names_output and may_be_reference)):
+            return False
+        value = self[name]
+        text = value[0] if isinstance(value, list) and value else value
+        if not isinstance(text, str) or (text.isascii() and len(text.split(maxsplit=2)) < 3):
+            return False
+        return other in REFERENCE or (bool(self[other]) and self._rivals(name, other))
 
     def _has_words(self, name: str) -> bool:
         return bool(self[name]) and not re.fullmatch(r"(?i)[-.\d]+|true|false", str(self[name]))

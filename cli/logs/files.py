@@ -25,6 +25,7 @@ _SAMPLE_CHUNKS: Final = 50
 _TOO_LONG: Final = f"the record is longer than {RECORD_CHARS_MAX} characters"
 _JSON_START: Final = re.compile(r"\s*(\{|\[\s*([\[\]{]|\Z)|\Z)")
 _JSON_LINE: Final = re.compile(r'^[ \t]*(\{"|\[\s*["0-9])', re.MULTILINE)
+_TIMESTAMP: Final = re.compile(r"\[\d{4}-\d\d-\d\d[^]\n]*\] ")  # A logger may put it before a line.
 _UNREAD_FORMATS: Final = {
     b"PK\x03\x04": "a zip file or an Excel workbook: unpack it, or save it as CSV",
     b"version https://git-lfs": "a Git LFS pointer: get the file itself with `git lfs pull`",
@@ -110,7 +111,8 @@ def _read_json(chunks: Iterator[str], start: str, name: str) -> Records:
     try:
         json.loads(first_line)
     except (ValueError, RecursionError):
-        if first_line.startswith("[") or first_line.endswith(("{", "[", ",", ":")):
+        is_open = first_line.startswith("[") or first_line.endswith(("{", "[", ",", ":"))
+        if is_open and not _TIMESTAMP.match(first_line):
             return _read_values(chunks, name)
     return _read_lines(chunks, name)
 
@@ -121,8 +123,9 @@ def _read_lines(chunks: Iterator[str], name: str) -> Records:
         try:
             if len(line) > RECORD_CHARS_MAX:
                 yield BadRecord(location, _TOO_LONG)
-            elif line.strip():
-                yield Record(location, json.loads(line.strip()))
+            elif line := line.strip():
+                timestamp = _TIMESTAMP.match(line)
+                yield Record(location, json.loads(line[timestamp.end() if timestamp else 0 :]))
         except json.JSONDecodeError as error:  # Its own text would always say "line 1".
             yield BadRecord(location, f"not JSON ({error.msg}: column {error.colno})")
         except (ValueError, RecursionError) as error:

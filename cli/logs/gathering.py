@@ -2,34 +2,56 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any, Final
 
+from ngramd.cli.logs import sglang
 from ngramd.cli.logs.errors import ReplayError, import_extra
 from ngramd.cli.logs.fields import MESSAGES, FieldNames, Fields
 from ngramd.cli.logs.messages import is_message
 from ngramd.cli.logs.records import BadRecord, Record, Records
+from ngramd.cli.logs.threads import split_threads
 from ngramd.cli.logs.values import as_json
 
 _BUNDLES: Final = ("data", "records", "rows", "items", "examples", "instances", "results", "logs")
+_NO_MODEL: Final = "<synthetic>"  # Claude Code writes its own errors as this model's messages.
 
 
 def gather(found: Iterable[Record | BadRecord], names: FieldNames) -> Records:
-    """Yield whole records. A run of lone messages becomes one conversation."""
+    """Yield whole records. A run of lone messages becomes the conversations that it holds."""
 
     def is_turn(one: Record | BadRecord) -> bool:
         return isinstance(one, Record) and not _is_whole(one.value, names) and is_message(one.value)
 
     if names.select:
         found, names = _select(found, names.select), dataclasses.replace(names, select=None)
-    for are_turns, run in itertools.groupby(found, is_turn):
+    for are_turns, run in itertools.groupby(_traffic_in(found, names), is_turn):
         if are_turns:
-            first, *others = run
-            assert isinstance(first, Record)
-            yield Record(first.location, [one[1] for one in (first, *others)], source=first.source)
+            yield from split_threads(one for one in run if isinstance(one, Record))
         else:
             for one in run:
                 yield from _unbundle(one, names) if isinstance(one, Record) else [one]
+
+
+def _traffic_in(found: Iterable[Record | BadRecord], names: FieldNames) -> Records:
+    """Drop the lines that no model saw or wrote, and make messages of an agent's own notes."""
+    for one in found:
+        if isinstance(one, BadRecord) or not isinstance(value := one.value, dict):
+            yield one
+        elif sglang.is_other_event(value) or value.get("model") == _NO_MODEL:
+            continue
+        elif _is_note(value, names):
+            yield one._replace(value={"role": "user", "content": [{"type": value["role"]}]})
+        else:
+            yield one
+
+
+def _is_note(value: dict[Any, Any], names: FieldNames) -> bool:
+    """Return whether this has an agent's own role, such as "bashExecution", and no content."""
+    role = value.get("role")
+    is_own = isinstance(role, str) and bool(re.fullmatch(r"[a-z]+([A-Z][a-z]+)+", role))
+    return is_own and not is_message(value) and not _is_whole(value, names)
 
 
 def _is_whole(value: Any, names: FieldNames) -> bool:

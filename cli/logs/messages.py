@@ -1,4 +1,4 @@
-"""Parse messages, as OpenAI, Anthropic, Gemini, OpenTelemetry and ShareGPT spell them."""
+"""Parse messages, as the providers' APIs, OpenTelemetry, ShareGPT and coding agents spell them."""
 
 import contextlib
 import re
@@ -14,6 +14,7 @@ _ROLE: Final = names_in("role from speaker")
 _CONTENT: Final = names_in("content value text parts refusal")
 _REASONING: Final = names_in("reasoning_content reasoning thinking")
 _CALLS: Final = names_in("tool_calls function_call")
+_CALL_ID: Final = names_in("call_id tool_call_id tool_use_id id")
 _TYPED_ROLES: Final = ("human", "ai", "system", "tool")
 # The Responses API lists items of these types beside messages.
 _ITEM: Final = re.compile(r"reasoning|item_reference|mcp_\w+|\w+_(call|call_output)")
@@ -22,11 +23,24 @@ _TOOL_INPUTS: Final = names_in("action operation code queries")
 _SPELLED_PARTS: Final = re.compile(
     r"""\[\s*\{[^{}]*?["']type["']: ?["'](text|thinking|tool_use|tool_result|image|image_url)["']"""
 )
-_NOT_TEXT: Final = re.compile("image|audio|video|file|document|inline|redacted|blob|uri|signature")
+_NOT_TEXT: Final = re.compile(
+    "image|audio|video|file|document|inline|redacted|blob|uri|signature|cache_?point"
+)
+# A part of one of these types that cannot be read is an error. One of any other type is left out.
+_KNOWN_PART: Final = re.compile(r"(\w+_)?(text|tool_use|tool_call|function_call|tool_result)")
+_WORD_BREAK: Final = re.compile(r"(?<=[a-z])(?=[A-Z])|-")
+# A part may be nested under one of these names, and then has this type.
+_NESTED_PARTS: Final = {
+    **{name: name for name in ("tool_use", "tool_call", "tool_result")},
+    **dict.fromkeys(("reasoning_content", "reasoning_text"), "reasoning"),
+    **dict.fromkeys(("text", "guard_content"), "text"),
+}
 _ROLE_ALIASES: Final = {
     "human": "user",
-    "observation": "tool",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "toolresult", "tool_result"), "tool"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bing", "bard", "gemini", "model", "bot", "ai"), "assistant"
+    ),
 }
 
 
@@ -51,24 +65,51 @@ def is_addressed_to_a_model(value: Any) -> bool:
 def parse_messages(value: Any) -> list[Message]:
     """Parse messages, joining a turn that comes as several items or as lines with one id."""
     messages: list[Message] = []
-    before = Fields(None)
+    before, turn = Fields(None), 0  # `turn` is the last assistant message's index.
+    turn_id: str | int | None = None
     for number, item in enumerate(as_list(value, "the messages"), start=1):
         try:
             message, fields = parse_message(item), Fields(item)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-        has_same_id = fields["id"] is not None and fields["id"] == before["id"]
-        goes_on = _is_item(fields) or _is_item(before) or has_same_id
-        if goes_on and messages and message.role == messages[-1].role == "assistant":
-            message = messages.pop().joined(message)
-        messages.append(message)
+        own_id = fields["id"] if type(fields["id"]) in (str, int) and fields["id"] != "" else None
+        has_same_id = own_id is not None and own_id == turn_id
+        follows_item = (_is_item(fields) or _is_item(before)) and turn == len(messages) - 1
+        if message.role != "assistant":
+            turn_id = None if has_same_id else turn_id  # Then it is the conversation's id.
+            if not (message.tool_call_id and message in messages[turn:]):  # It may be saved again.
+                messages.append(message)
+        elif follows_item and messages[turn].role == "assistant":
+            messages[turn], turn_id = messages[turn].joined(message), own_id
+        elif has_same_id and _goes_on(messages[turn], message, len(messages) - turn - 1):
+            messages[turn] = _merged(messages[turn], message)
+        else:
+            turn, turn_id = len(messages), own_id
+            messages.append(message)
         before = fields
     return messages
 
 
+def _goes_on(turn: Message, part: Message, messages_between: int) -> bool:
+    """Return whether a part with a turn's id belongs to it. Tools may run while it is streamed."""
+    return messages_between <= len(turn.tool_calls) or bool(turn.tool_calls and not part.content)
+
+
+def _merged(turn: Message, part: Message) -> Message:
+    """Add a part to a turn, less what it repeats: some agents save a turn again as it grows."""
+    known = {call.id for call in turn.tool_calls if call.id}
+    return turn._replace(
+        content="" if part.content.startswith(turn.content) else turn.content,
+        reasoning="" if part.reasoning.startswith(turn.reasoning) else turn.reasoning,
+    ).joined(part._replace(tool_calls=tuple(one for one in part.tool_calls if one.id not in known)))
+
+
 def parse_message(value: Any, default_role: str | None = None) -> Message:
     if not isinstance(value, dict) or not (default_role or is_message(value)):
-        raise ValueError('each message must have a "role" and a "content", or "from" and "value"')
+        raise ValueError(
+            'each message must have a "role" and a "content", or "from" and "value". For other '
+            "shapes, use --select"
+        )
     fields = _fields_of(value)
     if _is_item(fields):
         return _parse_part(value)
@@ -80,6 +121,8 @@ def parse_message(value: Any, default_role: str | None = None) -> Message:
         raise ValueError("the role is empty")
     if role in ("function_call", "tool_call"):
         return Message("assistant", "", tool_calls=_parse_calls(content))
+    if isinstance(content, list) and content and all(Fields(one)["tool_result"] for one in content):
+        role = "tool"  # Bedrock's Converse has no such role.
     parts = parse_content(content, "tool" if role == "function" else role)
     reasoning = as_text(fields.first(*_REASONING), "the reasoning") or parts.reasoning
     calls = _parse_calls(fields.first(*_CALLS))
@@ -88,14 +131,15 @@ def parse_message(value: Any, default_role: str | None = None) -> Message:
     )
     part_call_id = parts.tool_call_id if role == "tool" else ""
     call_id = as_text(fields["tool_call_id"], "tool_call_id") or part_call_id
-    return Message(role, parts.content, reasoning, calls, call_id)
+    return Message(role, parts.content, reasoning, calls, call_id, parts.unknown_parts)
 
 
 def parse_content(content: Any, role: str = "user") -> Message:
     """Parse a message's content, without images or sound. An object that is not text is JSON."""
     if role != "tool" and isinstance(content, str) and _SPELLED_PARTS.match(content):
         with contextlib.suppress(ValueError):  # The text may only look like a list of parts.
-            return _join_parts(as_list(content, "the content"), role)
+            if not (joined := _join_parts(as_list(content, "the content"), role)).unknown_parts:
+                return joined
     if isinstance(content, dict):
         fields = Fields(content)
         inner = None if role == "tool" else fields.first("parts", "text", "answer", "content")
@@ -112,12 +156,35 @@ def parse_content(content: Any, role: str = "user") -> Message:
 
 
 def _join_parts(parts: list[Any], role: str) -> Message:
-    found, is_cited = list(map(_parse_part, parts)), False
+    found, is_cited = [_parse_or_omit(part, role) for part in parts], False
     if role == "assistant":
         found = [one for one in found if one.role != "tool"]  # The provider wrote those results.
         # Anthropic cuts a sentence at each citation.
         is_cited = any(isinstance(Fields(part)["citations"], list) for part in parts)
     return Message("assistant", "").joined(*found, separator="" if is_cited else "\n")
+
+
+def _parse_or_omit(part: Any, role: str) -> Message:
+    """Parse a content part, or leave it out if its type is unknown."""
+    try:
+        return _parse_part(part)
+    except ValueError:
+        fields = Fields(part)
+        if role == "tool" and "type" not in fields:  # A tool may return any data.
+            return Message("assistant", as_json(fields.first("json") or part))
+        nested = (key for key, value in fields.record.items() if isinstance(value, dict))
+        kind = _kind_of(fields) or str(next(nested, ""))
+        if not kind or _KNOWN_PART.fullmatch(_in_snake_case(kind)):
+            raise
+        return Message("assistant", "", unknown_parts=(kind,))
+
+
+def _kind_of(part: Fields) -> str:
+    return _in_snake_case(str(part["type"] or ""))
+
+
+def _in_snake_case(name: str) -> str:
+    return _WORD_BREAK.sub("_", name).lower()
 
 
 def _fields_of(value: Any) -> Fields:
@@ -139,7 +206,12 @@ def _is_item(fields: Fields) -> bool:
 
 def _parse_part(part: Any) -> Message:
     fields = Fields(part if isinstance(part, dict) else {"text": part})
-    kind, value = str(fields["type"] or ""), fields.first("text", "value", "content", "refusal")
+    for name, nested_kind in _NESTED_PARTS.items():
+        if isinstance(fields[name], dict):
+            return _parse_part({**fields[name], "type": nested_kind})
+    kind, value = _kind_of(fields), fields.first("text", "value", "content", "refusal")
+    if kind == "tool_reference":
+        return Message("assistant", as_text(fields.first("tool_name", "name"), "a tool's name"))
     if kind in ("thinking", "reasoning") or fields["thought"] is True:
         thought = fields.first(*_REASONING) or value or fields["summary"]
         return Message("assistant", "", parse_content(thought).content)
@@ -147,9 +219,12 @@ def _parse_part(part: Any) -> Message:
     if re.search("result|output$|response", kind) or outcome:
         result = Fields(outcome or part)
         found = result.first("content", "text", "value", "output", "result", "response")
+        if isinstance(found, dict) and found.keys() == {"type", "value"}:
+            found = found["value"]
         is_content = kind == "tool_result" or _is_parts(found)
-        text = parse_content(found, "tool").content if is_content else as_json(found)
-        return Message("tool", text, tool_call_id=as_text(result.first("call_id", "id"), "an id"))
+        parsed = parse_content(found if is_content else as_json(found), "tool")
+        call_id = as_text(result.first(*_CALL_ID), "an id")
+        return Message("tool", parsed.content, "", (), call_id, parsed.unknown_parts)
     if re.search("tool_use|(tool|function|mcp)_call", kind) or fields["function_call"]:
         calls = _parse_calls(fields["function_call"] or value or part)
         return Message("assistant", "", tool_calls=calls)
@@ -184,11 +259,11 @@ def _parse_call(value: Any) -> ToolCall:
     call = Fields(value)
     inner = call.first("function", "custom")
     function = Fields(inner) if isinstance(inner, dict) else call
-    if not function["name"]:
+    if not (name := function.first("name", "tool_name")):
         raise ValueError(f"a tool call must have a name: {reprlib.repr(value)}")
     arguments = function.first("arguments", "partial_json", "input", "parameters", "args") or {}
     return ToolCall(
-        as_text(function["name"], "a tool's name"),
+        as_text(name, "a tool's name"),
         arguments if isinstance(arguments, str) else as_json(arguments),
-        as_text(call.first("call_id", "id"), "a tool call's id"),
+        as_text(call.first(*_CALL_ID), "a tool call's id"),
     )

@@ -34,6 +34,7 @@ class Message(NamedTuple):
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
+    unknown_parts: tuple[str, ...] = ()  # The types of the content parts that were left out.
 
     @property
     def is_response(self) -> bool:
@@ -41,9 +42,11 @@ class Message(NamedTuple):
 
     def joined(self, *others: "Message", separator: str = "\n") -> "Message":
         """Join messages into one. The default separator is the one that vLLM puts between parts."""
-        _, texts, thoughts, calls, call_ids = zip(self, *others, strict=True)
+        _, texts, thoughts, calls, call_ids, unknown = zip(self, *others, strict=True)
         content, reasoning = (separator.join(filter(None, parts)) for parts in (texts, thoughts))
-        return Message(self.role, content, reasoning, sum(calls, ()), max(call_ids))
+        return Message(
+            self.role, content, reasoning, sum(calls, ()), max(call_ids), sum(unknown, ())
+        )
 
 
 class Chat(NamedTuple):
@@ -61,3 +64,12 @@ class Completion(NamedTuple):
 
 
 Exchange: TypeAlias = Chat | Completion
+
+
+class ParsedRecord(NamedTuple):
+    record: Record
+    exchanges: list[Exchange]
+
+    @property
+    def location(self) -> str:
+        return self.record.location

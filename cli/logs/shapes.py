@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import re
 import reprlib
 from typing import Any, Final
 
-from ngramd.cli.logs import api_calls
+from ngramd.cli.logs import api_calls, sglang
 from ngramd.cli.logs import fields as usual
 from ngramd.cli.logs.api_calls import body_of, chat, is_response_body, parse_call, unstreamed
 from ngramd.cli.logs.fields import FIELDS_HINT, FieldNames, Fields
@@ -17,7 +18,7 @@ from ngramd.cli.logs.messages import (
     parse_messages,
 )
 from ngramd.cli.logs.records import Chat, Completion, Exchange, Message, Record
-from ngramd.cli.logs.values import as_ids, as_text, embedded, is_ids
+from ngramd.cli.logs.values import as_ids, as_text, check_uncut, embedded, is_ids
 
 _NEEDS: Final = "a record must have a prompt and a response, or messages"
 _JOIN: Final = (
@@ -25,6 +26,7 @@ _JOIN: Final = (
     '{messages: [[.turns, $a.choices[0].turns] | transpose[] | {role: "user", content: .[0]}, '
     '{role: "assistant", content: .[1]}]}\' ANSWERS'
 )
+_PIPELINE_OUTPUT: Final = re.compile(r"""(\[+\s*\{\s*["']|\{')generated_text["']:""")
 _HALVES: Final = {  # Advice for a log that holds half of each exchange, by a field that shows so.
     "question_id": f"Questions and answers that lie in two files must be joined first: {_JOIN}",
     "generated_texts": "It holds no prompts, as in the results of `vllm bench serve`",
@@ -33,6 +35,17 @@ _HALVES: Final = {  # Advice for a log that holds half of each exchange, by a fi
 
 def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
     """Return a record's exchanges. Raise `TypeError` or `ValueError` if the record is bad."""
+    exchanges = _parse_shape(record, names)
+    for exchange in exchanges:
+        if isinstance(exchange, Completion):
+            check_uncut(*exchange)
+            continue
+        for one in exchange.messages:
+            check_uncut(one.content, one.reasoning, *(call.arguments for call in one.tool_calls))
+    return exchanges
+
+
+def _parse_shape(record: Record, names: FieldNames) -> list[Exchange]:
     value = record.value
     if is_conversation(value):
         return [Chat(parse_messages(value))]
@@ -42,6 +55,8 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
     if "gen_ai.input.messages" in (attributes := Fields(fields["attributes"])):
         fields = attributes
     if not names.given:
+        if sglang.is_finished_request(fields):
+            return sglang.parse_finished_request(fields)
         prompt_ids = fields.first(*usual.PROMPT_IDS)
         response_ids = fields.first(*usual.RESPONSE_IDS)
         if prompt_ids is not None and response_ids is not None:
@@ -77,8 +92,21 @@ def parse_record(record: Record, names: FieldNames) -> list[Exchange]:
 
 def _response(fields: Fields, names: FieldNames) -> Any:
     if names.response:
-        return fields.at(names.response)
-    return fields.only(fields.response_names(), "--response-field")
+        return _unwrapped(fields.at(names.response))
+    return _unwrapped(fields.only(fields.response_names(), "--response-field"))
+
+
+def _unwrapped(response: Any) -> Any:
+    """Return what is in `[{"generated_text": ...}]`, as a transformers pipeline returns it."""
+    is_spelled = isinstance(response, str) and _PIPELINE_OUTPUT.match(response)
+    value = embedded(response) if is_spelled else response
+    if isinstance(value, dict):
+        output = Fields(value)
+        return output.first("generated_text") if "generated_text" in output else value
+    if not (isinstance(value, list) and value and isinstance(value[0], dict | list)):
+        return value
+    samples = [one if isinstance(one, str) else _unwrapped(one) for one in value]
+    return samples[0] if len(samples) == 1 and samples != value else samples
 
 
 def _prompt(fields: Fields, names: FieldNames, usual_names: list[str]) -> Any:
@@ -132,7 +160,39 @@ def _parse_pair(prompt: Any, response: Any, fields: Fields, record: Record) -> l
         response = answer
     elif is_spelled and str(answer).startswith('"'):
         response = _unquoted(answer, record)
-    return [chat(sent, turns, request) for turns in _samples(response, sent)]
+    elif _spells_whole_chat(response, answer, sent):
+        response = answer
+    chats = (_split_chat(sent, turns) for turns in _samples(response))
+    return [chat(prompt, generated, request) for prompt, generated in chats if generated]
+
+
+def _spells_whole_chat(response: Any, decoded: Any, sent: list[Message]) -> bool:
+    """Return whether a response's text is the chat itself, and not one that the model wrote."""
+    if not (isinstance(response, str) and is_addressed_to_a_model(decoded) and sent):
+        return False
+    with contextlib.suppress(ValueError):
+        turns = parse_messages(decoded)
+        asked = sent[-1].content.strip()
+        texts = [turn.content.strip() for turn in turns if turn.role == "user"]
+        is_from_pandas = response.lstrip().startswith("[{'") and turns[-1].is_response
+        return is_from_pandas or asked in texts or (len(texts) == 1 and asked in texts[0])
+    return False
+
+
+def _split_chat(sent: list[Message], turns: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Return a prompt's messages and the generated ones. A response may hold the whole chat."""
+    if turns[: len(sent)] == sent:
+        return sent, turns[len(sent) :]
+    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if not users or turns[0].role == "assistant":
+        return sent, turns
+    asked = sent[-1].content.strip()
+    same = [index for index in users if turns[index].content.strip() == asked]
+    within = [index for index in users if asked in turns[index].content]
+    if not within and turns[0].role != "system":
+        return sent, turns
+    end = (same or within or users)[-1] + 1
+    return turns[:end], turns[end:]
 
 
 def _unquoted(value: Any, record: Record) -> Any:
@@ -153,18 +213,17 @@ def _history(fields: Fields) -> list[Message]:
     return [Message(role, as_text(text, "the history")) for role, text in texts]
 
 
-def _samples(response: Any, sent: list[Message]) -> list[list[Message]]:
+def _samples(response: Any) -> list[list[Message]]:
     """Return the turns of each answer to the same prompt."""
     if is_conversation(response):
         turns = parse_messages(response)
         if all("finish_reason" in Fields(one) for one in response):  # OpenTelemetry's choices.
             return [[turn] for turn in turns]
-        # A preference data set may repeat the prompt at the start of each answer.
-        return [turns[len(sent) :] if turns[: len(sent)] == sent else turns]
+        return [turns]
     if is_message(response) or "content" in Fields(response):
         return [[parse_message(response, "assistant")]]
     if isinstance(response, list) and not (response and is_ids(response)):
-        return [turns for one in response for turns in _samples(one, sent)]
+        return [turns for one in response for turns in _samples(one)]
     if isinstance(response, dict):
         found = Fields(response).describe()
         raise ValueError(

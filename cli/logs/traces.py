@@ -1,5 +1,6 @@
 """Turn logs into requests, one at a time."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -16,8 +17,17 @@ from ngramd.cli.logs.files import display_name, read_records
 from ngramd.cli.logs.framing import ChatTemplate, as_generated, frame_in_chatml
 from ngramd.cli.logs.gathering import gather
 from ngramd.cli.logs.recorded import RecordedRequest
-from ngramd.cli.logs.records import BadRecord, Completion, Exchange, Record, Records
+from ngramd.cli.logs.records import (
+    BadRecord,
+    Chat,
+    Completion,
+    Exchange,
+    ParsedRecord,
+    Record,
+    Records,
+)
 from ngramd.cli.logs.shapes import parse_record
+from ngramd.cli.logs.stripping import PromptStripper
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.users import Users
 from ngramd.cli.logs.values import as_text
@@ -40,6 +50,9 @@ class Log:
     requests_max: int | None = None
     on_bad: Callable[[str], None] | None = None  # If set, bad records go to it and are skipped.
     namespace_field: str | None = None
+    strip_prompt: bool | None = None  # With None, it is done in files where most responses need it.
+    stripper: PromptStripper = field(default_factory=PromptStripper, init=False)
+    unknown_parts: collections.Counter[str] = field(default_factory=collections.Counter, init=False)
     first_exchange: tuple[str, str] | None = field(default=None, init=False)
     has_chats: bool = field(default=False, init=False)  # Whether the chat template was used.
     bad_records: int = field(default=0, init=False)
@@ -55,6 +68,7 @@ class Log:
 
     def __iter__(self) -> Iterator[RecordedRequest]:
         self.bad_records = self.unanswered_records = 0
+        self.stripper, self.unknown_parts = PromptStripper(self.strip_prompt), collections.Counter()
         is_empty = True
         with contextlib.closing(BatchJoin()) as batches:
             requests = itertools.chain.from_iterable(map(self._requests_in, self._records(batches)))
@@ -67,25 +81,39 @@ class Log:
                 message += f": {bad} record(s) are bad, and {self.unanswered_records} have none"
             raise ReplayError(message)
 
-    def _records(self, batches: BatchJoin) -> Records:
-        is_named = bool(self.fields.given)  # Fields that the user named are not a batch's.
+    def _records(self, batches: BatchJoin) -> Iterator[ParsedRecord | BadRecord]:
         for path in self.paths:
-            for record in gather(read_records(path, self.fields, self.encoding), self.fields):
-                try:
-                    if isinstance(record, BadRecord) or is_named or not batches.take(record):
-                        yield record
-                except (ValueError, RecursionError) as error:
-                    yield BadRecord(record.location, str(error))
-        yield from batches.joined()
+            records = map(self._parse, self._records_in(path, batches))
+            yield from self.stripper.strip(records, display_name(path))
+        yield from self.stripper.strip(map(self._parse, batches.joined()), self.name)
 
-    def _requests_in(self, record: Record | BadRecord) -> Iterator[RecordedRequest]:
+    def _records_in(self, path: Path, batches: BatchJoin) -> Records:
+        is_named = bool(self.fields.given)  # Fields that the user named are not a batch's.
+        for record in gather(read_records(path, self.fields, self.encoding), self.fields):
+            try:
+                if isinstance(record, BadRecord) or is_named or not batches.take(record):
+                    yield record
+            except (ValueError, RecursionError) as error:
+                yield BadRecord(record.location, str(error))
+
+    def _parse(self, record: Record | BadRecord) -> ParsedRecord | BadRecord:
         if isinstance(record, BadRecord):
-            self._reject(record)
+            return record
+        try:
+            return ParsedRecord(record, parse_record(record, self.fields))
+        except (TypeError, ValueError, RecursionError) as error:
+            return _as_bad(record, error)
+
+    def _requests_in(self, parsed: ParsedRecord | BadRecord) -> Iterator[RecordedRequest]:
+        if isinstance(parsed, BadRecord):
+            self._reject(parsed)
             return
-        is_answered = False
+        record, is_answered = parsed.record, False
         try:
             user = self.users.find(record) if self.namespace_field is None else None
-            for exchange in parse_record(record, self.fields):
+            for exchange in parsed.exchanges:
+                for message in exchange.messages if isinstance(exchange, Chat) else ():
+                    self.unknown_parts.update(message.unknown_parts)
                 for request in self._tokenize(exchange):
                     length = sum(map(len, request.prompt_parts)) + len(request.response)
                     check_history_len(length, "the request")
@@ -93,10 +121,8 @@ class Log:
                         is_answered = True
                         self.first_exchange = self.first_exchange or _as_texts(exchange)
                         yield request._replace(tenant=self._tenant_of(record), user=user)
-        except (TypeError, ValueError) as error:
-            self._reject(BadRecord(record.location, str(error)))
-        except RecursionError:
-            self._reject(BadRecord(record.location, "the record is nested too deeply"))
+        except (TypeError, ValueError, RecursionError) as error:
+            self._reject(_as_bad(record, error))
         else:
             self.unanswered_records += not is_answered
 
@@ -132,6 +158,11 @@ class Log:
             raise ReplayError(f"{message}\n--skip-bad goes on past bad records.")
         self.bad_records += 1
         self.on_bad(message)
+
+
+def _as_bad(record: Record, error: Exception) -> BadRecord:
+    is_deep = isinstance(error, RecursionError)
+    return BadRecord(record.location, "the record is nested too deeply" if is_deep else str(error))
 
 
 def _as_texts(exchange: Exchange) -> tuple[str, str]:

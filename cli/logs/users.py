@@ -11,7 +11,7 @@ from ngramd.cli.logs.values import embedded
 
 _SECRETS: Final = names_in(
     "api_key api_key_id api_key_hash key_id user_api_key user_api_key_hash x-api-key "
-    "authorization cache_salt"
+    "authorization cache_salt extra_key"
 )
 _USERS: Final = _SECRETS + names_in(
     "user user_id user.id user_name user_email end_user end_user_id enduser.id safety_identifier "
@@ -22,7 +22,7 @@ _USERS: Final = _SECRETS + names_in(
 # Only these objects are searched, since a message or a tool's arguments may name other users.
 _ENVELOPES: Final = names_in(
     "request request_body proxy_server_request body params extra_body headers metadata meta "
-    "attributes vllm_xargs custom_params"
+    "attributes vllm_xargs obj sampling_params custom_params"
 )
 _PROMPTS: Final = tuple(
     name for name in (*usual.PROMPT, *usual.PROMPT_IDS, "messages", "contents") if name != "user"

@@ -4,12 +4,15 @@ import csv
 import io
 import json
 import random
+import re
 
 import pyarrow
 import pyarrow.parquet
 
+from ngramd.cli.logs.fields import FieldNames
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.traces import Log
+from tests.support.processes import ROOT
 
 
 def write_byte_tokenizer(folder):
@@ -42,15 +45,21 @@ class Reader:
     def __init__(self, folder):
         self.folder = write_byte_tokenizer(folder)
 
-    def __call__(self, *contents, tokenizer=None, **options):
+    def __call__(self, *contents, **options):
+        requests = self.tokens(*contents, **options)
+        return [(bytes(prompt).decode(), bytes(response).decode()) for prompt, response in requests]
+
+    def tokens(self, *contents, tokenizer=None, **options):
         paths = [self.folder / f"log{number or ''}" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         self.log = Log(paths, Tokenizer(tokenizer or str(self.folder)), **options)
-        return [
-            (bytes(request.prompt.tolist()).decode(), bytes(request.response).decode())
-            for request in self.log
-        ]
+        return [(request.prompt.tolist(), request.response) for request in self.log]
+
+
+def line_in_the_docs(source):
+    docs = (ROOT / "docs" / "logs.md").read_text()
+    return FieldNames(select=re.search(rf"# [^\n]*{source}[^\n]*\n--select '([^']+)'", docs)[1])
 
 
 def chatml(*turns):

@@ -10,12 +10,13 @@ import pytest
 
 from ngramd.cli.logs.errors import ReplayError
 from ngramd.cli.logs.fields import FieldNames
-from tests.support.logs import Reader, as_csv, as_jsonl, chatml, message
-from tests.support.processes import ROOT, ngramd
+from tests.support.logs import Reader, as_csv, as_jsonl, chatml, line_in_the_docs, message
+from tests.support.processes import ngramd
 
 LOGS = Path(__file__).with_name("logs")
 NO_FLAG = """json-strings-a json-strings-c anthropic-a anthropic-c answer-object-a langchain-calls-a
-responses-api-a gemini-a otel-parts-a message-array-a zstd-a""".split()  # noqa: SIM905
+responses-api-a gemini-a otel-parts-a message-array-a zstd-a echo-text-a echo-ids-a echo-chat-a
+sglang-log-a predict-label-a""".split()  # noqa: SIM905
 SELECTED = {
     "nested-records-a": "Inspect",
     "otlp-spans-a": "OTLP",
@@ -23,6 +24,10 @@ SELECTED = {
     "openhands-events-a": "OpenHands",
     "litellm-spend-a": "LiteLLM",
     "lm-eval-a": "lm-evaluation-harness",
+    **dict.fromkeys(("sidechain-a", "split-turn-a"), "a message on each line"),
+    **dict.fromkeys(("tool-reference-a", "camel-tool-call-a"), "a message on each line"),
+    **dict.fromkeys(("bedrock-invoke-a", "bedrock-converse-a"), "Bedrock"),
+    "gemini-cli-a": "Gemini CLI",
 }
 HIDDEN = message("user", "redacted-by-litellm")
 HIDDEN_REPLY = {"choices": [{"message": HIDDEN | {"role": "assistant"}}]}
@@ -44,14 +49,9 @@ def twin(name):
     return (LOGS / f"{name}.plain.jsonl").read_bytes()
 
 
-def line_in_the_docs(source):
-    docs = (ROOT / "docs" / "logs.md").read_text()
-    return FieldNames(select=re.search(rf"# [^\n]*{source}[^\n]*\n--select '([^']+)'", docs)[1])
-
-
 @pytest.mark.parametrize("name", NO_FLAG)
 def test_a_standard_shape_needs_no_flag(read, name):
-    assert read(log(name)) == read(twin(name))
+    assert read.tokens(log(name)) == read.tokens(twin(name))
 
 
 @pytest.mark.parametrize("name", SELECTED)
@@ -78,6 +78,47 @@ def test_any_field_that_is_named_like_a_models_output_is_a_rival(read, rival):
     for spelled in (as_jsonl(records), as_csv(records)):
         with pytest.raises(ReplayError, match=f"'solution' or '{rival}'"):
             read(spelled)
+
+
+def test_a_column_with_a_suffix_is_a_rival(read):
+    with pytest.raises(ReplayError, match="'answer' or 'generated_response_zero_shot': choose"):
+        read(log("suffixed-column-a"))
+    named = FieldNames(response="generated_response_zero_shot")
+    assert read(log("suffixed-column-a"), fields=named) == read(twin("suffixed-column-a"))
+
+
+@pytest.mark.parametrize(
+    ("field", "rival"),
+    [
+        *(
+            ("answer", one)
+            for one in ("response_gpt-4o", "Output (Llama 3)", "ragAnswer", "few_shot")
+        ),
+        *(("output", one) for one in ("response_v2", "predict", "GPT4", "prediction_ft")),
+        *(("response", one) for one in ("response_finetuned", "model_output_t0.7")),
+        ("predict", "generated_cot"),
+    ],
+)
+def test_a_name_may_hold_a_model_or_a_setting_anywhere(read, field, rival):
+    records = [{"question": "p", field: "gold", rival: "what the model wrote"}]
+    for spelled in (as_jsonl(records), as_csv(records)):
+        with pytest.raises(ReplayError, match=re.escape(f"'{field}' or '{rival}': choose")):
+            read(spelled)
+
+
+def test_a_fact_about_the_response_is_no_rival(read):
+    names = "generated_at answer_explanation gpt4_judgement few_shot_prompt response_format_v2"
+    record = dict.fromkeys(names.split(), "some words that are no response")
+    record |= {"response_model": "meta-llama/Llama-3.1-8B-Instruct", "output_tokens": 7}
+    assert read(as_jsonl([{"question": "p", "answer": "r"} | record])) == [
+        (chatml(("user", "p")), "r")
+    ]
+
+
+@pytest.mark.parametrize("name", ["predict", "Prediction", "pred"])
+def test_a_prediction_is_the_response_if_nothing_else_is(read, name):
+    records = [{"label": "gold", "input": "p", name: "r"}]
+    assert read(as_jsonl(records)) == read(as_csv(records)) == [(chatml(("user", "p")), "r")]
 
 
 def test_response_wins_over_a_reference_and_not_over_another_output(read):
@@ -239,7 +280,39 @@ LANGCHAIN = [
     },
 ]
 RESPONSES_API, ANTHROPIC = {"instructions": "s", "input": "q"}, {"system": "s", "messages": USER}
+CONVERSE = {"system": [{"text": "s"}, {"cachePoint": {"type": "default"}}], "messages": USER}
+CONVERSE_BLOCKS = [
+    {"reasoningContent": {"reasoningText": {"text": "hm", "signature": "z"}}},
+    {"text": "ab"},
+    {"toolUse": {"toolUseId": "1", "name": "f", "input": {"x": 1}}},
+]
+CONVERSE_EVENTS = [
+    {"messageStart": {"role": "assistant"}},
+    *(
+        {f"contentBlock{kind.title()}": {"contentBlockIndex": index, kind: part}}
+        for index, kind, part in [
+            (0, "delta", {"reasoningContent": {"text": "hm"}}),
+            (1, "delta", {"text": "a"}),
+            (1, "delta", {"text": "b"}),
+            (2, "start", {"toolUse": {"toolUseId": "1", "name": "f"}}),
+            (2, "delta", {"toolUse": {"input": '{"x"'}}),
+            (2, "delta", {"toolUse": {"input": ": 1}"}}),
+        ]
+    ),
+    {"messageStop": {"stopReason": "tool_use"}},
+]
+KEBAB_CALL = {"type": "tool-call", "toolCallId": "1", "toolName": "f", "input": {"x": 1}}
 ONE_CALL = {
+    "Converse": [
+        {
+            "request": CONVERSE,
+            "response": {"output": {"message": message("assistant", CONVERSE_BLOCKS)}},
+        }
+    ],
+    "Converse, streamed": [{"request": CONVERSE, "response": CONVERSE_EVENTS}],
+    "types in kebab case": [
+        {"system": "s", "messages": [*USER, message("assistant", [*BLOCKS[:2], KEBAB_CALL])]}
+    ],
     "Responses": [{"request": RESPONSES_API, "response": {"output": OUTPUT}}],
     "Responses, flat": [{"model": "m", **RESPONSES_API, "output": OUTPUT}],
     "Responses, streamed": [
@@ -302,6 +375,87 @@ def test_other_files_of_each_kind(read, kind):
     expected = chatml(("system", "s"), ("user", "q")), f"<think>\nhm\n</think>\n\nab\n{call}"
     for spelled in (as_jsonl(ONE_CALL[kind]), json.dumps(ONE_CALL[kind], indent=1)):
         assert read(spelled) == [expected]
+
+
+def invocation(request, response, **output):
+    return {"input": {"inputBodyJson": request}, "output": {"outputBodyJson": response, **output}}
+
+
+def test_bedrocks_line_reads_text_models_and_streams_and_names_a_body_that_is_elsewhere(read):
+    named = line_in_the_docs("Bedrock")
+    records = [
+        invocation({"prompt": "p"}, {"generation": "ab"}),
+        invocation({"prompt": "p"}, [{"completion": "a"}, {"completion": "b"}]),
+        invocation({"prompt": "p"}, {"outputs": [{"text": "ab"}]}),
+        invocation({"inputText": "p"}, {"results": [{"outputText": "ab"}]}),
+        invocation({"inputText": "p"}, {"embedding": [0.5]}),
+        {"errorCode": "ThrottlingException"},
+    ]
+    assert read(as_jsonl(records), fields=named) == [("p", "ab")] * 4
+    assert read.log.unanswered_records == 2
+    streamed = as_jsonl([invocation(CONVERSE, CONVERSE_EVENTS)])
+    assert read(streamed, fields=named) == read(as_jsonl(ONE_CALL["Converse"]))
+    with pytest.raises(ReplayError, match="its body is in S3"):
+        read(as_jsonl([invocation(CONVERSE, None, outputBodyS3Path="s3://a")]), fields=named)
+
+
+def test_gemini_clis_line_reads_a_session_that_was_saved_line_by_line(read):
+    asked, called, answered = json.loads(log("gemini-cli-a"))["messages"]
+    asked["content"], called["id"] = [{"text": asked["content"]}], "m"
+    notice = {"type": "info", "content": "An update is ready."}
+    lines = [
+        {"sessionId": "s"},
+        asked,
+        notice,
+        called | {"toolCalls": None},
+        called,
+        called,
+        answered,
+    ]
+    assert read(as_jsonl(lines), fields=line_in_the_docs("Gemini CLI")) == read(
+        twin("gemini-cli-a")
+    )
+
+
+def finished(request, output, **others):
+    return {"event": "request.finished", "obj": request, "out": output, **others}
+
+
+def test_sglangs_log_may_have_timestamps_other_events_and_text_alone(read):
+    aborted = {"finish_reason": {"type": "abort"}}
+    records = [
+        {"event": "request.received.openai", "obj": {"messages": USER}},
+        {"event": "scheduler.status", "running_rids": []},
+        finished({"input_ids": [0]}, {"output_ids": [1]}, rid="HEALTH_CHECK_1"),
+        finished({"text": "p", "input_ids": None}, {"text": "r", "output_ids": [1]}),
+        finished({"text": "p", "input_ids": [1]}, {"text": "r"}),
+        finished(
+            {"input_ids": [112]}, {"output_ids": [112, 114], "meta_info": {"completion_tokens": 1}}
+        ),
+        finished({"text": "p"}, {"embedding": [0.5]}),
+        finished({"text": "p"}, {"text": "r", "meta_info": aborted}),
+    ]
+    for prefix in ("", "[2026-03-04 05:06:07] "):
+        assert read("".join(prefix + as_jsonl([one]) for one in records)) == [("p", "r")] * 3
+        assert read.log.unanswered_records == 2
+
+
+def test_a_text_that_the_logger_cut_is_refused_however_it_is_read(read):
+    select = "select(.out) | {prompt: .obj.text, response: .out.text}"
+    for named in (FieldNames(), FieldNames(("obj.text",), "out.text"), FieldNames(select=select)):
+        with pytest.raises(ReplayError, match=r"log:2: .*cut the middle.*level 3"):
+            read(log("sglang-cut-a"), fields=named)
+    assert read(twin("sglang-cut-a"))
+    last_chunk = {"output_ids": [1], "meta_info": {"completion_tokens": 9}}
+    for record, cause in [
+        (finished({"input_ids": [*[1] * 1024, "...", *[1] * 1024]}, {"text": "r"}), "level 3"),
+        (finished({"rid": "a"}, {"meta_info": {}}), "holds no text.*level 3"),
+        (finished({"text": "p", "stream": True}, last_chunk), "last 1 of its 9"),
+        ({"prompt": "p", "response": "a... (litellm_truncated skipped 9 chars) ...b"}, "LiteLLM"),
+    ]:
+        with pytest.raises(ReplayError, match=cause):
+            read(as_jsonl([record]))
+    assert read(as_jsonl([{"prompt": "p", "response": "a" * 1024 + "..." + "b" * 1025}]))
 
 
 def test_a_span_whose_texts_are_spelled_in_json_gives_the_texts(read):

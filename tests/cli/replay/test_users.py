@@ -34,6 +34,7 @@ def read(tmp_path):
         lambda who: PAIR | {"Tenant-ID": who},
         lambda who: PAIR | {"user": {"id": who}},
         lambda who: {"user": "a", "assistant": "b", "userId": who},
+        lambda who: {"obj": {"text": "a", "user": who}, "out": {"text": "b"}},
         lambda who: {"conversation": CHAT, "user": who},
         lambda who: {"request": SENT | {"user": who}, "response": ANSWER},
         lambda who: {"request": json.dumps(SENT | {"user": who}), "response": ANSWER},
