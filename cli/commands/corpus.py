@@ -11,7 +11,12 @@ import click
 
 from ngramd.cli.commands import parameters
 from ngramd.cli.commands.forget import forget, no_such_namespace
-from ngramd.cli.commands.log_options import log_options, read_log, scope_to_log
+from ngramd.cli.commands.log_options import (
+    log_options,
+    read_log,
+    scope_to_log,
+    warn_of_default_tokenizer,
+)
 from ngramd.cli.output import format_corpus, format_namespaces, note, progress_bar
 from ngramd.shm.admin import corpus as admin
 from ngramd.shm.admin.control import read_status
@@ -136,12 +141,7 @@ def _import_log(name: str, log: "Log", namespace: str, unscoped: bool, pin: bool
 
     with read_log(log, needs_text=not unscoped) as spool:
         scoped = namespace if unscoped else scope_to_log(namespace, log)
-        if log.tokenizer.is_loaded and not log.tokenizer.is_chosen:
-            note(
-                "Warning: the log's text is encoded with the default tokenizer, "
-                f"{log.tokenizer.name}. An engine with another tokenizer will not draft from it. "
-                "For such an engine, import the log again with --tokenizer MODEL."
-            )
+        warn_of_default_tokenizer(log)
         if pin:
             admin.check_pins(name, encoded(spool))
         with progress_bar(f"importing into {scoped!r}", items=spool) as requests:

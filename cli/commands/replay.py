@@ -11,7 +11,12 @@ from tabulate import tabulate
 
 from ngramd.cli.commands import parameters, replaying
 from ngramd.cli.commands.drafter_flags import drafter_flags
-from ngramd.cli.commands.log_options import log_options, read_log, scope_to_log
+from ngramd.cli.commands.log_options import (
+    log_options,
+    read_log,
+    scope_to_log,
+    warn_of_default_tokenizer,
+)
 from ngramd.cli.commands.parameters import DEFAULT_K, is_given, warn_unused
 from ngramd.cli.logs.errors import import_extra
 from ngramd.cli.logs.spool import Spool, spooled
@@ -98,6 +103,7 @@ def replay(
             namespace = None
             if options.namespace:
                 namespace = scope_to_log(options.namespace, log)
+                warn_of_default_tokenizer(log)
             elif has_corpus:
                 namespace = resources.enter_context(replaying.fresh_namespace(name))
             options = dataclasses.replace(options, namespace=namespace)

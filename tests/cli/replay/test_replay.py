@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ngramd.cli.logs.tokenizer import Tokenizer
+from ngramd.cli.logs.tokenizer import DEFAULT_TOKENIZER, Tokenizer
 from ngramd.integration.core.namespaces import scope_namespace
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import read_status
@@ -172,6 +172,18 @@ def test_each_run_has_a_fresh_corpus_unless_it_names_one(tmp_path, name, start_d
     assert kept.namespace == scope_namespace("kept", Tokenizer(str(tmp_path)).vocabulary())
     ngramd("corpus", "import", trace, "--name", name, "--namespace=ids")
     assert replay(trace, "--drafter=suffix", "--name", name, "--namespace=ids")["steps"] < 50
+
+
+def test_a_namespace_warns_of_the_default_tokenizer(tmp_path, name, start_daemon):
+    start_daemon(1)
+    (folder := tmp_path / DEFAULT_TOKENIZER).mkdir(parents=True)  # It stands in for the hub's.
+    write_byte_tokenizer(folder)
+    (tmp_path / "log").write_text(as_jsonl([{"prompt": "Say hello.", "response": "Hello."}]))
+    notes = ngramd("replay", "log", "--name", name, "--namespace=team", cwd=tmp_path).stderr
+    assert (
+        f"Warning: the log's text is encoded with the default tokenizer, {DEFAULT_TOKENIZER}"
+        in notes
+    )
 
 
 def test_only_a_flag_sends_a_replay_to_a_running_daemon(tmp_path, shm_dir):
