@@ -23,7 +23,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --e
 FILES := $(shell find shm daemon integration cli -type f ! -name '*.pyc' | sort | cksum | tr ' ' -)
 LINKED := build/linked-$(FILES)
 
-.PHONY: demo install test test-long test-recompiled test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm plot clean
+.PHONY: demo install test test-long test-recompiled test-models test-peer test-install test-fleet test-deploy test-vllm test-sglang test-gpu gpu-kit lint bench bench-vllm bench-scheduler plot clean
 
 demo: $(LINKED)
 	$(BIN)/ngramd demo
@@ -94,8 +94,8 @@ lint: install
 bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in latency.{step_latency,step_parts,tail_latency,throughput,prompt_cost} \
-		latency.{scan_threshold,suffix_step,overload,long_prompts,tree_step} engine.governor \
-		quality.{draft_quality,tree_quality} \
+		latency.{scan_threshold,suffix_step,overload,long_prompts,tree_step} engine.{governor,sglang_sizes} \
+		quality.{draft_quality,tree_quality,respelling} \
 		corpus.{corpus_scale,corpus_upkeep,forget_under_load,fleet,fleet_log}; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
@@ -110,6 +110,10 @@ bench-vllm: $(VLLM_VENV)/ngramd
 		$(VLLM_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	exit $$missed
+
+# This runs on the tests' copy of vLLM 0.36, with the variables that keep it on this host.
+bench-scheduler: install $(VLLM_VENV)/ngramd
+	$(BIN)/python -m tests.real_vllm.rig 0.36.0 -m benchmarks.engine.v2_scheduler $(TRACES)
 
 plot: install
 	$(BIN)/python -m benchmarks.latency.plot_steps $(TRACES) docs/steps.svg

@@ -36,19 +36,20 @@ from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.traces import Log
 
 K, PROMPT_LEN_MAX, RESPONSE_LEN_MAX = 8, 1792, 128
+CASES = [case for case in HEADLINE_CASES if not case.is_steady]
 ENGINE = {"dtype": "float32", "max_model_len": 2048, "max_num_seqs": 64}
 
 
 def race(traces: Path, folder: Path) -> dict[Case, dict[str, Progress]]:
     """Write each case's log into the folder."""
     tokenizer, results = Tokenizer(MODEL), {}
-    logs = {case.trace: Log([traces / f"{case.trace}.jsonl"], tokenizer) for case in HEADLINE_CASES}
+    logs = {case.trace: Log([traces / f"{case.trace}.jsonl"], tokenizer) for case in CASES}
     sources = {trace: shuffled_prompts(log, PROMPT_LEN_MAX, 0) for trace, log in logs.items()}
     common = ENGINE | {"model": MODEL, "enforce_eager": True}
-    contenders = {name: common | choose_engines(K, [], {})[name] for name in (PLAIN, OURS)}
+    contenders = {name: common | choose_engines(K, K, [], {})[name] for name in (PLAIN, OURS)}
     with running_engines(contenders) as engines:
         engines.race(Workload([tokenizer.encode("one two three four five " * 3)], 1, 8))
-        for case in HEADLINE_CASES:
+        for case in CASES:
             rounds = [list(islice(sources[case.trace], case.requests)) for _ in range(case.rounds)]
             workloads = (Workload(prompts, case.in_flight, RESPONSE_LEN_MAX) for prompts in rounds)
             results[case] = add_up(list(map(engines.race, workloads)))

@@ -62,9 +62,9 @@ class GovernedEngine:
         return VerifiedDrafts(drafts, lengths)
 
     def _read_plan(self, requests: Sequence[int]) -> None:
-        plan, rows = self._client.plan, self._client._step.rows
+        plan = self._client.plan
         if plan.width == RAGGED:
-            self._planned_lens = {one: rows[row].length for row, one in enumerate(requests)}
+            self._planned_lens = dict(zip(requests, self._client.planned_lengths(), strict=True))
             self._default_len = plan.first_len
         else:
             self._planned_lens, self._default_len = {}, plan.width

@@ -81,6 +81,10 @@ class EngineClient(Client):
         """The governor's decision about the drafts that `propose` last returned."""
         return self._step.plan
 
+    def planned_lengths(self) -> list[int]:
+        """Return the length that this plan has for each row. Only a scheduler needs them."""
+        return [row.length for row in self._step.rows[: self._step.batch]]
+
     def govern(self, verifier: Verifier) -> None:
         """Turn the governor on, or tell it more about the engine. No step may be under way."""
         governor, fields = self._state.owner.governor, verifier._asdict()

@@ -173,10 +173,15 @@ def at_temperature_1(llm):
 
 
 def logprobs(llm):
+    from vllm.v1.sample.ops import topk_topp_sampler
+
     from tests.real_vllm.logprobs import compare
 
-    # V2's kernel for top-k and top-p does not run on Triton's interpreter, so take vLLM's other.
-    with mock.patch("vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON", False):
+    # V2's kernels for top-k and top-p run neither on Triton's interpreter nor on the compiled parts
+    # of an older release, so take vLLM's plain version.
+    plain = topk_topp_sampler.apply_top_k_top_p_pytorch
+    replacements = {"HAS_TRITON": False, "apply_top_k_top_p_cpu": plain}
+    with mock.patch.dict(vars(topk_topp_sampler), replacements):
         return compare(llm)
 
 

@@ -7,7 +7,9 @@ the Python of that party's builds, over the kernels of its 0.27.1.
 
 import contextlib
 import fcntl
+import os
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -112,3 +114,8 @@ def _unpack(path, folder, is_wanted):
     with zipfile.ZipFile(path) as wheel:
         members = [name for name in wheel.namelist() if name.startswith("vllm/")]
         wheel.extractall(folder, filter(is_wanted, members))
+
+
+if __name__ == "__main__":  # python -m tests.real_vllm.rig VERSION ARGUMENTS...
+    python = str(PROGRAMS / "python")
+    os.execve(python, [python, *sys.argv[2:]], os.environ | environment(sys.argv[1]))

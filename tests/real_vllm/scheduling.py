@@ -8,6 +8,7 @@ import functools
 import json
 import random
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -74,6 +75,10 @@ def changing_traffic():
     return serve(new_config(), "in between", trace, 16)
 
 
+def mixed_traffic():
+    return serve(new_config(), "in between", traffic(*[("copies", 1), ("novel", 1)] * 24), 16)
+
+
 def own_class_and_table():
     config = new_config(num_speculative_tokens_per_batch_size=[(1, 2, 16), (3, 8, 5)])
     config.scheduler_config.scheduler_cls = OwnScheduler
@@ -97,8 +102,14 @@ def ungoverned():
 def adaptive():
     config = new_config()
     config.speculative_config.enable_adaptive_verification = True  # A CPU would be refused.
-    config.scheduler_config.max_num_batched_tokens = 200
-    return serve(config, "memory-bound", traffic(("copies", 24)), 10)
+    scheduler = scheduled.new_scheduler(config)
+    return [shorten(scheduler, batch) for batch in (8, 512)]
+
+
+def shorten(scheduler, batch):
+    requests = [SimpleNamespace(request_id=n, spec_token_ids=[-1] * K) for n in range(batch)]
+    scheduler.draft_lengths.shorten(requests, is_mixed=True)
+    return len(requests[-1].spec_token_ids)
 
 
 def lockstep():
@@ -110,9 +121,7 @@ def lockstep():
     widths = []
     for others in ([[7], [3]], [[0], [0]], [[-1], [-1]]):
         scheduler.update_dp_state([scheduler.collect_dp_state(), *others], False)
-        request = mock.Mock(spec_token_ids=[-1] * K)
-        scheduler.draft_lengths.shorten([request], is_mixed=True)
-        widths.append(len(request.spec_token_ids))
+        widths.append(shorten(scheduler, 1))
     return widths
 
 
@@ -152,6 +161,6 @@ def recurrent():
 
 
 if __name__ == "__main__":
-    scenarios = (changing_traffic, own_class_and_table, limited, ungoverned, adaptive, lockstep)
-    results = {one.__name__: one() for one in (*scenarios, graphs, recurrent)}
+    scenarios = changing_traffic, mixed_traffic, own_class_and_table, limited, ungoverned
+    results = {one.__name__: one() for one in (*scenarios, adaptive, lockstep, graphs, recurrent)}
     print(json.dumps(results))

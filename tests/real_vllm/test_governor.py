@@ -36,9 +36,10 @@ def test_the_verified_length_falls_to_0_and_rises_again_under_async_scheduling(s
 
 
 def test_a_request_that_copies_gets_more_than_its_neighbour_that_does_not(scheduled):
-    steps = scheduled["changing_traffic"]
-    copying = [step for step in steps if any(int(one) >= 96 and step[one] > 2 for one in step)]
-    assert statistics.mean(lengths(copying, range(96))) < 1
+    steps = scheduled["mixed_traffic"]
+    copying, novel = (statistics.mean(lengths(steps, range(first, 48, 2))) for first in (16, 17))
+    assert copying > 6
+    assert novel < 1
 
 
 def test_a_users_own_scheduler_runs_and_their_table_is_the_ceiling(scheduled):
@@ -58,8 +59,7 @@ def test_a_fixed_min_confidence_keeps_vllms_fixed_k(scheduled):
 
 
 def test_adaptive_verification_gets_all_that_fits_the_token_budget(scheduled):
-    full = [step for step in scheduled["adaptive"] if len(step) == 10 and all(step.values())]
-    assert statistics.mode(lengths(full)) == 19
+    assert scheduled["adaptive"] == [32, 8192 // 512 - 1]
 
 
 def test_replicas_in_lockstep_agree_on_a_width(scheduled):

@@ -11,9 +11,16 @@ CHANGED = [
     "ngramd replay --drafter is choice, by default 'ngram'",
     "ngramd replay --namespace is also NGRAMD_NAMESPACE",
     "ngramd start --namespace-metrics is boolean, by default True",
+    "ngramd tune --k-max is integer, by default 16",
+    "ngramd vllm-config -k is integer, by default 8",
     "ngramd.integration.GroupDrafts is a _Tokens",
     "ngramd.integration.GroupDrafts is a tuple",
     "ngramd.shm.DraftOptions takes drafter by keyword, by default 'ngram'",
+    "with custom_class_proposer.py, ngramd vllm-config : --speculative-config "
+    """'{"method": "custom_class", "model": "ngramd.integration.VllmProposer", """
+    """"num_speculative_tokens": 8}'""",
+    "with speculator_config.py, ngramd vllm-config : --speculative-config "
+    """'{"method": "ngramd", "num_speculative_tokens": 8}'""",
 ]
 
 
