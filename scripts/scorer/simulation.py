@@ -117,7 +117,7 @@ def _decode(
     state, history = drafting.state_of(request), request.history
     reserve(history, len(text))
     copy_bytes(history.span.address, address_of(text), text.nbytes)
-    state.followed_len = state.index.settled_len = stored_len = request.prompt_len
+    state.index.settled_len = stored_len = request.prompt_len
     history.length = request.prompt_len + 1
     steps = 0
     while stored_len < len(text):

@@ -6,7 +6,7 @@ from ngramd.daemon.drafters.matching import VECTOR_LEN
 from ngramd.daemon.drafters.suffix.sources import Sources, position_after, prefetch_around, token_at
 from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
 
 EDIT_LEN_MAX: Final = 64  # After this many tokens, a broken copy is dropped.
 _COPY_LEN_MIN: Final = 3  # A shorter copy is not worth resuming.
@@ -26,7 +26,7 @@ class CopyCursor(Struct):
     current: Copy
     broken: Copy
     usual_len: float  # A moving average of the `magnitude` of the current copy's length.
-    edit_len: int  # Tokens since the break.
+    edit_len: Int32  # Tokens since the break.
     aligned: int  # Where the broken copy would be if each token since had replaced one.
 
 

@@ -1,4 +1,4 @@
-"""Implement the `Drafter` interface with `drafting.py` and `indexing.py`."""
+"""Implement the `Drafter` interface with `drafting.py`, `indexing.py` and `respelling.py`."""
 
 from typing import Annotated, Final
 
@@ -7,14 +7,15 @@ from ngramd.daemon.corpus.index.counting import CountScratch
 from ngramd.daemon.corpus.index.table import Bucket
 from ngramd.daemon.corpus.store.layout import CorpusMemory
 from ngramd.daemon.drafters.interface import GROUP_LEN_MAX, Drafter, Request, Turn, options_layout
-from ngramd.daemon.drafters.suffix import indexing
+from ngramd.daemon.drafters.suffix import indexing, respelling
+from ngramd.daemon.drafters.suffix.alignment import Alignment
 from ngramd.daemon.drafters.suffix.cursor import set_copy
 from ngramd.daemon.drafters.suffix.drafting import Draft, State, advance, set_up, state_of
 from ngramd.daemon.drafters.suffix.scorer import Scorer, load_weights, read_weights
 from ngramd.daemon.drafters.suffix.sources import HISTORY
 from ngramd.daemon.drafters.suffix.tree import node_at
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import copy_struct, copy_words, struct_at
+from ngramd.shm.native.memory import copy_struct, copy_words, struct_at, words
 from ngramd.shm.native.structs import Struct, allocate, struct
 from ngramd.shm.wire.records import TREE_DRAFT, Reply
 
@@ -30,12 +31,13 @@ class Workspace(Struct):
     count_scratch: CountScratch
     scratch_request: Request  # This and `turn` are for `_warm_cache`.
     turn: Turn
+    alignment: Alignment
 
 
 @kernel
 def _open(request: Request, options_address: int) -> bool:
     state = state_of(request)
-    state.followed_len = state.index.settled_len = request.prompt_len
+    state.index.settled_len = request.prompt_len
     options = struct_at(_OPTIONS, options_address)
     state.min_confidence, state.wants_trees = options.min_confidence, options.tree
     if request.has_prediction:
@@ -58,6 +60,9 @@ def _draft(request: Request, turn: Turn, reply: Reply) -> int:
     while _prepare(request, turn):
         turn.prepare_calls += 1
     draft: Draft = struct_at(Workspace, request.workspace).drafts[turn.index]
+    if request.missing_len == 0:
+        history = words(request.history.span)[: request.history.length]
+        respelling.watch(state_of(request).respelling, history, request.prompt_len, draft.shift)
     if draft.is_tree:
         reply.kind = TREE_DRAFT
         for index in range(draft.tree.size):
@@ -83,32 +88,46 @@ def _warm_cache(request: Request, k: int) -> None:
 
 @kernel
 def _has_work(request: Request) -> bool:
-    """Return whether to index now. Indexing begins at the first token, which must have arrived."""
-    index = state_of(request).index
-    return request.missing_len == 0 and indexing.is_worth_counting(index, request.history.length)
+    """Return whether to work now. Indexing begins at the first token, which must have arrived."""
+    is_worth_counting = indexing.is_worth_counting(state_of(request).index, request.history.length)
+    return request.missing_len == 0 and (is_worth_counting or _unlearned_len(request) > 0)
+
+
+@kernel
+def _unlearned_len(request: Request) -> int:
+    state = state_of(request)
+    return respelling.unlearned_len(state.respelling, state.index.settled_len)
 
 
 @kernel
 def _lag(request: Request) -> int:
-    index = state_of(request).index
-    return 0 if request.missing_len else indexing.uncounted_len(index, request.history.length)
+    uncounted_len = indexing.uncounted_len(state_of(request).index, request.history.length)
+    return 0 if request.missing_len else max(uncounted_len, _unlearned_len(request))
 
 
 @kernel
 def _work(request: Request, granted_bytes: int) -> int:
-    index, history = state_of(request).index, request.history
-    scratch = struct_at(Workspace, request.workspace).count_scratch
+    state, space = state_of(request), struct_at(Workspace, request.workspace)
+    index, history = state.index, request.history
+    if _unlearned_len(request) and not indexing.is_worth_counting(index, history.length):
+        settled = words(history.span)[: index.settled_len]
+        return respelling.learn_slice(
+            state.respelling, space.alignment, settled, request.prompt_len, granted_bytes
+        )
+    scratch = space.count_scratch
     return indexing.extend_table(index, scratch, history, request.planned_len, granted_bytes)
 
 
 @kernel
 def _size_bytes(request: Request) -> int:
-    return indexing.index_bytes(state_of(request).index)
+    state = state_of(request)
+    return indexing.index_bytes(state.index) + respelling.learner_bytes(state.respelling)
 
 
 @kernel
 def _free(request: Request) -> None:
     indexing.drop_table(state_of(request).index)
+    respelling.drop_learner(state_of(request).respelling)
 
 
 def new_workspace(corpus: CorpusMemory) -> Workspace:

@@ -3,6 +3,7 @@
 The candidates for a token are those that have followed similar contexts, and a small network gives
 each a probability. This look-up is a chain of cache misses, so a draft advances in stages, each of
 which ends by prefetching what the next one reads. Inside a long copy the look-up is left out.
+In a respelled copy, the edit cursor takes the place of the plain copy.
 
 A chain continues with the likeliest candidate. A tree is offered all of them, and continues from
 the offer with the highest cumulative probability.
@@ -11,7 +12,7 @@ the offer with the highest cumulative probability.
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index import contexts
-from ngramd.daemon.corpus.index.table import Bucket, may_have_lost
+from ngramd.daemon.corpus.index.table import Bucket, may_have_lost, token_tag
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
 from ngramd.daemon.drafters.suffix import gathering
@@ -19,10 +20,12 @@ from ngramd.daemon.drafters.suffix.candidates import (
     NO_CANDIDATE,
     UNCHECKED,
     Candidates,
+    add_match,
     candidate_at,
     check_hints,
     clear_candidates,
     describe_tokens,
+    find_candidate,
     hinting_sources,
 )
 from ngramd.daemon.drafters.suffix.cursor import (
@@ -33,7 +36,9 @@ from ngramd.daemon.drafters.suffix.cursor import (
     prefetch_cursor,
     set_copy,
 )
+from ngramd.daemon.drafters.suffix.edit_cursor import INSERTED, EditCursor, Predictor, follow_edits
 from ngramd.daemon.drafters.suffix.indexing import HistoryIndex
+from ngramd.daemon.drafters.suffix.respelling import Respelling, catch_up
 from ngramd.daemon.drafters.suffix.scorer import (
     Copying,
     Scorer,
@@ -48,7 +53,14 @@ from ngramd.daemon.drafters.suffix.sources import (
     select_namespace,
     token_at,
 )
-from ngramd.daemon.drafters.suffix.tree import Tree, cursor_after, load_path, node_at, offer
+from ngramd.daemon.drafters.suffix.tree import (
+    Tree,
+    cursor_after,
+    edit_cursor_after,
+    load_path,
+    node_at,
+    offer,
+)
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.arithmetic import float32, magnitude
 from ngramd.shm.native.compiler import inlined_kernel, kernel
@@ -82,6 +94,7 @@ _LOOK_UP_PROBABILITY_MIN: Final = 0.05 * PROBABILITY_SCALE
 _LOOK_UP_PROBABILITY_PER_ODDS: Final = 0.1 * PROBABILITY_SCALE
 _HURRIED_PROBABILITY_MIN: Final = PROBABILITY_SCALE // 8  # A hurried draft ends below this.
 _SURE_COPY_LEN: Final = 24  # A copy of this length continues with no look-up.
+_SHIFT_DEPTH_MAX: Final = 2  # A match that begins later in a draft is seldom right.
 _COPY_LEN_MAX: Final = 1024  # Longer copies score the same, as the training data has few.
 
 
@@ -90,8 +103,8 @@ class State(Struct):
     """Each request keeps this. Positions index the history, which starts with any prediction."""
 
     index: HistoryIndex
-    cursor: CopyCursor
-    followed_len: int  # The cursor has moved past the tokens up to here.
+    cursor: CopyCursor  # It has moved past the tokens up to the index's `settled_len`.
+    respelling: Respelling
     min_confidence: Int32  # Out of PROBABILITY_SCALE.
     wants_trees: bool
 
@@ -111,12 +124,17 @@ class Draft(Struct):
     copy_odds: float
     prompt_len: int
     response_len: int
+    predictor: int  # The address of a Predictor if the copy is respelled, or else 0.
+    shift: int  # How far before itself the draft's start is found in the prompt, or 0.
+    shift_match_len: int
     cursor: CopyCursor  # A copy of the request's cursor, moved along the draft.
     sources: Sources
     copying: Copying
     candidates: Candidates
     confidences: Annotated[list[Int32], DRAFT_LEN_MAX]
     window: contexts.Window
+    edit_cursor: EditCursor
+    respelled: Copy  # Where the edit cursor's token is, or the last that its edit deletes.
     tree: Tree
 
 
@@ -184,17 +202,24 @@ def begin(draft: Draft, request: Request) -> None:
     if request.namespace:
         select_namespace(sources)
     contexts.open_window(draft.window, tokens, length, contexts.LEAD_LEN)
-    for position in range(max(state.followed_len, length - _FOLLOWED_LEN_MAX), length):
+    for position in range(max(state.index.settled_len, length - _FOLLOWED_LEN_MAX), length):
         follow(state.cursor, sources, tokens[position])
-    state.followed_len = state.index.settled_len = length
+    state.index.settled_len = length
     if state.cursor.current.length < _SURE_COPY_LEN:
         _scan_for_copy(draft, request, min(length - state.index.length, _UNINDEXED_SCAN_LEN))
     copy_struct(draft.cursor, state.cursor)
+    draft.shift = draft.shift_match_len = 0
+    _note_shift(draft, draft.cursor.current)
+    draft.predictor = catch_up(
+        state.respelling, draft.edit_cursor, tokens[:length], draft.prompt_len
+    )
 
 
 @inlined_kernel
 def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
     """Return whether the current copy has a next token that a look-up would seldom improve on."""
+    if _is_respelling(draft):
+        return _is_worth_respelling(draft)
     copying, cursor = draft.copying, draft.cursor
     draft.copied_token = token_at(draft.sources, cursor.current.source, cursor.current.position)
     if draft.copied_token < 0:
@@ -206,10 +231,28 @@ def is_worth_copying(draft: Draft, scorer: Scorer) -> bool:
     last = draft.confidences[draft.length - 1] if draft.length else 0
     copying.last_confidence = float32(last) * float32(1 / CONFIDENCE_SCALE)
     draft.copy_odds = copy_odds(scorer, copying)
-    if draft.is_hurried or cursor.current.length >= _SURE_COPY_LEN:
-        return True
+    return cursor.current.length >= _SURE_COPY_LEN or not _is_worth_looking_up(draft)
+
+
+@inlined_kernel
+def _is_respelling(draft: Draft) -> bool:
+    return draft.predictor != 0 and draft.edit_cursor.token >= 0
+
+
+@kernel
+def _is_worth_respelling(draft: Draft) -> bool:
+    cursor = draft.edit_cursor
+    draft.copied_token = cursor.token
+    draft.copy_odds = cursor.probability / (float32(1) - cursor.probability)
+    position = min(cursor.edit.end - (cursor.kind == INSERTED), draft.prompt_len - 1)
+    set_copy(draft.respelled, HISTORY, position, 0)
+    return not _is_worth_looking_up(draft)
+
+
+@inlined_kernel
+def _is_worth_looking_up(draft: Draft) -> bool:
     threshold = _LOOK_UP_PROBABILITY_MIN + _LOOK_UP_PROBABILITY_PER_ODDS * draft.copy_odds
-    return draft.cumulative < threshold
+    return draft.cumulative >= threshold and not draft.is_hurried
 
 
 @inlined_kernel
@@ -217,9 +260,14 @@ def take_copy(draft: Draft, state: State) -> bool:
     """Draft the token that `is_worth_copying` found. Return whether the draft wants more."""
     probability = draft.copy_odds / (draft.copy_odds + float32(1))
     if draft.is_tree:
-        _offer_token(draft, draft.copied_token, probability, draft.cursor.current)
+        occurrence = draft.respelled if _is_respelling(draft) else draft.cursor.current
+        _offer_token(draft, draft.copied_token, probability, occurrence)
         return take_offer(draft)
-    move_on(draft.cursor, draft.sources, True)
+    if draft.predictor:
+        follow(draft.cursor, draft.sources, draft.copied_token)
+        _follow_edits(draft, draft.copied_token)
+    else:
+        move_on(draft.cursor, draft.sources, True)
     return _add_token(draft, draft.copied_token, probability)
 
 
@@ -234,6 +282,8 @@ def read_tables(draft: Draft, request: Request) -> None:
         copy_struct(draft.cursor, state_of(request).cursor)
     clear_candidates(candidates, draft.is_tree and draft.length == 0)  # Only a tree's root is wide.
     gathering.add_current_copy(candidates, draft.cursor, sources)
+    if _is_respelling(draft):
+        add_match(candidates, draft.copied_token, HISTORY, draft.respelled.position, 0)
     gathering.add_resumptions(candidates, draft.cursor, sources, window)
     gathering.add_successors(candidates, sources, window, draft.response_len + draft.length)
 
@@ -242,6 +292,8 @@ def read_tables(draft: Draft, request: Request) -> None:
 def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
     """Draft the likeliest candidate after `check_hints`. Return whether the draft wants more."""
     number, total_odds = score_candidates(draft, scorer)
+    if _is_respelling(draft):
+        number, total_odds = _weigh_respelled(draft, number, total_odds)
     if number == NO_CANDIDATE:
         return draft.is_tree and take_offer(draft)
     candidate = candidate_at(draft.candidates, number)
@@ -249,6 +301,8 @@ def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
     # The first token's match involves no drafted token, so the request's own cursor may keep it.
     if draft.length == 0 and best.length >= draft.cursor.current.length:
         set_copy(state.cursor.current, best.source, best.position, best.length)
+    if draft.length <= _SHIFT_DEPTH_MAX:
+        _note_shift(draft, best)
     if draft.is_tree:
         _offer_candidates(draft, total_odds)
         return take_offer(draft)
@@ -264,6 +318,9 @@ def take_offer(draft: Draft) -> bool:
         return False
     node, saved_cursor = node_at(tree, tree.size), cursor_after(tree, tree.size - 1)
     copy_struct(saved_cursor, draft.cursor)
+    if draft.predictor:
+        copy_struct(edit_cursor_after(tree, tree.size - 1), draft.edit_cursor)
+        copy_struct(draft.edit_cursor, edit_cursor_after(tree, node.parent))
     tree.size += 1
     if tree.size == draft.k:
         return False
@@ -283,6 +340,43 @@ def _move_past(draft: Draft, token: int, occurrence: Copy) -> None:
     if draft.is_tree and draft.cursor.current.position == 0:  # Spare each branch a look-up.
         position = position_after(draft.sources, occurrence.source, occurrence.position)
         set_copy(draft.cursor.current, occurrence.source, position, occurrence.length + 1)
+    if draft.predictor:
+        _follow_edits(draft, token)
+
+
+@kernel
+def _follow_edits(draft: Draft, token: int) -> None:
+    prompt = words(draft.sources.history)[: draft.prompt_len]
+    follow_edits(draft.edit_cursor, struct_at(Predictor, draft.predictor), prompt, token)
+
+
+@inlined_kernel
+def _note_shift(draft: Draft, copy: Copy) -> None:
+    """Keep the longest match in the prompt, so that the next step can see if it was copied."""
+    is_in_prompt = copy.source == HISTORY and copy.position < draft.prompt_len
+    if is_in_prompt and copy.length > draft.shift_match_len:
+        draft.shift = draft.sources.history_len + draft.length - copy.position
+        draft.shift_match_len = copy.length
+
+
+@kernel
+def _weigh_respelled(draft: Draft, best: int, total_odds: float) -> tuple[int, float]:
+    """Give the edit cursor's token its probability. Return the new best and total, as scored."""
+    number = find_candidate(draft.candidates, token_tag(draft.copied_token))
+    candidate = candidate_at(draft.candidates, number)
+    if candidate.token != draft.copied_token:  # Another token has the same tag.
+        return best, total_odds
+    # The scorer knows nothing of edits, so it can only meet the cursor halfway, and only upwards.
+    own = draft.edit_cursor.probability
+    probability = max(own, (own + candidate.odds / total_odds) / float32(2))
+    others = max(total_odds - candidate.odds, float32(1))
+    candidate.odds = others * probability / (float32(1) - probability)
+    best_odds = float32(0)
+    for number in range(draft.candidates.count):
+        other = candidate_at(draft.candidates, number)
+        if other.token != UNCHECKED and other.odds > best_odds:
+            best, best_odds = number, other.odds
+    return best, others + candidate.odds
 
 
 @inlined_kernel

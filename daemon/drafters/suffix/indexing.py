@@ -13,7 +13,7 @@ from ngramd.shm.limits import HISTORY_LEN_MAX
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import explicit_bzero, free, malloc
 from ngramd.shm.native.memory import clear, words
-from ngramd.shm.native.structs import Struct, struct
+from ngramd.shm.native.structs import Int32, Struct, struct
 from ngramd.shm.native.token_buffer import TokenBuffer
 
 _TOKENS_PER_BUCKET: Final = 2.75  # A new table is sized for this load.
@@ -27,9 +27,9 @@ _BUCKETS_CLEARED_AT_ONCE: Final = 256  # Touching a large table's every page wou
 class HistoryIndex(Struct):
     table: Table
     allocation: int  # The address to free. The buckets start at the next cache line.
-    buckets_cleared: int
     length: int  # The history's tokens up to here are counted.
-    settled_len: int  # The history's length at the last draft, or else the prompt's.
+    buckets_cleared: Int32
+    settled_len: Int32  # The history's length at the last draft, or else the prompt's.
 
 
 @kernel

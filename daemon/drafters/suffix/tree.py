@@ -10,6 +10,7 @@ import numpy as np
 
 from ngramd.daemon.corpus.index.contexts import LEAD_LEN, Window, push
 from ngramd.daemon.drafters.suffix.cursor import Copy, CopyCursor, set_copy
+from ngramd.daemon.drafters.suffix.edit_cursor import EditCursor
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.native.compiler import inlined_kernel, kernel
 from ngramd.shm.native.memory import copy_struct
@@ -34,6 +35,7 @@ class Tree(Struct):
     offered: int  # How many nodes and offers there are together.
     nodes: Annotated[list[Node], DRAFT_LEN_MAX]
     cursors: Annotated[list[CopyCursor], DRAFT_LEN_MAX + 1]  # After the root, and after each node.
+    edit_cursors: Annotated[list[EditCursor], DRAFT_LEN_MAX + 1]  # The same, in a respelled copy.
 
 
 @kernel
@@ -44,6 +46,11 @@ def node_at(tree: Tree, index: int) -> Node:
 @kernel
 def cursor_after(tree: Tree, index: int) -> CopyCursor:
     return tree.cursors[np.uint64(index - ROOT)]
+
+
+@kernel
+def edit_cursor_after(tree: Tree, index: int) -> EditCursor:
+    return tree.edit_cursors[np.uint64(index - ROOT)]
 
 
 @inlined_kernel

@@ -37,7 +37,7 @@ def index_history(address, tokens, length):
     release(history)
     reserve(history, length)
     copy_bytes(history.span.address, tokens, 4 * length)
-    history.length = request.prompt_len = state.followed_len = state.index.settled_len = length
+    history.length = request.prompt_len = state.index.settled_len = length
     while uncounted_len(state.index, length):
         scratch = struct_at(Workspace, request.workspace).count_scratch
         extend_table(state.index, scratch, history, 0, 1 << 40)

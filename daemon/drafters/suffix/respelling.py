@@ -1,0 +1,253 @@
+"""Notice that a response copies the prompt in another spelling, and learn that spelling.
+
+A copy that breaks and resumes close by may be respelled. From there on, each step's tokens are
+aligned with the prompt after its reply, and the edit model learns from the alignment. Drafts use
+the model once it has predicted an edit. What is learned depends only on the steps, not on timing.
+"""
+
+from typing import Final
+
+from ngramd.daemon.drafters.matching import match_len
+from ngramd.daemon.drafters.suffix.alignment import NOT_KEPT, TOKENS_MAX, Alignment, align
+from ngramd.daemon.drafters.suffix.edit_cursor import (
+    EditCursor,
+    Predictor,
+    follow_edits,
+    place_cursor,
+    score_prediction,
+)
+from ngramd.daemon.drafters.suffix.edit_model import (
+    END,
+    NO_TOKEN,
+    Edit,
+    insert,
+    learn_deletion,
+    learn_insertion,
+    prompt_token,
+    start_edit,
+)
+from ngramd.shm.limits import DRAFT_LEN_MAX
+from ngramd.shm.native.compiler import inlined_kernel, kernel
+from ngramd.shm.native.libc import calloc, explicit_bzero, free
+from ngramd.shm.native.memory import Int32Array, address_of, copy_struct, size_of, struct_at
+from ngramd.shm.native.structs import Int32, Struct, struct
+
+# A request's phases.
+_WATCHING: Final = 0
+_SEEKING: Final = 1  # A respelled copy was lost, so the next copy is taken to continue it.
+_STARTING: Final = 2
+_LEARNING: Final = 3
+_DRAFTING: Final = 4
+
+_COPY_LEN_MIN: Final = 3  # A shorter match is no sign of a copy.
+_COPY_LEN_MAX: Final = 48  # The start of a longer copy is not sought.
+_GAP_MAX: Final = 96  # Two copies that begin further apart are unrelated.
+_SLICE_LEN: Final = 16
+_LAG_MAX: Final = DRAFT_LEN_MAX + 1  # No step brings more tokens.
+_LOOKAHEAD_LEN: Final = 32  # The alignment may go this far past where the copy is thought to be.
+_UNSURE_LEN_MAX: Final = 32  # An alignment is taken as final after this many more tokens.
+_MISS_DOUBT: Final = 2  # A miss adds this much doubt, and a hit takes away 1.
+_DOUBT_MAX: Final = 24
+# Learning ends once no edit was predicted for this many tokens, before and after the first.
+_LEARNING_LEN_MAX: Final = 128
+_DRAFTING_LEN_MAX: Final = 192
+
+
+@struct
+class Respelling(Struct):
+    """Each request keeps this. Few need a `Learner`, so that is allocated when one does."""
+
+    learner: int  # An address, or 0.
+    phase: Int32
+    length: Int32  # The history is followed up to here. While watching, the last copy began here.
+    position: Int32  # Where in the prompt the last copy began, or 0.
+    shift: Int32  # The last draft copied from this far before itself, or 0.
+
+
+@struct
+class Learner(Struct):
+    predictor: Predictor
+    cursor: EditCursor  # It is at the `Respelling`'s length.
+    # The model has learned from the prompt and the history up to these two aligned positions.
+    learned_position: int
+    learned_len: int
+    missed_len: int  # The cursor has predicted every token from here on.
+    doubt: int
+    stop_len: int  # Learning ends here, unless an edit is predicted first.
+    edit: Edit  # Scratch.
+
+
+@inlined_kernel
+def watch(respelling: Respelling, history: Int32Array, prompt_len: int, shift: int) -> None:
+    """Start learning if the last two copies followed like edits. Then note this draft's shift."""
+    end = len(history) - 1  # The step's last token was not drafted.
+    position = end - respelling.shift
+    respelling.shift = shift
+    if respelling.phase >= _STARTING or not 0 < position < prompt_len < end:
+        return
+    matched = match_len(history, position, end, _COPY_LEN_MAX)
+    if not _COPY_LEN_MIN <= matched < min(_COPY_LEN_MAX, position, end - prompt_len):
+        return
+    position, length = position - matched + 1, end - matched + 1
+    if respelling.phase == _WATCHING and _follows_like_edit(respelling, history, position, length):
+        respelling.phase = _STARTING
+    else:
+        respelling.position, respelling.length = position, length
+        respelling.phase = _STARTING if respelling.phase == _SEEKING else _WATCHING
+
+
+@kernel
+def _follows_like_edit(
+    respelling: Respelling, history: Int32Array, position: int, length: int
+) -> bool:
+    """Return whether a copy is just past the last one, and its edit ends with the same token."""
+    advance, growth = position - respelling.position, length - respelling.length
+    if not (respelling.position and 0 < advance <= _GAP_MAX and 0 < growth <= _GAP_MAX):
+        return False
+    deleted, inserted = history[respelling.position - 2], history[respelling.length - 2]
+    return bool(history[position - 2] == deleted or history[length - 2] == inserted)
+
+
+@inlined_kernel
+def catch_up(
+    respelling: Respelling, cursor: EditCursor, history: Int32Array, prompt_len: int
+) -> int:
+    """Put `cursor` at the history's end. Return its `Predictor`'s address, or 0 to do without."""
+    if respelling.phase != _DRAFTING or len(history) - respelling.length > _LAG_MAX:
+        return 0
+    learner = struct_at(Learner, respelling.learner)
+    copy_struct(cursor, learner.cursor)
+    for token in history[respelling.length :]:
+        follow_edits(cursor, learner.predictor, history[:prompt_len], int(token))
+    return int(address_of(learner.predictor))
+
+
+@kernel
+def unlearned_len(respelling: Respelling, settled_len: int) -> int:
+    return 0 if respelling.phase < _STARTING else settled_len - respelling.length
+
+
+@kernel
+def learn_slice(
+    respelling: Respelling,
+    alignment: Alignment,
+    history: Int32Array,
+    prompt_len: int,
+    granted_bytes: int,
+) -> int:
+    """Learn from a few more of the history's tokens. Return 0, or the bytes that it needs."""
+    prompt = history[:prompt_len]
+    if len(history) - respelling.length > _LAG_MAX:
+        _stop(respelling, _WATCHING)
+        return 0
+    if respelling.learner == 0:
+        respelling.learner = calloc(1, size_of(Learner)) if size_of(Learner) <= granted_bytes else 0
+        if respelling.learner == 0:
+            return int(size_of(Learner))
+    learner = struct_at(Learner, respelling.learner)
+    if respelling.phase == _STARTING:
+        respelling.phase, learner.doubt = _LEARNING, 0
+        learner.learned_position, learner.learned_len = respelling.position, respelling.length
+        learner.stop_len = respelling.length + _LEARNING_LEN_MAX
+        place_cursor(learner.cursor, learner.predictor, prompt, respelling.position)
+    end = min(len(history), respelling.length + _SLICE_LEN)
+    _score(respelling, learner, prompt, history[respelling.length : end])
+    respelling.length = end
+    unsure = history[learner.learned_len : end]
+    if learner.doubt > _DOUBT_MAX or len(unsure) > TOKENS_MAX:
+        _stop(respelling, _SEEKING if respelling.phase == _DRAFTING else _WATCHING)
+    elif end > learner.stop_len:
+        _stop(respelling, _WATCHING)
+    else:
+        _realign(learner, alignment, prompt, unsure)
+    return 0
+
+
+@kernel
+def learner_bytes(respelling: Respelling) -> int:
+    return size_of(Learner) if respelling.learner else 0
+
+
+@kernel
+def drop_learner(respelling: Respelling) -> None:
+    """Zero and free the learner. Its rules hold tokens of a response, which may be forgotten."""
+    if respelling.learner:
+        explicit_bzero(respelling.learner, size_of(Learner))
+        free(respelling.learner)
+    respelling.learner = 0
+    _stop(respelling, _WATCHING)
+
+
+@kernel
+def _stop(respelling: Respelling, phase: int) -> None:
+    """Go back to watching. The model stays, as the copy may go on elsewhere."""
+    respelling.phase, respelling.position = phase, 0
+
+
+@kernel
+def _score(
+    respelling: Respelling, learner: Learner, prompt: Int32Array, tokens: Int32Array
+) -> None:
+    """Move the cursor past the tokens, and note how well it predicts them."""
+    cursor, predictor = learner.cursor, learner.predictor
+    for index, token in enumerate(tokens):
+        is_right = score_prediction(cursor, predictor, int(token))
+        if not is_right:
+            learner.missed_len = respelling.length + index + 1
+        learner.doubt = max(0, learner.doubt + (-1 if is_right else _MISS_DOUBT))
+        if is_right and cursor.starts_edit:
+            respelling.phase, learner.stop_len = _DRAFTING, respelling.length + _DRAFTING_LEN_MAX
+        follow_edits(cursor, predictor, prompt, int(token))
+
+
+@kernel
+def _realign(
+    learner: Learner, alignment: Alignment, prompt: Int32Array, tokens: Int32Array
+) -> None:
+    """Align the tokens not yet learned from, learn from the sure part, and correct the cursor."""
+    start, cursor, predictor = learner.learned_position, learner.cursor, learner.predictor
+    window_len = cursor.edit.start - start
+    if learner.missed_len > learner.learned_len:
+        window_len = max(window_len, len(tokens)) + _LOOKAHEAD_LEN
+    align(alignment, predictor.model, prompt, start, window_len, tokens)
+    sure_len = kept_len = 0
+    position = start
+    for index in range(len(tokens)):
+        found = alignment.positions[index]
+        if found != NOT_KEPT:
+            is_second = index == kept_len and found == position
+            is_old = index + _UNSURE_LEN_MAX < len(tokens)
+            if is_old or (is_second and _is_distinct(prompt, found)):
+                sure_len = index + 1
+            position, kept_len = found + 1, index + 1
+    _learn(learner, alignment, prompt, tokens[:sure_len])
+    place_cursor(cursor, predictor, prompt, position)
+    for token in tokens[kept_len:]:
+        follow_edits(cursor, predictor, prompt, int(token))
+
+
+@kernel
+def _is_distinct(prompt: Int32Array, position: int) -> bool:
+    """Return whether a token differs from its neighbours. A run of spaces aligns in many ways."""
+    before, after = prompt_token(prompt, position - 1), prompt_token(prompt, position + 1)
+    return before != prompt_token(prompt, position) != after
+
+
+@kernel
+def _learn(learner: Learner, alignment: Alignment, prompt: Int32Array, tokens: Int32Array) -> None:
+    """Teach the model these aligned tokens, the last of which was kept."""
+    model, edit, first = learner.predictor.model, learner.edit, 0
+    for index in range(len(tokens)):
+        start, end = learner.learned_position, int(alignment.positions[index])
+        if end == NOT_KEPT:
+            continue
+        for position in range(start, end + 1):
+            learn_deletion(model, prompt, position, position > start, position < end)
+        if start < end:
+            start_edit(edit, start, end)
+            for token in tokens[first:index]:
+                learn_insertion(model, prompt, edit, max(token, NO_TOKEN))
+                insert(edit, int(token))
+            learn_insertion(model, prompt, edit, END)
+        learner.learned_position, first = end + 1, index + 1
+    learner.learned_len += len(tokens)
