@@ -53,14 +53,22 @@ def match_len(tokens: Int32Array, earlier_end: int, end: int, len_max: int) -> i
 def scan_for_earliest(
     tokens: Int32Array, length: int, first_end: int, len_min: int, len_max: int
 ) -> int:
+    return scan_between(tokens, length, first_end, length, len_min, len_max)
+
+
+@kernel
+def scan_between(
+    tokens: Int32Array, length: int, first_end: int, stop: int, len_min: int, len_max: int
+) -> int:
+    """Scan for the earliest of the longest matches that end before `stop`."""
     best_end = 0
     vector = max(first_end, len_min)
-    while vector < length and len_min <= len_max:
-        vector, candidates = _next_candidates(tokens, length, len_min, vector, length, VECTOR_LEN)
+    while vector < stop and len_min <= len_max:
+        vector, candidates = _next_candidates(tokens, length, len_min, vector, stop, VECTOR_LEN)
         while candidates:
             end = vector + lowest_bit(candidates)
             candidates &= candidates - 1
-            matched = match_len(tokens, end, length, len_max) if end < length else 0
+            matched = match_len(tokens, end, length, len_max) if end < stop else 0
             if matched >= len_min:
                 best_end, len_min = end, matched + 1
         vector += VECTOR_LEN

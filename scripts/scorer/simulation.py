@@ -1,4 +1,7 @@
-"""Decode traces with the daemon's own kernels, in this process, and record what the scorer saw."""
+"""Decode traces with the daemon's own kernels, in this process, and record what the scorer saw.
+
+No respelling is learned here, as the edit model calibrates itself and has no fitted weights.
+"""
 
 import ctypes
 from collections.abc import Sequence

@@ -19,6 +19,9 @@ WINDOW_LEN_MAX: Final = 128
 NOT_KEPT: Final = -1
 NEW_INSERTION_COST: Final = float32(5)
 KNOWN_INSERTION_COST: Final = float32(3)
+# Within a run of spaces an edit may lie anywhere. Near ties go to the earliest place, so that the
+# model is always taught the same one.
+TIE_MARGIN: Final = float32(0.5)
 _UNREACHED: Final = float32(1e9)
 _NO_CELL: Final = -1
 
@@ -61,13 +64,9 @@ def align(
     """Find the cheapest path for up to TOKENS_MAX tokens that begins at `start` in the prompt."""
     window = prompt[start : start + min(window_len, WINDOW_LEN_MAX)]
     for offset in range(len(window) + 1):
-        column = alignment.columns[offset]
-        column.keep, column.start_edit = _costs(
-            deletion_logit(model, prompt, start + offset, False)
-        )
-        column.end_edit, column.extend_edit = _costs(
-            deletion_logit(model, prompt, start + offset, True)
-        )
+        column, position = alignment.columns[offset], start + offset
+        column.keep, column.start_edit = _costs(deletion_logit(model, prompt, position, False))
+        column.end_edit, column.extend_edit = _costs(deletion_logit(model, prompt, position, True))
         _set_path(column.kept, _UNREACHED if offset else float32(0), _NO_CELL)
         _set_path(column.editing, _UNREACHED, _NO_CELL)
     for index in range(len(tokens)):
@@ -99,8 +98,10 @@ def _extend_paths(
         kept_cost = _UNREACHED
         if offset < len(window) and window[np.uint64(offset)] == token:
             copying, resuming = cost + column.keep, deleting_cost + column.end_edit
-            kept_cost, kept_cell = min(copying, resuming), index * WINDOW_LEN_MAX + offset
-            alignment.earlier_cells[kept_cell] = cell if copying < resuming else deleting_cell
+            is_copying = copying < resuming + TIE_MARGIN
+            kept_cost = copying if is_copying else resuming
+            kept_cell = index * WINDOW_LEN_MAX + offset
+            alignment.earlier_cells[kept_cell] = cell if is_copying else deleting_cell
         if cost + column.start_edit < editing.cost:
             _set_path(editing, cost + column.start_edit, cell)
         deleting_cost += column.extend_edit

@@ -119,6 +119,31 @@ def _note_occurrence(candidate: Candidate, source: int, position: int, matched: 
 
 
 @kernel
+def blend_in(candidates: Candidates, token: int, probability: float, total_odds: float) -> float:
+    """Give a scored candidate the probability that the edit model has for it. Return the new total.
+
+    The scorer knows nothing of edits, so it can only raise that probability, and only halfway.
+    """
+    candidate = candidate_at(candidates, find_candidate(candidates, token_tag(token)))
+    if candidate.token != token:  # Another token has the same tag.
+        return total_odds
+    probability = max(probability, (probability + candidate.odds / total_odds) / float32(2))
+    other_odds = max(total_odds - candidate.odds, float32(1))
+    candidate.odds = other_odds * probability / (float32(1) - probability)
+    return other_odds + candidate.odds
+
+
+@kernel
+def likeliest(candidates: Candidates) -> int:
+    """Return the number of the scored candidate with the highest odds."""
+    best, best_odds = NO_CANDIDATE, float32(0)
+    for number in range(candidates.count):
+        odds = candidate_at(candidates, number).odds
+        best, best_odds = number if odds > best_odds else best, max(odds, best_odds)
+    return best
+
+
+@kernel
 def hinting_sources(candidate: Candidate) -> int:
     """Return a bit for each source that has a hint. The other sources' evidence is all zero."""
     hints = candidate.hints

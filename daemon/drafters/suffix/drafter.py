@@ -60,9 +60,11 @@ def _draft(request: Request, turn: Turn, reply: Reply) -> int:
     while _prepare(request, turn):
         turn.prepare_calls += 1
     draft: Draft = struct_at(Workspace, request.workspace).drafts[turn.index]
+    watched = state_of(request).respelling
     if request.missing_len == 0:
         history = words(request.history.span)[: request.history.length]
-        respelling.watch(state_of(request).respelling, history, request.prompt_len, draft.shift)
+        respelling.watch(watched, history, request.prompt_len, draft.new_len)
+        watched.shift = draft.shift
     if draft.is_tree:
         reply.kind = TREE_DRAFT
         for index in range(draft.tree.size):
@@ -109,6 +111,7 @@ def _lag(request: Request) -> int:
 def _work(request: Request, granted_bytes: int) -> int:
     state, space = state_of(request), struct_at(Workspace, request.workspace)
     index, history = state.index, request.history
+    # Learning does not wait for a part of a slice, as counting that early would change drafts.
     if _unlearned_len(request) and not indexing.is_worth_counting(index, history.length):
         settled = words(history.span)[: index.settled_len]
         return respelling.learn_slice(

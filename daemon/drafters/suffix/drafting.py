@@ -12,7 +12,7 @@ the offer with the highest cumulative probability.
 from typing import Annotated, Final
 
 from ngramd.daemon.corpus.index import contexts
-from ngramd.daemon.corpus.index.table import Bucket, may_have_lost, token_tag
+from ngramd.daemon.corpus.index.table import Bucket, may_have_lost
 from ngramd.daemon.drafters.interface import Request, Turn
 from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_for_latest
 from ngramd.daemon.drafters.suffix import gathering
@@ -21,12 +21,13 @@ from ngramd.daemon.drafters.suffix.candidates import (
     UNCHECKED,
     Candidates,
     add_match,
+    blend_in,
     candidate_at,
     check_hints,
     clear_candidates,
     describe_tokens,
-    find_candidate,
     hinting_sources,
+    likeliest,
 )
 from ngramd.daemon.drafters.suffix.cursor import (
     Copy,
@@ -94,7 +95,7 @@ _LOOK_UP_PROBABILITY_MIN: Final = 0.05 * PROBABILITY_SCALE
 _LOOK_UP_PROBABILITY_PER_ODDS: Final = 0.1 * PROBABILITY_SCALE
 _HURRIED_PROBABILITY_MIN: Final = PROBABILITY_SCALE // 8  # A hurried draft ends below this.
 _SURE_COPY_LEN: Final = 24  # A copy of this length continues with no look-up.
-_SHIFT_DEPTH_MAX: Final = 2  # A match that begins later in a draft is seldom right.
+_SHIFT_DEPTH_MAX: Final = 4  # A match that begins later in a draft is seldom right.
 _COPY_LEN_MAX: Final = 1024  # Longer copies score the same, as the training data has few.
 
 
@@ -124,6 +125,7 @@ class Draft(Struct):
     copy_odds: float
     prompt_len: int
     response_len: int
+    new_len: int  # How many tokens have arrived since the last draft.
     predictor: int  # The address of a Predictor if the copy is respelled, or else 0.
     shift: int  # How far before itself the draft's start is found in the prompt, or 0.
     shift_match_len: int
@@ -204,14 +206,14 @@ def begin(draft: Draft, request: Request) -> None:
     contexts.open_window(draft.window, tokens, length, contexts.LEAD_LEN)
     for position in range(max(state.index.settled_len, length - _FOLLOWED_LEN_MAX), length):
         follow(state.cursor, sources, tokens[position])
-    state.index.settled_len = length
+    draft.new_len, state.index.settled_len = length - state.index.settled_len, length
     if state.cursor.current.length < _SURE_COPY_LEN:
         _scan_for_copy(draft, request, min(length - state.index.length, _UNINDEXED_SCAN_LEN))
     copy_struct(draft.cursor, state.cursor)
     draft.shift = draft.shift_match_len = 0
     _note_shift(draft, draft.cursor.current)
     draft.predictor = catch_up(
-        state.respelling, draft.edit_cursor, tokens[:length], draft.prompt_len
+        state.respelling, draft.edit_cursor, tokens[:length], draft.prompt_len, draft.is_hurried
     )
 
 
@@ -241,6 +243,7 @@ def _is_respelling(draft: Draft) -> bool:
 
 @kernel
 def _is_worth_respelling(draft: Draft) -> bool:
+    """Do as `is_worth_copying` does, with the edit cursor's token."""
     cursor = draft.edit_cursor
     draft.copied_token = cursor.token
     draft.copy_odds = cursor.probability / (float32(1) - cursor.probability)
@@ -293,7 +296,9 @@ def take_candidate(draft: Draft, state: State, scorer: Scorer) -> bool:
     """Draft the likeliest candidate after `check_hints`. Return whether the draft wants more."""
     number, total_odds = score_candidates(draft, scorer)
     if _is_respelling(draft):
-        number, total_odds = _weigh_respelled(draft, number, total_odds)
+        cursor = draft.edit_cursor
+        total_odds = blend_in(draft.candidates, cursor.token, cursor.probability, total_odds)
+        number = likeliest(draft.candidates)
     if number == NO_CANDIDATE:
         return draft.is_tree and take_offer(draft)
     candidate = candidate_at(draft.candidates, number)
@@ -357,26 +362,6 @@ def _note_shift(draft: Draft, copy: Copy) -> None:
     if is_in_prompt and copy.length > draft.shift_match_len:
         draft.shift = draft.sources.history_len + draft.length - copy.position
         draft.shift_match_len = copy.length
-
-
-@kernel
-def _weigh_respelled(draft: Draft, best: int, total_odds: float) -> tuple[int, float]:
-    """Give the edit cursor's token its probability. Return the new best and total, as scored."""
-    number = find_candidate(draft.candidates, token_tag(draft.copied_token))
-    candidate = candidate_at(draft.candidates, number)
-    if candidate.token != draft.copied_token:  # Another token has the same tag.
-        return best, total_odds
-    # The scorer knows nothing of edits, so it can only meet the cursor halfway, and only upwards.
-    own = draft.edit_cursor.probability
-    probability = max(own, (own + candidate.odds / total_odds) / float32(2))
-    others = max(total_odds - candidate.odds, float32(1))
-    candidate.odds = others * probability / (float32(1) - probability)
-    best_odds = float32(0)
-    for number in range(draft.candidates.count):
-        other = candidate_at(draft.candidates, number)
-        if other.token != UNCHECKED and other.odds > best_odds:
-            best, best_odds = number, other.odds
-    return best, others + candidate.odds
 
 
 @inlined_kernel

@@ -1,13 +1,13 @@
 """Notice that a response copies the prompt in another spelling, and learn that spelling.
 
-A copy that breaks and resumes close by may be respelled. From there on, each step's tokens are
-aligned with the prompt after its reply, and the edit model learns from the alignment. Drafts use
-the model once it has predicted an edit. What is learned depends only on the steps, not on timing.
+A copy that is interrupted twice in the same way may be respelled. From there on, each step's tokens
+are aligned with the prompt after its reply, and the edit model learns from the alignment. What is
+learned depends only on the steps, so a draft does not depend on timing.
 """
 
 from typing import Final
 
-from ngramd.daemon.drafters.matching import match_len
+from ngramd.daemon.drafters.matching import VECTOR_LEN, match_len, scan_between
 from ngramd.daemon.drafters.suffix.alignment import NOT_KEPT, TOKENS_MAX, Alignment, align
 from ngramd.daemon.drafters.suffix.edit_cursor import (
     EditCursor,
@@ -36,21 +36,23 @@ from ngramd.shm.native.structs import Int32, Struct, struct
 _WATCHING: Final = 0
 _SEEKING: Final = 1  # A respelled copy was lost, so the next copy is taken to continue it.
 _STARTING: Final = 2
-_LEARNING: Final = 3
-_DRAFTING: Final = 4
+_TRYING: Final = 3  # The model learns, but is not drafted from yet.
+_CONFIRMED: Final = 4  # The model has foreseen an edit.
 
 _COPY_LEN_MIN: Final = 3  # A shorter match is no sign of a copy.
 _COPY_LEN_MAX: Final = 48  # The start of a longer copy is not sought.
+_JUMP_LEN_MIN: Final = 6  # A shorter copy does not draw the cursor away.
 _GAP_MAX: Final = 96  # Two copies that begin further apart are unrelated.
 _SLICE_LEN: Final = 16
 _LAG_MAX: Final = DRAFT_LEN_MAX + 1  # No step brings more tokens.
+_HURRIED_LAG_MAX: Final = 40  # A hurried draft does not wait for learning, which may fall behind.
 _LOOKAHEAD_LEN: Final = 32  # The alignment may go this far past where the copy is thought to be.
 _UNSURE_LEN_MAX: Final = 32  # An alignment is taken as final after this many more tokens.
 _MISS_DOUBT: Final = 2  # A miss adds this much doubt, and a hit takes away 1.
-_DOUBT_MAX: Final = 24
-# Learning ends once no edit was predicted for this many tokens, before and after the first.
-_LEARNING_LEN_MAX: Final = 128
-_DRAFTING_LEN_MAX: Final = 192
+_DOUBT_MAX: Final = 44  # With more, the copy is taken to be lost.
+# Learning ends after this many tokens in which the model has foreseen no edit.
+_TRYING_LEN_MAX: Final = 96
+_CONFIRMED_LEN_MAX: Final = 192
 
 
 @struct
@@ -59,8 +61,10 @@ class Respelling(Struct):
 
     learner: int  # An address, or 0.
     phase: Int32
-    length: Int32  # The history is followed up to here. While watching, the last copy began here.
-    position: Int32  # Where in the prompt the last copy began, or 0.
+    # Until learning starts, these two are just past the last copy's first token. From then on, the
+    # learner has followed the history up to `length`, and `position` is the last copy's end.
+    length: Int32
+    position: Int32  # It is in the prompt, or 0 if there was no copy.
     shift: Int32  # The last draft copied from this far before itself, or 0.
 
 
@@ -73,20 +77,28 @@ class Learner(Struct):
     learned_len: int
     missed_len: int  # The cursor has predicted every token from here on.
     doubt: int
-    stop_len: int  # Learning ends here, unless an edit is predicted first.
+    stop_len: int  # Learning ends here, unless an edit is foreseen first.
     edit: Edit  # Scratch.
 
 
 @inlined_kernel
-def watch(respelling: Respelling, history: Int32Array, prompt_len: int, shift: int) -> None:
-    """Start learning if the last two copies followed like edits. Then note this draft's shift."""
+def watch(respelling: Respelling, history: Int32Array, prompt_len: int, new_len: int) -> None:
+    """Find where the step's tokens were copied from. Start learning if that looks respelled."""
     end = len(history) - 1  # The step's last token was not drafted.
     position = end - respelling.shift
-    respelling.shift = shift
-    if respelling.phase >= _STARTING or not 0 < position < prompt_len < end:
+    if respelling.phase > _STARTING:
+        respelling.position = position if 0 < position < prompt_len else 0  # For `_try_jump`.
+    if new_len < _COPY_LEN_MIN or respelling.phase >= _STARTING or end <= prompt_len:
         return
-    matched = match_len(history, position, end, _COPY_LEN_MAX)
-    if not _COPY_LEN_MIN <= matched < min(_COPY_LEN_MAX, position, end - prompt_len):
+    matched = match_len(history, position, end, _COPY_LEN_MAX) if 0 < position < prompt_len else 0
+    if respelling.position and end - respelling.length <= _GAP_MAX and matched < _COPY_LEN_MAX:
+        # In text that repeats, a draft often copies from another place than the one that goes on.
+        stop = min(respelling.position + 2 * (end - respelling.length) + VECTOR_LEN, prompt_len)
+        len_min = max(matched, _COPY_LEN_MIN)
+        near = scan_between(history, end, respelling.position, stop, len_min, _COPY_LEN_MAX)
+        if near:
+            position, matched = near, match_len(history, near, end, _COPY_LEN_MAX)
+    if not _COPY_LEN_MIN <= matched < min(_COPY_LEN_MAX, position - 1, end - prompt_len):
         return
     position, length = position - matched + 1, end - matched + 1
     if respelling.phase == _WATCHING and _follows_like_edit(respelling, history, position, length):
@@ -100,20 +112,32 @@ def watch(respelling: Respelling, history: Int32Array, prompt_len: int, shift: i
 def _follows_like_edit(
     respelling: Respelling, history: Int32Array, position: int, length: int
 ) -> bool:
-    """Return whether a copy is just past the last one, and its edit ends with the same token."""
+    """Return whether a copy is just past the last one, and the edits before them end alike.
+
+    The second condition spares most one-off edits and paraphrases the cost of learning.
+    """
     advance, growth = position - respelling.position, length - respelling.length
     if not (respelling.position and 0 < advance <= _GAP_MAX and 0 < growth <= _GAP_MAX):
         return False
-    deleted, inserted = history[respelling.position - 2], history[respelling.length - 2]
-    return bool(history[position - 2] == deleted or history[length - 2] == inserted)
+    for back in 2, 3:  # Each copy's first token is 1 back.
+        if history[position - back] == history[respelling.position - back]:
+            return True
+        if history[length - back] == history[respelling.length - back]:
+            return True
+    return False
 
 
 @inlined_kernel
 def catch_up(
-    respelling: Respelling, cursor: EditCursor, history: Int32Array, prompt_len: int
+    respelling: Respelling,
+    cursor: EditCursor,
+    history: Int32Array,
+    prompt_len: int,
+    is_hurried: bool,
 ) -> int:
     """Put `cursor` at the history's end. Return its `Predictor`'s address, or 0 to do without."""
-    if respelling.phase != _DRAFTING or len(history) - respelling.length > _LAG_MAX:
+    lag_max = _HURRIED_LAG_MAX if is_hurried else _LAG_MAX
+    if respelling.phase != _CONFIRMED or len(history) - respelling.length > lag_max:
         return 0
     learner = struct_at(Learner, respelling.learner)
     copy_struct(cursor, learner.cursor)
@@ -146,20 +170,20 @@ def learn_slice(
             return int(size_of(Learner))
     learner = struct_at(Learner, respelling.learner)
     if respelling.phase == _STARTING:
-        respelling.phase, learner.doubt = _LEARNING, 0
-        learner.learned_position, learner.learned_len = respelling.position, respelling.length
-        learner.stop_len = respelling.length + _LEARNING_LEN_MAX
-        place_cursor(learner.cursor, learner.predictor, prompt, respelling.position)
+        respelling.phase, learner.stop_len = _TRYING, len(history) + _TRYING_LEN_MAX
+        _restart(respelling, learner, prompt, respelling.position, respelling.length)
     end = min(len(history), respelling.length + _SLICE_LEN)
     _score(respelling, learner, prompt, history[respelling.length : end])
     respelling.length = end
     unsure = history[learner.learned_len : end]
     if learner.doubt > _DOUBT_MAX or len(unsure) > TOKENS_MAX:
-        _stop(respelling, _SEEKING if respelling.phase == _DRAFTING else _WATCHING)
+        _stop(respelling, _SEEKING if respelling.phase == _CONFIRMED else _WATCHING)
     elif end > learner.stop_len:
         _stop(respelling, _WATCHING)
     else:
         _realign(learner, alignment, prompt, unsure)
+        if end == len(history) and respelling.position:
+            _try_jump(respelling, learner, history, prompt_len)
     return 0
 
 
@@ -180,8 +204,37 @@ def drop_learner(respelling: Respelling) -> None:
 
 @kernel
 def _stop(respelling: Respelling, phase: int) -> None:
-    """Go back to watching. The model stays, as the copy may go on elsewhere."""
+    """Stop learning. The model stays, as the copy may go on elsewhere."""
     respelling.phase, respelling.position = phase, 0
+
+
+@kernel
+def _restart(
+    respelling: Respelling, learner: Learner, prompt: Int32Array, position: int, length: int
+) -> None:
+    """Go on from where the prompt up to `position` is aligned with the history up to `length`."""
+    respelling.position, respelling.length = 0, length
+    learner.learned_position, learner.learned_len = position, length
+    learner.missed_len = learner.doubt = 0
+    place_cursor(learner.cursor, learner.predictor, prompt, position)
+
+
+@kernel
+def _try_jump(
+    respelling: Respelling, learner: Learner, history: Int32Array, prompt_len: int
+) -> None:
+    """Move to the last draft's copy, if the cursor has missed since and has no match as long.
+
+    Code repeats itself, so a cursor in the wrong function may be right too often to seem lost.
+    """
+    position, end = int(respelling.position), len(history) - 1
+    matched = match_len(history, position, end, _COPY_LEN_MAX)
+    if matched < _JUMP_LEN_MIN or learner.missed_len <= end - matched:
+        return
+    here = learner.cursor.edit.start
+    first, stop = max(here - _LOOKAHEAD_LEN, 1), min(here + _LOOKAHEAD_LEN, prompt_len)
+    if not scan_between(history, end, first, stop, matched - 1, _COPY_LEN_MAX):
+        _restart(respelling, learner, history[:prompt_len], position, end)
 
 
 @kernel
@@ -196,7 +249,7 @@ def _score(
             learner.missed_len = respelling.length + index + 1
         learner.doubt = max(0, learner.doubt + (-1 if is_right else _MISS_DOUBT))
         if is_right and cursor.starts_edit:
-            respelling.phase, learner.stop_len = _DRAFTING, respelling.length + _DRAFTING_LEN_MAX
+            respelling.phase, learner.stop_len = _CONFIRMED, respelling.length + _CONFIRMED_LEN_MAX
         follow_edits(cursor, predictor, prompt, int(token))
 
 
@@ -207,7 +260,7 @@ def _realign(
     """Align the tokens not yet learned from, learn from the sure part, and correct the cursor."""
     start, cursor, predictor = learner.learned_position, learner.cursor, learner.predictor
     window_len = cursor.edit.start - start
-    if learner.missed_len > learner.learned_len:
+    if learner.missed_len > learner.learned_len:  # Otherwise the cursor's own path will do.
         window_len = max(window_len, len(tokens)) + _LOOKAHEAD_LEN
     align(alignment, predictor.model, prompt, start, window_len, tokens)
     sure_len = kept_len = 0
