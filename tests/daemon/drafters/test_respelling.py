@@ -119,7 +119,7 @@ def test_a_respelled_copy_goes_on_after_a_real_edit(client, edit):
 
 def test_a_cursor_in_a_passage_that_only_looks_alike_moves_to_the_right_one(client):
     body, names = new_lines(4), iter(novel_text(200, lowest=2_000_000))
-    blocks = [[[next(names), *line] for line in body] for _ in range(40)]
+    blocks = [[[*line, next(names), *line] for line in body] for _ in range(40)]
     lines, edited = (ended(some) for some in (blocks, blocks[:10] + blocks[20:]))
     (steps,) = decode_together(client, suffix(), [(numbered(lines), ended(edited, NEWLINE))])
     assert np.mean([accepted for _, _, accepted in steps[-60:-1]]) > 7.5
