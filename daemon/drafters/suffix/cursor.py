@@ -16,9 +16,9 @@ _USUAL_SPAN: Final = 32  # `usual_len` averages over about this many tokens.
 
 @struct
 class Copy(Struct):
-    source: int
     position: int  # Where the next token to copy is, or 0 if there is no copy.
-    length: int
+    source: Int32
+    length: Int32
 
 
 @struct

@@ -60,11 +60,8 @@ def _draft(request: Request, turn: Turn, reply: Reply) -> int:
     while _prepare(request, turn):
         turn.prepare_calls += 1
     draft: Draft = struct_at(Workspace, request.workspace).drafts[turn.index]
-    watched = state_of(request).respelling
-    if request.missing_len == 0:
-        history = words(request.history.span)[: request.history.length]
-        respelling.watch(watched, history, request.prompt_len, draft.new_len)
-        watched.shift = draft.shift
+    length, state = request.history.length, state_of(request)
+    respelling.note_step(state.respelling, length, request.prompt_len, draft.new_len, draft.shift)
     if draft.is_tree:
         reply.kind = TREE_DRAFT
         for index in range(draft.tree.size):
@@ -111,14 +108,16 @@ def _lag(request: Request) -> int:
 def _work(request: Request, granted_bytes: int) -> int:
     state, space = state_of(request), struct_at(Workspace, request.workspace)
     index, history = state.index, request.history
+    is_learning, scratch = _unlearned_len(request) > 0, space.count_scratch
     # Learning does not wait for a part of a slice, as counting that early would change drafts.
-    if _unlearned_len(request) and not indexing.is_worth_counting(index, history.length):
-        settled = words(history.span)[: index.settled_len]
-        return respelling.learn_slice(
-            state.respelling, space.alignment, settled, request.prompt_len, granted_bytes
-        )
-    scratch = space.count_scratch
-    return indexing.extend_table(index, scratch, history, request.planned_len, granted_bytes)
+    if not is_learning or indexing.is_worth_counting(index, history.length):
+        wanted = indexing.extend_table(index, scratch, history, request.planned_len, granted_bytes)
+        if not is_learning or indexing.is_worth_counting(index, history.length):
+            return wanted
+    settled, prompt_len = words(history.span)[: index.settled_len], request.prompt_len
+    return respelling.learn_slice(
+        state.respelling, space.alignment, settled, prompt_len, granted_bytes
+    )
 
 
 @kernel

@@ -61,11 +61,12 @@ class Respelling(Struct):
 
     learner: int  # An address, or 0.
     phase: Int32
-    # Until learning starts, these two are just past the last copy's first token. From then on, the
-    # learner has followed the history up to `length`, and `position` is the last copy's end.
-    length: Int32
+    # Until learning starts, these two are just past the last copy's first token.
+    length: Int32  # The learner has followed the history up to here.
     position: Int32  # It is in the prompt, or 0 if there was no copy.
     shift: Int32  # The last draft copied from this far before itself, or 0.
+    copy_end: Int32  # Where the last step's accepted tokens may end in the prompt, or 0.
+    is_unwatched: bool  # Those tokens may be a copy, and `_watch` has not seen them.
 
 
 @struct
@@ -82,15 +83,21 @@ class Learner(Struct):
 
 
 @inlined_kernel
-def watch(respelling: Respelling, history: Int32Array, prompt_len: int, new_len: int) -> None:
+def note_step(
+    respelling: Respelling, history_len: int, prompt_len: int, new_len: int, shift: int
+) -> None:
+    """Keep what `learn_slice` needs of a step, with the `shift` of the draft that answers it."""
+    position = history_len - 1 - respelling.shift  # The step's last token was not drafted.
+    respelling.copy_end = position if 0 < position < prompt_len < history_len else 0
+    respelling.is_unwatched = new_len >= _COPY_LEN_MIN and history_len > prompt_len
+    respelling.shift = shift
+
+
+@kernel
+def _watch(respelling: Respelling, history: Int32Array, prompt_len: int) -> None:
     """Find where the step's tokens were copied from. Start learning if that looks respelled."""
-    end = len(history) - 1  # The step's last token was not drafted.
-    position = end - respelling.shift
-    if respelling.phase > _STARTING:
-        respelling.position = position if 0 < position < prompt_len else 0  # For `_try_jump`.
-    if new_len < _COPY_LEN_MIN or respelling.phase >= _STARTING or end <= prompt_len:
-        return
-    matched = match_len(history, position, end, _COPY_LEN_MAX) if 0 < position < prompt_len else 0
+    position, end = int(respelling.copy_end), len(history) - 1
+    matched = match_len(history, position, end, _COPY_LEN_MAX)
     if respelling.position and end - respelling.length <= _GAP_MAX and matched < _COPY_LEN_MAX:
         # In text that repeats, a draft often copies from another place than the one that goes on.
         stop = min(respelling.position + 2 * (end - respelling.length) + VECTOR_LEN, prompt_len)
@@ -148,7 +155,10 @@ def catch_up(
 
 @kernel
 def unlearned_len(respelling: Respelling, settled_len: int) -> int:
-    return 0 if respelling.phase < _STARTING else settled_len - respelling.length
+    """Return how many tokens `learn_slice` has yet to see. Watching a step counts as 1."""
+    if respelling.phase < _STARTING:
+        return int(respelling.is_unwatched)
+    return settled_len - respelling.length
 
 
 @kernel
@@ -160,7 +170,10 @@ def learn_slice(
     granted_bytes: int,
 ) -> int:
     """Learn from a few more of the history's tokens. Return 0, or the bytes that it needs."""
-    prompt = history[:prompt_len]
+    prompt, respelling.is_unwatched = history[:prompt_len], False
+    if respelling.phase < _STARTING:
+        _watch(respelling, history, prompt_len)
+        return 0
     if len(history) - respelling.length > _LAG_MAX:
         _stop(respelling, _WATCHING)
         return 0
@@ -182,7 +195,7 @@ def learn_slice(
         _stop(respelling, _WATCHING)
     else:
         _realign(learner, alignment, prompt, unsure)
-        if end == len(history) and respelling.position:
+        if end == len(history):
             _try_jump(respelling, learner, history, prompt_len)
     return 0
 
@@ -213,7 +226,7 @@ def _restart(
     respelling: Respelling, learner: Learner, prompt: Int32Array, position: int, length: int
 ) -> None:
     """Go on from where the prompt up to `position` is aligned with the history up to `length`."""
-    respelling.position, respelling.length = 0, length
+    respelling.length = length
     learner.learned_position, learner.learned_len = position, length
     learner.missed_len = learner.doubt = 0
     place_cursor(learner.cursor, learner.predictor, prompt, position)
@@ -227,7 +240,7 @@ def _try_jump(
 
     Code repeats itself, so a cursor in the wrong function may be right too often to seem lost.
     """
-    position, end = int(respelling.position), len(history) - 1
+    position, end = int(respelling.copy_end), len(history) - 1
     matched = match_len(history, position, end, _COPY_LEN_MAX)
     if matched < _JUMP_LEN_MIN or learner.missed_len <= end - matched:
         return
