@@ -55,7 +55,8 @@ class PromptStripper:
         if self.is_wanted is False:
             yield from records
             return
-        counters, strips = _Counters(), self.is_wanted
+        counters = _Counters()
+        strips: bool | None = self.is_wanted
         unread = ((record, _echoes_in(record)) for record in records)
         ahead = collections.deque[tuple[ParsedRecord | BadRecord, _Echoes]]()
         while item := ahead.popleft() if ahead else next(unread, None):

@@ -115,7 +115,7 @@ class Governed:
     """This comes before vLLM's scheduler class, or the user's own, in the order of bases."""
 
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)  # type: ignore[misc]
+        super().__init__(*arguments, **options)
         self.draft_lengths = DraftLengths(self.vllm_config)
         self._is_full = False  # Requests wait, but none was admitted, and none has ended since.
         # Without a table, vLLM pads a request whose prompt is all cached to k positions.

@@ -26,7 +26,8 @@ class AlignedMapping:
         # Python cannot choose an address. So it maps a larger range, and libc remaps a part of it.
         self._outer = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_SHARED)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._outer))
-        self._offset = -start % HUGE_PAGE_BYTES
+        # The offset is never 0, since a vector load may begin just before the memory.
+        self._offset = HUGE_PAGE_BYTES - start % HUGE_PAGE_BYTES
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
         if _libc.mmap(start + self._offset, size_bytes, access, flags | MAP_FIXED, -1, 0) == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 
 import numpy as np
@@ -44,3 +45,10 @@ def test_a_mapping_stays_shared_and_whole_as_its_pages_are_gathered():
     os.write(told, b"!")
     os.waitpid(child, 0)
     assert (words.reshape(-1, 2) == [7, 9]).all()
+
+
+def test_an_aligned_mapping_can_be_read_from_just_before_its_start():
+    for pages in range(4):  # Linux itself aligns most mappings of these sizes to a huge page.
+        mapping = AlignedMapping((1 + pages) * HUGE_PAGE_BYTES)
+        assert ctypes.addressof(ctypes.c_char.from_buffer(mapping.memory)) % HUGE_PAGE_BYTES == 0
+        assert mapping._offset >= mmap.PAGESIZE
