@@ -56,7 +56,7 @@ spec:
       command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct]
       args:
         - --speculative-config
-        - '{"method": "ngramd", "num_speculative_tokens": 8, "speculator_options": {"name": "default"}}'
+        - '{"method": "ngramd", "num_speculative_tokens": 32, "speculator_options": {"name": "default"}}'
       env:
         - {name: NGRAMD_SHM_DIR, value: /run/ngramd}
       resources:
