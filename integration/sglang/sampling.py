@@ -22,11 +22,13 @@ _NODES_PER_CALL: Final = 512  # The sampler makes several copies of its logits.
 _ROW_FIELDS: Final = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds")
 
 
-def accept_sampled(sampler: Any, logits: torch.Tensor, sampling_info: Any, trees: Any) -> Any:
+def accept_sampled(
+    sampler: Any, logits: torch.Tensor, sampling_info: Any, trees: Any, keeps_logits: bool
+) -> Any:
     """Return SGLang's `TreeAccept`. The logits already have each node's penalties and masks."""
     shape = (-1, trees.draft_token_num)
-    sampled = _sample_nodes(sampler, logits, sampling_info, trees)
-    if (group := get_parallel().tp_group).world_size > 1:
+    sampled = _sample_nodes(sampler, logits, sampling_info, trees, keeps_logits)
+    if trees.draft_token_num > 1 and (group := get_parallel().tp_group).world_size > 1:
         group.broadcast(sampled, src=0)  # Ranks that accept different lengths would hang.
     sampled = sampled.view(shape)
     tokens, accepted_nodes, accepted_drafts = verify_tree_greedy_func(
@@ -48,7 +50,7 @@ def has_seeded_row(has_seed: NDArray[np.bool_], top_ks: NDArray[np.int32]) -> bo
 
 
 def _sample_nodes(
-    sampler: Any, logits: torch.Tensor, sampling_info: Any, trees: Any
+    sampler: Any, logits: torch.Tensor, sampling_info: Any, trees: Any, keeps_logits: bool
 ) -> torch.Tensor:
     by_node = {
         name: values.repeat_interleave(trees.draft_token_num, dim=0)
@@ -61,7 +63,7 @@ def _sample_nodes(
         fields = {name: values[nodes] for name, values in by_node.items()}
         # `request_filtered_rows` counts requests, not nodes, and its filters are already neutral.
         info = dataclasses.replace(sampling_info, request_filtered_rows=None, **fields)
-        # The sampler overwrites its logits, and the logprobs are taken from them later.
-        output = LogitsProcessorOutput(next_token_logits=logits[nodes].clone())
+        # The sampler overwrites its logits, and any logprobs are taken from them later.
+        output = LogitsProcessorOutput(logits[nodes].clone() if keeps_logits else logits[nodes])
         parts.append(sampler(output, info, False, [], [], trees.positions[nodes]))
     return torch.cat(parts).long()

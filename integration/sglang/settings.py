@@ -1,6 +1,7 @@
 """Fit SGLang's arguments to ngramd while SGLang resolves them, before the model is loaded.
 
-A setting that would change the output is refused, or limited to chains. This has not run on a GPU.
+A setting that would change the output is refused, or limited to chains or to trees of one size.
+This has not run on a GPU.
 """
 
 import copy
@@ -14,13 +15,14 @@ from sglang.srt.arg_groups.model_override_base import (
     resolving_view,
     use_mla_backend,
 )
-from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.configs.model_config import is_minimax_sparse
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import attn_dp_enabled_of
 from sglang.srt.utils.device import get_device_memory_capacity
 
 from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
+from ngramd.integration.sglang.sizes import count_tokens_that_fit
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.log import logger
 
@@ -28,9 +30,35 @@ from ngramd.shm.log import logger
 _TREE_BACKENDS: Final = ("fa3", "fa4", "flashinfer", "intel_amx", "triton")
 _MLA_TREE_BACKENDS: Final = ("fa3", "triton")
 _BACKENDS_THAT_CANNOT_VERIFY: Final = ("hpc_ops", "torch_native")
+# These take their number of nodes from the settings when they are built, and from nowhere else.
+_RESIZABLE_BACKENDS: Final = (
+    *_TREE_BACKENDS,
+    "aiter",
+    "dsa",
+    "flashmla",
+    "trtllm_mha",
+    "trtllm_mla",
+)
+# Each of these keeps buffers, graphs or compiled code that are made for one number of nodes.
+_FIXED_SIZE_FLAGS: Final = (
+    "cuda_graph_persistence",
+    "elastic_ep_backend",
+    "enable_amd_monokernel",
+    "enable_hisparse",
+    "enable_linear_replayssm_spec",
+    "enable_lora",
+    "enable_nvidia_megakernel",
+    "enable_paged_experts",
+    "enable_pd_role_switch",
+    "enable_torch_compile",
+    "enable_two_batch_overlap",
+    "enable_unified_memory",
+    "forward_hooks",
+    "lora_paths",
+)
 
+_DEFAULT_NODES: Final = 33  # This is for where a high ceiling costs little. SGLang's is 12.
 _STOCK_RUNNING_REQUESTS: Final = 48  # This is SGLang's default under its own speculation.
-_BYTES_PER_LOGIT: Final = 16  # A request that asks for logprobs needs four float32 copies.
 
 
 def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) -> None:
@@ -38,12 +66,20 @@ def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) 
     settings = resolving_view(server_args)
     if conflict := _find_conflict(server_args):
         raise ValueError(f"ngramd cannot run with {conflict}")
-    if read_options(can_verify_trees=True).draft.tree:
+    options = read_options(can_verify_trees=True)
+    if options.draft.tree:
         if obstacle := _find_obstacle_to_trees(server_args):
             logger.warning("ngramd drafts chains and not trees, because %s", obstacle)
         else:  # The plug-in has declared a breadth of 1 so far.
             breadth = server_args.speculative_ngram_max_bfs_breadth
             _declare(server_args, speculative_ngram_max_bfs_breadth=breadth)
+    is_governed = options.is_governed
+    if is_governed and (obstacle := find_obstacle_to_widths(server_args)):
+        logger.warning("ngramd verifies all nodes in every step, because %s", obstacle)
+        is_governed = False
+    is_unset = settings.speculative_num_draft_tokens is None
+    if is_governed and is_unset and _is_high_ceiling_cheap(server_args):
+        _declare(server_args, speculative_num_draft_tokens=_DEFAULT_NODES)
     is_limit_unset = settings.max_running_requests is None
     if is_limit_unset:  # SGLang's step would otherwise set 48, and say so.
         _declare(server_args, max_running_requests=RUNNING_REQUESTS_MAX)
@@ -52,7 +88,33 @@ def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) 
         allowed = f"from 2 to {DRAFT_LEN_MAX + 1}"
         raise ValueError(f"ngramd needs --speculative-num-draft-tokens {allowed}, not {nodes}")
     if is_limit_unset:
-        _limit_running_requests(server_args)
+        _limit_running_requests(server_args, is_governed)
+
+
+def find_obstacle_to_widths(server_args: Any) -> str | None:
+    """Return why the number of nodes may not change from one step to the next."""
+    settings, model = resolving_view(server_args), model_config_of(server_args)
+    for flag in _FIXED_SIZE_FLAGS:
+        if getattr(settings, flag):
+            return f"--{flag.replace('_', '-')} needs steps of one size"
+    for backend in attention_backends_of(settings):
+        if backend not in _RESIZABLE_BACKENDS:
+            return f"the {backend} attention backend is not known to allow several sizes"
+    obstacles = {
+        "the model has an attention of its own": _has_own_attention(model),
+        # Some kernels take a step's number of nodes for the pitch of the saved states.
+        "the model has recurrent layers other than Gated DeltaNet": (
+            mambaish_config(model) is not None and hybrid_gdn_config(model) is None
+        ),
+        "context parallelism splits the attention": max(settings.dcp_size, settings.attn_cp_size)
+        > 1,
+        "--moe-a2a-backend has buffers for steps of one size": settings.moe_a2a_backend != "none",
+        "--kv-canary needs steps of one size": settings.kv_canary != "none",
+        "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING measures steps of one size": (
+            envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get()
+        ),
+    }
+    return next((obstacle for obstacle, is_present in obstacles.items() if is_present), None)
 
 
 def _declare(server_args: Any, **fields: Any) -> None:
@@ -124,12 +186,7 @@ def _find_obstacle_to_trees(server_args: Any) -> str | None:
         "the model has sliding-window or chunked attention": (
             model.is_hybrid_swa or model.sliding_window_size or model.attention_chunk_size
         ),
-        "the model has an attention of its own": (
-            model.is_encoder_decoder
-            or is_minimax_sparse(model.hf_config)
-            or hasattr(model.hf_text_config, "wrap_attention_backend")
-            or getattr(model.hf_text_config, "attn_temperature_len", 0) > 0
-        ),
+        "the model has an attention of its own": _has_own_attention(model),
         "--dcp-size splits the attention": settings.dcp_size > 1,
         # Experts are recorded by KV slot, and do not move with the accepted branch.
         "--enable-return-routed-experts records experts in a chain's order": (
@@ -139,23 +196,42 @@ def _find_obstacle_to_trees(server_args: Any) -> str | None:
     return next((obstacle for obstacle, is_present in obstacles.items() if is_present), None)
 
 
-def _limit_running_requests(server_args: Any) -> None:
+def _has_own_attention(model: Any) -> bool:
+    return bool(
+        model.is_encoder_decoder
+        or is_minimax_sparse(model.hf_config)
+        or hasattr(model.hf_text_config, "wrap_attention_backend")
+        or getattr(model.hf_text_config, "attn_temperature_len", 0) > 0
+    )
+
+
+def _is_high_ceiling_cheap(server_args: Any) -> bool:
+    """Return whether nodes that no step uses cost only some KV slots."""
+    settings, model = resolving_view(server_args), model_config_of(server_args)
+    backends = _MLA_TREE_BACKENDS if use_mla_backend(server_args) else _TREE_BACKENDS
+    return (
+        # The kernels of the other backends are made for a draft head's few tokens.
+        set(attention_backends_of(settings)) <= set(backends) and mambaish_config(model) is None
+    )
+
+
+def _limit_running_requests(server_args: Any, is_governed: bool) -> None:
     """Let SGLang size the batch as it does without speculation, up to what fits in memory."""
     settings = resolving_view(server_args)
     limit = _count_requests_that_fit(server_args)
     if mambaish_config(model_config_of(server_args)) is None:
-        _declare(server_args, max_running_requests=None)
-        if limit == RUNNING_REQUESTS_MAX:
+        if is_governed or limit == RUNNING_REQUESTS_MAX:  # The governor bounds a step's nodes.
+            _declare(server_args, max_running_requests=None)
             return
-        if settings.max_running_requests_cap is None:
-            _declare(server_args, max_running_requests_cap=limit)
-        limit, reason = settings.max_running_requests_cap, "a step keeps every node's logits"
+        # A cap would not do: SGLang's autotuner keeps logits for all requests, whatever the cap.
+        limit = settings.max_running_requests_cap or limit
+        reason = "a step keeps every node's logits"
     else:
         # SGLang needs a number here. It lowers it to fit, unless the state cache has a fixed size.
         if settings.disable_radix_cache or settings.max_mamba_cache_size is not None:
             limit = _STOCK_RUNNING_REQUESTS
-        _declare(server_args, max_running_requests=limit)
         reason = "SGLang reserves a recurrent state for every node"
+    _declare(server_args, max_running_requests=limit)
     _drop_graphs_above(server_args, limit)
     logger.warning(
         "ngramd runs at most %d requests at once, since %s. For more, lower "
@@ -174,8 +250,8 @@ def _count_requests_that_fit(server_args: Any) -> int:
     if (memory_mib := get_device_memory_capacity(settings.device)) is None:
         return RUNNING_REQUESTS_MAX
     spare_bytes = memory_mib * (1 - settings.mem_fraction_static) * 2**20
-    logits = settings.speculative_num_draft_tokens * model_config_of(server_args).vocab_size
-    fitting = int(spare_bytes / (logits * _BYTES_PER_LOGIT))
+    tokens = count_tokens_that_fit(spare_bytes, model_config_of(server_args).vocab_size)
+    fitting: int = tokens // settings.speculative_num_draft_tokens
     return min(max(fitting, _STOCK_RUNNING_REQUESTS), RUNNING_REQUESTS_MAX)
 
 

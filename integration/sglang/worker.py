@@ -1,20 +1,24 @@
 """Subclass SGLang's NGRAM worker to use ngramd instead of its trie. This has not run on a GPU."""
 
+import contextlib
+import dataclasses
 import os
 from typing import Any, Final, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
 from sglang.srt.managers import scheduler
 from sglang.srt.runtime_context import get_parallel, get_schedule, get_serving
 from sglang.srt.sampling import sampling_params_pool
 from sglang.srt.speculative import ngram_worker
 from sglang.srt.speculative.eagle_worker_common import accept_draft_tree
+from sglang.srt.speculative.spec_utils import move_accept_tokens_to_target_kvcache
 
 from ngramd.integration.core.engine import Engine, Model
 from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
-from ngramd.integration.sglang.proposer import SglangProposer
+from ngramd.integration.sglang.inputs import load_trees, pad_relay, read_pending
+from ngramd.integration.sglang.proposer import SglangProposer, Trees
 from ngramd.integration.sglang.sampling import accept_sampled, has_seeded_row
+from ngramd.integration.sglang.settings import find_obstacle_to_widths
+from ngramd.integration.sglang.widths import Widths
 from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.log import logger
 
@@ -54,32 +58,62 @@ class _NoAlgorithm:
 
 
 class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        # SGLang has no hook for the four names that are replaced here. A process has only one
-        # worker, so they are never restored.
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        # SGLang has no hook for the names that are replaced here. A process has only one worker,
+        # so they are never restored.
         ngram_worker.NgramCorpus = _NoTrie
-        super().__init__(*arguments, **options)
+        super().__init__(*arguments, **keywords)
+        self._nodes_max: int = self.speculative_num_draft_tokens
+        options = read_options(can_verify_trees=self.topk > 1)
+        if find_obstacle_to_widths(self.server_args):
+            options = dataclasses.replace(options, is_governed=False)
+        self._widths = Widths(self.model_runner) if options.is_governed else None
         self._proposer = SglangProposer(
-            _describe_engine(self.target_worker),
-            read_options(can_verify_trees=self.topk > 1),
+            _describe_engine(self.target_worker, self._nodes_max - 1),
+            options,
             get_parallel().tp_group.cpu_group,  # The drafts are wanted on the host.
-            self.draft_token_num,
         )
+        if self._widths:
+            scheduler.decide_needs_cpu_seq_lens = _need_lengths_on_host
         ngram_worker.accept_draft_tree = self._accept
+        ngram_worker.move_accept_tokens_to_target_kvcache = _move_accepted
         sampling_params_pool._any_row_with_seed = has_seeded_row
         scheduler.SpeculativeAlgorithm = _NoAlgorithm
         self._run_model = self.target_worker.forward_batch_generation
         self.target_worker.forward_batch_generation = self._run_model_and_keep_outputs
         self._outputs: dict[str, Any] = {}
+        self._trees: Trees
 
-    def forward_batch_generation(self, *arguments: Any, **options: Any) -> Any:
-        result = super().forward_batch_generation(*arguments, **options)
+    def init_cuda_graphs(self) -> None:
+        if self._widths:
+            verifier = self._widths.prepare()
+            self._proposer.govern(verifier)
+            logger.info(
+                "ngramd verifies at most %d nodes in a step. The largest batch with a graph, by "
+                "the nodes per request: %s",
+                verifier.tokens_max,
+                {width + 1: batch for width, batch in sorted(verifier.widths.items())},
+            )
+
+    def forward_batch_generation(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
+        nodes = self._nodes_max
+        runners: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if batch.forward_mode.is_decode():
+            self._trees = self._draft(batch)
+            nodes = self._trees.tokens.shape[1]
+            if self._widths:
+                runners = self._widths.use(nodes - 1)
+        self.draft_token_num = self.speculative_num_draft_tokens = nodes
+        with runners:
+            result = super().forward_batch_generation(batch, *arguments, **keywords)
+        pad_relay(result.next_draft_input, self._nodes_max)
         while self._outputs:
             setattr(result, *self._outputs.popitem())
         return result
 
     def insert_prompt_tails(self, batch: Any) -> None:
-        self._proposer.note_prefill(batch.reqs)
+        is_prefilled_here = batch.forward_mode.is_extend()
+        self._proposer.note_prefill(batch.reqs, batch.extend_num_tokens if is_prefilled_here else 0)
 
     def note_request_finished(self, *, rid: str, natural_stop: bool) -> None:
         self._proposer.note_finish(rid)
@@ -88,18 +122,29 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         """Handle a flush or a weight update. The corpus stays, since drafts are verified anyway."""
         self._proposer.drop_ended()
 
-    def _prepare_draft_tokens(self, batch: Any) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-        return self._proposer.propose(batch.reqs, _read_pending(batch, self.draft_token_num))
+    def _draft(self, batch: Any) -> Trees:
+        proposer, size = self._proposer, len(batch.reqs)
+        are_waiting = [request.inflight_steps > 1 for request in batch.reqs]
+        is_resting = proposer.is_resting(size)
+        # Outside a graph, a backend that lacks the lengths makes room for whole contexts.
+        if batch.seq_lens_cpu is None and not (is_resting and proposer.has_graph(size, 0)):
+            batch.seq_lens_cpu = batch.seq_lens.cpu()
+        if is_resting:
+            is_ahead = batch.seq_lens_cpu is None and any(are_waiting)
+            return proposer.rest(batch.reqs, are_waiting, is_ahead)
+        return proposer.propose(batch.reqs, read_pending(batch, are_waiting))
+
+    def _init_preallocated_tensors(self) -> None:
+        """Do nothing, since each step makes tensors of its own size."""
 
     def _update_ngram_corpus(self, batch: Any) -> None:
         """Do nothing, since the daemon stores each step's tokens itself."""
 
     def _prepare_for_speculative_decoding(self, batch: Any) -> None:
-        super()._prepare_for_speculative_decoding(batch)
-        if batch.forward_mode.is_target_verify():
-            # Every node is verified, even past the context's end, where a model may have no
-            # position embedding. The request ends before whatever such a node yields.
-            batch.spec_info.positions.clamp_(max=self.target_worker.model_config.context_len - 1)
+        if batch.forward_mode.is_decode():
+            # Grammars and custom logit processors read these, but never a root.
+            self.staged_tree_parts = self._trees.masks, self._trees.tokens
+            load_trees(batch, self._trees, self.target_worker.model_config.context_len)
 
     def _run_model_and_keep_outputs(self, *arguments: Any, **options: Any) -> Any:
         result = self._run_model(*arguments, **options)
@@ -110,8 +155,8 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         if sampling_info.facts.all_greedy:
             accept = accept_draft_tree(batch, logits, sampling_info, **step)
         else:
-            sampler = self.model_runner.sampling_pipeline.sampler
-            accept = accept_sampled(sampler, logits, sampling_info, step["verify_input"])
+            sampler, trees = self.model_runner.sampling_pipeline.sampler, step["verify_input"]
+            accept = accept_sampled(sampler, logits, sampling_info, trees, batch.return_logprob)
         output = step["logits_output"]
         if batch.return_hidden_states and output.hidden_states is not None:
             # The scheduler reads each request's first rows, as if they were the accepted branch.
@@ -119,20 +164,17 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         return accept
 
 
-def _read_pending(batch: Any, nodes: int) -> list[list[int]]:
-    """Return each request's accepted tokens that, under overlap, are still only on the device."""
-    are_waiting = [request.inflight_steps > 1 for request in batch.reqs]
-    if not any(are_waiting):
-        return [[]] * len(are_waiting)
-    rows = batch.spec_info.accept_tokens.reshape(-1, nodes).tolist()
-    counts = batch.spec_info.accept_lens.tolist()
-    return [
-        row[:count] if is_waiting else []
-        for row, count, is_waiting in zip(rows, counts, are_waiting, strict=True)
-    ]
+def _need_lengths_on_host(backends: Any) -> bool:
+    """Return whether the scheduler must wait for each step's lengths, as it does for `NGRAM`."""
+    return any(backend.needs_cpu_seq_lens for backend in backends)
 
 
-def _describe_engine(target: Any) -> Engine:
+def _move_accepted(batch: Any, accepted_nodes: Any, *arguments: Any) -> None:
+    if accepted_nodes.shape[1] > 1:  # A lone root is already in its KV slot.
+        move_accept_tokens_to_target_kvcache(batch, accepted_nodes, *arguments)
+
+
+def _describe_engine(target: Any, k: int) -> Engine:
     config, parallel, serving = target.model_config, get_parallel(), get_serving()
     model = Model(
         config.vocab_size,
@@ -146,7 +188,7 @@ def _describe_engine(target: Any) -> Engine:
     return Engine(
         logger,
         model,
-        Verifier(mixes_prefills=False),
+        Verifier({k: 0}, is_ragged=False, mixes_prefills=False),
         max_model_len=config.context_len,
         batch_max=(batch_max or RUNNING_REQUESTS_MAX) * replicas,
         cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONTEND_PROCESSES,

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from ngramd.shm.segment.file import path_of
+from tests.real_sglang import plans
 
 TOKENS = 40
 PROMPTS = [
@@ -19,6 +20,11 @@ NOVEL_PROMPT = "In a surprising finding, scientists"
 SCHEMA = {"type": "array", "items": {"enum": ["red apple", "red rose"]}, "minItems": 6}
 SALTS = "alice's secret", "bob's secret"
 CONTEXT_LEN = 1024  # GPT-2 has learned no other positions.
+# Forty tokens at random recur often enough to be drafted, and the drafts are almost never right.
+NOISE = {"temperature": 8, "logit_bias": dict.fromkeys(map(str, range(1000, 1040)), 100)}
+ATTEMPTS_MAX = 30
+# Tests count the steps of these, so their width must not change.
+FIXED_WORKLOADS = ("shared", "predicted", "salted", "novel", "at_the_contexts_end")
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0.7},
@@ -78,6 +84,11 @@ def shared(engine):
     }
 
 
+def predicted(engine):
+    (first,) = novel(engine)
+    return [first, *generate(engine, [NOVEL_PROMPT], {"ngramd_prediction": first["tokens"]})]
+
+
 def sampled(engine):
     """Twice, so that the second time's trees have a branch for each of the first's responses."""
     own = {"max_new_tokens": 12, "custom_params": {"ngramd_namespace": "sampled"}}
@@ -111,6 +122,36 @@ def at_the_contexts_end(engine):
     ]
 
 
+def governed(engine):
+    """Noise, repetition, and both again. Each runs until the governor has suited its widths."""
+    phases = []
+    for prompt, sampling in [(NOVEL_PROMPT, NOISE | {"sampling_seed": 0}), (PROMPTS[0], {})] * 2:
+        phases.append([])
+        for _ in range(ATTEMPTS_MAX):
+            plans.dictate(plans.GOVERNED)
+            (answer,) = generate(engine, [prompt], {"ngramd_namespace": ""}, **sampling)
+            phases[-1].append(answer | {"widths": plans.read_widths()})
+            if (is_plain if sampling else is_drafted)(phases[-1][-1]):
+                break
+    return phases
+
+
+def is_plain(answer):
+    return answer["widths"][0].count(0) >= 0.8 * TOKENS
+
+
+def is_drafted(answer):
+    return answer["steps"] < TOKENS / 2
+
+
+def noise(engine):
+    return generate(engine, [NOVEL_PROMPT], **NOISE, sampling_seed=0)
+
+
+def recapture(engine):
+    engine.flush_cache()  # See `replayed_graphs`.
+
+
 def salted(engine):
     return [generate(engine, [NOVEL_PROMPT], cache_salt=salt)[0] for salt in SALTS]
 
@@ -141,9 +182,12 @@ def mapped_libraries(_engine):
 def main(job):
     import sglang
 
-    engine = sglang.Engine(**job["engine"])
+    engine, results = sglang.Engine(**job["engine"]), {"widths": {}}
     try:
-        results = {name: globals()[name](engine) for name in job["workloads"]}
+        for name in job["workloads"]:
+            plans.dictate(plans.FIXED if name in FIXED_WORKLOADS else plans.CHANGING)
+            results[name] = globals()[name](engine)
+            results["widths"][name] = plans.read_widths()
     finally:
         engine.shutdown()
     Path(job["out"]).write_text(json.dumps(results))

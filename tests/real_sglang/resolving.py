@@ -15,6 +15,7 @@ MODELS = {
     "dense": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
     "windowed": {"model_type": "mistral", "architectures": ["MistralForCausalLM"]},
     "mla": {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]},
+    "mamba": {"model_type": "falcon_h1", "architectures": ["FalconH1ForCausalLM"]},
     "recurrent": {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]},
 }
 CUDA = {"is_cuda": True, "has_flashinfer": True}
@@ -56,6 +57,7 @@ def resolve(folder, model="dense", gpu="H100", variables=(), **arguments):
     return {
         "backend": resolved.attention_backend,
         "trees": (resolved.speculative_eagle_topk or 0) > 1,
+        "nodes": resolved.speculative_num_draft_tokens,
         "requests": resolved.max_running_requests,
         "cap": resolved.max_running_requests_cap,
         "largest graph": max(resolved.cuda_graph_config.decode.bs),

@@ -5,19 +5,23 @@
 
 import contextlib
 import json
+import os
 import re
+import tempfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from ngramd.integration.sglang.flags import environment
+from tests.real_sglang import plans
 from tests.support.processes import LOOPBACK, ROOT, run
 
 PYTHON = ROOT / "build" / "sglang" / "venv" / "bin" / "python"
 MODEL = "openai-community/gpt2"  # Its heads divide by two, for TP 2.
 STAND_INS = Path(__file__).with_name("stand_ins")
 ON_A_CPU = {"device": "cpu", "attention_backend": "intel_amx"}
-CPU_VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "PYTHONPATH": str(STAND_INS), "OMP_NUM_THREADS": "1"}
+_PATH = os.pathsep.join(filter(None, [str(STAND_INS), str(ROOT), os.environ.get("PYTHONPATH")]))
+CPU_VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1"}
 CPU_VARIABLES |= {"TORCHDYNAMO_DISABLE": "1"}  # To compile the sampler would take a minute.
 
 # SGLang looks for its address, and some of its ports listen on all. So it gets only loopback.
@@ -32,7 +36,8 @@ _ON_THIS_HOST = LOOPBACK | {
 
 def run_python(*arguments, variables, python=PYTHON, check=True):
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    with _sweeping_sglangs_segments():
+    with _sweeping_sglangs_segments(), tempfile.TemporaryDirectory() as folder:
+        variables = variables | {plans.FOLDER_VARIABLE: folder}
         command = [*_ALONE, python, *arguments]
         return run(*command, env=_ON_THIS_HOST | variables, check=check, timeout_s=1200)
 

@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from tests.real_sglang import plans
 from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, TOKENS
 from tests.real_sglang.rig import MODEL, ON_A_CPU
 from tests.support.processes import wait_until
@@ -50,6 +51,7 @@ def question(server):
         "steps": {tenant: steps_of(tenant) for tenant in ("ada", "bob")},
         "steps by key": [[steps_of("keyed", **{key: salt}) for salt in SALTS] for key in keys],
         "steps with no key": steps_of("keyed"),
+        "widths": sorted(set(plans.read_widths()[0])),
         "algorithm": ask("/server_info")["speculative_algorithm"],
         "external corpus": str(ask("/add_external_corpus", {"documents": ["one two"]})),
     }

@@ -13,6 +13,8 @@ import pybase64
 import torch
 from scipy.stats import chisquare
 
+from tests.real_sglang import plans
+
 VOCABULARY, LAYERS, EXPERTS_PER_TOKEN = 8, 2, 2
 PROMPT = [1, 2, 3, 4, 1, 2, 5, 6, 1, 2]
 TOKENS, SAMPLES = 4, 300
@@ -129,11 +131,11 @@ def main(job):
         model = build_model(folder)
         engine = sglang.Engine(model_path=folder, **job["engine"])
         try:
-            found = {
-                "seeded": sample(engine, model, job["samplings"], is_seeded=True),
-                "unseeded": sample(engine, model, job["samplings"], is_seeded=False),
-                "experts": route(engine, model),
-            }
+            plans.dictate(plans.FIXED)
+            found = {"seeded": sample(engine, model, job["samplings"], is_seeded=True)}
+            plans.dictate(plans.CHANGING)
+            found["unseeded"] = sample(engine, model, job["samplings"], is_seeded=False)
+            found["experts"] = route(engine, model)
         finally:
             engine.shutdown()
     print("\nfound:", json.dumps(found))

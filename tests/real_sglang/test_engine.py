@@ -1,4 +1,7 @@
-"""Real SGLang's scheduler and worker, with ngramd's trees."""
+"""Real SGLang's scheduler and worker, with ngramd's trees.
+
+Most workloads dictate a width that changes at every step, or a fixed one: see `engine.main`.
+"""
 
 import json
 import re
@@ -10,7 +13,7 @@ from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm.admin.control import read_status
 from tests.real_sglang import rig
-from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, SAMPLINGS, TOKENS
+from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, SAMPLINGS, TOKENS, is_drafted, is_plain
 from tests.real_vllm import rig as vllm_rig
 from tests.support.corpus import list_sizes
 from tests.support.processes import run, segments, wait_until
@@ -45,7 +48,7 @@ def run_engine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undrafted(run_engine):
-    return run_engine([*GREEDY, *EXACT, "novel", "request_limit"])
+    return run_engine([*GREEDY, *EXACT, "novel", "noise", "request_limit"])
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +64,47 @@ def vllms_answer(daemon):
 def drafted(run_engine, daemon, vllms_answer):
     # No deadline: here the model keeps the cores busy.
     options = {"name": daemon.name, "namespace": "team", "deadline_ms": None}
-    return run_engine([*GREEDY, *EXACT, "novel", "shared", "salted", "request_limit"], options)
+    workloads = [*GREEDY, *EXACT, "novel", "shared", "salted", "request_limit", "governed"]
+    return run_engine(workloads, options)
 
 
 @pytest.fixture(scope="module")
 def overlapped(run_engine):
-    variables = rig.CPU_VARIABLES | {"RIG_OVERLAP": "1"}
-    return run_engine([*GREEDY, *EXACT, "shared", "has_overlap"], {"deadline_ms": None}, variables)
+    """As on a GPU, it has overlap and graphs. The larger batches have none."""
+    variables = rig.CPU_VARIABLES | {"RIG_OVERLAP": "1", "RIG_GRAPHS": "1"}
+    workloads = [*GREEDY, "recapture", *EXACT, "predicted", "has_overlap"]
+    return run_engine(workloads, {"deadline_ms": None}, variables, cuda_graph_bs_decode=[1, 2, 4])
+
+
+@pytest.fixture(scope="module")
+def two_ranks(run_engine):
+    """It has the flag alone, and SGLang retracts a request every few steps."""
+    variables = {"SGLANG_TEST_RETRACT": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    workloads = ["plain", "sampled", "governed", "mapped_libraries"]
+    return run_engine(workloads, {}, rig.CPU_VARIABLES | variables, tp_size=2)
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("drafted", 1), ("two_ranks", 2)])
+def test_the_width_falls_to_0_on_noise_and_rises_on_repetition(request, undrafted, engine, ranks):
+    phases = request.getfixturevalue(engine)["governed"]
+    kinds = [(is_plain, undrafted["noise"][0]), (is_drafted, undrafted["plain"][0])] * 2
+    for attempts, (has_adapted, expected) in zip(phases, kinds, strict=True):
+        assert has_adapted(attempts[-1])
+        for answer in attempts:
+            assert answer["tokens"] == expected["tokens"]
+            assert answer["widths"] == answer["widths"][:1] * ranks
+
+
+@pytest.mark.parametrize("engine", ["drafted", "overlapped", "two_ranks"])
+def test_every_rank_runs_the_dictated_widths_and_rests(request, engine):
+    for widths in request.getfixturevalue(engine)["widths"]["plain"]:
+        assert widths[:10] == [7, 0, 32, 1, 0, 0, 3, 15, 0, 7]
+
+
+def test_each_width_has_its_graphs_and_gets_new_ones_in_a_recapture(overlapped):
+    for graphs in ("1 nodes for [1, 2, 4]", "8 nodes for [2, 4]", "33 nodes for [1, 2, 4]"):
+        assert overlapped["log"].count(f"captured {graphs}") == 2
+    assert "per request: {1: 4, 2: 4, 4: 4, 8: 4, 16: 4, 33: 4}" in overlapped["log"]
 
 
 @pytest.mark.parametrize("workload", GREEDY)
@@ -132,16 +169,12 @@ def test_the_corpus_gains_each_response_up_to_its_end(drafted, daemon):
     assert sizes["team/ada"] == (3, 3 * TOKENS)
 
 
-def test_with_the_flag_alone_two_ranks_agree_through_retractions(run_engine, undrafted):
-    variables = rig.CPU_VARIABLES | {
-        "SGLANG_TEST_RETRACT": "1",
-        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
-    }
-    ran = run_engine(["plain", "sampled", "mapped_libraries"], {}, variables, tp_size=2)
+def test_with_the_flag_alone_two_ranks_agree_through_retractions(two_ranks, undrafted):
+    ran = two_ranks
     assert tokens_of(ran["plain"]) == tokens_of(undrafted["plain"])
     assert tokens_of(ran["sampled"]) == tokens_of(undrafted["sampled"])
     assert any(answer["retractions"] for answer in ran["plain"])
-    assert ran["plain"][0]["steps"] < MANY
+    assert ran["plain"][0]["steps"] < TOKENS - 1
     assert ran["mapped_libraries"] == [[False, False], [False, True]]
     name = re.search("started a private daemon '(.*)'", ran["log"])[1]
     wait_until(lambda: not segments(name))
@@ -151,7 +184,7 @@ def test_under_overlap_it_reads_the_tokens_that_no_request_has_yet(overlapped, u
     assert overlapped["has_overlap"]
     for workload in GREEDY:
         assert tokens_of(overlapped[workload]) == tokens_of(undrafted[workload])
-    assert overlapped["shared"] == drafted["shared"]
+    assert overlapped["predicted"] == [drafted["shared"][name] for name in ("first", "predicted")]
 
 
 def refusal(variables, *before):
@@ -167,6 +200,7 @@ def refusal(variables, *before):
     return ran.stderr
 
 
+@pytest.mark.long  # `test_settings.py` has the same refusal, without a server.
 def test_a_bad_option_stops_the_start():
     said = refusal({OPTIONS_VARIABLE: '{"wrokers": 1}'}, "-m", "sglang.launch_server")
     assert "Did you mean 'workers'?" in said
@@ -179,7 +213,9 @@ def test_an_unsupported_version_stops_the_start():
 
 
 def test_sglang_serve_takes_a_requests_options_over_http():
-    found = rig.run_module("server", variables={OPTIONS_VARIABLE: '{"deadline_ms": null}'})
+    options = '{"deadline_ms": null, "min_confidence": 0}'  # So this engine has one width.
+    found = rig.run_module("server", variables={OPTIONS_VARIABLE: options})
+    assert found["widths"] == [11]
     for same_key, other_key in found["steps by key"]:
         assert same_key < FEW < MANY < other_key == found["steps with no key"]
     assert found["steps"]["ada"] < FEW < MANY < found["steps"]["bob"]

@@ -40,6 +40,7 @@ ASKED_FOR_CHAINS = [
 ]
 REFUSED = [
     ({"tp_size": 2, "attn_dp_size": 2}, "cannot run with DP attention"),
+    ({"variables": environment({"wrokers": 1})}, "Did you mean 'workers'?"),
     ({"pp_size": 2}, "cannot run with pipeline parallelism"),
     (
         {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True},
@@ -56,14 +57,32 @@ REFUSED = [
     ({"speculative_num_draft_tokens": 1}, "from 2 to 257, not 1"),
     ({"speculative_num_draft_tokens": 258}, "from 2 to 257, not 258"),
 ]
+UNGOVERNED = {"variables": environment({"min_confidence": 0.1})}
+ONE_SIZE = [
+    ({"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"]}, "--enable-lora"),
+    ({"enable_torch_compile": True}, "--enable-torch-compile"),
+    ({"model": "mamba"}, "recurrent layers other than"),
+    ({"variables": {"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "1"}}, "POST_CAPTURE_KV_SIZING"),
+]
+CEILINGS = [
+    ({}, 33),
+    ({"model": "mla"}, 33),
+    ({"model": "windowed"}, 33),
+    ({"model": "recurrent"}, 12),
+    ({"model": "mla", "gpu": "B200"}, 12),
+    ({"speculative_num_draft_tokens": 48}, 48),
+    (UNGOVERNED, 12),
+]
 LIMITS = {
     "undrafted": {"speculative_algorithm": None},
     "stock": {"speculative_algorithm": "NGRAM"},
     "default": {},
-    "roomy": {"speculative_num_draft_tokens": 2, "mem_fraction_static": 0.7},
     "wide": {"speculative_num_draft_tokens": 48},
-    "given": {"max_running_requests": 1000},
-    "capped": {"max_running_requests_cap": 900},
+    "one size": UNGOVERNED,
+    "one wide size": UNGOVERNED | {"speculative_num_draft_tokens": 48},
+    "roomy": UNGOVERNED | {"speculative_num_draft_tokens": 2, "mem_fraction_static": 0.7},
+    "given": UNGOVERNED | {"max_running_requests": 1000},
+    "capped": UNGOVERNED | {"max_running_requests_cap": 900},
     "recurrent": {"model": "recurrent"},
     "fixed states": {"model": "recurrent", "disable_radix_cache": True},
 }
@@ -71,7 +90,9 @@ LIMITS = {
 
 @pytest.fixture(scope="module")
 def resolve():
-    cases = [*TREES, *ASKED_FOR_CHAINS, *LIMITS.values(), *(case for case, _ in CHAINS + REFUSED)]
+    pairs = CHAINS + REFUSED + ONE_SIZE + CEILINGS
+    cases = [*TREES, *ASKED_FOR_CHAINS, *LIMITS.values(), *(case for case, _ in pairs)]
+    cases = [case for number, case in enumerate(cases) if case not in cases[:number]]
     results = rig.run_module("resolving", json.dumps(cases))
     return lambda case: results[cases.index(case)]
 
@@ -99,30 +120,42 @@ def test_what_cannot_be_exact_is_refused_by_name(resolve, case, cause):
     assert cause in resolve(case)["refusal"]
 
 
-def test_the_number_of_requests_is_left_to_sglang_as_without_speculation(resolve):
-    undrafted, stock, default = (resolve(LIMITS[n]) for n in ("undrafted", "stock", "default"))
+@pytest.mark.parametrize(("case", "cause"), ONE_SIZE, ids=str)
+def test_where_the_size_cannot_change_it_is_sglangs_and_the_log_says_why(resolve, case, cause):
+    assert resolve(case)["nodes"] == 12
+    assert cause in resolve(case)["log"].partition("ngramd verifies all nodes in every step")[2]
+
+
+@pytest.mark.parametrize(("case", "nodes"), CEILINGS, ids=str)
+def test_the_ceiling_is_high_where_that_costs_little(resolve, case, nodes):
+    assert resolve(case)["nodes"] == nodes
+    assert "verifies all nodes" not in resolve(case)["log"]
+
+
+@pytest.mark.parametrize("name", ["default", "wide", "roomy"])
+def test_the_number_of_requests_is_left_to_sglang_as_without_speculation(resolve, name):
+    undrafted, stock, found = (resolve(LIMITS[n]) for n in ("undrafted", "stock", name))
     assert stock["requests"] == 48
     assert "reset to 48" in stock["log"]
-    assert "reset to 48" not in default["log"]
-    for setting in ("requests", "largest graph", "static memory"):
-        assert default[setting] == undrafted[setting]
-    roomy = resolve(LIMITS["roomy"])
-    assert roomy["requests"] is roomy["cap"] is None
+    assert "reset to 48" not in found["log"]
+    for setting in ("requests", "cap", "largest graph"):
+        assert found[setting] == undrafted[setting]
+    assert found["static memory"] == undrafted["static memory"] or name == "roomy"
 
 
-@pytest.mark.parametrize(("name", "nodes"), [("default", 12), ("wide", 48)])
-def test_no_more_requests_run_than_the_gpu_has_room_for_logits(resolve, name, nodes):
+@pytest.mark.parametrize("name", ["one size", "one wide size"])
+def test_with_one_size_no_more_requests_run_than_the_gpu_has_room_for_logits(resolve, name):
     found = resolve(LIMITS[name])
     spare_bytes = (80 << 30) * (1 - found["static memory"])
-    assert 0.2 < found["cap"] * nodes * 128_000 * 4 / spare_bytes <= 0.25
-    assert found["largest graph"] == min(found["cap"], 256)
-    assert f"at most {found['cap']} requests" in found["log"]
+    assert 0.2 < found["requests"] * found["nodes"] * 128_000 * 4 / spare_bytes <= 0.25
+    assert found["largest graph"] == min(found["requests"], 256)
+    assert f"at most {found['requests']} requests" in found["log"]
 
 
 def test_the_users_own_limit_holds(resolve):
     given, capped = resolve(LIMITS["given"]), resolve(LIMITS["capped"])
     assert (given["requests"], given["cap"]) == (1000, None)
-    assert (capped["requests"], capped["cap"]) == (None, 900)
+    assert (capped["requests"], capped["cap"]) == (900, 900)
 
 
 def test_a_recurrent_model_gets_the_number_that_sglang_needs(resolve):

@@ -7,7 +7,8 @@ import numpy as np
 
 from ngramd.integration.core.engine import Engine, Model
 from ngramd.integration.core.options import parse_adapter_options
-from ngramd.integration.sglang.proposer import SglangProposer
+from ngramd.integration.sglang.proposer import ON_DEVICE, SglangProposer
+from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.log import logger
 
 NODES = 7
@@ -43,27 +44,41 @@ class Req:
 
 
 class Scheduler:
-    """With `overlap`, a step's tokens reach its requests only once the next has been drafted."""
+    """With `overlap`, a step's tokens reach its requests only once the next has been drafted.
 
-    def __init__(self, overlap=False, group=None, **options):
+    Without a `verifier` there is no governor, and every tree has `NODES` nodes.
+    """
+
+    def __init__(self, overlap=False, group=None, verifier=None, **options):
         tokenizer = SimpleNamespace(get_vocab=lambda: VOCABULARY)
         model = Model(1 << 30, 4096, None, "stand-in", lambda: tokenizer)
-        engine = Engine(logger, model, False, None, batch_max=8, cpus=1, server=None, name="sglang")
+        if verifier is None:
+            verifier, options = Verifier({NODES - 1: 0}), {"min_confidence": 0} | options
+        engine = Engine(
+            logger, model, verifier, None, batch_max=8, cpus=1, server=None, name="sglang"
+        )
         options = parse_adapter_options({"deadline_ms": None} | options, {"tree": True})
-        self.proposer = SglangProposer(engine, options, group, NODES)
+        self.proposer = SglangProposer(engine, options, group)
         self.overlap, self.running = overlap, []
 
     def prefill(self, *requests):
         if requests:
-            self.proposer.note_prefill(requests)
+            self.proposer.note_prefill(
+                requests, sum(len(one.origin_input_ids_unpadded) for one in requests)
+            )
         self.running += requests
         self._sample(requests, [request.still_to_come[:1] for request in requests])
 
     def decode(self):
         """Return the step's tokens and masks."""
         batch = self.running
-        tokens, masks = self.proposer.propose(batch, [request.pending for request in batch])
-        tokens, masks = tokens.reshape(-1, NODES), masks.reshape(-1, NODES, NODES)
+        pending = [request.pending for request in batch]
+        if self.proposer.is_resting(len(batch)):
+            tokens, masks = self.proposer.rest(batch, list(map(bool, pending)), any(pending))
+            for row in np.flatnonzero(tokens[:, 0] == ON_DEVICE):
+                tokens[row] = pending[row][-1]
+        else:
+            tokens, masks = self.proposer.propose(batch, pending)
         self._sample(batch, list(map(verify, batch, tokens, masks)))
         return tokens, masks
 
@@ -88,7 +103,7 @@ class Scheduler:
 def verify(request, tokens, mask):
     assert tokens[0] == request.sampled[-1]
     paths = [tuple(tokens[np.flatnonzero(row)][1:]) for row in mask]
-    assert len(set(paths)) == NODES
+    assert len(set(paths)) == len(tokens)
     assert (np.tril(mask) == mask).all()
     request.steps += 1
     right = max(len(path) for path in paths if list(path) == request.still_to_come[: len(path)])

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import random
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,13 +15,14 @@ import ngramd.shm
 from ngramd.integration.core.namespaces import scope_namespace
 from ngramd.integration.sglang.flags import OPTIONS_VARIABLE, read_options
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.client.governor.verifier import Verifier
 from tests.distributed.ranks import gather, run_scenarios
-from tests.support.corpus import list_sizes
 from tests.support.processes import mapped_segments, run_ranks, wait_until
 from tests.support.stand_in_scheduler import EOS, NODES, VOCABULARY, Req, Scheduler
 from tests.support.suffix_traffic import forked_text, knows, novel_text
 
 TEAM = scope_namespace("team", VOCABULARY)
+GOVERNED = Verifier({0: 4, 1: 4, 3: 2, 6: 1}, is_ragged=False, mixes_prefills=False, tokens_max=16)
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
@@ -29,6 +31,32 @@ def scheduler(request, start_daemon, name):
     started = Scheduler(request.param, name=name, namespace="team")
     with contextlib.closing(started.proposer):
         yield started
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+def governed(request, start_daemon, name):
+    start_daemon(1)
+    started = Scheduler(request.param, verifier=GOVERNED, name=name, namespace="team")
+    with contextlib.closing(started.proposer):
+        yield started
+
+
+def dictating(scheduler, width, rest_steps=0):
+    """Replace the governor's plan on rank 0."""
+    if not scheduler.proposer._core.is_attached:
+        return contextlib.nullcontext()
+    plan = SimpleNamespace(width=width, rest_steps=rest_steps)
+    return mock.patch.object(type(scheduler.proposer._core.client), "plan", plan)
+
+
+def decode_width(scheduler):
+    return scheduler.decode()[0].shape[1] - 1
+
+
+def list_sizes(name):
+    from tests.support import corpus  # It loads numba, which the other ranks must do without.
+
+    return corpus.list_sizes(name)
 
 
 def open_requests(name):
@@ -146,6 +174,49 @@ def test_a_request_that_is_refused_leaves_the_others_their_trees(scheduler, capl
     assert "will not draft for a request" in caplog.text
 
 
+@pytest.mark.parametrize(("batch", "widest"), [(2, 6), (3, 3), (8, 1), (9, 0)])
+def test_a_step_has_no_more_nodes_than_the_engine_has_room_for(governed, batch, widest):
+    governed.prefill(*(Req(str(n), [5], novel_text(20, n)) for n in range(batch)))
+    with dictating(governed, 6):
+        assert decode_width(governed) == widest
+
+
+def test_a_response_is_stored_whole_through_rests(governed, name):
+    text = novel_text(90)
+    with dictating(governed, 3, rest_steps=7):
+        governed.prefill(Req("a", text, text))
+        widths = [decode_width(governed) for _ in range(10)]
+        governed.run(Req("b", [5], novel_text(30, 1)))
+    assert widths == [3, *[0] * 7, 3, 0]
+    await_corpus(name, [(TEAM, 2, 90 + 30)])
+    with ngramd.shm.Client.connect(name, None) as client:
+        assert knows(client, TEAM, text)
+        assert knows(client, TEAM, text[-20:])
+
+
+def test_the_governor_is_told_of_the_passes_that_have_ended(governed):
+    client, told = governed.proposer._core.client, []
+
+    def decode():
+        with mock.patch.object(client, "describe_step", wraps=client.describe_step) as describe:
+            governed.decode()
+        told.append([call.args for call in describe.call_args_list])
+
+    governed.prefill(*(Req(rid, [5, 6], novel_text(50)) for rid in "abc"))
+    with dictating(governed, 3, rest_steps=3):
+        decode()
+        decode()
+        governed.prefill(Req("d", [5] * 10, novel_text(50)))
+        for _ in range(3):
+            decode()
+    first, drafted, plain = (0, 0, 6, False), (3, 9, 0, True), (4, 0, 0, False)
+    if governed.overlap:  # In a rest, the last pass is still running.
+        rest = [[(0, 0, 0, False)], [drafted, (3, 0, 0, False)], [(0, 0, 10, False)], [plain] * 2]
+    else:
+        rest = [[drafted], [(3, 0, 10, False)], [plain], [plain]]
+    assert told == [[first], *rest]
+
+
 @pytest.mark.parametrize(
     ("given", "can_verify_trees", "tree"),
     [
@@ -195,9 +266,30 @@ def every_rank_gets_rank_0s_trees_in_one_broadcast():
     scheduler.proposer.close()
 
 
+def every_rank_follows_rank_0s_plan_and_its_faults():
+    scheduler, text = Scheduler(True, dist.group.WORLD, GOVERNED), novel_text(200)
+    scheduler.prefill(Req("a", text, text))
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        with dictating(scheduler, 3, rest_steps=2):
+            assert [decode_width(scheduler) for _ in range(6)] == [3, 0, 0] * 2
+        assert broadcast.call_count == 2
+    with mock.patch.object(scheduler.proposer._core, "draft", side_effect=MemoryError):
+        assert decode_width(scheduler) == 0
+    widths = [decode_width(scheduler) for _ in range(20)]
+    assert gather(widths) == [widths] * dist.get_world_size()
+    scheduler.proposer.close()
+
+
 def test_three_ranks_agree_and_only_the_first_loads_the_client():
-    assert "one_broadcast" in run_ranks(3, "tests.integration.sglang.test_proposer").stdout
+    printed = run_ranks(3, "tests.integration.sglang.test_proposer").stdout
+    assert "one_broadcast" in printed
+    assert "its_faults" in printed
 
 
 if __name__ == "__main__":
-    run_scenarios([every_rank_gets_rank_0s_trees_in_one_broadcast])
+    run_scenarios(
+        [
+            every_rank_gets_rank_0s_trees_in_one_broadcast,
+            every_rank_follows_rank_0s_plan_and_its_faults,
+        ]
+    )

@@ -25,32 +25,62 @@ def register():
 def new_backend(runner):
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.mem_cache import allocation
-    from sglang.srt.runtime_context import get_spec
+    from sglang.srt.runtime_context import get_parallel, get_spec
 
+    from tests.real_sglang import plans
+
+    plans.obey()
     allocation.get_last_loc_triton = allocation.get_last_loc_torch  # For pages of several tokens.
+    if has_graphs := bool(os.environ.get("RIG_GRAPHS")):
+        import replayed_graphs
+
+        replayed_graphs.install()
+    # A GPU's backends read these only when they are built.
+    nodes = get_spec().speculative_num_draft_tokens
     is_causal = get_spec().speculative_eagle_topk == 1  # Then a GPU's kernels ignore the mask.
 
     class TreeAttention(TorchNativeAttnBackend):
-        def init_forward_metadata(self, forward_batch):
-            super().init_forward_metadata(forward_batch)
-            is_verifying = forward_batch.forward_mode.is_target_verify()
-            self.trees = forward_batch.spec_info if is_verifying else None
+        needs_cpu_seq_lens = False
+
+        def init_cuda_graph_state(self, _batch_max, _tokens_max):
+            pass
+
+        def get_cuda_graph_seq_len_fill_value(self):
+            return 1
+
+        def init_forward_metadata_out_graph(self, batch, in_capture=False):
+            self.masks = None
+            if batch.forward_mode.is_target_verify() and not in_capture:
+                assert batch.spec_info.draft_token_num == nodes
+                plans.record_width(get_parallel().tp_rank, nodes - 1)
+                lens = batch.seq_lens[: len(batch.spec_info.retrieve_index)].tolist()
+                self.masks = split_masks(batch.spec_info.custom_mask, lens, nodes, has_graphs)
+
+        init_forward_metadata = init_forward_metadata_out_graph
 
         def _run_sdpa_forward_extend(self, *arguments, **options):
-            if self.trees is None:
+            if self.masks is None:
                 return super()._run_sdpa_forward_extend(*arguments, **options)
-            return attend(self.trees, *arguments[:7], options["scaling"], is_causal)
+            return attend(self.masks, *arguments[:6], options["scaling"], is_causal)
 
     return TreeAttention(runner)
 
 
-def attend(trees, queries, out, keys, values, slots, rows, history_lens, scale, is_causal):
-    nodes = trees.draft_token_num
-    for number, mask in enumerate(trees.custom_mask.view(-1, nodes, nodes)):
-        own, length = slice(number * nodes, (number + 1) * nodes), int(history_lens[number])
-        seen = slots[rows[number], : length + nodes]
-        mask = torch.ones_like(mask).tril() if is_causal else mask
-        mask = torch.cat([mask.new_ones(nodes, length), mask], 1)
+def split_masks(flat, history_lens, nodes, are_full):
+    """Return each request's mask over its history and its nodes."""
+    if are_full:
+        sizes = [nodes * (length + nodes) for length in history_lens]
+        return [mask.view(nodes, -1) for mask in flat[: sum(sizes)].split(sizes)]
+    pairs = zip(flat.view(-1, nodes, nodes), history_lens, strict=True)
+    return [torch.cat([mask.new_ones(nodes, length), mask], 1) for mask, length in pairs]
+
+
+def attend(masks, queries, out, keys, values, slots, rows, scale, is_causal):
+    out.zero_()  # A graph's padding has no masks.
+    for number, mask in enumerate(masks):
+        nodes, length = mask.shape
+        own, seen = slice(number * nodes, (number + 1) * nodes), slots[rows[number], :length]
+        mask = torch.ones_like(mask).tril(length - nodes) if is_causal else mask
         heads = (part.transpose(0, 1) for part in (queries[own], keys[seen], values[seen]))
         result = scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)
         out[own] = result.transpose(0, 1)
