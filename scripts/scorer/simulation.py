@@ -1,4 +1,7 @@
-"""Decode traces with the daemon's own kernels, in this process, and record what the scorer saw."""
+"""Decode traces with the daemon's own kernels, in this process, and record what the scorer saw.
+
+No respelling is learned here, as the edit model calibrates itself and has no fitted weights.
+"""
 
 import ctypes
 from collections.abc import Sequence
@@ -117,7 +120,7 @@ def _decode(
     state, history = drafting.state_of(request), request.history
     reserve(history, len(text))
     copy_bytes(history.span.address, address_of(text), text.nbytes)
-    state.followed_len = state.index.settled_len = stored_len = request.prompt_len
+    state.index.settled_len = stored_len = request.prompt_len
     history.length = request.prompt_len + 1
     steps = 0
     while stored_len < len(text):
