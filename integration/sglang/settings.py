@@ -22,7 +22,7 @@ from sglang.srt.runtime_context import attn_dp_enabled_of
 from sglang.srt.utils.device import get_device_memory_capacity
 
 from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
-from ngramd.integration.sglang.sizes import count_tokens_that_fit
+from ngramd.integration.sglang.sizes import DEFAULT_NODES, count_tokens_that_fit
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.log import logger
 
@@ -57,7 +57,6 @@ _FIXED_SIZE_FLAGS: Final = (
     "lora_paths",
 )
 
-_DEFAULT_NODES: Final = 33  # This is for where a high ceiling costs little. SGLang's is 12.
 _STOCK_RUNNING_REQUESTS: Final = 48  # This is SGLang's default under its own speculation.
 
 
@@ -79,7 +78,7 @@ def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) 
         is_governed = False
     is_unset = settings.speculative_num_draft_tokens is None
     if is_governed and is_unset and _is_high_ceiling_cheap(server_args):
-        _declare(server_args, speculative_num_draft_tokens=_DEFAULT_NODES)
+        _declare(server_args, speculative_num_draft_tokens=DEFAULT_NODES)
     is_limit_unset = settings.max_running_requests is None
     if is_limit_unset:  # SGLang's step would otherwise set 48, and say so.
         _declare(server_args, max_running_requests=RUNNING_REQUESTS_MAX)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Final
 
+DEFAULT_NODES: Final = 33  # This is the ceiling where a high one costs little. SGLang's is 12.
 # A larger step keeps a GPU busy for longer than it takes to launch its kernels one by one.
 GRAPH_TOKENS_MAX: Final = 1024
 _GRAPH_MEMORY_SHARE: Final = 0.25
 _PADDING_SHARE: Final = 1 / 8
-_PADDING_TOKENS: Final = 16  # So few more tokens cost a GPU next to nothing.
 _BYTES_PER_LOGIT: Final = 16  # A request that asks for logprobs needs four float32 copies.
 
 
@@ -21,11 +21,10 @@ def limit_graph_tokens(free_bytes: float, widths: int, bytes_per_token: int) -> 
     return min(int(free_bytes * _GRAPH_MEMORY_SHARE / (widths * bytes_per_token)), GRAPH_TOKENS_MAX)
 
 
-def thin_out_graphs(batches: Sequence[int], nodes: int) -> list[int]:
+def thin_out_graphs(batches: Sequence[int]) -> list[int]:
     """Drop the batch sizes that the next larger graph can serve with little padding."""
     kept: list[int] = []
     for batch in sorted(batches, reverse=True):
-        larger = kept[-1] * nodes if kept else 0
-        if not kept or larger - batch * nodes >= max(larger * _PADDING_SHARE, _PADDING_TOKENS):
+        if not kept or batch <= kept[-1] * (1 - _PADDING_SHARE):
             kept.append(batch)
     return kept[::-1]

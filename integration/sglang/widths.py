@@ -116,7 +116,7 @@ class Widths:
         if not batches:
             return None
         if not graph.disable_cuda_graph_padding:
-            batches = sizes.thin_out_graphs(batches, nodes)
+            batches = sizes.thin_out_graphs(batches)
         config = copy.deepcopy(graph.cuda_graph_config)
         config.decode.bs, config.decode.max_bs = batches, batches[-1]
         with graph.override(cuda_graph_config=config):

@@ -6,7 +6,7 @@ import os
 from typing import Any, Final, NoReturn
 
 from sglang.srt.managers import scheduler
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_serving
+from sglang.srt.runtime_context import get_parallel, get_schedule, get_serving, get_spec
 from sglang.srt.sampling import sampling_params_pool
 from sglang.srt.speculative import ngram_worker
 from sglang.srt.speculative.eagle_worker_common import accept_draft_tree
@@ -63,7 +63,7 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         # so they are never restored.
         ngram_worker.NgramCorpus = _NoTrie
         super().__init__(*arguments, **keywords)
-        self._nodes_max: int = self.speculative_num_draft_tokens
+        self._nodes_max: int = get_spec().speculative_num_draft_tokens
         options = read_options(can_verify_trees=self.topk > 1)
         if find_obstacle_to_widths(self.server_args):
             options = dataclasses.replace(options, is_governed=False)

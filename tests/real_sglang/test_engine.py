@@ -102,8 +102,8 @@ def test_every_rank_runs_the_dictated_widths_and_rests(request, engine):
 
 
 def test_each_width_has_its_graphs_and_gets_new_ones_in_a_recapture(overlapped):
-    for graphs in ("1 nodes for [1, 2, 4]", "8 nodes for [2, 4]", "33 nodes for [1, 2, 4]"):
-        assert overlapped["log"].count(f"captured {graphs}") == 2
+    for nodes in (1, 2, 4, 8, 16, 33):
+        assert overlapped["log"].count(f"captured {nodes} nodes for [1, 2, 4]") == 2
     assert "per request: {1: 4, 2: 4, 4: 4, 8: 4, 16: 4, 33: 4}" in overlapped["log"]
 
 
