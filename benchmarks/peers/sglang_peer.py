@@ -6,7 +6,7 @@ import itertools
 import subprocess
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -45,9 +45,9 @@ class Trees(NamedTuple):
 class SglangCorpus:
     """Behind the interface that `replay` drives. Its trees have `k` nodes, whatever is asked."""
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, capacity: int = _CAPACITY) -> None:
         self._library, self._nodes = load_library(), k + 1
-        address = self._library.corpus_new(_CAPACITY, _DEPTH, _BREADTH, self._nodes)
+        address = self._library.corpus_new(capacity, _DEPTH, _BREADTH, self._nodes)
         self._corpus = ctypes.c_void_p(address)
         self._handles = itertools.count()
         self._tails: dict[int, list[int]] = {}
@@ -80,6 +80,15 @@ class SglangCorpus:
 
     def close(self) -> None:
         self._library.corpus_free(self._corpus)
+
+
+def count_nodes(lengths: Iterable[tuple[int, int]]) -> int:
+    """Return a capacity that acts as the default does, for these prompts' and responses' lengths.
+
+    A smaller corpus takes less time to build.
+    """
+    tokens = sum(min(prompt, _PROMPT_TAIL_LEN) + response + _DEPTH for prompt, response in lengths)
+    return min(tokens * _DEPTH, _CAPACITY)
 
 
 def _flatten(rows: list[list[int]]) -> tuple[Any, Any, int]:
