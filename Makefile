@@ -40,10 +40,11 @@ test: install
 		| grep 'successfully passed!'
 
 # Full-length soaks, and the engine releases and set-ups that CI has only a short form of.
-test-long: install $(VALKEY) $(VLLM_VENV)/ngramd
+test-long: install $(VALKEY) $(VLLM_VENV)/ngramd $(SGLANG_VENV)/ngramd
 	$(BIN)/pytest -m long -n 2
 	$(BIN)/pytest -m long tests/fleet tests/install
 	$(BIN)/pytest -m long -n 2 --dist loadgroup --durations 30 tests/real_vllm
+	$(BIN)/pytest -m long tests/real_sglang
 
 test-recompiled: install
 	$(BIN)/pytest tests/recompiled
@@ -95,13 +96,14 @@ bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in latency.{step_latency,step_parts,tail_latency,throughput,prompt_cost} \
 		latency.{scan_threshold,suffix_step,overload,long_prompts,tree_step} engine.{governor,sglang_sizes} \
-		quality.{draft_quality,tree_quality,respelling} \
+		quality.{draft_quality,tree_quality} \
 		corpus.{corpus_scale,corpus_upkeep,forget_under_load,fleet,fleet_log}; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	for name in quality.{suffix_quality,suffix_tokenizers} latency.suffix_speed; do \
 		$(ARCTIC_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
+	$(BIN)/python -m benchmarks.quality.respelling || missed=1; \
 	$(BIN)/python -m benchmarks.latency.operations && exit $$missed
 
 bench-vllm: $(VLLM_VENV)/ngramd

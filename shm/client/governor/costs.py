@@ -19,7 +19,7 @@ import numpy as np
 from ngramd.shm.limits import REQUESTS_MAX
 from ngramd.shm.native.arithmetic import highest_bit
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.memory import copy_struct
+from ngramd.shm.native.memory import clear_struct, copy_struct
 from ngramd.shm.native.structs import Float64, Struct, struct
 
 _LEVEL, _GROWTH, _ANY_DRAFT, _MISS, _LOG_WEIGHT = range(5)
@@ -50,7 +50,8 @@ _NOISE_MIN: Final = 0.01**2
 _NOISE_STEPS: Final = 32
 _OUTLIER_SQUARE: Final = 3.0**2
 _PAUSE_DEVIATIONS: Final = 1.0  # A lone slow step counts as this far off.
-_EXPLORATION: Final = 0.4  # In standard deviations.
+_EXPLORATION: Final = 0.4  # This and the next are in standard deviations.
+_OPTIMISM: Final = 1.0
 _RANGES: Final = REQUESTS_MAX.bit_length()
 _MODULUS: Final = (1 << 31) - 1  # This and the multiplier define Lehmer's random number generator.
 _MULTIPLIER: Final = 48_271
@@ -177,6 +178,26 @@ def retry_drafts(costs: Costs, plain_steps: int) -> None:
         estimate.covariances[_ANY_DRAFT * _DIMS + _ANY_DRAFT] += (known / 2) ** 2
     if plain_steps >= due:
         costs.drawn.values[_ANY_DRAFT] = 0
+
+
+@kernel
+def favor_doubling(costs: Costs, tokens: float, is_plain: bool) -> None:
+    """Lower the drawn cost of twice the `tokens` by its uncertainty, so that it gets tried.
+
+    An engine that has only widths cannot try a little more, which would show the slope.
+    """
+    estimate, changes = costs.estimates[costs.last_range], costs.spreads.values
+    clear_struct(costs.spreads)
+    changes[_ANY_DRAFT] = is_plain
+    for segment in range(_SEGMENTS):
+        changes[_CURVE + segment] = _span(segment, math.log(tokens), math.log(2 * tokens))
+    variance = 0.0
+    for term in range(_DIMS):
+        for other in range(_DIMS if changes[term] else 0):
+            variance += changes[term] * estimate.covariances[term * _DIMS + other] * changes[other]
+    for term in range(_CURVE, _DIMS):
+        lowered = costs.drawn.values[term] - _OPTIMISM * math.sqrt(max(variance, 0.0)) / _DOUBLING
+        costs.drawn.values[term] = max(lowered, 0.0) if changes[term] else costs.drawn.values[term]
 
 
 @kernel

@@ -58,6 +58,9 @@ def learn_from_step(governor: Governor, step: Step) -> None:
     if step.asked_k:
         costs.draw_terms(governor.costs, batch)
         costs.retry_drafts(governor.costs, governor.plain_steps)
+        if not governor.abilities.is_ragged:
+            verified = governor.traffic.verified
+            costs.favor_doubling(governor.costs, batch * (1 + verified), verified < 0.5)
         set_prices(governor, batch)
 
 

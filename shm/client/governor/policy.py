@@ -25,7 +25,7 @@ _AVERAGED_STEPS: Final = 64
 _LOSS_MAX: Final = 0.005  # The governor rests if asking loses more than this share of a step.
 _COUNTED_LOSS_MAX: Final = 0.05  # This cap keeps one late step from causing a rest.
 _REST_STEPS_MIN: Final = 15  # A rest is a run of steps that do not ask the workers.
-_REST_STEPS_MAX: Final = 63
+_REST_STEPS_MAX: Final = 127
 _TRIAL_SHARE: Final = 0.002  # This share of the time may be lost to steps that try no drafts.
 _TRIAL_LOSS_MIN: Final = 0.1  # A trial is charged at least this share of a step.
 
@@ -160,11 +160,14 @@ def _weigh_asking(governor: Governor, step: Step, gain: float, wait_ns: int) -> 
     if not costs.has_samples(governor.costs):
         return 0
     loss = wait_ns * governor.tokens_per_ns / (step.batch * (1 + governor.traffic.accepted))
+    # A loss of overlap shows only in a run of steps that ask, so each run must be timed once.
+    must_go_on = False
     if governor.abilities.loses_overlap:
+        must_go_on = gain > loss and governor.asking_streak <= SETTLING_STEPS
         loss += costs.overlap_loss(governor.costs)
     counted = max(gain - loss, -_COUNTED_LOSS_MAX)
     governor.net_gain += (counted - governor.net_gain) / _AVERAGED_STEPS
-    if governor.net_gain >= -_LOSS_MAX or gain >= loss:
+    if governor.net_gain >= -_LOSS_MAX or gain >= loss or must_go_on:
         return 0
     # Each rest ends in a few steps that ask, if their effect comes late.
     is_late = governor.abilities.runs_ahead or governor.abilities.loses_overlap
