@@ -51,7 +51,7 @@ DEVICES: Final = {
 
 def ngramd_wait_ms(batch: int) -> float:
     """Return about what a paced step takes in `benchmarks.latency.suffix_step`."""
-    return 0.03 + 0.004 * batch
+    return 0.02 + 0.003 * batch
 
 
 def noise(seed: int, deviation: float = 0.1) -> Iterator[float]:

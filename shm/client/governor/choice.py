@@ -24,7 +24,7 @@ def set_prices(governor: Governor, batch: int) -> None:
     verified, drafting = batch * traffic.verified, max(traffic.drafting_share, 1e-3)
     plain_ns = _decode_ns(governor, batch, 0.0, 1.0 * _misses_graph(governor, batch, 0))
     drafting_ns = _decode_ns(governor, batch, verified / drafting, traffic.missed_share)
-    time_ns = drafting * drafting_ns + (1 - drafting) * plain_ns
+    time_ns = drafting * drafting_ns + (1 - drafting) * plain_ns + asking_ns(governor)[0]
     # The engine can always have the speed of plain decoding, even if recent steps were slower.
     governor.tokens_per_ns = batch * max((1 + traffic.accepted) / time_ns, 1 / plain_ns)
     token_share = costs.slope_at(model, batch + verified) / (batch + verified)
@@ -32,6 +32,16 @@ def set_prices(governor: Governor, batch: int) -> None:
     governor.token_worth = _worth_in_a_drain(batch, token_share) if is_draining else 1.0
     threshold = batch * (1 + traffic.accepted) * token_share / governor.token_worth
     governor.threshold = min(threshold, _THRESHOLD_MAX)
+
+
+@kernel
+def asking_ns(governor: Governor) -> tuple[float, float]:
+    """Return the time that asking for drafts adds to a step, and the deviation of that estimate."""
+    if not costs.has_samples(governor.costs):
+        return 0.0, 0.0
+    lost_ns, deviation_ns = costs.overlap_ns(governor.costs)
+    loses_overlap = governor.abilities.loses_overlap
+    return governor.wait_ns + lost_ns * loses_overlap, deviation_ns * loses_overlap
 
 
 @kernel

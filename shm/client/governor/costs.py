@@ -23,9 +23,9 @@ from ngramd.shm.native.memory import clear_struct, copy_struct
 from ngramd.shm.native.structs import Float64, Struct, struct
 
 _LEVEL, _GROWTH, _ANY_DRAFT, _MISS, _LOG_WEIGHT = range(5)
-_ASKED: Final = 5  # This is what an engine loses with its overlap, in a step that asked for drafts.
-# A prefill that is a pass of its own adds exp(level + own_level) * (1 + p / 256) ** own_growth.
-_OWN_LEVEL, _OWN_GROWTH = 6, 7
+_ASKED: Final = 5  # An engine that loses its overlap by asking takes exp(level) * asked longer.
+# A prefill that is a pass of its own adds exp(level) * (exp(own_fixed) + exp(own_rate) * p / 256).
+_OWN_FIXED, _OWN_RATE = 6, 7
 _OWN_TOKENS: Final = 256
 _CURVE: Final = 8  # The curve has a slope for each doubling of x.
 _SEGMENTS: Final = 14
@@ -35,15 +35,16 @@ _DOUBLING: Final = math.log(2)
 _MIDDLES: Final = 2 ** (np.arange(_SEGMENTS) + 0.5)
 _PRIOR_KNEE: Final = 100  # A device is compute-bound from about this many tokens.
 _PRIOR_MEANS: Final = np.array(
-    [0, 0.1, 0.02, 0.05, 0, 0.02, 0, 0.7, *(_MIDDLES / (_MIDDLES + _PRIOR_KNEE))]
+    [0, 0.1, 0.02, 0.05, 0, 0.1, -1, 0, *(_MIDDLES / (_MIDDLES + _PRIOR_KNEE))]
 )
-_PRIOR: Final = np.diag(np.array([2, 0.25, 0.15, 0.2, 0.4, 0.15, 1, 0.3, *[0] * _SEGMENTS]) ** 2)
+_PRIOR: Final = np.diag(np.array([2, 0.25, 0.15, 0.2, 0.4, 0.5, 1, 1.5, *[0] * _SEGMENTS]) ** 2)
 _DISTANCES: Final = np.abs(np.arange(_SEGMENTS) - np.arange(_SEGMENTS)[:, None])
 _PRIOR[_CURVE:, _CURVE:] = 0.3**2 * 0.85**_DISTANCES  # Neighbouring slopes are alike.
-_LOWEST: Final = np.array([-np.inf, -0.5, 0, 0, -1.5, 0, -5, 0, *[0] * _SEGMENTS])
-_HIGHEST: Final = np.array([np.inf, 1.5, 5, 5, 1, 5, 5, 1.5, *[1.05] * _SEGMENTS])
+_LOWEST: Final = np.array([-np.inf, -0.5, 0, 0, -1.5, 0, -8, -8, *[0] * _SEGMENTS])
+_HIGHEST: Final = np.array([np.inf, 1.5, 5, 5, 1, 5, 3, 6, *[1.05] * _SEGMENTS])
 # What a step adds to each variance, as a share of the noise's.
-_DRIFTS: Final = np.array([2e-2, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-3, 1e-4, *[3e-4] * _SEGMENTS])
+_DRIFTS: Final = np.array([2e-2, 1e-4, 1e-4, 1e-4, 1e-4, 1e-4, 1e-3, 1e-2, *[3e-4] * _SEGMENTS])
+_RESTING_DRIFT: Final = 1e-4  # After a long rest, the cost of asking is in doubt again.
 
 _FIRST_NOISE: Final = 0.1**2
 _NOISE_MIN: Final = 0.01**2
@@ -142,9 +143,16 @@ def slope_at(costs: Costs, tokens: float) -> float:
 
 
 @kernel
-def overlap_loss(costs: Costs) -> float:
-    """Return the share of a step that it loses by having asked, besides the wait."""
-    return 1 - math.exp(-costs.drawn.values[_ASKED])
+def overlap_ns(costs: Costs) -> tuple[float, float]:
+    """Return the time that a step loses with its overlap, and the deviation of that estimate."""
+    estimate = costs.estimates[costs.last_range]
+    level_ns = math.exp(costs.drawn.values[_LEVEL])
+    variance = 0.0
+    for term in _ASKED, _ANY_DRAFT:  # A rest saves both, and seldom tells them apart.
+        for other in _ASKED, _ANY_DRAFT:
+            variance += estimate.covariances[term * _DIMS + other]
+    variance = min(max(variance, 0.0), estimate.covariances[_ASKED * _DIMS + _ASKED])
+    return level_ns * estimate.means.values[_ASKED], level_ns * math.sqrt(variance)
 
 
 @kernel
@@ -181,16 +189,16 @@ def retry_drafts(costs: Costs, plain_steps: int) -> None:
 
 
 @kernel
-def favor_doubling(costs: Costs, tokens: float, is_plain: bool) -> None:
-    """Lower the drawn cost of twice the `tokens` by its uncertainty, so that it gets tried.
+def favor_drafting(costs: Costs, batch: int) -> None:
+    """Lower the drawn cost of one position per row by its uncertainty, so that it gets tried.
 
-    An engine that has only widths cannot try a little more, which would show the slope.
+    An engine cannot try a few positions instead if it has only widths, or would lose its graph.
     """
     estimate, changes = costs.estimates[costs.last_range], costs.spreads.values
     clear_struct(costs.spreads)
-    changes[_ANY_DRAFT] = is_plain
+    changes[_ANY_DRAFT] = 1
     for segment in range(_SEGMENTS):
-        changes[_CURVE + segment] = _span(segment, math.log(tokens), math.log(2 * tokens))
+        changes[_CURVE + segment] = _span(segment, math.log(batch), math.log(2 * batch))
     variance = 0.0
     for term in range(_DIMS):
         for other in range(_DIMS if changes[term] else 0):
@@ -231,6 +239,8 @@ def learn_cost(costs: Costs, shape: Shape, is_mixed: bool, had_asked: bool, time
             covariances[term * _DIMS + other] -= gain * costs.spreads.values[other]
         if covariances[term * _DIMS + term] < _PRIOR[term, term]:
             covariances[term * _DIMS + term] += _DRIFTS[term] * estimate.noises[0]
+    if not had_asked and covariances[_ASKED * _DIMS + _ASKED] < _PRIOR[_ASKED, _ASKED]:
+        covariances[_ASKED * _DIMS + _ASKED] += _RESTING_DRIFT
     for term in range(_DIMS):
         _confine(estimate, term)
 
@@ -270,21 +280,24 @@ def _linearize(
     estimate.tokens_reached = max(estimate.tokens_reached, tokens)
     slopes[_GROWTH] = math.log(batch / estimate.first_batch)
     slopes[_ANY_DRAFT] = min(shape.verified, 1) * batch / (batch + weighted)
-    slopes[_MISS], slopes[_ASKED] = missed, had_asked
+    slopes[_MISS] = missed
     last_segment = min(highest_bit(int(tokens)), _SEGMENTS - 1)
     slopes[_LOG_WEIGHT] = means[_CURVE + last_segment] * weighted / tokens
     for segment in range(_SEGMENTS):
         slopes[_CURVE + segment] = _span(segment, math.log(estimate.first_batch), math.log(tokens))
     log_time = _log_time(estimate, estimate.means, batch, float(shape.verified), prefill, missed)
-    time = math.exp(log_time + means[_ASKED] * had_asked)
-    own_time, own_size = 0.0, math.log(1 + shape.prefill_tokens / _OWN_TOKENS)
+    # These three parts of the time are in units of exp(level).
+    main, lost = math.exp(log_time - means[_LEVEL]), means[_ASKED] * had_asked
+    own_fixed = own_tokens = 0.0
     if shape.prefill_tokens and not is_mixed:
-        own_time = math.exp(means[_LEVEL] + means[_OWN_LEVEL] + means[_OWN_GROWTH] * own_size)
-    own_share = own_time / (time + own_time)
+        own_fixed = math.exp(means[_OWN_FIXED])
+        own_tokens = math.exp(means[_OWN_RATE]) * shape.prefill_tokens / _OWN_TOKENS
+    total = main + max(lost, 0.0) + own_fixed + own_tokens
     for term in range(_DIMS):
-        slopes[term] *= 1 - own_share
-    slopes[_LEVEL], slopes[_OWN_LEVEL], slopes[_OWN_GROWTH] = 1, own_share, own_share * own_size
-    return math.log(time + own_time)
+        slopes[term] *= main / total
+    slopes[_LEVEL], slopes[_ASKED] = 1, had_asked / total
+    slopes[_OWN_FIXED], slopes[_OWN_RATE] = own_fixed / total, own_tokens / total
+    return means[_LEVEL] + math.log(total)
 
 
 @kernel
@@ -304,7 +317,7 @@ def _spread(costs: Costs, estimate: Estimate) -> float:
 def _widen(costs: Costs, estimate: Estimate, error: float, is_lone: bool) -> None:
     """Blame an outlier on the host's speed, or a lone fast one on a fixed cost that it lacked."""
     estimate.covariances[_LEVEL] += error * error
-    for term in _ANY_DRAFT, _MISS:
+    for term in _ANY_DRAFT, _MISS, _ASKED:
         change = costs.slopes.values[term] - costs.last_slopes.values[term]
         estimate.covariances[term * _DIMS + term] += (error * change * is_lone) ** 2
 

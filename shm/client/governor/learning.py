@@ -58,9 +58,9 @@ def learn_from_step(governor: Governor, step: Step) -> None:
     if step.asked_k:
         costs.draw_terms(governor.costs, batch)
         costs.retry_drafts(governor.costs, governor.plain_steps)
-        if not governor.abilities.is_ragged:
-            verified = governor.traffic.verified
-            costs.favor_doubling(governor.costs, batch * (1 + verified), verified < 0.5)
+        abilities = governor.abilities
+        if governor.plain_steps and (abilities.has_graphs or not abilities.is_ragged):
+            costs.favor_drafting(governor.costs, batch)
         set_prices(governor, batch)
 
 

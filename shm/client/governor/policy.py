@@ -3,9 +3,16 @@
 from typing import Final
 
 from ngramd.shm.client import drafts
-from ngramd.shm.client.governor import costs, forecast
+from ngramd.shm.client.governor import forecast
 from ngramd.shm.client.governor.calibration import calibrated
-from ngramd.shm.client.governor.choice import choose, clear_offers, is_chosen, mixed_share, offer
+from ngramd.shm.client.governor.choice import (
+    asking_ns,
+    choose,
+    clear_offers,
+    is_chosen,
+    mixed_share,
+    offer,
+)
 from ngramd.shm.client.governor.learning import SETTLING_STEPS
 from ngramd.shm.client.governor.state import Choice, Governor
 from ngramd.shm.client.governor.verifier import RAGGED
@@ -23,9 +30,13 @@ _FILLING_SHARE: Final = 1 / 10
 _WIDTH_DECAY: Final = 0.98
 _AVERAGED_STEPS: Final = 64
 _LOSS_MAX: Final = 0.005  # The governor rests if asking loses more than this share of a step.
-_COUNTED_LOSS_MAX: Final = 0.05  # This cap keeps one late step from causing a rest.
 _REST_STEPS_MIN: Final = 15  # A rest is a run of steps that do not ask the workers.
 _REST_STEPS_MAX: Final = 127
+_AVERAGED_WAITS: Final = 4
+_FIRST_WAIT_NS: Final = 100_000
+_TRIAL_REST_STEPS: Final = 3 * SETTLING_STEPS  # An engine needs so many to show its overlap.
+_DOUBTFUL_STEPS: Final = 6  # A trial follows so many steps if asking may well be a loss.
+_DOUBT_MIN: Final = 0.03
 _TRIAL_SHARE: Final = 0.002  # This share of the time may be lost to steps that try no drafts.
 _TRIAL_LOSS_MIN: Final = 0.1  # A trial is charged at least this share of a step.
 
@@ -144,45 +155,46 @@ def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
     else:
         choose(governor, batch, step.k, share, choice)
         mixed_choice.width, surplus = choice.width, choice.surplus
-    gain = surplus / (batch * (1 + governor.traffic.accepted))
-    rest_steps = _weigh_asking(governor, step, gain, governor.assumed_wait_ns or spent_ns)
-    if _is_trial_due(governor, gain):
+    # One late step must not pass for the usual wait.
+    wait_ns = governor.assumed_wait_ns or min(spent_ns, 2 * governor.wait_ns or _FIRST_WAIT_NS)
+    governor.wait_ns += (wait_ns - governor.wait_ns) / (_AVERAGED_WAITS if governor.wait_ns else 1)
+    # These three are shares of what a step generates.
+    tokens, (loss_ns, deviation_ns) = batch * (1 + governor.traffic.accepted), asking_ns(governor)
+    gain, loss = surplus / tokens, loss_ns * governor.tokens_per_ns / tokens
+    doubt = deviation_ns * governor.tokens_per_ns / tokens
+    rest_steps = _weigh_asking(governor, gain - loss + doubt, doubt)
+    if _is_trial_due(governor, gain - loss, doubt):
         choice.width = 0
-        rest_steps = max(rest_steps, abilities.loses_overlap * 2 * SETTLING_STEPS)
+        rest_steps = max(rest_steps, abilities.loses_overlap * _TRIAL_REST_STEPS)
     step.plan.width, step.plan.rest_steps = choice.width, rest_steps
     governor.rest_steps = 0 if abilities.has_scheduler else rest_steps  # A scheduler counts them.
     governor.recent_width = max(governor.recent_width * _WIDTH_DECAY, choice.width)
 
 
 @kernel
-def _weigh_asking(governor: Governor, step: Step, gain: float, wait_ns: int) -> int:
-    """Return the length of a rest if waiting for the workers costs more than their drafts gain."""
-    if not costs.has_samples(governor.costs):
-        return 0
-    loss = wait_ns * governor.tokens_per_ns / (step.batch * (1 + governor.traffic.accepted))
-    # A loss of overlap shows only in a run of steps that ask, so each run must be timed once.
-    must_go_on = False
-    if governor.abilities.loses_overlap:
-        must_go_on = gain > loss and governor.asking_streak <= SETTLING_STEPS
-        loss += costs.overlap_loss(governor.costs)
-    counted = max(gain - loss, -_COUNTED_LOSS_MAX)
-    governor.net_gain += (counted - governor.net_gain) / _AVERAGED_STEPS
-    if governor.net_gain >= -_LOSS_MAX or gain >= loss or must_go_on:
+def _weigh_asking(governor: Governor, gain: float, doubt: float) -> int:
+    """Return the length of a rest, if asking has lately cost more than the drafts have gained."""
+    governor.net_gain += (gain - governor.net_gain) / _AVERAGED_STEPS
+    # A loss of overlap shows only in a run of steps that ask, so a doubtful run is timed once.
+    is_untimed = governor.asking_streak <= SETTLING_STEPS and gain + doubt > 0
+    if gain >= 0 or is_untimed or governor.net_gain >= -_LOSS_MAX:
         return 0
     # Each rest ends in a few steps that ask, if their effect comes late.
     is_late = governor.abilities.runs_ahead or governor.abilities.loses_overlap
-    steps = int((loss - gain) * (1 + SETTLING_STEPS * is_late) / _LOSS_MAX)
+    steps = int(-gain * (1 + SETTLING_STEPS * is_late) / _LOSS_MAX)
     return min(max(steps, _REST_STEPS_MIN), _REST_STEPS_MAX)
 
 
 @kernel
-def _is_trial_due(governor: Governor, gain: float) -> bool:
-    """Return whether to go without drafts once, since only that shows their fixed cost."""
+def _is_trial_due(governor: Governor, gain: float, doubt: float) -> bool:
+    """Return whether to go without drafts for a moment, since only that shows their fixed cost."""
     loses_overlap = governor.abilities.loses_overlap
     was_plain = governor.asking_streak < 0 if loses_overlap else governor.plain_steps > 0
-    governor.steps_since_plain = 0 if was_plain else governor.steps_since_plain + 1
-    loss = max(gain, _TRIAL_LOSS_MIN) * (1 + loses_overlap * 2 * SETTLING_STEPS)
-    is_due = governor.steps_since_plain * _TRIAL_SHARE >= loss
+    governor.steps_since_plain = steps = 0 if was_plain else governor.steps_since_plain + 1
+    gain = max(gain, governor.net_gain) if loses_overlap else gain  # A rest outlasts these drafts.
+    loss = max(gain, _TRIAL_LOSS_MIN) * (_TRIAL_REST_STEPS if loses_overlap else 1)
+    is_in_doubt = steps >= _DOUBTFUL_STEPS and doubt > max(gain / 2, _DOUBT_MIN)
+    is_due = is_in_doubt or steps * _TRIAL_SHARE >= loss
     governor.steps_since_plain *= not is_due
     return is_due
 

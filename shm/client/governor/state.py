@@ -87,6 +87,7 @@ class Governor(Struct):
     tokens_per_ns: Float64  # The engine's speed, which is the price of its time.
     token_worth: Float64  # An accepted token's worth, which is 1 unless the batch is draining.
     threshold: Float64  # About the cumulative probability at which a drafted token pays.
+    wait_ns: Float64  # The usual wait for the workers.
     net_gain: Float64  # The average gain from asking the workers at all, as a share of a step.
     rest_steps: int  # How many more steps will not ask the workers.
     plain_steps: int  # Consecutive steps that verified nothing.
