@@ -158,6 +158,7 @@ def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
     # One late step must not pass for the usual wait.
     wait_ns = governor.assumed_wait_ns or min(spent_ns, 2 * governor.wait_ns or _FIRST_WAIT_NS)
     governor.wait_ns += (wait_ns - governor.wait_ns) / (_AVERAGED_WAITS if governor.wait_ns else 1)
+    governor.wait_ns = min(governor.wait_ns, 2 * wait_ns)  # Rests leave few steps to average.
     # These three are shares of what a step generates.
     tokens, (loss_ns, deviation_ns) = batch * (1 + governor.traffic.accepted), asking_ns(governor)
     gain, loss = surplus / tokens, loss_ns * governor.tokens_per_ns / tokens
@@ -175,6 +176,7 @@ def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
 def _weigh_asking(governor: Governor, gain: float, doubt: float) -> int:
     """Return the length of a rest, if asking has lately cost more than the drafts have gained."""
     governor.net_gain += (gain - governor.net_gain) / _AVERAGED_STEPS
+    governor.net_gain = max(governor.net_gain, -4 * _LOSS_MAX)  # A few good steps must undo it.
     # A loss of overlap shows only in a run of steps that ask, so a doubtful run is timed once.
     is_untimed = governor.asking_streak <= SETTLING_STEPS and gain + doubt > 0
     if gain >= 0 or is_untimed or governor.net_gain >= -_LOSS_MAX:

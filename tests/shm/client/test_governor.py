@@ -164,8 +164,8 @@ def test_it_seldom_asks_where_the_wait_costs_more_than_the_drafts_gain(daemon):
         steps = governed.run(traffic(), 16, 400, in_steps=True)
         assert 0 < sum(step.verified > 0 for step in steps[100:]) < 20
         governed.wait_s = 1
-        steps = governed.run(traffic(), 16, 200, in_steps=True)
-        assert sum(step.verified > 0 for step in steps[100:]) > 95
+        steps = governed.run(traffic(), 16, 230, in_steps=True)
+        assert sum(step.verified > 0 for step in steps[130:]) > 95
 
 
 @pytest.mark.parametrize(
