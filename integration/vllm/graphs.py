@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from ngramd.integration.vllm.engine import is_recurrent
 from ngramd.integration.vllm.generations import METHOD
+from ngramd.integration.vllm.refusals import check_v2_scheduler
 from ngramd.shm.client.governor.verifier import choose_widths
 
 # Without speculation, vLLM captures decode graphs of up to so many tokens.
@@ -41,6 +42,8 @@ def capture_widths() -> None:
 
     @functools.wraps(post_init)
     def limit_graphs_first(config: Any) -> Any:
+        if _is_governed(config) and config.scheduler_config.scheduler_cls:
+            check_v2_scheduler(config.scheduler_config)
         if _wants_widths(config):
             _limit_graphs(config)
         return post_init(config)
@@ -68,21 +71,26 @@ def find_graph_batches(
         getattr(compilation_config, name, None) or compilation_config.max_cudagraph_capture_size
         for name in ("max_cudagraph_capture_size", "max_decode_cudagraph_capture_tokens")
     )
-    batch_max = getattr(compilation_config, "max_decode_cudagraph_capture_requests", tokens_max)
+    batch_max = getattr(compilation_config, "max_decode_cudagraph_capture_requests", None)
     return {
-        query_len - 1: min(batch, batch_max, tokens_max // query_len)
+        query_len - 1: min(batch, batch_max or batch, tokens_max // query_len)
         for query_len, batch in query_lens.items()
     }
 
 
-def _wants_widths(config: Any) -> bool:
-    """Adaptive verification has graphs for any lengths, and Mamba's layers capture only at k."""
-    if not is_ours(config) or config.speculative_config.enable_adaptive_verification:
+def _is_governed(config: Any) -> bool:
+    if not is_ours(config):
         return False
     from ngramd.integration.vllm.options import read_v2_options  # It loads numpy.
 
-    is_governed = read_v2_options(config.speculative_config).is_governed
-    return is_governed and not is_recurrent(config.model_config)
+    return read_v2_options(config.speculative_config).is_governed
+
+
+def _wants_widths(config: Any) -> bool:
+    """Adaptive verification has graphs for any lengths, and Mamba's layers capture only at k."""
+    if not _is_governed(config) or config.speculative_config.enable_adaptive_verification:
+        return False
+    return not is_recurrent(config.model_config)
 
 
 def _limit_graphs(config: Any) -> None:

@@ -21,6 +21,19 @@ def check_platform() -> None:
         )
 
 
+def check_v2_scheduler(scheduler_config: Any) -> None:
+    """Refuse a scheduler that the governor cannot join, since it would verify all k positions."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    own = scheduler_config.get_scheduler_cls()
+    if isinstance(own, type) and not issubclass(own, Scheduler):
+        raise UnsupportedVllmError(
+            f"ngramd's governor needs a --scheduler-cls that derives from vLLM's Scheduler, and "
+            f"{own.__name__} does not. To run without the governor, set min_confidence to 0 and "
+            "num_speculative_tokens to 8 or less."
+        )
+
+
 def check_v1_stages(parallel_config: Any) -> None:
     if getattr(parallel_config, "pipeline_parallel_size", 1) > 1:
         raise UnsupportedVllmError(

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from vllm import EngineArgs
 from vllm.config import CUDAGraphMode
 from vllm.config.compilation import decode_cudagraph_capture_shapes
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -21,6 +20,7 @@ from benchmarks.engine import scheduled
 from benchmarks.engine.devices import DEVICES
 from ngramd.cli.logs.recorded import RecordedRequest
 from tests.real_vllm import rig
+from vllm import EngineArgs
 
 K = 32
 RESPONSE_LEN = 150
@@ -85,6 +85,15 @@ def own_class_and_table():
     steps = serve(config, "memory-bound", traffic(("copies", 12)), 4)
     query_lens = config.get_decode_cudagraph_query_lens(K + 1)
     return {"steps": steps, "own steps": OwnScheduler.steps, "query lens": query_lens}
+
+
+def foreign_class():
+    ours = {"method": "ngramd", "num_speculative_tokens": K}
+    try:
+        EngineArgs(rig.MODEL, speculative_config=ours, scheduler_cls=dict).create_engine_config()
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def limited():
@@ -161,6 +170,7 @@ def recurrent():
 
 
 if __name__ == "__main__":
-    scenarios = changing_traffic, mixed_traffic, own_class_and_table, limited, ungoverned
-    results = {one.__name__: one() for one in (*scenarios, adaptive, lockstep, graphs, recurrent)}
+    scenarios = [changing_traffic, mixed_traffic, own_class_and_table, foreign_class, limited]
+    scenarios += [ungoverned, adaptive, lockstep, graphs, recurrent]
+    results = {one.__name__: one() for one in scenarios}
     print(json.dumps(results))

@@ -49,6 +49,10 @@ def test_a_users_own_scheduler_runs_and_their_table_is_the_ceiling(scheduled):
     assert result["query lens"] == {"1": 256, "2": 256, "4": 256, "6": 256, "8": 2, "17": 2}
 
 
+def test_a_scheduler_that_cannot_be_governed_is_refused(scheduled):
+    assert "derives from vLLM's Scheduler, and dict does not" in scheduled["foreign_class"]
+
+
 def test_a_request_with_a_limit_of_0_has_nothing_verified(scheduled):
     assert [set(lengths(steps)) for steps in scheduled["limited"]] == [{0}, {0}]
 
