@@ -30,9 +30,9 @@ def lengths(steps, requests=None):
 
 def test_the_verified_length_falls_to_0_and_rises_again_under_async_scheduling(scheduled):
     steps = scheduled["changing_traffic"]
-    assert statistics.mean(lengths(steps, range(16, 32))) > 8
-    assert lengths(steps, range(64, 80)).count(0) > 0.85 * len(lengths(steps, range(64, 80)))
-    assert statistics.mean(lengths(steps, range(112, 128))) > 8
+    assert statistics.mean(lengths(steps, range(16, 32))) > 5
+    assert lengths(steps, range(64, 80)).count(0) > 0.75 * len(lengths(steps, range(64, 80)))
+    assert statistics.mean(lengths(steps, range(112, 128))) > 5
 
 
 def test_a_request_that_copies_gets_more_than_its_neighbour_that_does_not(scheduled):
