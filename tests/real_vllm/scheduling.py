@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+from vllm import EngineArgs
 from vllm.config import CUDAGraphMode
 from vllm.config.compilation import decode_cudagraph_capture_shapes
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -20,7 +21,6 @@ from benchmarks.engine import scheduled
 from benchmarks.engine.devices import DEVICES
 from ngramd.cli.logs.recorded import RecordedRequest
 from tests.real_vllm import rig
-from vllm import EngineArgs
 
 K = 32
 RESPONSE_LEN = 150
