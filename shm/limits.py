@@ -12,6 +12,7 @@ RETENTION_S_MAX: Final = 3650 * 86_400
 CORPUS_BYTES_MIN: Final = 1 << 20
 CORPUS_BYTES_MAX: Final = 8 << 30  # A larger corpus could not be saved in time at a stop.
 DEADLINE_MS_MAX: Final = 3_600_000
+ENGINE_K: Final = 32  # A governed engine verifies only what pays, so its default k is a ceiling.
 DEFAULT_DEADLINE_MS: Final = 10.0
 LOAD_PER_WORKER: Final = 1024  # The `Traits.load` that a worker serves within that deadline.
 

@@ -85,11 +85,22 @@ def _watch(name: str) -> NoReturn:
 def _rates(kind: str, before: dict[str, Usage], now: dict[str, Usage], seconds: float) -> str:
     rows = []
     for name, usage in now.items():
-        steps, _, *counts, waited_s = usage.since(before.get(name))
-        rates = (round(count / seconds) for count in (steps, *counts))
-        wait_us = waited_s / max(steps, 1) * 1e6
+        new = usage.since(before.get(name))
+        accepted = new.accepted_tokens, new.head_accepted_tokens
+        counts = new.steps, new.drafted_tokens, *accepted, new.late, new.shed
+        rates = (round(count / seconds) for count in counts)
+        wait_us = new.waited_s / max(new.steps, 1) * 1e6
         rows.append((*rates, f"{wait_us:.0f}", escape_name(name) or "(others)"))
-    headings = "steps/s", "drafted/s", "accepted/s", "late/s", "shed/s", "wait us", kind
+    headings = (
+        "steps/s",
+        "drafted/s",
+        "accepted/s",
+        "by head/s",
+        "late/s",
+        "shed/s",
+        "wait us",
+        kind,
+    )
     return format_table(headings, sorted(rows, reverse=True)[:_ROWS_MAX], left=-1)
 
 

@@ -48,6 +48,7 @@ _USAGE_COUNTERS: Final = {  # The keys are the fields of `Usage`.
     "rows": "Rows that wanted a draft.",
     "drafted_tokens": _TRAFFIC_COUNTERS["drafted_tokens"],
     "accepted_tokens": _TRAFFIC_COUNTERS["accepted_tokens"],
+    "head_accepted_tokens": "Those of the accepted tokens that the model's draft head drafted.",
     "late": "Drafts that were requested, and did not come in time.",
     "shed": "Drafts that were not requested, for lack of time.",
     "waited_s": "Time that the engine waited for drafts in those steps.",

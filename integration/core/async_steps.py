@@ -54,7 +54,10 @@ class _Slot:
         )
         self.sampled = pinned.numpy()
         self.async_step = async_step = allocate(AsyncStep)
-        async_step.sampled, async_step.message = _span(self.sampled), _span(broadcast.host_words)
+        async_step.sampled, async_step.message = (
+            span_of(self.sampled),
+            span_of(broadcast.host_words),
+        )
         async_step.k_max, async_step.row_words = broadcast.k_max, broadcast.host_words.shape[1]
         self.lengths = np.ctypeslib.as_array(async_step.lengths)
         self.mixed_lengths = np.ctypeslib.as_array(async_step.mixed_lengths)
@@ -122,14 +125,9 @@ class AsyncStepRing:
 
     def step(self, sampled: Sampled, keys: list[Any], handles: list[int], k: int) -> None:
         """Queue a step. Later work on the stream finds its drafts in the broadcast's tensor."""
-        try:
-            self._queue(sampled, keys, handles, k)
-        except OSError as error:
-            self._launch = None
-            self._logger.error("ngramd makes the host wait from now on: %s", error)
+        self._try_queue(sampled, keys, handles, k)
         if k:
-            self.run_deferred()
-            self._broadcast.upload(len(keys))
+            self._deliver(len(keys))
 
     def await_plan(self, keys: list[Any]) -> tuple[Plan, list[int], list[int]] | None:
         """Return the plan and the rows' two lengths from the step that was given this very list.
@@ -158,6 +156,17 @@ class AsyncStepRing:
     def retire_all(self) -> None:
         while self._in_flight:
             self._retire_oldest()
+
+    def _try_queue(self, sampled: Sampled, keys: list[Any], handles: list[int], k: int) -> None:
+        try:
+            self._queue(sampled, keys, handles, k)
+        except OSError as error:
+            self._launch = None
+            self._logger.error("ngramd makes the host wait from now on: %s", error)
+
+    def _deliver(self, batch: int) -> None:
+        self.run_deferred()
+        self._broadcast.upload(batch)
 
     def _queue(self, sampled: Sampled, keys: list[Any], handles: list[int], k: int) -> None:
         slot, batch = self._free[0], len(handles)
@@ -233,5 +242,5 @@ class AsyncStepRing:
             self.out_of_sync.clear()
 
 
-def _span(array: NDArray[Any]) -> Span:
+def span_of(array: NDArray[Any]) -> Span:
     return Span(array.ctypes.data, array.size)

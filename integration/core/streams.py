@@ -42,3 +42,29 @@ def pause(launch: Launcher, stream: Any, seconds: float) -> None:
     usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
     assert usleep
     launch(stream, usleep, int(seconds * 1e6))
+
+
+class Stopwatch:
+    """Time some work on the device's current stream as often as that needs no wait.
+
+    On a CPU `last_ns` stays 0, since nothing can run beside such work.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.last_ns = 0
+        backend, count = torch.get_device_module(device), 2 * (device.type != "cpu")
+        self._events = [backend.Event(enable_timing=True) for _ in range(count)]
+        self._is_running = self._has_reading = False
+
+    def start(self) -> None:
+        if self._has_reading and self._events[1].query():
+            self.last_ns = int(self._events[0].elapsed_time(self._events[1]) * 1e6)
+            self._has_reading = False
+        if self._events and not self._has_reading:
+            self._events[0].record()
+            self._is_running = True
+
+    def stop(self) -> None:
+        if self._is_running:
+            self._events[1].record()
+            self._is_running, self._has_reading = False, True

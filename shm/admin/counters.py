@@ -21,11 +21,14 @@ class Usage:
     late: int  # Rows whose draft missed the deadline.
     shed: int
     waited_s: float
+    head_accepted_tokens: int = 0  # The part of `accepted_tokens` that a draft head drafted.
 
-    def since(self, before: "Usage | None") -> tuple[Any, ...]:
+    def since(self, before: "Usage | None") -> "Usage":
         """Return how much each field has grown since `before`."""
-        pairs = zip(astuple(self), astuple(before) if before else [0] * 7, strict=True)
-        return tuple(max(now - then, 0) for now, then in pairs)
+        if before is None:
+            return self
+        pairs = zip(astuple(self), astuple(before), strict=True)
+        return Usage(*(max(now - then, 0) for now, then in pairs))
 
 
 def copy_fields(result_type: type[ResultT], source: object, **computed: Any) -> ResultT:

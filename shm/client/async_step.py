@@ -15,8 +15,10 @@ from ngramd.shm.client.call_queue import carry_out_next, drain
 from ngramd.shm.client.governor.costs import Shape
 from ngramd.shm.client.governor.state import Plan
 from ngramd.shm.client.histories import has_ended
+from ngramd.shm.client.hybrid import note_differences, write_thresholds
 from ngramd.shm.client.state import SLOT_MASK, ClientState, Owner, Step
 from ngramd.shm.client.step import NO_WAIT, SLEEP, await_drafts, begin_step
+from ngramd.shm.client.trust import begin_trust
 from ngramd.shm.limits import REQUESTS_MAX, SCORED
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import compile_callback, kernel
@@ -58,6 +60,14 @@ class AsyncStep(Struct):
     message: Span
     row_words: int
     k_max: int
+    # These are for an engine with a draft head. The message then has thresholds, not confidences.
+    head_len: int
+    head_ns: int  # About how long the head takes. The step runs meanwhile.
+    # Each row has `head_len_max` tokens and then as many float32 confidences. They are the head's
+    # drafts from the step at `merged_position`, unless that is 0.
+    head_drafts: Span
+    head_len_max: int
+    merged_position: int
 
     is_done: int
     rows_out_of_sync: int  # Their histories are no longer the engine's. Their handles are negated.
@@ -118,6 +128,8 @@ def _become_owner(owner: Owner, deadline_ns: int) -> bool:
 @kernel
 def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     batch = async_step.batch
+    if owner.has_head:
+        _take_head_drafts(owner, step, async_step)
     if not reserve(step.new_tokens, batch * async_step.window):
         return
     if not reserve(step.packed_drafts, drafts.packed_words(batch, async_step.k, SCORED)):
@@ -126,6 +138,8 @@ def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     step.k, step.sections = async_step.k, SCORED
     copy_struct(step.shape, async_step.shape)
     clear_struct(step.plan)
+    if owner.has_head:
+        _enter_head_step(owner, step, async_step)
     _read_rows(owner, step, async_step)
     owner.governor.ended_ns *= not async_step.is_late
     begin_step(owner, address_of(step))
@@ -134,9 +148,29 @@ def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     owner.governor.ended_ns *= not async_step.is_late
     copy_struct(async_step.plan, step.plan)
     for row in range(step.batch if step.k else 0):
-        _write_row(step, row, async_step)
+        _write_row(owner, step, row, async_step)
     async_step.rows_missed, async_step.rows_refused = step.rows_missed, step.rows_refused
     async_step.late_workers, async_step.workers_wanted = step.late_workers, step.workers_wanted
+
+
+@kernel
+def _take_head_drafts(owner: Owner, step: Step, async_step: AsyncStep) -> None:
+    """Call this while `step` still holds the drafts of the step before."""
+    if owner.trust.head_rates[0] == 0:
+        begin_trust(owner.trust)
+    if 0 < async_step.merged_position == owner.last_async_position:
+        note_differences(owner, step, words(async_step.head_drafts), async_step.head_len_max)
+
+
+@kernel
+def _enter_head_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
+    """Tell the governor which positions and how much time are the head's, and not its to choose."""
+    owner.last_async_position, owner.last_head_len = async_step.position, step.head_len
+    step.head_len = owner.governor.head_len = async_step.head_len
+    owner.governor.hidden_ns = async_step.head_ns
+    for index in range(async_step.batch):
+        step.shape.head_positions += min(async_step.lengths[index], owner.last_head_len)
+    step.shape.verified = max(step.shape.verified - step.shape.head_positions, 0)
 
 
 @kernel
@@ -170,17 +204,17 @@ def _window_end(async_step: AsyncStep, index: int) -> int:
 
 @kernel
 def _pad_row(async_step: AsyncStep, index: int) -> None:
-    """Write an empty draft. A token's high word is never written, so it stays 0."""
+    """Write an empty draft. On a CPU the engine may have left -1 in a token's high word."""
     message, first = words(async_step.message), index * async_step.row_words
     last_token = max(words(async_step.sampled)[_window_end(async_step, index) - 1], 0)
     for position in range(async_step.k_max):
-        message[first + 2 * position] = last_token
-    bits = np.float32(_EMPTY_CONFIDENCE).view(np.int32)
+        message[first + 2 * position], message[first + 2 * position + 1] = last_token, 0
+    bits = np.float32(0 if async_step.head_len else _EMPTY_CONFIDENCE).view(np.int32)
     message[first + 2 * async_step.k_max : first + async_step.row_words] = bits
 
 
 @kernel
-def _write_row(step: Step, row: int, async_step: AsyncStep) -> None:
+def _write_row(owner: Owner, step: Step, row: int, async_step: AsyncStep) -> None:
     packed, message = words(step.packed_drafts.span), words(async_step.message)
     index, length = step.rows[row].async_row, packed[drafts.length_index(row)]
     async_step.lengths[index] = step.rows[row].length
@@ -188,7 +222,9 @@ def _write_row(step: Step, row: int, async_step: AsyncStep) -> None:
     first, source = index * async_step.row_words, drafts.token_index(step.batch, step.k, row)
     for position in range(length):
         message[first + 2 * position] = packed[source + position]
-    if length and async_step.row_words > 2 * async_step.k_max:
+    if step.head_len:
+        write_thresholds(owner, step, row, message, first + 2 * async_step.k_max)
+    elif length and async_step.row_words > 2 * async_step.k_max:
         first, source = (
             first + 2 * async_step.k_max,
             drafts.confidence_index(step.batch, step.k, row),

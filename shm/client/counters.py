@@ -61,10 +61,11 @@ def latency_bucket(latency_ns: int) -> int:
 def count_step(owner: Owner, step: Step) -> None:
     """Add a step that has ended to the counters that `ngramd status` and the metrics read."""
     client_slot, packed = struct_at(ClientSlot, owner.client_slot), words(step.packed_drafts.span)
-    hits = drafted_tokens = 0
+    hits = drafted_tokens = by_head = 0
     for row in range(step.batch):
         hits += packed[length_index(row)] > 0
         drafted_tokens += _count_drafted(owner, step, row)
+        by_head += step.rows[row].head_accepted
     traffic = client_slot.traffic
     traffic.steps += 1
     traffic.drafted_tokens += drafted_tokens
@@ -80,7 +81,7 @@ def count_step(owner: Owner, step: Step) -> None:
     engine = struct_at(NamedCounters, owner.engine)
     _add_step(engine, owner.spent_ns)
     rows, late = step.batch * (step.k > 0), step.rows_missed * (step.k > 0)
-    _add_rows(engine, rows, drafted_tokens, owner.accepted_tokens, late, step.rows_shed)
+    _add_rows(engine, rows, drafted_tokens, owner.accepted_tokens, by_head, late, step.rows_shed)
     if owner.has_sharers and step.batch:
         _count_by_namespace(owner, step)
 
@@ -88,7 +89,7 @@ def count_step(owner: Owner, step: Step) -> None:
 @kernel
 def _count_drafted(owner: Owner, step: Step, row: int) -> int:
     """Count a row's drafted tokens. Those that a scheduler cuts are known only a step later."""
-    if owner.governor.abilities.has_scheduler:
+    if owner.governor.abilities.has_scheduler or owner.has_head:
         return step.rows[row].verified
     return int(words(step.packed_drafts.span)[length_index(row)])
 
@@ -97,7 +98,7 @@ def _count_drafted(owner: Owner, step: Step, row: int) -> int:
 def _count_by_namespace(owner: Owner, step: Step) -> None:
     """Count the rows by namespace, with one atomic update for each run of the same one."""
     table = struct_at(CounterTable, owner.namespaces)
-    current, rows, drafted, accepted, late, shed = -1, 0, 0, 0, 0, 0
+    current, rows, drafted, accepted, by_head, late, shed = -1, 0, 0, 0, 0, 0, 0
     for index in range(step.batch + 1):
         row, number = step.rows[min(index, step.batch - 1)], -1
         request = owner.requests[row.handle & SLOT_MASK]
@@ -107,12 +108,12 @@ def _count_by_namespace(owner: Owner, step: Step) -> None:
             number = request.counters if is_own else OTHERS
         if number != current:
             if current >= 0:
-                _add_rows(table.items[current], rows, drafted, accepted, late, shed)
+                _add_rows(table.items[current], rows, drafted, accepted, by_head, late, shed)
             if number >= 0 and owner.counted_steps[number] != step.number:
                 owner.counted_steps[number] = step.number
                 _add_step(table.items[number], owner.spent_ns)
-            current, rows, drafted, accepted, late, shed = number, 0, 0, 0, 0, 0
-        accepted += row.accepted
+            current, rows, drafted, accepted, by_head, late, shed = number, 0, 0, 0, 0, 0, 0
+        accepted, by_head = accepted + row.accepted, by_head + row.head_accepted
         drafted += _count_drafted(owner, step, index) if index < step.batch else 0
         if step.k and index < step.batch:
             rows += 1
@@ -127,12 +128,20 @@ def _add_step(counters: NamedCounters, waited_ns: int) -> None:
 
 @kernel
 def _add_rows(
-    counters: NamedCounters, rows: int, drafted: int, accepted: int, late: int, shed: int
+    counters: NamedCounters,
+    rows: int,
+    drafted: int,
+    accepted: int,
+    by_head: int,
+    late: int,
+    shed: int,
 ) -> None:
     add(counters, "rows", rows)
     if drafted or accepted:
         add(counters, "drafted_tokens", drafted)
         add(counters, "accepted_tokens", accepted)
+    if by_head:
+        add(counters, "head_accepted_tokens", by_head)
     if late or shed:
         add(counters, "late", late)
         add(counters, "shed", shed)

@@ -94,6 +94,10 @@ class EngineClient(Client):
         governor.abilities.graph_batches[:] = batches
         governor.is_on = True
 
+    def join_head(self) -> None:
+        """Say that a draft head drafts beside us. Call this before the first async step."""
+        self._state.owner.has_head = True
+
     def describe_step(
         self, batch: int, verified: int, prefill_tokens: int = 0, missed_graph: bool = False
     ) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Final
 from ngramd.shm.client.governor.costs import Shape
 from ngramd.shm.client.governor.forecast import Outlook
 from ngramd.shm.client.governor.state import Governor, Plan
+from ngramd.shm.client.trust import Difference, Trust
 from ngramd.shm.limits import DRAFT_LEN_MAX, REQUESTS_MAX, WORKERS_MAX
 from ngramd.shm.namespaces import Namespace
 from ngramd.shm.native.cpython import PyBuffer
@@ -79,6 +80,7 @@ class Row(Struct):
     worker: Int32
     next_row: Int32  # The next row on the same lane, or NO_ROW.
     accepted: Int32  # How many tokens of the request's last draft were accepted.
+    head_accepted: Int32  # How many of those a draft head had drafted.
     drop_reason: Int32  # WAS_LATE, WAS_SHED or 0.
     verified: Int32  # How many of them a scheduler had verified. An async step fills this in.
     length: Int32  # This and the next are the request's part of the step's `Plan`.
@@ -94,6 +96,7 @@ class Step(Struct):
     number: int
     batch: int
     k: int
+    head_len: int  # A draft head fills this many positions of every row, and they are verified.
     sections: int  # See `drafts.py`.
     called_ns: int
     new_tokens: TokenBuffer
@@ -120,6 +123,7 @@ class Request(Struct):
     untrimmed_len: int  # Its length before the governor's cut. 0 for an ungoverned chain.
     has_stepped: bool  # Only a governed client sets this.
     outlook: Outlook
+    difference: Difference
     worker: int
     epoch: int  # The lane's epoch at its OPEN. Under any other, it must be opened again.
     sent: int  # The tokens that were sent in that epoch end here.
@@ -265,6 +269,10 @@ class Owner(Struct):
     reply: Received
     cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # Scratch for `exchange._cut_tree`.
     governor: Governor
+    has_head: bool  # Its drafts are merged with a draft head's. See `hybrid.py`.
+    last_head_len: int  # The `head_len` of the step before the present one.
+    last_async_position: int  # The position in the queue of the last async step that ran.
+    trust: Trust
 
     counted_steps: Annotated[list[int], NAMED_COUNTERS_MAX]  # Each namespace's last counted step.
     lanes: Annotated[list[Lane], WORKERS_MAX]

@@ -9,6 +9,7 @@ from ngramd.shm.client.exchange import ASK_TOKENS_MAX, advance_lane, give_up_on,
 from ngramd.shm.client.governor.learning import learn_from_step, score_last_draft
 from ngramd.shm.client.governor.policy import govern_drafts, limit_asking
 from ngramd.shm.client.histories import count_accepted, extend_history
+from ngramd.shm.client.hybrid import settle_row
 from ngramd.shm.client.lanes import shares_cpu, widen
 from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Owner, Request, Row, Step
 from ngramd.shm.client.upload import send_pending, unsent
@@ -59,6 +60,7 @@ def begin_step(owner: Owner, address: int) -> None:
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
         row.worker, row.asked_epoch, row.accepted, row.drop_reason = request.worker, 0, 0, 0
+        row.head_accepted = 0
         row.is_awaited = _append_tokens(owner, step, row, request)
         if row.is_awaited and asks:
             _link_row(owner, step, index, request)
@@ -96,7 +98,10 @@ def _prefetch_histories(owner: Owner, step: Step) -> None:
 def _consult_governor(owner: Owner, step: Step) -> None:
     for index in range(step.batch):
         row = step.rows[index]
-        score_last_draft(owner.governor, step, row, owner.requests[row.handle & SLOT_MASK])
+        request = owner.requests[row.handle & SLOT_MASK]
+        score_last_draft(owner.governor, step, row, request)
+        if owner.governor.abilities.has_scheduler and not owner.has_head:
+            row.verified = request.draft_len = min(request.draft_len, row.verified)
     if step.batch:
         limit_asking(owner.governor, step)
 
@@ -106,7 +111,10 @@ def _append_tokens(owner: Owner, step: Step, row: Row, request: Request) -> bool
     if request.is_refused:
         return False
     tokens, first, count = words(step.new_tokens.span), row.first_token, row.token_count
-    row.accepted = count_accepted(request, tokens, first, count)
+    if owner.has_head:
+        settle_row(owner, step, row, request)
+    else:
+        row.accepted = count_accepted(request, tokens, first, count)
     owner.accepted_tokens += row.accepted
     request.is_refused = not extend_history(request, tokens, first, count, step.k)
     step.rows_refused += request.is_refused

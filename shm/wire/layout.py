@@ -12,7 +12,7 @@ from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
 from ngramd.shm.wire.latency import BUCKETS
 
 MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
-WIRE_VERSION: Final = 4
+WIRE_VERSION: Final = 5
 
 SEGMENT_BYTES_MAX: Final = 16 << 20
 TOKEN_RING_WORDS_MAX: Final = 16_384  # Larger rings only spread the steps over more cache lines.
@@ -196,6 +196,7 @@ class NamedCounters(Struct):
     rows: int
     drafted_tokens: int
     accepted_tokens: int
+    head_accepted_tokens: int
     late: int
     shed: int
     name_size: int

@@ -22,16 +22,24 @@ def set_prices(governor: Governor, batch: int) -> None:
     """Work out what the engine's time and an accepted token are worth at this batch size."""
     traffic, model = governor.traffic, governor.costs
     verified, drafting = batch * traffic.verified, max(traffic.drafting_share, 1e-3)
-    plain_ns = _decode_ns(governor, batch, 0.0, 1.0 * _misses_graph(governor, batch, 0))
+    missed = _misses_graph(governor, batch, governor.head_len)
+    plain_ns, tokens = _decode_ns(governor, batch, 0.0, 1.0 * missed), plain_tokens(governor, batch)
     drafting_ns = _decode_ns(governor, batch, verified / drafting, traffic.missed_share)
     time_ns = drafting * drafting_ns + (1 - drafting) * plain_ns + asking_ns(governor)[0]
     # The engine can always have the speed of plain decoding, even if recent steps were slower.
-    governor.tokens_per_ns = batch * max((1 + traffic.accepted) / time_ns, 1 / plain_ns)
-    token_share = costs.slope_at(model, batch + verified) / (batch + verified)
+    plain_speed = (1 + traffic.head_accepted) / plain_ns
+    governor.tokens_per_ns = batch * max((1 + traffic.accepted) / time_ns, plain_speed)
+    token_share = costs.slope_at(model, tokens + verified) / (tokens + verified)
     is_draining = governor.rows_gone >= _DRAIN_ROWS
-    governor.token_worth = _worth_in_a_drain(batch, token_share) if is_draining else 1.0
+    governor.token_worth = _worth_in_a_drain(batch, tokens * token_share) if is_draining else 1.0
     threshold = batch * (1 + traffic.accepted) * token_share / governor.token_worth
     governor.threshold = min(threshold, _THRESHOLD_MAX)
+
+
+@kernel
+def plain_tokens(governor: Governor, batch: int) -> int:
+    """Return how many tokens a step has without ours. The cost model takes that as its batch."""
+    return batch * (1 + governor.head_len)
 
 
 @kernel
@@ -50,8 +58,8 @@ def mixed_share(governor: Governor) -> float:
 
 
 @kernel
-def clear_offers(offers: Offers, k: int) -> None:
-    offers.can_pad = True
+def clear_offers(offers: Offers, k: int, head_len: int) -> None:
+    offers.can_pad, offers.head_len = True, head_len
     for bucket in range(BUCKETS):
         offers.counts[bucket], offers.gains[bucket] = 0, 0.0
     for position in range(k):
@@ -61,7 +69,7 @@ def clear_offers(offers: Offers, k: int) -> None:
 @kernel
 def offer(offers: Offers, position: int, cumulative: float, rows: int) -> None:
     """Add a draft position that `rows` requests have, each with this cumulative probability."""
-    if cumulative >= _NEGLIGIBLE:
+    if cumulative >= _NEGLIGIBLE and position >= offers.head_len:
         offers.counts[_bucket_of(cumulative)] += rows
         offers.gains[_bucket_of(cumulative)] += rows * cumulative
         offers.gains_by_position[position] += rows * cumulative
@@ -69,32 +77,32 @@ def offer(offers: Offers, position: int, cumulative: float, rows: int) -> None:
 
 @kernel
 def is_chosen(choice: Choice, position: int, cumulative: float) -> bool:
-    if choice.width == RAGGED:
+    if choice.width == RAGGED and position >= choice.head_len:
         return cumulative >= _NEGLIGIBLE and _bucket_of(cumulative) >= choice.bucket_min
-    return position < choice.width
+    return position < max(choice.width, choice.head_len)
 
 
 @kernel
 def choose(governor: Governor, batch: int, k: int, share: float, choice: Choice) -> None:
     """Make the best choice among the offers, for a step that has a prefill with `share`."""
-    abilities, offers = governor.abilities, governor.offers
-    plain_price = _price(governor, batch, 0, share, _misses_graph(governor, batch, 0))
-    choice.width, choice.bucket_min, choice.surplus = 0, BUCKETS, 0.0
+    abilities, offers, head_len = governor.abilities, governor.offers, governor.head_len
+    plain_price = _price(governor, batch, 0, share, _misses_graph(governor, batch, head_len))
+    choice.head_len, choice.width, choice.bucket_min, choice.surplus = head_len, 0, BUCKETS, 0.0
     gain = 0.0
-    for width in range(1, k + 1 if offers.can_pad else 0):
+    for width in range(head_len + 1, k + 1 if offers.can_pad else 0):
         gain += governor.token_worth * offers.gains_by_position[width - 1]
         is_offered = abilities.graph_batches[width] != NOT_OFFERED
         if is_offered and batch * (width + 1) <= abilities.tokens_max:
-            missed = _misses_graph(governor, batch, width)
-            surplus = gain + plain_price - _price(governor, batch, batch * width, share, missed)
+            missed, added = _misses_graph(governor, batch, width), batch * (width - head_len)
+            surplus = gain + plain_price - _price(governor, batch, added, share, missed)
             if surplus > choice.surplus:
                 choice.width, choice.surplus = width, surplus
-    gain, verified = 0.0, 0
+    gain, verified, room = 0.0, 0, abilities.tokens_max - plain_tokens(governor, batch)
     for bucket in range(BUCKETS - 1, -1 if abilities.is_ragged else BUCKETS, -1):
         if offers.counts[bucket] == 0:
             continue
         # The likeliest bucket may pass the budget, or a batch of sure copies would get nothing.
-        if verified and batch + verified + offers.counts[bucket] > abilities.tokens_max:
+        if verified and verified + offers.counts[bucket] > room:
             break
         gain += governor.token_worth * offers.gains[bucket]
         verified += offers.counts[bucket]
@@ -119,18 +127,19 @@ def _price(governor: Governor, batch: int, verified: int, share: float, missed: 
     time_ns = share * _mixed_ns(governor, batch, float(verified)) if share else 0.0
     if share < 1:
         miss = 1.0 if missed and governor.abilities.has_graphs else 0.0
-        time_ns += (1 - share) * costs.step_ns(governor.costs, batch, float(verified), 0.0, miss)
+        tokens = plain_tokens(governor, batch)
+        time_ns += (1 - share) * costs.step_ns(governor.costs, tokens, float(verified), 0.0, miss)
     return time_ns * governor.tokens_per_ns
 
 
 @kernel
 def _decode_ns(governor: Governor, batch: int, verified: float, missed: float) -> float:
     """Return a usual step's time less its prefill's, which no draft can save."""
-    model, share = governor.costs, mixed_share(governor)
+    model, share, tokens = governor.costs, mixed_share(governor), plain_tokens(governor, batch)
     miss = missed if governor.abilities.has_graphs else 0.0
-    time_ns = (1 - share) * costs.step_ns(model, batch, verified, 0.0, miss)
+    time_ns = (1 - share) * costs.step_ns(model, tokens, verified, 0.0, miss)
     if share:
-        decoding = costs.decode_share(model, batch + verified, governor.traffic.prefill_tokens)
+        decoding = costs.decode_share(model, tokens + verified, governor.traffic.prefill_tokens)
         time_ns += share * decoding * _mixed_ns(governor, batch, verified)
     return time_ns
 
@@ -138,15 +147,16 @@ def _decode_ns(governor: Governor, batch: int, verified: float, missed: float) -
 @kernel
 def _mixed_ns(governor: Governor, batch: int, verified: float) -> float:
     miss = 1.0 if governor.abilities.has_graphs else 0.0
-    return costs.step_ns(governor.costs, batch, verified, governor.traffic.prefill_tokens, miss)
+    tokens, prefill = plain_tokens(governor, batch), governor.traffic.prefill_tokens
+    return costs.step_ns(governor.costs, tokens, verified, prefill, miss)
 
 
 @kernel
-def _worth_in_a_drain(batch: int, token_share: float) -> float:
+def _worth_in_a_drain(batch: int, rows_share: float) -> float:
     """Return a token's worth in a batch that is not refilled, relative to one that is.
 
     The token still saves its own row. But it saves a step's fixed cost only if its request ends
     last, which those with good drafts seldom do. So it gets half of its share of that cost.
     """
-    rows_part = min(batch * token_share, 1.0)
+    rows_part = min(rows_share, 1.0)
     return rows_part + (1 - rows_part) * (1 + 1 / batch) / 2

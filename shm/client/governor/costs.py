@@ -64,9 +64,10 @@ class Shape(Struct):
 
     reports: int  # How many of its steps have been described since the client's last step.
     batch: int
-    verified: int  # Draft positions, in all rows.
+    verified: int  # Draft positions, in all rows, less `head_positions`.
     prefill_tokens: int
     missed_graph: bool
+    head_positions: int  # A draft head's. They count as part of the batch, which is always run.
 
 
 @struct
@@ -100,7 +101,7 @@ class Costs(Struct):
 @kernel
 def estimate_for(costs: Costs, batch: int) -> Estimate:
     """Return the estimate for a batch size's range. A new range starts from the last one used."""
-    number = highest_bit(batch + 3) - 2  # The ranges are 1 to 4, 5 to 12, 13 to 28, and so on.
+    number = min(highest_bit(batch + 3) - 2, _RANGES - 1)  # They are 1 to 4, 5 to 12, and so on.
     estimate, last = costs.estimates[number], costs.estimates[costs.last_range]
     if estimate.first_batch == 0:
         for term in range(_DIMS):
@@ -211,7 +212,7 @@ def favor_drafting(costs: Costs, batch: int) -> None:
 @kernel
 def learn_cost(costs: Costs, shape: Shape, is_mixed: bool, had_asked: bool, time_ns: int) -> None:
     """Update the filter with one step's time. Unless `is_mixed`, its prefill was a pass apart."""
-    estimate = estimate_for(costs, shape.batch)
+    estimate = estimate_for(costs, shape.batch + shape.head_positions)
     means, covariances = estimate.means.values, estimate.covariances
     copy_struct(costs.last_slopes, costs.slopes)
     error = math.log(max(time_ns, 1)) - _linearize(costs, estimate, shape, is_mixed, had_asked)
@@ -273,7 +274,8 @@ def _linearize(
     costs: Costs, estimate: Estimate, shape: Shape, is_mixed: bool, had_asked: bool
 ) -> float:
     """Fill in `costs.slopes` for a step, and return its predicted log time."""
-    means, slopes, batch = estimate.means.values, costs.slopes.values, shape.batch
+    means, slopes = estimate.means.values, costs.slopes.values
+    batch = shape.batch + shape.head_positions
     prefill, missed = float(shape.prefill_tokens * is_mixed), 1.0 * shape.missed_graph
     weighted = prefill * math.exp(means[_LOG_WEIGHT])
     tokens = batch + shape.verified + weighted

@@ -31,6 +31,7 @@ class Outlook(Struct):
 
     bin: Int32
     planned_len: Int32  # How many positions of its present draft will probably be verified.
+    settled_len: Int32  # The same, kept once `planned_len` has moved on to the next draft.
     quality: float  # The mean cumulative probability at the start of its recent drafts.
 
 

@@ -4,7 +4,7 @@ from typing import Final
 
 from ngramd.shm.client.governor import costs
 from ngramd.shm.client.governor.calibration import learn_outcome
-from ngramd.shm.client.governor.choice import set_prices
+from ngramd.shm.client.governor.choice import plain_tokens, set_prices
 from ngramd.shm.client.governor.state import Governor
 from ngramd.shm.client.histories import draft_parent, saved_confidence_index
 from ngramd.shm.client.state import Request, Row, Step
@@ -36,8 +36,6 @@ def score_last_draft(governor: Governor, step: Step, row: Row, request: Request)
                 break
         if reached == parent:
             break
-    if governor.abilities.has_scheduler:
-        row.verified = request.draft_len = min(request.draft_len, row.verified)
     governor.rows_seen += request.has_stepped
     governor.tokens_gained += count * request.has_stepped
     request.has_stepped = True
@@ -55,12 +53,13 @@ def learn_from_step(governor: Governor, step: Step) -> None:
         gone = governor.rows_gone + governor.last_batch - batch
         governor.rows_gone, governor.last_batch = gone if governor.rows_seen == batch else 0, batch
     governor.rows_seen = governor.tokens_gained = governor.assumed_step_ns = 0
+    governor.head_gained = governor.merge_gained = 0
     if step.asked_k:
-        costs.draw_terms(governor.costs, batch)
+        costs.draw_terms(governor.costs, plain_tokens(governor, batch))
         costs.retry_drafts(governor.costs, governor.plain_steps)
         abilities = governor.abilities
         if governor.plain_steps and (abilities.has_graphs or not abilities.is_ragged):
-            costs.favor_drafting(governor.costs, batch)
+            costs.favor_drafting(governor.costs, plain_tokens(governor, batch))
         set_prices(governor, batch)
 
 
@@ -83,6 +82,11 @@ def _average(governor: Governor, step: Step) -> None:
     quick = min(slow, _AVERAGED_STEPS_MIN + _AVERAGED_ROWS // governor.rows_seen)
     accepted = max(governor.tokens_gained / governor.rows_seen - 1, 0.0)
     traffic.accepted += (accepted - traffic.accepted) / quick
+    by_head = governor.head_gained / governor.rows_seen
+    traffic.head_accepted += (by_head - traffic.head_accepted) / quick
+    if governor.asking_streak > 0:
+        by_merge = governor.merge_gained / governor.rows_seen
+        traffic.merge_gain += (by_merge - traffic.merge_gain) / slow
     traffic.verified += (shape.verified / shape.batch - traffic.verified) / quick
     traffic.drafting_share += (min(shape.verified, 1) - traffic.drafting_share) / quick
     traffic.mixed_share += (min(shape.prefill_tokens, 1) - traffic.mixed_share) / _AVERAGED_STEPS

@@ -59,21 +59,25 @@ def limit_asking(governor: Governor, step: Step) -> None:
 def govern_drafts(owner: Owner, step: Step) -> None:
     """Calibrate the step's confidences, make its plan, and cut its drafts if no scheduler will."""
     governor, plan = owner.governor, step.plan
-    plan.width = plan.first_len = plan.first_mixed_len = 0
-    plan.rest_steps = governor.rest_steps
+    plan.rest_steps, waited_ns = governor.rest_steps, max(owner.spent_ns - governor.hidden_ns, 0)
     if step.asked_k:
         _gather_offers(owner, step)
-        _make_plan(governor, step, owner.spent_ns)
+        _make_plan(governor, step, waited_ns)
         if governor.abilities.runs_ahead:
             _apply_to_forecasts(owner, step)
         else:
             _apply_to_drafts(owner, step)
-    elif governor.abilities.runs_ahead:
+    if step.asked_k == 0 or step.rows_missed == step.batch:  # The next drafts may not come either.
+        plan.width = plan.first_len = plan.first_mixed_len = 0
         for index in range(step.batch):
-            outlook = owner.requests[step.rows[index].handle & SLOT_MASK].outlook
+            row = step.rows[index]
+            outlook = owner.requests[row.handle & SLOT_MASK].outlook
             outlook.bin, outlook.planned_len = forecast.UNKNOWN, 0
+            row.length = row.mixed_length = 0
+    if governor.head_len:  # A scheduler's rest would stop the head too.
+        plan.rest_steps = 0
     if step.shape.reports:
-        governor.ended_ns = owner.began_ns + owner.spent_ns
+        governor.ended_ns = owner.began_ns + waited_ns
         streak = governor.asking_streak
         governor.asking_streak = max(streak, 0) + 1 if step.asked_k else min(streak, 0) - 1
 
@@ -83,7 +87,7 @@ def _gather_offers(owner: Owner, step: Step) -> None:
     """Offer the positions of the present drafts, or those that the next drafts should have."""
     governor = owner.governor
     abilities, offers = governor.abilities, governor.offers
-    clear_offers(offers, step.k)
+    clear_offers(offers, step.k, governor.head_len)
     for number in range(forecast.BINS if abilities.runs_ahead else 0):
         governor.forecasts.bins[number].rows = 0
     for index in range(step.batch):
@@ -137,6 +141,7 @@ def _forecast(governor: Governor, step: Step, request: Request) -> None:
         forecast.learn_draft(taught, cumulative, step.k, step.batch)
     if outlook.bin == forecast.FIRST_DRAFTS:
         outlook.planned_len = governor.forecasts.bins[forecast.FIRST_DRAFTS].length
+    outlook.settled_len = outlook.planned_len = max(outlook.planned_len, governor.head_len)
     forecast.move_to_bin(outlook, cumulative, max(depth, 1))
     alike = forecast.bin_at(governor.forecasts, outlook.bin)
     alike.rows += depth == step.k
@@ -145,7 +150,7 @@ def _forecast(governor: Governor, step: Step, request: Request) -> None:
 
 
 @kernel
-def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
+def _make_plan(governor: Governor, step: Step, waited_ns: int) -> None:
     abilities, batch, share = governor.abilities, step.batch, mixed_share(governor)
     choice, mixed_choice = governor.choice, governor.mixed_choice
     if abilities.has_scheduler and abilities.is_ragged:  # It will know if the step has a prefill.
@@ -156,11 +161,12 @@ def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
         choose(governor, batch, step.k, share, choice)
         mixed_choice.width, surplus = choice.width, choice.surplus
     # One late step must not pass for the usual wait.
-    wait_ns = governor.assumed_wait_ns or min(spent_ns, 2 * governor.wait_ns or _FIRST_WAIT_NS)
+    wait_ns = governor.assumed_wait_ns or min(waited_ns, 2 * governor.wait_ns or _FIRST_WAIT_NS)
     governor.wait_ns += (wait_ns - governor.wait_ns) / (_AVERAGED_WAITS if governor.wait_ns else 1)
     governor.wait_ns = min(governor.wait_ns, 2 * wait_ns)  # Rests leave few steps to average.
     # These three are shares of what a step generates.
     tokens, (loss_ns, deviation_ns) = batch * (1 + governor.traffic.accepted), asking_ns(governor)
+    surplus += batch * governor.traffic.merge_gain
     gain, loss = surplus / tokens, loss_ns * governor.tokens_per_ns / tokens
     doubt = deviation_ns * governor.tokens_per_ns / tokens
     rest_steps = _weigh_asking(governor, gain - loss + doubt, doubt)
@@ -168,7 +174,8 @@ def _make_plan(governor: Governor, step: Step, spent_ns: int) -> None:
         choice.width = 0
         rest_steps = max(rest_steps, abilities.loses_overlap * _TRIAL_REST_STEPS)
     step.plan.width, step.plan.rest_steps = choice.width, rest_steps
-    governor.rest_steps = 0 if abilities.has_scheduler else rest_steps  # A scheduler counts them.
+    is_counted_elsewhere = abilities.has_scheduler and not governor.head_len
+    governor.rest_steps = 0 if is_counted_elsewhere else rest_steps
     governor.recent_width = max(governor.recent_width * _WIDTH_DECAY, choice.width)
 
 

@@ -30,7 +30,9 @@ class Abilities(Struct):
 class Plan(Struct):
     """This is the governor's decision for a whole step. Each row has its own lengths too."""
 
-    width: int  # Every request has this many draft positions, unless it is RAGGED.
+    # Every request has this many draft positions, unless it is RAGGED. With a draft head, each
+    # length here counts only if it is longer than the head's.
+    width: int
     # A scheduler gives these to a request that has no lengths yet. The second is for a step that
     # has a prefill, which has no full graph to lose, and in which a token may cost more.
     first_len: int
@@ -45,11 +47,13 @@ class Offers(Struct):
     counts: Annotated[list[int], BUCKETS]
     gains: Annotated[list[Float64], BUCKETS]  # A position's gain is its cumulative probability.
     gains_by_position: Annotated[list[Float64], DRAFT_LEN_MAX]
+    head_len: int  # Earlier positions are not offered.
     can_pad: bool  # Every row may be given a draft of the step's whole k.
 
 
 @struct
 class Choice(Struct):
+    head_len: int  # These first positions are a draft head's, and are always verified.
     width: int
     bucket_min: int  # If the width is RAGGED, the positions from this bucket up are verified.
     surplus: Float64  # The gain over verifying nothing, in tokens, net of the time that it takes.
@@ -60,8 +64,10 @@ class Traffic(Struct):
     """These are averages over recent steps."""
 
     steps: int
-    verified: Float64  # Tokens per row.
+    verified: Float64  # Tokens per row, less a draft head's.
     accepted: Float64  # Tokens per row.
+    head_accepted: Float64  # How many of them a draft head would have gained alone.
+    merge_gain: Float64  # How many more the head's positions gain because we may overrule it.
     drafting_share: Float64  # The share of steps that verified anything.
     missed_share: Float64  # Of those with no prefill, the share that ran in no full graph.
     mixed_share: Float64  # The share of steps with a prefill.
@@ -72,6 +78,9 @@ class Traffic(Struct):
 class Governor(Struct):
     is_on: bool
     abilities: Abilities
+    # With a draft head, a plain step is one that verifies the head's positions and no others.
+    head_len: int
+    hidden_ns: int  # This much of a wait is spent beside the head, and costs the engine nothing.
     ended_ns: int  # When the client's last step ended, or 0 if the time since then says nothing.
     # A simulation gives these in place of the measured times of its last step and of the wait.
     assumed_step_ns: int
@@ -80,6 +89,8 @@ class Governor(Struct):
     # These describe the engine's step that has just ended.
     rows_seen: int  # How many of its rows have had an earlier step.
     tokens_gained: int  # By those rows.
+    head_gained: Float64  # This and the next are the sums behind the same averages in `Traffic`.
+    merge_gained: Float64
     last_batch: int
     rows_gone: int  # How many rows have left the batch since a new one last joined.
     traffic: Traffic

@@ -23,10 +23,12 @@ class Verifier(NamedTuple):
     tokens_max: int = TOKEN_MAX  # The scheduler's token budget for a step.
 
 
-def choose_widths(k: int) -> list[int]:
+def choose_widths(k: int, head_len: int = 0) -> list[int]:
     """Return the widths to prepare for drafts of up to `k`: 0, 1, 3, 7 and so on, and `k` itself.
 
-    Each width costs a set of CUDA graphs, and the gain changes little between two neighbours.
+    Each width costs a set of CUDA graphs, and the gain changes little between two neighbours. With
+    a draft head, they start at its length.
     """
     doubling = ((1 << power) - 1 for power in range(k.bit_length() + 1))
-    return [*(width for width in doubling if 3 * (width + 1) <= 2 * (k + 1)), k]
+    between = (width for width in doubling if width > head_len and 3 * (width + 1) <= 2 * (k + 1))
+    return sorted({head_len, *between, k})
