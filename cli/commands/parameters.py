@@ -19,7 +19,6 @@ Command: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Command], Command]
 
 DEFAULT_K: Final = 8
-ENGINE_K: Final = 32  # A governed engine verifies only what pays, so its k is a ceiling.
 UNIT_SECONDS: Final = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SIZE_BYTES_MIN: Final = 1 << 20
 _SIZE_BYTES_MAX: Final = 1 << 50

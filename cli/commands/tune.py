@@ -17,6 +17,7 @@ from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs, measure_costs
 from ngramd.integration.core.options import check_namespace_part
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.options import CHAINS_ONLY
+from ngramd.shm.limits import ENGINE_K
 
 _APART: Final = (
     "They are kept apart here: none drafts from another's responses. --namespace-field groups "
@@ -52,7 +53,7 @@ _POOLED: Final = "With --namespace, each of them can learn what the others were 
 @click.option(
     "--k-max",
     type=parameters.K,
-    default=parameters.ENGINE_K,
+    default=ENGINE_K,
     help="The longest draft to try, and the ceiling to advise for ngramd.",
 )
 @click.option(

@@ -1,24 +1,18 @@
 """`ngramd vllm-config`."""
 
+import json
 from typing import Any, Final
 
 import click
 
 from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
-from ngramd.cli.commands.parameters import (
-    DEFAULT_K,
-    ENGINE_K,
-    WORKERS,
-    K,
-    parsed_by,
-    valid_name,
-    warn_unused,
-)
+from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parsed_by, valid_name, warn_unused
 from ngramd.cli.output import format_flags
 from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm import generations
-from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
+from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments, hybrid_arguments
 from ngramd.integration.vllm.options import parse_options
+from ngramd.shm.limits import ENGINE_K
 from ngramd.shm.options import DRAFTERS, Choice, OptionKind, Probability
 
 _NULL: Final = "null"
@@ -44,7 +38,21 @@ def _adapter_type(kind: OptionKind) -> Any:
     return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Probability) else []), _NULL)
 
 
+def parse_head(text: str) -> dict[str, Any]:
+    """Parse a speculative config as `vllm serve` takes it."""
+    head = json.loads(text)
+    if not (isinstance(head, dict) and ("method" in head or "model" in head)):
+        raise ValueError('expected a JSON object with a "method" or a "model"')
+    return head
+
+
 @click.command("vllm-config")
+@click.option(
+    "--head",
+    metavar="JSON",
+    callback=parsed_by(parse_head),
+    help="Draft beside the MTP, EAGLE or other draft head of this --speculative-config.",
+)
 @click.option(
     "-k",
     type=K,
@@ -97,7 +105,11 @@ def _adapter_type(kind: OptionKind) -> Any:
     help="The vLLM to print flags for. By default the one that is installed.",
 )
 def vllm_config(
-    k: int | None, predictions: bool, generation: generations.Generation | None, **options: Any
+    head: dict[str, Any] | None,
+    k: int | None,
+    predictions: bool,
+    generation: generations.Generation | None,
+    **options: Any,
 ) -> None:
     """Print the flags that make vLLM draft with ngramd."""
     if options["name"]:
@@ -110,9 +122,12 @@ def vllm_config(
     try:
         generation = generation or generations.installed_generation()
         parsed = parse_options(given, k or DEFAULT_K, generation)
-        # With no governor, the V2 runner verifies all k positions, even empty ones.
-        k = k or (ENGINE_K if parsed.is_governed else DEFAULT_K)
-        arguments = engine_arguments(generation, k, given)
+        if not (k or parsed.is_governed):  # The V2 runner then verifies even empty positions.
+            k = DEFAULT_K
+        if head:
+            arguments = hybrid_arguments(generation, head, k, given)
+        else:
+            arguments = engine_arguments(generation, k or ENGINE_K, given)
     except (generations.UnsupportedVllmError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if predictions:

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from ngramd.integration.vllm.engine import is_recurrent
 from ngramd.integration.vllm.generations import METHOD
+from ngramd.integration.vllm.heads import read_head_len
 from ngramd.integration.vllm.refusals import check_v2_scheduler
 from ngramd.shm.client.governor.verifier import choose_widths
 
@@ -25,9 +26,11 @@ _SIZE_SETTINGS: Final = (
 )
 
 
-def is_ours(vllm_config: Any) -> bool:
-    """Return whether this is the `VllmConfig` of a V2 engine that drafts with ngramd."""
-    speculative = getattr(vllm_config, "speculative_config", None)
+def has_own_positions(vllm_config: Any) -> bool:
+    """Return whether this is the `VllmConfig` of a V2 engine in which ngramd sets the lengths."""
+    speculative: Any = getattr(vllm_config, "speculative_config", None)
+    if head_len := read_head_len(speculative):
+        return bool(speculative.num_speculative_tokens > head_len)
     return getattr(speculative, "custom_method", None) == METHOD
 
 
@@ -53,9 +56,7 @@ def capture_widths() -> None:
         batches: dict[int, int] = find_query_lens(config, decode_query_len)
         if not _wants_widths(config):
             return batches
-        # The user's table of k by batch size stays the ceiling.
-        widths = {width + 1 for width in choose_widths(max(batches) - 1)} | set(batches)
-        return {one: max(batches[wider] for wider in batches if wider >= one) for one in widths}
+        return _add_widths(config, batches, decode_query_len - config.num_speculative_tokens)
 
     VllmConfig.__post_init__ = limit_graphs_first
     VllmConfig.get_decode_cudagraph_query_lens = find_more_query_lens
@@ -78,8 +79,21 @@ def find_graph_batches(
     }
 
 
+def _add_widths(config: Any, batches: dict[int, int], own_tokens: int) -> dict[int, int]:
+    """Add our query lengths to vLLM's. A query has `own_tokens` besides its draft."""
+    spec = config.speculative_config
+    head_len, widest = read_head_len(spec), max(batches) - own_tokens
+    if head_len and spec.num_speculative_tokens_per_batch_size:  # The table is for the head.
+        drafting = [batch for query_len, batch in batches.items() if query_len > own_tokens]
+        widths = choose_widths(spec.num_speculative_tokens, widest) if drafting else []
+        return {width + own_tokens: max(drafting) for width in widths} | batches
+    # The user's table of k by batch size stays the ceiling.
+    query_lens = {width + own_tokens for width in choose_widths(widest, head_len)} | set(batches)
+    return {one: max(batches[wider] for wider in batches if wider >= one) for one in query_lens}
+
+
 def _is_governed(config: Any) -> bool:
-    if not is_ours(config):
+    if not has_own_positions(config):
         return False
     from ngramd.integration.vllm.options import read_v2_options  # It loads numpy.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.graphs import capture_widths
+from ngramd.integration.vllm.heads import join_heads
 from ngramd.integration.vllm.refusals import check_v1_configs
 from ngramd.integration.vllm.salts import send_salts
 
@@ -44,3 +45,4 @@ def _register_v2_method() -> None:
     )
     _govern_schedulers()
     capture_widths()
+    join_heads()  # Its hook runs first, and so the others see the hybrid.

@@ -1,14 +1,60 @@
 """Stop the start of an engine that ngramd cannot work in, and name the cause."""
 
 import functools
+import json
+from collections.abc import Mapping
 from typing import Any, Final
 
 from ngramd.integration.vllm.engine import is_recurrent
 from ngramd.integration.vllm.generations import METHOD, UnsupportedVllmError
+from ngramd.integration.vllm.heads import wants_hybrid
 
 # The keys are vLLM's `device_type`. Each platform has a model runner of its own, which picks a
 # drafter from a fixed list: it fails on ours, or runs vLLM's `ngram` instead.
 _CLOSED_PLATFORMS: Final = {"npu": "Ascend", "tpu": "TPU", "hpu": "Gaudi"}
+HEADS: Final = ("mtp", "eagle", "eagle3", "draft_model", "dflash")
+V1_HYBRID_FAULT: Final = (
+    "ngramd can draft beside a head only on the V2 model runner. Upgrade to vLLM 0.34 or later, "
+    "or run the head alone."
+)
+# The keys are fields of the speculative config, with the values that are refused.
+_HEAD_FAULTS: Final = {
+    ("draft_sample_method", "probabilistic"): "a token of ours would bias the output",
+    ("enable_adaptive_verification", True): "the governor sets the lengths",
+    ("prefill_context_kv_only", True): "this engine verifies no drafts",
+    ("prefill_skip_draft_verification", True): "this engine verifies no drafts",
+}
+
+
+def check_head_settings(settings: Mapping[str, Any]) -> None:
+    """Refuse a speculative config, as JSON or as vLLM has set it up, that no hybrid can have."""
+    method = settings.get("method")
+    if method is not None and method not in HEADS and not str(method).endswith("_mtp"):
+        raise UnsupportedVllmError(
+            f"ngramd cannot draft beside the speculative method {method!r}, only beside "
+            f"{', '.join(HEADS)}"
+        )
+    for (field, value), reason in _HEAD_FAULTS.items():
+        if settings.get(field) == value:
+            raise UnsupportedVllmError(
+                f"ngramd cannot draft beside a head with {field} {json.dumps(value)}, since "
+                f"{reason}. Leave that out, or run the head alone."
+            )
+
+
+def check_head(spec: Any) -> None:
+    if spec is None:
+        raise UnsupportedVllmError(
+            "ngramd's hybrid needs a draft head, and this engine has no speculative config. "
+            "`ngramd vllm-config` prints the flags for ngramd alone."
+        )
+    check_head_settings(vars(spec) | {"method": spec.custom_method or spec.method})
+    if spec.use_multi_module_mtp():
+        raise UnsupportedVllmError(
+            "ngramd cannot draft beside an MTP head that runs several modules, whose cache would "
+            "go stale where our tokens are accepted. Give it num_speculative_tokens 1, or run it "
+            "alone."
+        )
 
 
 def check_platform() -> None:
@@ -58,9 +104,15 @@ def check_v1_configs() -> None:
 
     The proposer is built too late to check, or never, so a less helpful error would come first.
     """
-    from vllm.config import SpeculativeConfig
+    from vllm.config import SpeculativeConfig, VllmConfig
 
-    post_init = SpeculativeConfig.__post_init__
+    post_init, engine_post_init = SpeculativeConfig.__post_init__, VllmConfig.__post_init__
+
+    @functools.wraps(engine_post_init)
+    def refuse_hybrid(config: Any) -> Any:
+        if wants_hybrid(config):
+            raise UnsupportedVllmError(V1_HYBRID_FAULT)
+        return engine_post_init(config)
 
     @functools.wraps(post_init)
     def check_first(config: Any) -> Any:
@@ -69,4 +121,4 @@ def check_v1_configs() -> None:
             check_v1_stages(config.target_parallel_config)
         return post_init(config)
 
-    SpeculativeConfig.__post_init__ = check_first
+    SpeculativeConfig.__post_init__, VllmConfig.__post_init__ = check_first, refuse_hybrid

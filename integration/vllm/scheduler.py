@@ -11,7 +11,8 @@ from typing import Any, Final
 
 from ngramd.integration.core.request_options import read_limit
 from ngramd.integration.vllm.engine import is_in_lockstep, logger
-from ngramd.integration.vllm.graphs import is_ours
+from ngramd.integration.vllm.graphs import has_own_positions
+from ngramd.integration.vllm.heads import read_head_len
 from ngramd.integration.vllm.options import read_v2_options
 from ngramd.integration.vllm.plans import PlannedIds, StepPlan
 from ngramd.shm.client.governor.verifier import RAGGED
@@ -25,7 +26,9 @@ def govern_schedulers() -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
 
     def create(base: type, *arguments: Any, **options: Any) -> object:
-        if any(map(is_ours, (*arguments, *options.values()))) and not issubclass(base, Governed):
+        if any(map(has_own_positions, (*arguments, *options.values()))) and not issubclass(
+            base, Governed
+        ):
             base = type(base.__name__, (Governed, base), {})
         return object.__new__(base)
 
@@ -37,7 +40,7 @@ class DraftLengths:
 
     def __init__(self, vllm_config: Any) -> None:
         speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
-        self._k = k = speculative.num_speculative_tokens
+        self.k = k = speculative.num_speculative_tokens
         self._tokens_max = vllm_config.scheduler_config.max_num_batched_tokens
         self._is_adaptive = speculative.enable_adaptive_verification
         self.is_governed = read_v2_options(speculative).is_governed
@@ -50,6 +53,8 @@ class DraftLengths:
         if self.is_governed:
             self.plan = StepPlan(0, 0, 0)
         self.rest_steps = 0
+        # The second is what a draft head drafted in the last step. Those positions are never cut.
+        self.head_len_max = self.head_len = read_head_len(speculative)
         self.limits: dict[str, int] = {}
         self._lengths: dict[str, int] = {}
         self._mixed_lengths: dict[str, int] = {}
@@ -72,7 +77,7 @@ class DraftLengths:
                 if limits:
                     length = min(length, limits.get(request.request_id, length))
                 # Requests share this list, so it must not be edited.
-                request.spec_token_ids = request.spec_token_ids[:length]
+                request.spec_token_ids = request.spec_token_ids[: max(length, self.head_len)]
 
     def take_rest(self) -> bool:
         """Return whether this step is one of a rest, in which no drafts are asked for."""
@@ -119,7 +124,8 @@ class Governed:
         self.draft_lengths = DraftLengths(self.vllm_config)
         self._is_full = False  # Requests wait, but none was admitted, and none has ended since.
         # Without a table, vLLM pads a request whose prompt is all cached to k positions.
-        if self.draft_lengths.is_governed and not self.dynamic_sd_lookup:
+        lengths = self.draft_lengths
+        if lengths.is_governed and not (self.dynamic_sd_lookup or lengths.head_len_max):
             batches = self.scheduler_config.max_num_seqs + 1
             self.dynamic_sd_lookup = [self.num_spec_tokens] * batches
 
@@ -140,12 +146,22 @@ class Governed:
         is_mixed = may_admit and not self._is_full
         is_mixed = is_mixed or any(request.is_prefill_chunk for request in self.running)
         self.draft_lengths.shorten(self.running, is_mixed)
-        output = super().schedule(*arguments, **options)  # type: ignore[misc]
+        # A hybrid is scheduled as its head is, until `_update_after_schedule` adds our positions.
+        k = self.num_spec_tokens
+        self.num_spec_tokens = self.draft_lengths.head_len_max or k
+        try:
+            output = super().schedule(*arguments, **options)  # type: ignore[misc]
+        finally:
+            self.num_spec_tokens = k
         self._is_full = may_admit and not output.scheduled_new_reqs
         return output
 
     def _update_after_schedule(self: Any, output: Any) -> None:
-        if output.num_scheduled_tokens and self.draft_lengths.take_rest():
+        lengths = self.draft_lengths
+        if lengths.head_len_max and output.num_scheduled_tokens:
+            lengths.head_len = output.num_spec_tokens_to_schedule
+            output.num_spec_tokens_to_schedule = lengths.k if lengths.head_len else 0
+        elif output.num_scheduled_tokens and lengths.take_rest():
             output.num_spec_tokens_to_schedule = 0
         super()._update_after_schedule(output)  # type: ignore[misc]
 

@@ -21,6 +21,7 @@ from ngramd.integration.vllm.engine import (
 )
 from ngramd.integration.vllm.frames import find_new_request
 from ngramd.integration.vllm.graphs import find_graph_batches
+from ngramd.integration.vllm.heads import read_head_len
 from ngramd.integration.vllm.options import read_v2_options
 from ngramd.integration.vllm.plans import PlannedIds, StepPlan
 from ngramd.integration.vllm.v2_rows import RowReader
@@ -51,7 +52,8 @@ class V2Proposer:
         is_adaptive = speculative.enable_adaptive_verification
         batch_max = vllm_config.scheduler_config.max_num_seqs
         self._k_max = k_max = speculative.num_speculative_tokens
-        self._broadcast = AsyncBroadcast(group, (batch_max, k_max), device, is_adaptive, send)
+        has_confidences = is_adaptive or read_head_len(speculative) > 0
+        self._broadcast = AsyncBroadcast(group, (batch_max, k_max), device, has_confidences, send)
         self._vllm_config, self._is_governed = vllm_config, options.is_governed
         self._graph_batches: dict[int, int] = {}
         # Drafts need no length limit: unused positions are filled anyway, and the scheduler cuts.
@@ -60,10 +62,7 @@ class V2Proposer:
         self._async_steps: AsyncStepRing | None = None
         with self._broadcast.shared_failure():
             if self._core.is_attached:
-                depth = vllm_config.max_concurrent_batches
-                self._async_steps = AsyncStepRing(
-                    self._core.client, self._broadcast, device, depth, logger
-                )
+                self._async_steps = self._new_ring(device, vllm_config.max_concurrent_batches)
                 fault = None if options.stream_ordered else "stream_ordered is false"
                 self._async_steps.choose_ordering(_CONFIDENTIAL_FAULT if is_confidential else fault)
         # vLLM reads these two.
@@ -157,13 +156,11 @@ class V2Proposer:
         if dummy_run:
             return self._broadcast.tokens(batch)
         k = self._k_max if num_speculative_tokens is None else num_speculative_tokens
-        samples = _samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
+        samples = samples_any(input_batch)  # Every rank knows both, so all skip the same steps.
         if self._async_steps and self._core.is_attached:
             try:
-                if self._is_governed:
-                    self._async_steps.describe_step(*self._read_shape(input_batch, dp_sync_state))
                 self._queue_step(
-                    self._async_steps, input_batch, num_sampled, k if samples else None
+                    self._async_steps, input_batch, num_sampled, dp_sync_state, k, samples
                 )
             except Exception:
                 logger.exception("ngramd has no drafts for this step")
@@ -173,11 +170,19 @@ class V2Proposer:
             self._broadcast.send(batch)
         return self._broadcast.tokens(batch)
 
+    def _new_ring(self, device: torch.device, depth: int) -> AsyncStepRing:
+        return AsyncStepRing(self._core.client, self._broadcast, device, depth, logger)
+
     def _describe_verifier(self) -> Verifier:
         config = self._vllm_config
         is_lockstep = is_in_lockstep(config.parallel_config, config.model_config)
         is_adaptive = config.speculative_config.enable_adaptive_verification
-        widths = dict.fromkeys(choose_widths(self._k_max) if is_lockstep else (), 0)
+        widths = dict.fromkeys(
+            choose_widths(self._k_max, read_head_len(config.speculative_config))
+            if is_lockstep
+            else (),
+            0,
+        )
         return Verifier(
             widths | self._graph_batches,
             is_ragged=not is_lockstep,
@@ -201,12 +206,20 @@ class V2Proposer:
         return batch, verified, max(tokens - batch - verified, 0), missed
 
     def _queue_step(
-        self, async_steps: AsyncStepRing, input_batch: Any, counts: torch.Tensor, k: int | None
+        self,
+        async_steps: AsyncStepRing,
+        input_batch: Any,
+        counts: torch.Tensor,
+        dp_sync_state: Any,
+        k: int,
+        samples: bool,
     ) -> None:
-        """Queue rank 0's async step. A `k` of None means that no row has sampled anything."""
+        """Queue rank 0's async step, unless no row `samples` anything."""
         core, keys = self._core, input_batch.req_ids
+        if self._is_governed:
+            async_steps.describe_step(*self._read_shape(input_batch, dp_sync_state))
         async_steps.make_room()
-        if k is None:
+        if not samples:
             core.client.flush()
             return
         for row, key in enumerate(keys if async_steps.out_of_sync else ()):
@@ -216,7 +229,7 @@ class V2Proposer:
         async_steps.step(self._rows.gather(input_batch, counts), keys, core.handles_of(keys), k)
 
 
-def _samples_any(input_batch: Any) -> bool:
+def samples_any(input_batch: Any) -> bool:
     """Return whether any row samples, which a chunk of a prefill does only if it is the last."""
     if not input_batch.is_prefilling_np.all():
         return True

@@ -17,6 +17,18 @@ from ngramd.integration.vllm.v2_proposer import V2Proposer
 _speculators: Final[weakref.WeakSet[V2Proposer]] = weakref.WeakSet()  # A process may have several.
 
 
+def describe_ranks() -> tuple[Any, Callable[[torch.Tensor], object], bool]:
+    """Return the last three arguments of `V2Proposer`."""
+    group = get_tp_group()
+    return group.cpu_group, _find_send(group), current_platform.is_confidential_compute()
+
+
+def send_plans_of(proposer: V2Proposer) -> None:
+    """Make each step's output carry the governor's plan to the scheduler."""
+    _hook_outputs()
+    _speculators.add(proposer)
+
+
 def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
     """Prefer vLLM's own NCCL communicator, since torch's `device_group` would set up a second."""
     communicator = group.device_communicator
@@ -26,8 +38,7 @@ def _find_send(group: Any) -> Callable[[torch.Tensor], object]:
 
 
 @functools.cache
-def _send_plans() -> None:
-    """Make each step's output carry the governor's plan to the scheduler."""
+def _hook_outputs() -> None:
     get_output = AsyncOutput.get_output
 
     @functools.wraps(get_output)
@@ -43,11 +54,8 @@ def _send_plans() -> None:
 
 class NgramdSpeculator(V2Proposer, BaseSpeculator):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        group = get_tp_group()
-        send, is_confidential = _find_send(group), current_platform.is_confidential_compute()
-        super().__init__(vllm_config, device, req_states, group.cpu_group, send, is_confidential)
-        _send_plans()
-        _speculators.add(self)
+        super().__init__(vllm_config, device, req_states, *describe_ranks())
+        send_plans_of(self)
 
     def capture(self) -> None:
         """Do nothing, since there are no graphs to capture."""
