@@ -19,11 +19,11 @@ import torch
 
 from benchmarks.engine.engines import Progress, Workload, running_engines
 from benchmarks.support.common import Figure, print_heading, print_row, report, traces_argument
-from ngramd.cli.commands.parameters import ENGINE_K
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.cli.logs.traces import Log
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation, installed_generation
+from ngramd.shm.limits import ENGINE_K
 
 MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS: Final = "ngramd"

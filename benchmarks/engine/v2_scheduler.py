@@ -25,10 +25,10 @@ from benchmarks.support.common import (
     traces_argument,
 )
 from benchmarks.support.workloads import load_workloads
-from ngramd.cli.commands.parameters import ENGINE_K
 from ngramd.cli.logs.recorded import RecordedRequest
 from ngramd.integration.vllm.flags import engine_arguments
 from ngramd.integration.vllm.generations import Generation
+from ngramd.shm.limits import ENGINE_K
 
 # By the requests in flight, this is how many response tokens a run has.
 TOKENS: Final = {1: 6000, 8: 20_000, 64: 70_000, 256: 200_000}
