@@ -96,7 +96,7 @@ bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in latency.{step_latency,step_parts,tail_latency,throughput,prompt_cost} \
 		latency.{scan_threshold,suffix_step,overload,long_prompts,tree_step} engine.{governor,sglang_sizes} \
-		quality.{draft_quality,tree_quality} \
+		quality.{draft_quality,tree_quality} hybrid_quality \
 		corpus.{corpus_scale,corpus_upkeep,forget_under_load,fleet,fleet_log}; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
@@ -115,7 +115,11 @@ bench-vllm: $(VLLM_VENV)/ngramd
 
 # This runs on the tests' copy of vLLM 0.36, with the variables that keep it on this host.
 bench-scheduler: install $(VLLM_VENV)/ngramd
-	$(BIN)/python -m tests.real_vllm.rig 0.36.0 -m benchmarks.engine.v2_scheduler $(TRACES)
+	missed=0; \
+	for name in engine.{v2_scheduler,hybrid_scheduler}; do \
+		$(BIN)/python -m tests.real_vllm.rig 0.36.0 -m benchmarks.$$name $(TRACES) || missed=1; \
+	done; \
+	exit $$missed
 
 plot: install
 	$(BIN)/python -m benchmarks.latency.plot_steps $(TRACES) docs/steps.svg

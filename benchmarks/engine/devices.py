@@ -5,6 +5,8 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
+_HEAD_TOKEN_SHARE: Final = 0.06  # Of a plain decoding step.
+
 
 class Step(NamedTuple):
     batch: int
@@ -14,6 +16,8 @@ class Step(NamedTuple):
     context_tokens: int = 0  # In all rows.
     has_graph: bool = True  # It replays a full CUDA graph.
     drafting_ms: float = 0.0  # The device idles or drafts for this long after it.
+    head_len: int = 0  # A draft head then drafts this many tokens.
+    beside_ms: float = 0.0  # Work that runs beside the head takes this long.
 
 
 class Device(NamedTuple):
@@ -35,7 +39,12 @@ class Device(NamedTuple):
         device_ms += self.sampler_ms * (step.verified > 0)
         if not step.has_graph:
             device_ms = max(device_ms + 0.03 * self.launch_ms, self.launch_ms)
-        return max(device_ms + step.drafting_ms, 0.5 + 0.008 * step.batch)
+        device_ms += step.drafting_ms + max(self.head_ms(step), step.beside_ms)
+        return max(device_ms, 0.5 + 0.008 * step.batch)
+
+    def head_ms(self, step: Step) -> float:
+        plain = Step(step.batch, 0, 0, context_tokens=step.context_tokens)
+        return _HEAD_TOKEN_SHARE * step.head_len * self.step_ms(plain) if step.head_len else 0.0
 
     def tokens_per_second(self, steps: Sequence[Step]) -> float:
         return 1000 * sum(step.gained for step in steps) / sum(map(self.step_ms, steps))

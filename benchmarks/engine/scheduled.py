@@ -34,11 +34,11 @@ _END_TOKEN: Final = 49_151  # No recorded response has it.
 _BLOCK_SIZE: Final = 64
 _GRAPH_TOKENS_MAX: Final = 512  # This and the token budget are vLLM's defaults on an H100.
 _TOKEN_BUDGET: Final = 8192
-_KERNELS_MS: Final = 0.03  # A few small kernels and copies.
-_HOST_FUNCTION_MS: Final = 0.03  # The driver's thread has to wake.
+KERNELS_MS: Final = 0.03  # A few small kernels and copies.
+HOST_FUNCTION_MS: Final = 0.03  # The driver's thread has to wake.
 
 
-def new_config(speculative: dict[str, Any] | None) -> Any:
+def new_config(speculative: dict[str, Any] | None, additional: dict[str, Any] | None = None) -> Any:
     """Return vLLM's own config, with what it turns off on a CPU turned on again."""
     config = EngineArgs(
         DEFAULT_TOKENIZER,
@@ -48,6 +48,7 @@ def new_config(speculative: dict[str, Any] | None) -> Any:
         max_num_batched_tokens=_TOKEN_BUDGET,
         block_size=_BLOCK_SIZE,
         speculative_config=speculative,
+        additional_config=additional or {},
     ).create_engine_config()
     config.scheduler_config.async_scheduling = True
     config.cache_config.num_gpu_blocks = BATCH_MAX * CONTEXT_LEN // 4 // _BLOCK_SIZE
@@ -60,7 +61,7 @@ def new_config(speculative: dict[str, Any] | None) -> Any:
 class Speculator(Protocol):
     def add(self, slot: int, request: Any) -> None: ...
     def finish(self, request_ids: set[str]) -> None: ...
-    def drafting_ms(self, batch: int, k: int) -> float: ...
+    def add_drafting(self, step: Step, k: int) -> Step: ...
     def propose(self, rows: Any, step: Step, k: int, output: Any) -> NDArray[np.int64]: ...
     def close(self) -> None: ...
 
@@ -80,26 +81,34 @@ def _call_at_once(_stream: Any, function: int, argument: int) -> None:
 class Ngramd:
     """This is the real V2 adapter. Its governor sees the device's times, with noise."""
 
+    proposer_class = V2Proposer
+
     def __init__(self, config: Any, histories: Histories, device: Device, seed: int) -> None:
         states = SimpleNamespace(
             all_token_ids=SimpleNamespace(gpu=torch.from_numpy(histories.tokens)),
             total_len=SimpleNamespace(gpu=torch.from_numpy(histories.lens)),
         )
-        self._proposer = proposer = V2Proposer(config, HOST, states, None)
+        self._proposer = proposer = self.proposer_class(config, HOST, states, None)
         proposer.init_cudagraph_manager(config.compilation_config.cudagraph_mode)
         assert proposer._async_steps
         proposer._async_steps._launch = _call_at_once
-        self.add, self.finish = proposer.add_request, proposer.on_requests_finished
-        self.close, self._device, self._noise = proposer.shutdown, device, noise(seed)
+        self.finish, self.close = proposer.on_requests_finished, proposer.shutdown
+        self._device, self._noise = device, noise(seed)
 
-    def drafting_ms(self, batch: int, k: int) -> float:
+    def add(self, slot: int, request: Any) -> None:
+        self._proposer.add_request(slot, request)
+
+    def add_drafting(self, step: Step, k: int) -> Step:
         # With a k of 0, the host function is on a side stream.
-        return _KERNELS_MS + (_HOST_FUNCTION_MS + ngramd_wait_ms(batch) if k else 0)
+        waited_ms = HOST_FUNCTION_MS + ngramd_wait_ms(step.batch) if k else 0
+        return step._replace(drafting_ms=KERNELS_MS + waited_ms)
+
+    def _assume_times(self, step_ms: float, wait_ms: float) -> None:
+        self._proposer._core.client.assume_times(step_ms * next(self._noise) / 1000, wait_ms / 1000)
 
     def propose(self, rows: Any, step: Step, k: int, output: Any) -> NDArray[np.int64]:
-        proposer, wait_ms = self._proposer, ngramd_wait_ms(step.batch)
-        step_ms = self._device.step_ms(step._replace(drafting_ms=0)) * next(self._noise)
-        proposer._core.client.assume_times(step_ms / 1000, wait_ms / 1000)
+        proposer = self._proposer
+        self._assume_times(self._device.step_ms(step), ngramd_wait_ms(step.batch))
         rows.idx_mapping = torch.from_numpy(rows.idx_mapping_np)
         arguments = rows, None, None, None, None, torch.from_numpy(rows.counts), None
         drafts = proposer.propose(*arguments, num_speculative_tokens=k)
@@ -123,8 +132,8 @@ class VllmSuffix:
         for proposer, handle in map(self._open.pop, sorted(request_ids)):
             proposer.finish(handle)
 
-    def drafting_ms(self, batch: int, k: int) -> float:
-        return _KERNELS_MS
+    def add_drafting(self, step: Step, k: int) -> Step:
+        return step._replace(drafting_ms=KERNELS_MS)
 
     def propose(self, rows: Any, step: Step, k: int, output: Any) -> NDArray[np.int64]:
         drafts = np.empty((rows.num_reqs, k), np.int64)
@@ -176,12 +185,12 @@ class Runner:
             rows.num_tokens - batch - rows.num_draft_tokens,
             int(self._computed[slots].sum()),
             is_uniform and batch <= graph_batch,
-            self._speculator.drafting_ms(batch, k) if self._speculator else 0,
         )
-        self.steps.append(step)
         if self._speculator:
             self._drafts[slots, :k] = self._speculator.propose(rows, step, k, output)[:, :k]
             self._drafts[slots, k:] = -1
+            step = self._speculator.add_drafting(step, k)
+        self.steps.append(step)
         return output
 
     def _update_requests(self, scheduled: Any) -> None:

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import json
@@ -35,6 +36,28 @@ def assert_right_logprobs(result):
     requests = result["outputs"]
     assert {name: one["error"] for name, one in requests.items() if one["error"] > 0.002} == {}
     assert all({7, 50256} < set(ids) for ids in requests["logprob_token_ids"]["ids"])
+
+
+def assert_right_distribution(responses, probabilities):
+    """A response is classed by where it leaves the likeliest, and whether for the runner-up."""
+    expected, remaining = {}, len(responses)
+    for place, ((_, best), (_, second)) in enumerate(probabilities):
+        expected[place, True] = remaining * second
+        expected[place, False] = remaining * (1 - best - second)
+        remaining *= best
+    expected[None] = remaining
+
+    def classify(response):
+        for place, (token, ((best, _), (second, _))) in enumerate(
+            zip(response, probabilities, strict=True)
+        ):
+            if token != best:
+                return place, token == second
+        return None
+
+    found = collections.Counter(map(classify, responses))
+    chi_square = sum((found[one] - count) ** 2 / count for one, count in expected.items())
+    assert chi_square < 31.8  # With 8 degrees of freedom, chance passes this once in 10,000.
 
 
 @pytest.hookimpl(tryfirst=True)

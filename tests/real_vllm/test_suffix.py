@@ -14,7 +14,7 @@ import pytest
 from ngramd.cli.logs.tokenizer import Tokenizer
 from ngramd.integration.core.namespaces import salted_scope, scope_namespace, scope_of
 from tests.real_vllm import rig
-from tests.real_vllm.conftest import assert_right_logprobs
+from tests.real_vllm.conftest import assert_right_distribution, assert_right_logprobs
 from tests.real_vllm.engine import ALICE, BOB, CROWDED_SALTS, NOVEL_PROMPTS, NOVEL_TOKENS, PROMPTS
 from tests.real_vllm.server import API_KEY, printed_flags, serving
 from tests.support.processes import segments, wait_until
@@ -141,27 +141,9 @@ def test_the_fields_that_the_manual_calls_refused_are(runs):
 
 @pytest.mark.parametrize("version", ["0.32.0"], indirect=True)
 def test_at_temperature_1_responses_have_the_models_own_distribution(runs):
-    """A response is classed by where it leaves the likeliest, and whether for the runner-up."""
     result = runs.second["at_temperature_1"]
     responses, probabilities = result["outputs"]
-    expected, remaining = {}, len(responses)
-    for place, ((_, best), (_, second)) in enumerate(probabilities):
-        expected[place, True] = remaining * second
-        expected[place, False] = remaining * (1 - best - second)
-        remaining *= best
-    expected[None] = remaining
-
-    def classify(response):
-        for place, (token, ((best, _), (second, _))) in enumerate(
-            zip(response, probabilities, strict=True)
-        ):
-            if token != best:
-                return place, token == second
-        return None
-
-    found = collections.Counter(map(classify, responses))
-    chi_square = sum((found[one] - count) ** 2 / count for one, count in expected.items())
-    assert chi_square < 31.8  # With 8 degrees of freedom, chance passes this once in 10,000.
+    assert_right_distribution(responses, probabilities)
     assert result["counts"]["drafted"] > 1.2 * result["counts"]["accepted"] > len(responses) / 4
 
 
