@@ -12,6 +12,7 @@ GPU_VENV := build/gpu/venv
 GPU_SGLANG_VENV := build/gpu/sglang
 ARCTIC_VENV := build/arctic/venv
 PROMETHEUS := build/prometheus/usr/bin/promtool
+NGINX := build/nginx/usr/sbin/nginx
 VALKEY := build/valkey/bin/valkey-server
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
@@ -40,7 +41,7 @@ test: install
 		| grep 'successfully passed!'
 
 # Full-length soaks, and the engine releases and set-ups that CI has only a short form of.
-test-long: install $(VALKEY) $(VLLM_VENV)/ngramd $(SGLANG_VENV)/ngramd
+test-long: install $(VALKEY) $(NGINX) $(VLLM_VENV)/ngramd $(SGLANG_VENV)/ngramd
 	$(BIN)/pytest -m long -n 2
 	$(BIN)/pytest -m long tests/fleet tests/install
 	$(BIN)/pytest -m long -n 2 --dist loadgroup --durations 30 tests/real_vllm
@@ -61,10 +62,10 @@ test-install: install
 test-fleet: install $(VALKEY)
 	$(BIN)/pytest --durations 5 tests/fleet
 
-test-deploy: install $(VALKEY) $(PROMETHEUS)
+test-deploy: install $(VALKEY) $(PROMETHEUS) $(NGINX)
 	$(BIN)/pytest --durations 5 tests/deploy
 
-test-vllm: install $(VLLM_VENV)/ngramd
+test-vllm: install $(NGINX) $(VLLM_VENV)/ngramd
 	$(BIN)/pytest -n 2 --dist loadgroup --durations 30 tests/real_vllm
 
 test-sglang: install $(SGLANG_VENV)/ngramd $(VLLM_VENV)/ngramd
@@ -145,6 +146,11 @@ $(PROMETHEUS):
 	mkdir -p build/prometheus && apt-get update -qq
 	cd build/prometheus && apt-get download -qq $$(apt-cache pkgnames | grep -xE 'prometheus|promtool') \
 		&& for package in *.deb; do dpkg --extract $$package .; done
+
+# Unpacked too. Its libraries are those that git and Python already need.
+$(NGINX):
+	mkdir -p build/nginx && apt-get update -qq
+	cd build/nginx && apt-get download -qq nginx && dpkg --extract nginx_*.deb .
 
 # vLLM's own wheels are CUDA builds. The vision and audio packages won't import beside CPU torch.
 $(VLLM_VENV)/vllm:

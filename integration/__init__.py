@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ngramd.integration.distributed.broadcast import GroupDrafts
     from ngramd.integration.distributed.group import GroupProposer
+    from ngramd.integration.vllm.gateway import NamespaceMiddleware
     from ngramd.integration.vllm.middleware import PredictionMiddleware
     from ngramd.integration.vllm.v1_proposer import VllmProposer
 
-__all__ = ["GroupDrafts", "GroupProposer", "PredictionMiddleware", "VllmProposer"]
+__all__ = [
+    "GroupDrafts",
+    "GroupProposer",
+    "NamespaceMiddleware",
+    "PredictionMiddleware",
+    "VllmProposer",
+]
 
 # These import torch, which the demo and the vLLM plug-in's entry point must not.
 _LAZY_MODULES = {
     "GroupDrafts": "distributed.broadcast",
     "GroupProposer": "distributed.group",
+    "NamespaceMiddleware": "vllm.gateway",
     "PredictionMiddleware": "vllm.middleware",
     "VllmProposer": "vllm.v1_proposer",
 }

@@ -17,12 +17,12 @@ from ngramd.cli.commands.parameters import (
 from ngramd.cli.output import format_flags
 from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm import generations
-from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments
+from ngramd.integration.vllm.flags import MIDDLEWARE, NAMESPACE_MIDDLEWARE, engine_arguments
 from ngramd.integration.vllm.options import parse_options
 from ngramd.shm.options import DRAFTERS, Choice, OptionKind, Probability
 
 _NULL: Final = "null"
-_NAMES: Final = ("name", "namespace", "base_namespace", "engine_name")
+_NAMES: Final = ("name", "namespace", "base_namespace", "namespace_header", "engine_name")
 
 
 class _NumberOr(click.ParamType):  # type: ignore[type-arg]
@@ -61,6 +61,12 @@ def _adapter_type(kind: OptionKind) -> Any:
     "--namespace",
     help="Share responses among all of this engine's users, and with every engine on the daemon "
     "that gives this name. Give each deployment its own.",
+)
+@click.option(
+    "--namespace-header",
+    metavar="NAME",
+    help="Take each request's namespace from this HTTP header, which your gateway must set. "
+    "Responses are then shared only within a tenant.",
 )
 @click.option("--engine-name", help="The engine's label in metrics. By default the model's name.")
 @click.option("--base-namespace", help="Also draft from this namespace, and never add to it.")
@@ -120,4 +126,7 @@ def vllm_config(
         if not DRAFTERS[drafter].takes_prediction:
             raise click.ClickException(f"the {drafter} drafter takes no --predictions")
         arguments["middleware"] = MIDDLEWARE
-    click.echo(format_flags(arguments))
+    flags = format_flags(arguments)
+    if parsed.namespace_header:  # vLLM takes one class for each --middleware.
+        flags += f" --middleware {NAMESPACE_MIDDLEWARE}"
+    click.echo(flags)

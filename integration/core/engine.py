@@ -33,3 +33,5 @@ class Sampling(NamedTuple):
     max_tokens: int | None
     cache_salt: str | None = None  # A secret: never log it, or put it in a name or an error.
     salt_fault: str | None = None  # Why the salt is unknown, if it is. Nothing is shared then.
+    # The value of `namespace_header`. It is "" if unusable, and None if the server never looked.
+    vouched_namespace: str | None = None

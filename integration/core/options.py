@@ -1,6 +1,7 @@
 """Parse and check the options that every adapter takes."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,11 +19,14 @@ _SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
 OPTION_NAMES: Final = (
     *("name", "drafter", "namespace", "base_namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
     "engine_name",
+    "namespace_header",
     *_SWITCHES,
 )
 AUTO: Final = "auto"  # This value of `min_confidence` selects the governor.
 _NAMESPACES: Final = ("namespace", "base_namespace")
 _NAMESPACE_PART_BYTES_MAX: Final = 100  # A name must fit two such parts and a scope.
+_HEADER_NAME: Final = re.compile("[A-Za-z0-9][A-Za-z0-9_-]*")
+_SECRET_HEADERS: Final = ("api-key", "authorization", "cookie", "proxy-authorization", "x-api-key")
 _LOOKUP_DEFAULTS: Final = dict.fromkeys(LOOKUP_OPTIONS, 5)  # As in vLLM's own `ngram`.
 
 
@@ -33,6 +37,7 @@ class AdapterOptions:
     deadline_ms: float | None
     namespace: str | None  # Neither namespace is scoped to the tokenizer yet.
     base_namespace: str | None
+    namespace_header: str | None  # If set, only this HTTP header can give a request a namespace.
     draft: DraftOptions
     engine_name: str | None  # None stands for the served model's name.
     is_governed: bool  # The governor then trims drafts, so `draft.min_confidence` is 0.
@@ -70,8 +75,18 @@ def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOpt
         Switch().check(value, switch)
     draft = _parse_drafter(present, defaults)
     is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
+    header = _read_header_name(given.get("namespace_header"))
     return AdapterOptions(
-        name, workers, deadline_ms, namespace, base, draft, engine_name, is_governed, **switches
+        name,
+        workers,
+        deadline_ms,
+        namespace,
+        base,
+        header,
+        draft,
+        engine_name,
+        is_governed,
+        **switches,
     )
 
 
@@ -82,6 +97,22 @@ def _read_namespace(given: Mapping[str, Any], option: str) -> str | None:
         if NESTING in namespace:
             raise ValueError(f"{option} cannot hold {NESTING!r}, which starts a request's part")
     return namespace
+
+
+def _read_header_name(name: Any) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+        raise ValueError(
+            "namespace_header must be the name of an HTTP header, such as X-Tenant, not "
+            + reprlib.repr(name)
+        )
+    if name.lower() in _SECRET_HEADERS:
+        raise ValueError(
+            f"namespace_header cannot be {name}, which holds a secret: namespaces appear in logs "
+            "and metrics. Have the gateway put the tenant's name in a header of its own."
+        )
+    return name
 
 
 def _wants_governor(given: dict[str, Any]) -> bool:
@@ -99,7 +130,7 @@ def _parse_drafter(given: dict[str, Any], defaults: Mapping[str, Any]) -> DraftO
         drafter, reason = DraftOptions(drafter=given["drafter"]).drafter, "drafter"
     misplaced = [name for name, owner in owners.items() if owner != drafter]
     if not DRAFTERS[drafter].takes_namespace:
-        misplaced[:0] = [option for option in _NAMESPACES if option in given]
+        misplaced[:0] = [option for option in (*_NAMESPACES, "namespace_header") if option in given]
     if misplaced:
         raise ValueError(
             f"{misplaced[0]} is not an option of the {drafter} drafter, which {reason} selects. "

@@ -16,6 +16,7 @@ from typing import Any, Final
 import numpy as np
 
 from ngramd.integration.core.engine import Engine, Sampling
+from ngramd.integration.core.gateway import VOUCHED_KEY
 from ngramd.integration.core.namespaces import salted_scope, scope_of
 from ngramd.integration.core.options import AdapterOptions, check_namespace_part
 from ngramd.shm import DraftOptions
@@ -30,6 +31,10 @@ PREDICTION_KEY: Final = f"{_PREFIX}_prediction"
 _LIMIT_KEY: Final = f"{_PREFIX}_max_draft_tokens"
 _KEYS: Final = (_NAMESPACE_KEY, PREDICTION_KEY, _LIMIT_KEY)
 PREDICTION_CHARACTERS_MAX: Final = 65_536  # The whole engine waits while text is tokenized.
+_UNVOUCHED: Final = (
+    "ngramd gives a request no namespace: nothing read its %s header. `vllm serve` needs its "
+    "Python frontend, and --middleware ngramd.integration.NamespaceMiddleware"
+)
 # Model configs use these names for the placeholder ids that an encoder's output replaces.
 _PLACEHOLDER_NAME: Final = re.compile(
     "(image|video|audio|img_context|media_placeholder)_token_(id|index)"
@@ -47,6 +52,8 @@ class RequestOptions:
             banned_tokens=_find_placeholders(model.hf_config),
         )
         self._namespace = options.namespace  # Each request adds its own scope to this.
+        self._header = options.namespace_header
+        self._read_apart = (_LIMIT_KEY, VOUCHED_KEY) if self._header else (_LIMIT_KEY,)
         traits = DRAFTERS[options.draft.drafter]
         self._takes_extras = traits.takes_namespace or traits.takes_prediction
         if self._takes_extras:
@@ -61,7 +68,14 @@ class RequestOptions:
             base = options.base_namespace + self._scope
             self._plain = dataclasses.replace(self._plain, base_namespace=base)
             logger.info("ngramd drafts for every request from the base %r", base)
-        if self._namespace:
+        if self._header:
+            logger.info(
+                "ngramd shares responses in the namespace %r, where TENANT is each request's %s "
+                "header. A request without it shares nothing",
+                f"{self._namespace or ''}{NESTING}TENANT{self._scope}",
+                self._header,
+            )
+        elif self._namespace:
             logger.info(
                 "ngramd shares responses in the namespace %r", self._namespace + self._scope
             )
@@ -90,7 +104,9 @@ class RequestOptions:
 
     def _read_sharing(self, sampling: Sampling) -> dict[str, Any]:
         extras = sampling.extras
-        given = [k for k in extras if str(k).lower().startswith(_PREFIX) and k != _LIMIT_KEY]
+        given = [
+            k for k in extras if str(k).lower().startswith(_PREFIX) and k not in self._read_apart
+        ]
         for key in given:
             if key not in _KEYS:
                 raise ValueError(f"{reprlib.repr(key)} is neither {' nor '.join(_KEYS)}")
@@ -98,7 +114,9 @@ class RequestOptions:
             able, ours = " or ".join(drafters_with("takes_namespace")), self._plain.drafter
             raise ValueError(f"{given[0]} needs the {able} drafter, and the engine uses {ours}")
         namespace = self._namespace
-        if _NAMESPACE_KEY in extras:
+        if self._header:
+            namespace = self._nest(self._read_vouched(sampling))
+        elif _NAMESPACE_KEY in extras:
             namespace = self._nest(extras[_NAMESPACE_KEY])
         if namespace and sampling.salt_fault:
             self._logger.warning("ngramd gives a request no namespace: %s", sampling.salt_fault)
@@ -109,10 +127,22 @@ class RequestOptions:
         prediction = self._read_prediction(extras.get(PREDICTION_KEY))
         return {"namespace": namespace, "prediction": prediction}
 
+    def _read_vouched(self, sampling: Sampling) -> str | None:
+        """Return the gateway's name for the tenant. A caller can opt out, but not name another."""
+        if sampling.vouched_namespace is None:
+            self._logger.warning(_UNVOUCHED, self._header)
+        has_opted_out = sampling.extras.get(_NAMESPACE_KEY, True) in (None, "")
+        return None if has_opted_out else sampling.vouched_namespace
+
     def _nest(self, given: Any) -> str | None:
         """Nest a caller's namespace under the engine's, so that it cannot name an operator's."""
         if given is None or given == "":
             return None
+        if type(given) is int:  # Not a bool, nor a float, whose digits may have been rounded.
+            given = str(given)
+        if not isinstance(given, str):
+            kind = type(given).__name__
+            raise TypeError(f"{_NAMESPACE_KEY} must be a string or an integer, not {kind}")
         check_namespace_part(given, _NAMESPACE_KEY)
         return f"{self._namespace or ''}{NESTING}{given}"
 

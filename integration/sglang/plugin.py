@@ -6,10 +6,12 @@ resolved to that name before anything reads it, and only the worker's class diff
 SGLang only logs what `register` raises. Refusals therefore come later, from its own start-up.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Final, NoReturn
 
-from ngramd.integration.sglang.flags import ALGORITHM, SERIES
+from ngramd.integration.sglang import gateway
+from ngramd.integration.sglang.flags import ALGORITHM, SERIES, read_options
 
 _STOCK_ALGORITHM: Final = "NGRAM"
 _FIRST_STEP: Final = "validate_removed_options"
@@ -37,6 +39,9 @@ def _register_hooks() -> None:
 
     target = "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker"
     HookRegistry.register(target, _choose_worker, HookType.AROUND)
+    with contextlib.suppress(ValueError):  # Bad options stop the start later, if ngramd is chosen.
+        if header_name := read_options(can_verify_trees=True).namespace_header:
+            gateway.register_hooks(header_name)
     register_resolution_hook(_SPECULATIVE_STEP)(_resolve_speculation)
     register_resolution_hook(_FIRST_STEP)(_take_stock_name)  # Last, as it makes NGRAMD valid.
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ngramd.integration.core.adapter import AdapterCore, Batch
 from ngramd.integration.core.engine import Engine, Sampling
+from ngramd.integration.core.gateway import VOUCHED_KEY
 from ngramd.integration.core.options import AdapterOptions
 from ngramd.integration.distributed.broadcast import Ranks, RowDrafts
 from ngramd.integration.sglang.passes import Pass, PassLog
@@ -284,7 +285,8 @@ def _describe(request: Any) -> Sampling:
     }
     extras = params.custom_params or {}
     ends = () if params.ignore_eos else end_tokens
-    return Sampling(extras, ends, params.max_new_tokens, _read_salt(request))
+    salt, vouched = _read_salt(request), extras.get(VOUCHED_KEY)
+    return Sampling(extras, ends, params.max_new_tokens, salt, vouched_namespace=vouched)
 
 
 def _read_salt(request: Any) -> str | None:

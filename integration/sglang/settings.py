@@ -22,6 +22,7 @@ from sglang.srt.runtime_context import attn_dp_enabled_of
 from sglang.srt.utils.device import get_device_memory_capacity
 
 from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
+from ngramd.integration.sglang.gateway import check_hooks
 from ngramd.integration.sglang.sizes import DEFAULT_NODES, count_tokens_that_fit
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.log import logger
@@ -66,6 +67,8 @@ def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) 
     if conflict := _find_conflict(server_args):
         raise ValueError(f"ngramd cannot run with {conflict}")
     options = read_options(can_verify_trees=True)
+    if options.namespace_header:
+        check_hooks()
     if options.draft.tree:
         if obstacle := _find_obstacle_to_trees(server_args):
             logger.warning("ngramd drafts chains and not trees, because %s", obstacle)

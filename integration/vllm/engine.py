@@ -5,6 +5,7 @@ import re
 from typing import Any, Final
 
 from ngramd.integration.core.engine import Engine, Model, Sampling
+from ngramd.integration.core.gateway import VOUCHED_KEY
 from ngramd.integration.vllm.salts import read_salt
 from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.log import rate_limited_logger
@@ -49,7 +50,15 @@ def describe_sampling(request: Any) -> Sampling | None:
         return None
     # vLLM clears `eos_token_id` under `ignore_eos`.
     end_tokens = (params.eos_token_id, *(params.stop_token_ids or ()))
-    return Sampling(params.extra_args or {}, end_tokens, params.max_tokens, *read_salt(request))
+    extras = params.extra_args or {}
+    salt, salt_fault = read_salt(request)
+    return Sampling(extras, end_tokens, params.max_tokens, salt, salt_fault, _read_vouched(extras))
+
+
+def _read_vouched(extras: Any) -> str | None:
+    """Return the middleware's value, which is bytes. Anything else came from a caller's JSON."""
+    vouched = extras.get(VOUCHED_KEY) if isinstance(extras, dict) else None
+    return vouched.decode(errors="surrogateescape") if isinstance(vouched, bytes) else None
 
 
 def _load_tokenizer(model_config: Any) -> Any:

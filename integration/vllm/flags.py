@@ -6,6 +6,7 @@ from ngramd.integration.vllm.generations import METHOD, V1_CLASS, Generation
 from ngramd.integration.vllm.options import parse_options
 
 MIDDLEWARE: Final = "ngramd.integration.PredictionMiddleware"
+NAMESPACE_MIDDLEWARE: Final = "ngramd.integration.NamespaceMiddleware"
 
 
 def engine_arguments(generation: Generation, k: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -8,17 +8,20 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from ngramd.integration.core.gateway import VOUCHED_KEY
 from tests.real_sglang import plans
 from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, TOKENS
 from tests.real_sglang.rig import MODEL, ON_A_CPU
 from tests.support.processes import wait_until
 
 ADMIN_KEY = "for-this-test"
+AS_ADA = {"ngramd_namespace": "ada", VOUCHED_KEY: "ada"}  # Only the header should count.
 
 
-def ask(path, body=None):
+def ask(path, body=None, tenant=None):
     data = body and json.dumps(body).encode()
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
+    headers |= {"X-Tenant": tenant} if tenant else {}
     request = urllib.request.Request(f"http://127.0.0.1:30000{path}", data, headers)
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
@@ -27,11 +30,11 @@ def ask(path, body=None):
         return json.load(error)
 
 
-def steps_of(tenant, **keys):
-    sampling = {"temperature": 0, "max_new_tokens": TOKENS}
-    sampling["custom_params"] = {"ngramd_namespace": tenant}
-    answer = ask("/generate", {"text": NOVEL_PROMPT, "sampling_params": sampling} | keys)
-    return answer["meta_info"]["spec_verify_ct"]
+def steps_of(tenant, custom_params=AS_ADA, n=1, **keys):
+    sampling = {"temperature": 0, "max_new_tokens": TOKENS, "custom_params": custom_params, "n": n}
+    answer = ask("/generate", {"text": NOVEL_PROMPT, "sampling_params": sampling} | keys, tenant)
+    answers = answer if isinstance(answer, list) else [answer]
+    return max(one["meta_info"]["spec_verify_ct"] for one in answers)
 
 
 def question(server):
@@ -42,13 +45,15 @@ def question(server):
 
     wait_until(is_up, timeout_s=900)
     body = {"model": MODEL, "prompt": NOVEL_PROMPT, "temperature": 0, "max_tokens": TOKENS}
-    ask("/v1/completions", body | {"custom_params": {"ngramd_namespace": "ada"}})
-    body["custom_params"] = {"ngramd_namespace": "keyed"}
+    ask("/v1/completions", body, "ada")
     keys = ("cache_salt", "extra_key")
     for key in keys:
-        ask("/v1/completions", body | {key: SALTS[0]})
+        ask("/v1/completions", body | {key: SALTS[0]}, "keyed")
     return {
         "steps": {tenant: steps_of(tenant) for tenant in ("ada", "bob")},
+        "steps in batches": [steps_of("ada", text=[NOVEL_PROMPT] * 2), steps_of("ada", n=2)],
+        "steps with no header": steps_of(None),
+        "steps after opting out": steps_of("ada", {"ngramd_namespace": ""}),
         "steps by key": [[steps_of("keyed", **{key: salt}) for salt in SALTS] for key in keys],
         "steps with no key": steps_of("keyed"),
         "widths": sorted(set(plans.read_widths()[0])),

@@ -212,12 +212,15 @@ def test_an_unsupported_version_stops_the_start():
     assert "ValueError: this ngramd works with SGLang 1.0, and 1.7.0 is installed" in said
 
 
-def test_sglang_serve_takes_a_requests_options_over_http():
-    options = '{"deadline_ms": null, "min_confidence": 0}'  # So this engine has one width.
+def test_sglang_serve_takes_a_requests_options_and_its_gateways_header_over_http():
+    # With no governor, this engine has one width.
+    options = '{"deadline_ms": null, "min_confidence": 0, "namespace_header": "X-Tenant"}'
     found = rig.run_module("server", variables={OPTIONS_VARIABLE: options})
     assert found["widths"] == [11]
     for same_key, other_key in found["steps by key"]:
         assert same_key < FEW < MANY < other_key == found["steps with no key"]
     assert found["steps"]["ada"] < FEW < MANY < found["steps"]["bob"]
+    assert max(found["steps in batches"]) < FEW
+    assert found["steps with no header"] == found["steps after opting out"] == found["steps"]["bob"]
     assert found["algorithm"] == "NGRAM"
     assert "see `ngramd corpus --help`" in found["external corpus"]

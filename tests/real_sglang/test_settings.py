@@ -38,9 +38,12 @@ ASKED_FOR_CHAINS = [
     for options in ({"tree": False}, {"drafter": "ngram"})
     for setup in ({}, {"page_size": 16})
 ]
+BY_HEADER = environment({"namespace_header": "X-Tenant"})
 REFUSED = [
     ({"tp_size": 2, "attn_dp_size": 2}, "cannot run with DP attention"),
     ({"variables": environment({"wrokers": 1})}, "Did you mean 'workers'?"),
+    ({"variables": BY_HEADER | {"SGLANG_RUST_SERVER": "1"}}, "with SGLANG_RUST_SERVER"),
+    ({"variables": BY_HEADER}, "Set the option before SGLang loads its plug-ins"),
     ({"pp_size": 2}, "cannot run with pipeline parallelism"),
     (
         {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True},

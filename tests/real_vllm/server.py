@@ -26,7 +26,7 @@ def loopback_flags():
 
 
 @contextlib.contextmanager
-def serving(version, flags, log_path):
+def serving(version, flags, log_path, more_headers=None):
     """Yield a function that asks the server, once it is up."""
     address = loopback_flags()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -35,7 +35,7 @@ def serving(version, flags, log_path):
         data = body and json.dumps(body).encode()
         url = f"http://127.0.0.1:{address[-1]}{path}"
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
-        request = urllib.request.Request(url, data, headers)
+        request = urllib.request.Request(url, data, headers | (more_headers or {}))
         with opener.open(request, timeout=600) as response:
             return response.read().decode()
 

@@ -12,7 +12,7 @@ from ngramd.cli.logs.traces import Log, read_trace
 from ngramd.cli.replay import engine
 from ngramd.cli.replay.settings import ReplaySettings
 from ngramd.integration.core.namespaces import scope_of
-from ngramd.integration.vllm.flags import engine_arguments
+from ngramd.integration.vllm.flags import NAMESPACE_MIDDLEWARE, engine_arguments
 from ngramd.integration.vllm.generations import Generation
 from ngramd.shm import DraftOptions
 from ngramd.shm.admin.control import read_status
@@ -20,9 +20,11 @@ from ngramd.shm.admin.discovery import find_daemons
 from ngramd.shm.options import EngineOptions
 from tests.real_vllm import rig
 from tests.real_vllm.engine import COUNTERS, PROMPTS
+from tests.real_vllm.gateway import CHAT_TEMPLATE, assert_only_the_header_names_a_namespace
 from tests.real_vllm.server import serving
 from tests.support.corpus import list_sizes
 from tests.support.logs import as_jsonl, filled_forms, message
+from tests.support.nginx import nginx
 from tests.support.oracle import oracle_draft
 from tests.support.processes import ngramd, run, wait_until
 
@@ -118,15 +120,17 @@ def test_replay_counts_what_vllm_counts_with_the_suffix_drafter_and_a_corpus(
 
 
 @pytest.mark.parametrize("version", ["0.32.0", pytest.param("0.36.0", marks=pytest.mark.long)])
-def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon(
+def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon_and_heeds_a_gateway(
     version, tmp_path, shm_dir
 ):
     records = ({"prompt": [0], "response": response} for response in filled_forms(20))
     (tmp_path / "log").write_text(as_jsonl(records))
     tune = [rig.PROGRAMS / "ngramd", "tune", tmp_path / "log"]
     flags = shlex.split(run(*tune, env=rig.environment(version)).stdout.splitlines()[-1])
-    assert "namespace" in flags[-1]
-    with serving(version, [*flags, "--max-num-batched-tokens=128"], tmp_path / "server.log") as ask:
+    namespace = re.search('"namespace": "(.*?)"', flags[-1])[1]
+    flags[-1] = flags[-1].replace('"namespace":', '"namespace_header": "X-Tenant", "namespace":')
+    flags += ["--middleware", NAMESPACE_MIDDLEWARE, CHAT_TEMPLATE, "--max-num-batched-tokens=128"]
+    with serving(version, flags, tmp_path / "server.log", {"X-Tenant": "acme"}) as ask:
         answer = complete(ask, PROMPTS[0], 20)["response"]["choices"][0]["text"]
         assert answer.startswith(" three four, one two three four")
         assert vllms_counts(ask)[2] >= 10
@@ -134,9 +138,11 @@ def test_the_last_line_of_tune_starts_vllm_which_moves_to_a_later_daemon(
         try:
             wait_until(lambda: find_daemons() == ["default"], timeout_s=120)
             (held,) = list_sizes("default")
-            assert held.namespace.partition("@")[0] in flags[-1]
+            assert held.namespace.partition("@")[0] == f"{namespace}/acme"
             assert complete(ask, PROMPTS[0], 20)["response"]["choices"][0]["text"] == answer
             assert read_status("default").accepted_tokens >= 10
+            with nginx(tmp_path, ask.port) as port:
+                assert_only_the_header_names_a_namespace(port, ask.port, "default", namespace)
         finally:
             ngramd("stop")
 

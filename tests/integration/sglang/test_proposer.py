@@ -106,7 +106,7 @@ def test_a_requests_own_limit_and_prediction_hold_beside_a_bad_one(scheduler, ca
     text, other = novel_text(80), novel_text(80, 1)
     predicted = Req("a", [5], other, {"ngramd_prediction": other, "thinking_budget": 3})
     limited = Req("b", text, text, {"ngramd_max_draft_tokens": 0})
-    bad = Req("c", text, text, {"ngramd_namespace": 7})
+    bad = Req("c", text, text, {"ngramd_namespace": 7.5})
     scheduler.run(predicted, limited, bad)
     assert max(predicted.steps, bad.steps) < 20 < 78 < limited.steps
     assert "ngramd_namespace must be a string" in caplog.text

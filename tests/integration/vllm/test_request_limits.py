@@ -55,7 +55,7 @@ def test_a_bad_limit_is_logged_and_ignored(new_engine, caplog, limit, cause):
 
 def test_a_limit_holds_beside_a_bad_namespace(new_engine):
     engine = new_engine()
-    engine.add("a", PROMPT, extra_args={"ngramd_max_draft_tokens": 1, "ngramd_namespace": 7})
+    engine.add("a", PROMPT, extra_args={"ngramd_max_draft_tokens": 1, "ngramd_namespace": 7.5})
     assert drafts(engine, a=[20]) == [NEXT[:1]]
 
 

@@ -227,7 +227,8 @@ def test_a_huge_prediction_is_cut_and_tokenized_once_for_all_its_samples(new_eng
 @pytest.mark.parametrize(
     ("extra_args", "cause"),
     [
-        ({"ngramd_namespace": 42}, "ngramd_namespace must be a string, not int"),
+        ({"ngramd_namespace": 42.0}, "ngramd_namespace must be a string or an integer, not float"),
+        ({"ngramd_namespace": True}, "or an integer, not bool"),
         ({"ngramd_namespace": "secret" * 17}, "1 to 100 bytes"),
         ({"ngramd_namespace": "secret\x1b[2J"}, "printable"),
         ({"ngramd_namespace": "secret\ud800"}, "printable"),

@@ -81,7 +81,7 @@ def test_every_option_of_the_adapters_has_a_flag_that_takes_all_its_values():
         return flags["--speculative-config"]["speculator_options"]
 
     nulls = set(OPTION_NAMES) - {"name", "namespace", "base_namespace", "engine_name"}
-    nulls -= {"require_daemon", "stream_ordered", "tree"}
+    nulls -= {"require_daemon", "stream_ordered", "tree", "namespace_header"}
     assert options(*(f"--{one.replace('_', '-')}=null" for one in nulls)) == dict.fromkeys(nulls)
     rest = "--min-confidence=auto", "--require-daemon", "--no-stream-ordered", "--namespace=null"
     assert options(*rest) == {
