@@ -18,6 +18,8 @@ def register_hooks(header_name: str) -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     def note_namespace(_result: None, manager: Any, inputs: Any, request: Any = None) -> None:
+        if not hasattr(inputs, "is_single"):  # This is one of `n` samples, and already tokenized.
+            return
         headers = () if request is None else request.headers.raw
         log = None if _may_be_sglangs_own(manager, inputs) else logger
         namespace = vouch_for_namespace(headers, header_name, log)
