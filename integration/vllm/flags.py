@@ -8,6 +8,7 @@ from ngramd.integration.vllm.options import parse_hybrid_options, parse_options
 from ngramd.integration.vllm.refusals import V1_HYBRID_FAULT, check_head_settings
 
 MIDDLEWARE: Final = "ngramd.integration.PredictionMiddleware"
+NAMESPACE_MIDDLEWARE: Final = "ngramd.integration.NamespaceMiddleware"
 
 
 def engine_arguments(generation: Generation, k: int, options: dict[str, Any]) -> dict[str, Any]:
