@@ -19,6 +19,7 @@ _COMMANDS: Final = {
     "stop": "start_stop:stop",
     "status": "status:status",
     "list": "list_daemons:list_daemons",
+    "engine": "engine:engine",
     "corpus": "corpus:corpus",
     "replay": "replay:replay",
     "tune": "tune:tune",

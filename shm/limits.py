@@ -24,3 +24,6 @@ PADDING: Final = -1  # Fills rows of new tokens and of drafts.
 PLAIN: Final = 1
 SCORED: Final = 2
 BRANCHED: Final = 3
+
+MODES: Final = ("on", "shadow", "off")  # An engine's modes. Compiled code knows them by index.
+ON, SHADOW, OFF = range(len(MODES))

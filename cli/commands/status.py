@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
+from collections.abc import Iterator, Mapping
 from typing import Final, NoReturn
 
 import click
@@ -27,6 +28,15 @@ from ngramd.shm.namespaces import NamespaceInfo
 
 _LISTING_TIMEOUT_S: Final = 2.0
 _ROWS_MAX: Final = 20
+_RATES: Final = {  # The values are fields of `Usage`.
+    "steps": "steps",
+    "drafted": "drafted_tokens",
+    "accepted": "accepted_tokens",
+    "by head": "head_accepted_tokens",
+    "shadow": "shadow_accepted_tokens",
+    "late": "late",
+    "shed": "shed",
+}
 _TRAFFIC: Final = [field.name for field in dataclasses.fields(Traffic)]
 
 
@@ -38,18 +48,11 @@ _TRAFFIC: Final = [field.name for field in dataclasses.fields(Traffic)]
 @json_option
 def status(name: str, watch: bool, as_json: bool) -> None:
     """Show a daemon's workers, clients, traffic and corpus. Exits with 1 unless it is healthy."""
-    try:
+    with naming_other_daemons():
         if watch:
             warn_unused(["as_json"], "--watch draws a table")
             _watch(name)
         problems, found = find_problems(name), read_status(name)
-    except NotRunningError as error:
-        if others := find_daemons():
-            raise NotRunningError(
-                f"{error}\nOther daemons are running: {', '.join(others)}. `ngramd list` shows "
-                "them, and --name picks one."
-            ) from None
-        raise
     namespaces: list[NamespaceInfo] | None = None if found.corpus.held_bytes else []
     if namespaces is None and not problems:
         with contextlib.suppress(DaemonError):  # It may be busy with a save or another command.
@@ -63,6 +66,19 @@ def status(name: str, watch: bool, as_json: bool) -> None:
     raise click.exceptions.Exit(bool(problems))
 
 
+@contextlib.contextmanager
+def naming_other_daemons() -> Iterator[None]:
+    try:
+        yield
+    except NotRunningError as error:
+        if others := find_daemons():
+            raise NotRunningError(
+                f"{error}\nOther daemons are running: {', '.join(others)}. `ngramd list` shows "
+                "them, and --name picks one."
+            ) from None
+        raise
+
+
 def _watch(name: str) -> NoReturn:
     before, before_s = read_status(name), time.monotonic()
     while True:
@@ -72,6 +88,7 @@ def _watch(name: str) -> NoReturn:
             before = before if before.pid == now.pid else now
             parts = [
                 _summary(now, problems),
+                *_engines(now),
                 _rates("engine", before.by_engine, now.by_engine, now_s - before_s),
                 _rates("namespace", before.by_namespace, now.by_namespace, now_s - before_s),
             ]
@@ -82,26 +99,60 @@ def _watch(name: str) -> NoReturn:
         click.echo("\n\n".join(parts) + "\n")
 
 
-def _rates(kind: str, before: dict[str, Usage], now: dict[str, Usage], seconds: float) -> str:
+def _rates(kind: str, before: Mapping[str, Usage], now: Mapping[str, Usage], seconds: float) -> str:
     rows = []
     for name, usage in now.items():
-        new = usage.since(before.get(name))
-        accepted = new.accepted_tokens, new.head_accepted_tokens
-        counts = new.steps, new.drafted_tokens, *accepted, new.late, new.shed
+        fields = (*_RATES.values(), "waited_s")
+        old = (getattr(before[name], field) if name in before else 0 for field in fields)
+        pairs = zip(fields, old, strict=True)
+        *counts, waited_s = (max(getattr(usage, field) - then, 0) for field, then in pairs)
         rates = (round(count / seconds) for count in counts)
-        wait_us = new.waited_s / max(new.steps, 1) * 1e6
-        rows.append((*rates, f"{wait_us:.0f}", escape_name(name) or "(others)"))
-    headings = (
-        "steps/s",
-        "drafted/s",
-        "accepted/s",
-        "by head/s",
-        "late/s",
-        "shed/s",
-        "wait us",
-        kind,
-    )
+        wait_us, speedup = waited_s / max(counts[0], 1) * 1e6, _figure(usage.speedup, "{:.2f}x")
+        rows.append((*rates, f"{wait_us:.0f}", speedup, escape_name(name) or "(others)"))
+    headings = *(f"{count}/s" for count in _RATES), "wait us", "speed-up", kind
     return format_table(headings, sorted(rows, reverse=True)[:_ROWS_MAX], left=-1)
+
+
+def _engines(status: DaemonStatus) -> list[str]:
+    """Return a table of the engines, and of the switches that none has met, if there is any."""
+    rows = [
+        (
+            one.mode,
+            _figure(one.speedup, "{:.2f}x" + " if on" * (one.mode == "shadow")),
+            _figure(one.draft_len, "{:.1f}"),
+            _figure(one.max_draft_tokens, "{}"),
+            _figure(one.verify_cost, "{:.1%}"),
+            escape_name(name) or "(others)",
+        )
+        for name, one in status.by_engine.items()
+    ]
+    for name, switch in status.switches.items():
+        if name not in status.by_engine:
+            limit = _figure(switch["max_draft_tokens"], "{}")
+            rows.append((switch["mode"], "-", "-", limit, "-", escape_name(name)))
+    headings = "mode", "speed-up", "draft length", "its limit", "verify cost", "engine"
+    return [format_table(headings, rows, left=-1)] if rows else []
+
+
+def _tenants(status: DaemonStatus) -> list[str]:
+    """Return a table of the busiest namespaces that have a speed-up, if there is any."""
+    busiest = sorted(status.by_namespace.items(), key=lambda item: -item[1].without_s)
+    rows = [
+        (
+            f"{one.speedup:.2f}x",
+            one.accepted_tokens,
+            one.shadow_accepted_tokens,
+            escape_name(name) or "(others)",
+        )
+        for name, one in busiest
+        if one.speedup
+    ]
+    headings = "speed-up", "accepted", "in shadow", "namespace"
+    return [format_table(headings, rows[:_ROWS_MAX], left=-1)] if rows else []
+
+
+def _figure(value: float | None, template: str) -> str:
+    return "-" if value is None else template.format(value)
 
 
 def _summary(status: DaemonStatus, problems: list[str]) -> str:
@@ -140,6 +191,8 @@ def _details(status: DaemonStatus, namespaces: list[NamespaceInfo] | None) -> li
     parts = [
         format_table(("worker", "pid", "restarts", "requests", "memory", "drafts"), workers),
         format_table(headings, clients, left=-1),
+        *_engines(status),
+        *_tenants(status),
     ]
     if largest:
         parts.append(format_namespaces(largest))

@@ -12,7 +12,7 @@ from ngramd.integration.core.options import AUTO
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.flags import MIDDLEWARE, engine_arguments, hybrid_arguments
 from ngramd.integration.vllm.options import parse_options
-from ngramd.shm.limits import ENGINE_K
+from ngramd.shm.limits import ENGINE_K, MODES
 from ngramd.shm.options import DRAFTERS, Choice, OptionKind, Probability
 
 _NULL: Final = "null"
@@ -71,6 +71,11 @@ def parse_head(text: str) -> dict[str, Any]:
     "that gives this name. Give each deployment its own.",
 )
 @click.option("--engine-name", help="The engine's label in metrics. By default the model's name.")
+@click.option(
+    "--mode",
+    type=click.Choice(MODES),
+    help="How the engine starts, by default on. `ngramd engine set` switches it.",
+)
 @click.option("--base-namespace", help="Also draft from this namespace, and never add to it.")
 # --tree is accepted only so that its error can say why vLLM cannot use it.
 @drafter_flags(with_defaults=False, type_of=_adapter_type, hidden=["tree"])

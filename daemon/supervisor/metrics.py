@@ -5,7 +5,7 @@ import socket
 import socketserver
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Final
 
@@ -17,9 +17,10 @@ from ngramd.daemon.supervisor.children import Child
 from ngramd.daemon.supervisor.metrics_host import resolve_metrics_host
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import problems_of
-from ngramd.shm.admin.counters import Usage
+from ngramd.shm.admin.counters import EngineUsage, Usage
 from ngramd.shm.admin.status import DaemonStatus, latency_buckets, take_status
 from ngramd.shm.errors import DaemonError
+from ngramd.shm.limits import MODES
 from ngramd.shm.log import logger
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import BUCKETS_PER_DOUBLING, bucket_limit_ns
@@ -49,9 +50,15 @@ _USAGE_COUNTERS: Final = {  # The keys are the fields of `Usage`.
     "drafted_tokens": _TRAFFIC_COUNTERS["drafted_tokens"],
     "accepted_tokens": _TRAFFIC_COUNTERS["accepted_tokens"],
     "head_accepted_tokens": "Those of the accepted tokens that the model's draft head drafted.",
+    "shadow_accepted_tokens": "Tokens that would have been accepted, in shadow mode.",
     "late": "Drafts that were requested, and did not come in time.",
     "shed": "Drafts that were not requested, for lack of time.",
     "waited_s": "Time that the engine waited for drafts in those steps.",
+}
+_SPEEDUP: Final = "The estimated speed with ngramd over that without. Shadow mode predicts it."
+_ENGINE_GAUGES: Final = {  # The keys are the fields of `EngineUsage`.
+    "draft_len": ("draft_length", "The draft positions that a request has lately had verified."),
+    "verify_cost": ("verify_cost_ratio", "What a position for each request adds to a plain step."),
 }
 LIVENESS_PATH: Final = "/livez"
 _HUNG_AFTER_S: Final = 5.0
@@ -140,6 +147,7 @@ class _SegmentCollector(Collector):
         yield gauge("ngramd_healthy", "1 if `ngramd status` finds no problem.", is_healthy)
         yield from _corpus_metrics(status)
         yield from _usage_metrics("engine", status.by_engine)
+        yield from _engine_metrics(status.by_engine)
         if self._shows_namespaces:
             yield from _usage_metrics("namespace", status.by_namespace)
 
@@ -169,7 +177,7 @@ def _corpus_metrics(status: DaemonStatus) -> Iterator[Metric]:
         yield gauge("ngramd_fleet_problem", "1 if the log cannot be read or written.", has_problem)
 
 
-def _usage_metrics(kind: str, usages: dict[str, Usage]) -> Iterator[Metric]:
+def _usage_metrics(kind: str, usages: Mapping[str, Usage]) -> Iterator[Metric]:
     label = "tenant_namespace" if kind == "namespace" else kind  # Kubernetes sets "namespace".
     for field, meaning in _USAGE_COUNTERS.items():
         name = "wait_seconds" if field == "waited_s" else field
@@ -177,3 +185,24 @@ def _usage_metrics(kind: str, usages: dict[str, Usage]) -> Iterator[Metric]:
         for value, usage in usages.items():
             metric.add_metric([value], getattr(usage, field))
         yield metric
+    yield _gauge_of(usages, "speedup", f"ngramd_{kind}_speedup_ratio", _SPEEDUP, label)
+
+
+def _engine_metrics(engines: Mapping[str, EngineUsage]) -> Iterator[Metric]:
+    for field, (name, meaning) in _ENGINE_GAUGES.items():
+        yield _gauge_of(engines, field, f"ngramd_engine_{name}", meaning, "engine")
+    modes = GaugeMetricFamily("ngramd_engine_mode", "1 for its mode.", labels=["engine", "mode"])
+    for (name, engine), mode in itertools.product(engines.items(), MODES):
+        modes.add_metric([name, mode], engine.mode == mode)
+    yield modes
+
+
+def _gauge_of(
+    usages: Mapping[str, Usage], field: str, name: str, meaning: str, label: str
+) -> Metric:
+    """Return a gauge with no sample for a name whose figure is not known."""
+    gauge = GaugeMetricFamily(name, meaning, labels=[label])
+    for value, usage in usages.items():
+        if (figure := getattr(usage, field)) is not None:
+            gauge.add_metric([value], figure)
+    return gauge

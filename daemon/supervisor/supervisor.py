@@ -18,6 +18,7 @@ from ngramd.daemon.supervisor.corpus_jobs import CorpusJobs
 from ngramd.daemon.supervisor.fleet_member import FleetMember
 from ngramd.daemon.supervisor.probe import Probe
 from ngramd.daemon.supervisor.progress import showing_progress
+from ngramd.daemon.supervisor.switch_keeper import SwitchKeeper
 from ngramd.daemon.worker.loop import compile_loop
 from ngramd.daemon.worker.state import Limits, new_worker_state
 from ngramd.shm.admin.config import DaemonConfig
@@ -86,6 +87,7 @@ class Supervisor:
         limits = Limits(memory_bytes, int(config.idle_timeout_s * 1e9), config.busy_poll)
         segment.control.header.drafters_digest = digest_drafters()
         self._jobs = jobs = CorpusJobs(config, segment)
+        self._switches = SwitchKeeper(segment.control.switches, config.state_dir)
         fleet = FleetMember(config.fleet, segment, jobs.store) if config.fleet is not None else None
         # All that a child needs is read and compiled now: an upgrade may replace the files later.
         self._workspaces = new_workspaces(jobs.corpus)
@@ -127,6 +129,7 @@ class Supervisor:
             child.monitor(elapsed_s)
         if self._segment.control.header.ready:
             self._client_monitor.poll()
+            self._switches.poll()
         if self._jobs:
             self._jobs.poll()
 

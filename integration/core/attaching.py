@@ -9,6 +9,7 @@ from typing import Final
 from ngramd.integration.core.engine import Engine
 from ngramd.integration.core.moving import moving_to
 from ngramd.integration.core.options import AdapterOptions
+from ngramd.integration.core.speed_log import logging_speed
 from ngramd.shm.admin.control import find_attach_error
 from ngramd.shm.admin.host import usable_cpus
 from ngramd.shm.admin.private_daemon import PrivateDaemon
@@ -35,9 +36,16 @@ def attach(
         errors="ignore"
     )
     client = EngineClient.start(
-        name, options.deadline_ms, logger, verifier, options.require_daemon, engine_name
+        name,
+        options.deadline_ms,
+        logger,
+        verifier,
+        options.require_daemon,
+        engine_name,
+        options.mode,
     )
     resources.enter_context(client)
+    resources.enter_context(logging_speed(client, logger))
     if not client.has_daemon:
         message = "ngramd drafts nothing until its daemon runs: `ngramd start --name %s`"
         logger.warning(message, name)

@@ -14,6 +14,7 @@ from typing import Final
 from ngramd.shm.admin.control import is_usable, problems_of
 from ngramd.shm.admin.corpus import Imported, export_corpus, import_snapshot
 from ngramd.shm.admin.private_daemon import PrivateDaemon
+from ngramd.shm.admin.switches import read_switches, set_switch
 from ngramd.shm.client.engine_client import EngineClient
 from ngramd.shm.errors import DaemonError, NotReadyError, NotRunningError
 from ngramd.shm.segment.mapping import Segment
@@ -72,12 +73,21 @@ class _Move:
             segment.check_trust()
             if problems := problems_of(segment):
                 raise DaemonError("; ".join(problems))
+            self._carry_switches(segment)
             self._client.switch_daemon(segment)
         except BaseException:
             segment.close()
             raise
         self._logger.info("ngramd moved to the daemon %r, which has started", self._name)
         return True
+
+    def _carry_switches(self, target: Segment) -> None:
+        """Keep an engine that was switched off from turning on by moving."""
+        if segment := _attach_if_ready(self._fallback.name):
+            with contextlib.closing(segment):
+                switches = read_switches(segment.control.switches)
+            for engine in switches.keys() - read_switches(target.control.switches).keys():
+                set_switch(self._name, engine, switches[engine])
 
     def _wait_out_forgets(self) -> bool:
         """Return whether the fallback daemon had a new forget, once the open responses have ended.

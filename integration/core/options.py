@@ -8,16 +8,16 @@ from typing import Any, Final
 
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
-from ngramd.shm.limits import DEFAULT_DEADLINE_MS, WORKERS_MAX
+from ngramd.shm.limits import DEFAULT_DEADLINE_MS, MODES, WORKERS_MAX
 from ngramd.shm.namespaces import NESTING
-from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Switch, choose_drafter, options_of
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Choice, Switch, choose_drafter, options_of
 from ngramd.shm.segment.file import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 _SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
 OPTION_NAMES: Final = (
     *("name", "drafter", "namespace", "base_namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
-    "engine_name",
+    *("engine_name", "mode"),
     *_SWITCHES,
 )
 AUTO: Final = "auto"  # This value of `min_confidence` selects the governor.
@@ -35,6 +35,7 @@ class AdapterOptions:
     base_namespace: str | None
     draft: DraftOptions
     engine_name: str | None  # None stands for the served model's name.
+    mode: str  # It applies while the daemon has no switch for that name.
     is_governed: bool  # The governor then trims drafts, so `draft.min_confidence` is 0.
     require_daemon: bool
     stream_ordered: bool
@@ -68,10 +69,20 @@ def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOpt
     switches = {switch: present.get(switch, default) for switch, default in _SWITCHES.items()}
     for switch, value in switches.items():
         Switch().check(value, switch)
+    mode = Choice(MODES).check(present.get("mode", MODES[0]), "mode")
     draft = _parse_drafter(present, defaults)
     is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
     return AdapterOptions(
-        name, workers, deadline_ms, namespace, base, draft, engine_name, is_governed, **switches
+        name,
+        workers,
+        deadline_ms,
+        namespace,
+        base,
+        draft,
+        engine_name,
+        mode,
+        is_governed,
+        **switches,
     )
 
 

@@ -43,16 +43,17 @@ class DraftLengths:
         self.k = k = speculative.num_speculative_tokens
         self._tokens_max = vllm_config.scheduler_config.max_num_batched_tokens
         self._is_adaptive = speculative.enable_adaptive_verification
-        self.is_governed = read_v2_options(speculative).is_governed
+        options = read_v2_options(speculative)
+        self.is_governed = options.is_governed
         # Each rank then runs a scheduler, and they must all decide alike.
         self._is_replicated = parallel.distributed_executor_backend == "external_launcher"
         # Replicas in lockstep have a full graph only if they agree. Before 0.36 they cannot talk.
         self.agreed_width = k if is_in_lockstep(parallel, vllm_config.model_config) else None
         has_graphs = vllm_config.compilation_config.cudagraph_mode.separate_routine()
-        self.plan = StepPlan(k if has_graphs else RAGGED, k, k)
-        if self.is_governed:
-            self.plan = StepPlan(0, 0, 0)
-        self.rest_steps = 0
+        self._is_uniform = has_graphs and not self.is_governed
+        is_fixed = options.mode == "on" and not self.is_governed
+        self.plan = StepPlan(RAGGED, k, k) if is_fixed else StepPlan(0, 0, 0)
+        self.rest_steps, self._was_resting = 0, False
         # The second is what a draft head drafted in the last step. Those positions are never cut.
         self.head_len_max = self.head_len = read_head_len(speculative)
         self.limits: dict[str, int] = {}
@@ -65,12 +66,15 @@ class DraftLengths:
         default = plan.first_len
         if self._is_adaptive:  # vLLM cuts them again on the device, but budgets for these lengths.
             lengths, default = {}, max(self._tokens_max // max(len(requests), 1) - 1, 1)
+            default *= not self._was_resting
         elif self.agreed_width is not None:
             lengths, limits, default = {}, {}, self.agreed_width
         elif is_mixed:
             lengths, default = self._mixed_lengths, plan.first_mixed_len
-        elif plan.width != RAGGED:  # One shorter row would cost all the others their graph.
-            lengths, limits, default = {}, limits if len(requests) == 1 else {}, plan.width
+        elif plan.width != RAGGED or self._is_uniform:
+            # One shorter row would cost all the others their graph.
+            lengths, limits = {}, limits if len(requests) == 1 else {}
+            default = plan.first_len if self._is_uniform else plan.width
         for request in requests:
             if request.spec_token_ids:
                 length = lengths.get(request.request_id, default)
@@ -90,6 +94,8 @@ class DraftLengths:
         plan = request_ids.plan if isinstance(request_ids, PlannedIds) else None
         if self._is_replicated:
             plan = _share(plan)
+        if plan:
+            self._was_resting = plan.rest_steps > 0
         if plan and plan.rest_steps:
             self.rest_steps, plan = plan.rest_steps, StepPlan(0, 0, 0)
             self._lengths.clear()
@@ -167,13 +173,13 @@ class Governed:
 
     def update_from_output(self: Any, scheduler_output: Any, output: Any) -> Any:
         lengths = self.draft_lengths
-        if lengths.is_governed:
-            # A request's last step may come after its end, but never after the step that says so.
-            lengths.forget(scheduler_output.finished_req_ids)
-            lengths.read_plan(output.req_ids)
-            # From 0.35, vLLM would report all k positions as drafted.
-            if verified := getattr(output, "num_verified_tokens_per_req", None):
-                output.num_drafted_tokens_per_req = verified
+        # A request's last step may come after its end, but never after the step that says so.
+        lengths.forget(scheduler_output.finished_req_ids)
+        lengths.read_plan(output.req_ids)
+        # From 0.35, vLLM would report all k positions as drafted.
+        verified = getattr(output, "num_verified_tokens_per_req", None)
+        if verified and lengths.is_governed:
+            output.num_drafted_tokens_per_req = verified
         return super().update_from_output(scheduler_output, output)  # type: ignore[misc]
 
     def collect_dp_state(self: Any) -> Sequence[float] | None:

@@ -30,6 +30,7 @@ def describe_steps(runner: Any, core: AdapterCore, k: int) -> None:
                 prefill_tokens = output.total_num_scheduled_tokens - batch - verified
                 graph_batch = find_graph_batch()
                 missed = graph_batch > 0 and (verified < batch * k or batch > graph_batch)
+                core.client.note_start()
                 core.client.describe_step(batch, verified, prefill_tokens, missed)
         return update_states(output)
 

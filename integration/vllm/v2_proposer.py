@@ -82,7 +82,7 @@ class V2Proposer:
 
     def attach_plan(self, output: Any) -> None:
         """Add the governor's plan to a step's `ModelRunnerOutput`. Any thread may call."""
-        if self._async_steps and self._is_governed:
+        if self._async_steps:
             with self._core.guard("ngramd has no plan for this step"):
                 if found := self._async_steps.await_plan(output.req_ids):
                     plan, *lengths = found

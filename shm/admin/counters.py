@@ -1,10 +1,12 @@
 """Read and free the counts that clients keep for each engine's name and each namespace."""
 
 import ctypes
-from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast
 
+from ngramd.shm.admin.switches import Switch
+from ngramd.shm.limits import MODES
 from ngramd.shm.wire.layout import OTHERS, CounterTable, NamedCounters
 
 ResultT = TypeVar("ResultT")
@@ -21,14 +23,20 @@ class Usage:
     late: int  # Rows whose draft missed the deadline.
     shed: int
     waited_s: float
-    head_accepted_tokens: int = 0  # The part of `accepted_tokens` that a draft head drafted.
+    head_accepted_tokens: int  # The part of `accepted_tokens` that a draft head drafted.
+    shadow_accepted_tokens: int
+    # These estimate the time that its tokens take with our drafts, and without them.
+    with_s: float
+    without_s: float
+    speedup: float | None  # The ratio of the two, over recent steps.
 
-    def since(self, before: "Usage | None") -> "Usage":
-        """Return how much each field has grown since `before`."""
-        if before is None:
-            return self
-        pairs = zip(astuple(self), astuple(before), strict=True)
-        return Usage(*(max(now - then, 0) for now, then in pairs))
+
+@dataclass(frozen=True)
+class EngineUsage(Usage):
+    mode: str
+    max_draft_tokens: int | None
+    draft_len: float | None
+    verify_cost: float | None  # What one position in every row adds to a plain step, as a share.
 
 
 def copy_fields(result_type: type[ResultT], source: object, **computed: Any) -> ResultT:
@@ -43,11 +51,46 @@ def name_of(counters: NamedCounters) -> str:
 
 def read_counters(table: CounterTable) -> dict[str, Usage]:
     """Return the usage by name. Names that did not fit in the table share the empty name."""
-    return {
-        name_of(one): copy_fields(Usage, one, waited_s=one.waited_ns / 1e9)
-        for number, one in enumerate(table.items)
-        if one.name_size or (number == OTHERS and one.steps)
+    return {name_of(one): copy_fields(Usage, one, **_read_times(one)) for one in _used(table)}
+
+
+def read_engines(table: CounterTable, switches: dict[str, Switch]) -> dict[str, EngineUsage]:
+    engines = {}
+    for one in _used(table):
+        switch, computed = read_mode(one, switches), _read_times(one)
+        if switch.mode == "off":
+            computed["speedup"] = None
+        computed["verify_cost"] = round(one.verify_cost, 4) if one.verify_cost else None
+        computed["draft_len"] = round(one.draft_len, 2) if one.verify_cost else None
+        engines[name_of(one)] = copy_fields(EngineUsage, one, **computed, **switch._asdict())
+    return engines
+
+
+def read_mode(engine: NamedCounters, switches: dict[str, Switch]) -> Switch:
+    return switches.get(name_of(engine), Switch(MODES[engine.own_mode % len(MODES)]))
+
+
+def age_speedup(counters: NamedCounters, kept_ns: int) -> None:
+    """Scale the recent times down to `kept_ns`, so that their ratio follows the newest steps."""
+    with_ns, without_ns = counters.with_ns, counters.without_ns
+    if (recent_ns := with_ns - counters.past_with_ns) > kept_ns:
+        kept_without_ns = (without_ns - counters.past_without_ns) * kept_ns // recent_ns
+        counters.past_with_ns = with_ns - kept_ns
+        counters.past_without_ns = without_ns - kept_without_ns
+
+
+def _used(table: CounterTable) -> Iterator[NamedCounters]:
+    numbered = enumerate(table.items)
+    return (one for number, one in numbered if one.name_size or (number == OTHERS and one.steps))
+
+
+def _read_times(one: NamedCounters) -> dict[str, Any]:
+    with_ns, without_ns = one.with_ns - one.past_with_ns, one.without_ns - one.past_without_ns
+    speedup = round(without_ns / with_ns, 3) if min(with_ns, without_ns) > 0 else None
+    times = {
+        f"{name}_s": getattr(one, f"{name}_ns") / 1e9 for name in ("waited", "with", "without")
     }
+    return times | {"speedup": speedup}
 
 
 def free_counters(table: CounterTable, is_unwanted: Callable[[str], bool]) -> None:

@@ -2,8 +2,17 @@
 
 import time
 from dataclasses import dataclass, fields
+from typing import Any
 
-from ngramd.shm.admin.counters import Usage, copy_fields, name_of, read_counters
+from ngramd.shm.admin.counters import (
+    EngineUsage,
+    Usage,
+    copy_fields,
+    name_of,
+    read_counters,
+    read_engines,
+)
+from ngramd.shm.admin.switches import read_switches
 from ngramd.shm.segment.mapping import Segment
 from ngramd.shm.wire.latency import percentile_us
 from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX, ClientSlot, Control, read_text
@@ -86,8 +95,9 @@ class DaemonStatus(Traffic):
     latency_us: dict[str, float | None]
     workers: list[WorkerStatus]
     clients: list[ClientStatus]
-    by_engine: dict[str, Usage]
+    by_engine: dict[str, EngineUsage]
     by_namespace: dict[str, Usage]
+    switches: dict[str, dict[str, Any]]  # By engine, also for one that is not attached.
 
 
 def take_status(segment: Segment) -> DaemonStatus:
@@ -96,7 +106,7 @@ def take_status(segment: Segment) -> DaemonStatus:
         copy_fields(WorkerStatus, slot.counters, pid=slot.pid, restarts=slot.restarts)
         for slot in control.workers[: segment.workers]
     ]
-    buckets = latency_buckets(segment)
+    buckets, switches = latency_buckets(segment), read_switches(control.switches)
     traffic = {
         field.name: sum(getattr(slot.traffic, field.name) for slot in control.clients)
         for field in fields(Traffic)
@@ -116,7 +126,8 @@ def take_status(segment: Segment) -> DaemonStatus:
         fleet=_fleet_status(control),
         latency_us={f"p{percent}": percentile_us(buckets, percent) for percent in (50, 90, 99)},
         workers=workers,
-        by_engine=read_counters(control.engines),
+        by_engine=read_engines(control.engines, switches),
+        switches={engine: switch._asdict() for engine, switch in switches.items()},
         by_namespace=read_counters(control.namespaces),
         clients=[_client_status(control, slot) for slot in control.clients if slot.pid],
         **traffic,

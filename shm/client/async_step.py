@@ -71,10 +71,11 @@ class AsyncStep(Struct):
 
     is_done: int
     rows_out_of_sync: int  # Their histories are no longer the engine's. Their handles are negated.
-    rows_missed: int  # This and the next three are as in a Step.
+    rows_missed: int  # This and the next four are as in a Step.
     rows_refused: int
     late_workers: int
     workers_wanted: int
+    checks_daemon: bool
     plan: Plan
     handles: Annotated[list[int], REQUESTS_MAX]  # 0 for a row that gets no drafts.
     # The caller gives each row's verified positions in `lengths`. See `Row` for what comes back.
@@ -142,6 +143,7 @@ def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
         _enter_head_step(owner, step, async_step)
     _read_rows(owner, step, async_step)
     owner.governor.ended_ns *= not async_step.is_late
+    owner.governor.woke_ns *= not async_step.is_late
     begin_step(owner, address_of(step))
     while not await_drafts(owner, SLEEP):
         pass
@@ -150,6 +152,7 @@ def _run_step(owner: Owner, step: Step, async_step: AsyncStep) -> None:
     for row in range(step.batch if step.k else 0):
         _write_row(owner, step, row, async_step)
     async_step.rows_missed, async_step.rows_refused = step.rows_missed, step.rows_refused
+    async_step.checks_daemon = step.checks_daemon
     async_step.late_workers, async_step.workers_wanted = step.late_workers, step.workers_wanted
 
 

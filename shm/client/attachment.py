@@ -42,12 +42,18 @@ class _Binding(NamedTuple):
 
 class Attachment:
     def __init__(
-        self, segment: Segment, wait_policy: WaitPolicy, logger: logging.Logger, engine_name: str
+        self,
+        segment: Segment,
+        wait_policy: WaitPolicy,
+        logger: logging.Logger,
+        engine_name: str,
+        mode: int,
     ) -> None:
         self.name, self.logger, self._engine_name = segment.name, logger, Namespace.of(engine_name)
         self.entries = compile_entries()
         self.state = allocate(ClientState)
         self.state.owner.wait_policy = wait_policy
+        self.state.owner.switch.own_mode = self.state.owner.switch.mode = mode
         self.address = ctypes.addressof(self.state)
         self._next_check_s = 0.0
         # A blocking step raises if the daemon is gone, so it needs a fresh answer each time.
@@ -181,6 +187,7 @@ class Attachment:
         addresses.lock_fd, addresses.engine_name = segment.locks.fileno(), self._engine_name
         addresses.engines = ctypes.addressof(control.engines)
         addresses.namespaces = ctypes.addressof(control.namespaces)
+        addresses.switches = ctypes.addressof(control.switches)
         for worker in range(workers):
             port = locate_port(control, segment.geometry, worker, client_slot, as_worker=False)
             addresses.ports[worker] = port

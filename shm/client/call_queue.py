@@ -6,7 +6,9 @@ leave it half done.
 """
 
 from ngramd.shm.client import codes, state
-from ngramd.shm.client.counters import find_counters, find_request_counters
+from ngramd.shm.client.counters import find_counters, find_request_counters, name_key
+from ngramd.shm.client.exchange import advance_lane
+from ngramd.shm.client.governor.speedup import end_batch
 from ngramd.shm.client.histories import release_buffers, try_resume
 from ngramd.shm.client.lanes import sync_lane, widen
 from ngramd.shm.client.pacing import assign_worker
@@ -14,10 +16,10 @@ from ngramd.shm.client.responses import drop_unacked, flush_unacked, hold_respon
 from ngramd.shm.client.state import SLOT_MASK, Owner, Queue, Request, SlotAddresses, Step
 from ngramd.shm.client.step import NO_WAIT, await_drafts, begin_step, end_step
 from ngramd.shm.client.upload import flush_all_unacked, send_backlog, send_pending, take_chunk
-from ngramd.shm.limits import WORKERS_MAX
+from ngramd.shm.limits import SHADOW, WORKERS_MAX
 from ngramd.shm.native.atomics import exchange, load_acquire, store_release
 from ngramd.shm.native.compiler import kernel
-from ngramd.shm.native.libc import free
+from ngramd.shm.native.libc import free, monotonic_ns
 from ngramd.shm.native.memory import address_of, clear_struct, copy_struct, struct_at
 from ngramd.shm.native.token_buffer import release
 from ngramd.shm.wire.layout import ClientSlot, CounterTable
@@ -100,6 +102,7 @@ def _carry_out(owner: Owner, kind: int, argument: int) -> None:
 def _open(owner: Owner, address: int) -> None:
     """Open a request, or resume the one that has the same handle."""
     opened = struct_at(Request, address)
+    owner.governor.woke_ns = owner.governor.woke_ns or monotonic_ns()
     slot = opened.handle & SLOT_MASK
     request = owner.requests[slot]
     if request.handle and try_resume(request, opened):
@@ -119,6 +122,8 @@ def _open(owner: Owner, address: int) -> None:
 @kernel
 def _finish(owner: Owner, slot: int) -> None:
     request = owner.requests[slot]
+    if owner.switch.mode == SHADOW and owner.step:  # Its last drafts may have come by now.
+        advance_lane(owner, request.worker)
     lane, is_ended = owner.lanes[request.worker], request.epoch == 0
     if request.shares and request.history.length > request.prompt_len and not request.is_refused:
         is_ended |= hold_response(owner, request, slot, sync_lane(owner, lane))
@@ -131,6 +136,11 @@ def _finish(owner: Owner, slot: int) -> None:
         owner.pending_finishes[slot] |= 1 << request.worker
     widen(lane.backlog, slot)
     send_backlog(owner, request.worker)
+    is_last = owner.governor.is_on
+    for worker in range(owner.workers if is_last else 0):
+        is_last &= owner.lanes[worker].load == 0
+    if is_last:
+        end_batch(owner)
 
 
 @kernel
@@ -149,6 +159,9 @@ def _attach(owner: Owner, addresses: SlotAddresses) -> None:
     client_slot = struct_at(ClientSlot, owner.client_slot)
     engine = find_counters(engines, address_of(addresses.engine_name.words))
     owner.engine, owner.namespaces = address_of(engines.items[engine]), addresses.namespaces
+    switch = owner.switch
+    switch.table, switch.key = addresses.switches, name_key(address_of(addresses.engine_name.words))
+    switch.next_check_ns, engines.items[engine].own_mode = 0, switch.own_mode
     client_slot.engine, client_slot.last_pid = engine, client_slot.pid
     store_release(client_slot, "attaches", client_slot.attaches + 1)
     for worker in range(owner.workers):

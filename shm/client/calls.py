@@ -37,7 +37,7 @@ def propose(address: int, handles: PyObject, new_tokens: PyObject, k: PyObject) 
     state.caller.status = status
     is_over = status == codes.QUEUED and _await_step(state)
     must_report = step.rows_missed + step.rows_refused + step.workers_wanted > 0
-    if is_over and not (must_report or state.caller.has_borrowed):
+    if is_over and not (must_report or step.checks_daemon or state.caller.has_borrowed):
         return cpython.to_object(_hand_over(state))
     return cpython.to_object(cpython.none())
 

@@ -52,7 +52,11 @@ class Client:
     _logger = logger
 
     def __init__(
-        self, segment: Segment, deadline_ms: float | None, engine_name: str = UNNAMED
+        self,
+        segment: Segment,
+        deadline_ms: float | None,
+        engine_name: str = UNNAMED,
+        mode: int = limits.ON,
     ) -> None:
         self._is_blocking = deadline_ms is None
         wait_ms = BLOCKING_TIMEOUT_S * 1000 if deadline_ms is None else deadline_ms
@@ -60,7 +64,9 @@ class Client:
         self._whole_len_max = max(NEWEST_LEN, int(wait_ms * _TOKENS_SENT_PER_MS))
         stuck_ns = int(STUCK_S * 1e9)
         wait_policy = WaitPolicy(wait_ns, stuck_ns, self._whole_len_max, self._is_blocking, True)
-        self._attachment = attachment = Attachment(segment, wait_policy, self._logger, engine_name)
+        self._attachment = attachment = Attachment(
+            segment, wait_policy, self._logger, engine_name, mode
+        )
         self._close = weakref.finalize(self, attachment.close)
         self._borrowed = BorrowedPrompts(attachment)
         self._owes_collect = False
@@ -242,11 +248,11 @@ class Client:
         if self._caller.has_borrowed:
             self._borrowed.read_more()
         self._report(step)
-        if not step.rows_missed:
+        if not (step.rows_missed or step.checks_daemon):
             return packed
         is_alive = attachment.is_daemon_alive()
         has_moved = not is_alive and attachment.try_reattach()
-        if not self._is_blocking:
+        if not (self._is_blocking and step.rows_missed):
             return packed
         if has_moved:  # Ask the new daemon for the drafts that its predecessor took with it.
             handles = [row.handle for row in step.rows[: step.batch]]

@@ -2,8 +2,9 @@
 
 import ctypes
 import logging
+import time
 from collections.abc import Iterator, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 from ngramd.shm.client import codes
 from ngramd.shm.client.async_step import AsyncStep
@@ -14,11 +15,22 @@ from ngramd.shm.client.governor.state import NOT_OFFERED, Abilities, Plan
 from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.client.state import CALLS_MAX
 from ngramd.shm.errors import MismatchError, NotRunningError
-from ngramd.shm.limits import DRAFT_LEN_MAX
+from ngramd.shm.limits import DRAFT_LEN_MAX, MODES
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
 
 _CROWDED_CALLS: Final = CALLS_MAX // 2
+
+
+class Speed(NamedTuple):
+    """These are one client's part of the same figures in `admin.counters.EngineUsage`."""
+
+    mode: str
+    has_head: bool
+    with_s: float
+    without_s: float
+    draft_len: float
+    verify_cost: float
 
 
 class EngineClient(Client):
@@ -31,9 +43,10 @@ class EngineClient(Client):
         logger: logging.Logger,
         verifier: Verifier | None,
         engine_name: str = UNNAMED,
+        mode: str = "on",
     ) -> None:
         self._logger = logger
-        super().__init__(segment, deadline_ms, engine_name)
+        super().__init__(segment, deadline_ms, engine_name, MODES.index(mode))
         self._state = self._attachment.state
         if verifier:
             self.govern(verifier)
@@ -48,6 +61,7 @@ class EngineClient(Client):
         verifier: Verifier | None,
         needs_daemon: bool,
         engine_name: str = UNNAMED,
+        mode: str = "on",
     ) -> "EngineClient":
         """Attach, with a governor if there is a `verifier`.
 
@@ -62,7 +76,7 @@ class EngineClient(Client):
                 logger.error("%s", error)
             segment = Segment.vacant(name)
         try:
-            return cls(segment, deadline_ms, logger, verifier, engine_name)
+            return cls(segment, deadline_ms, logger, verifier, engine_name, mode)
         except BaseException:
             segment.close()
             raise
@@ -93,6 +107,20 @@ class EngineClient(Client):
         batches = [widths.get(width, NOT_OFFERED) for width in range(DRAFT_LEN_MAX + 1)]
         governor.abilities.graph_batches[:] = batches
         governor.is_on = True
+
+    def read_speed(self) -> Speed:
+        """Return the totals so far. Any thread may call."""
+        owner = self._state.owner
+        own = owner.governor.speedup
+        times = own.with_ns / 1e9, own.without_ns / 1e9
+        return Speed(
+            MODES[owner.switch.mode], owner.has_head, *times, own.draft_len, own.verify_cost
+        )
+
+    def note_start(self) -> None:
+        """Say that a step begins, if the engine opens its requests only after their prefills."""
+        governor = self._state.owner.governor
+        governor.woke_ns = governor.woke_ns or time.monotonic_ns()
 
     def join_head(self) -> None:
         """Say that a draft head drafts beside us. Call this before the first async step."""
@@ -173,7 +201,7 @@ class EngineClient(Client):
     def retire_async_step(self, async_step: AsyncStep) -> None:
         """Log a finished async step's problems, and look for a new daemon if it missed drafts."""
         self._report(async_step)
-        if async_step.rows_missed:
+        if async_step.rows_missed or async_step.checks_daemon:
             self._find_daemon()
         self._attachment.catch_up()
 

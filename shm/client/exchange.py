@@ -4,11 +4,11 @@ from typing import Final
 
 import numpy as np
 
-from ngramd.shm.client import drafts, pacing, state
+from ngramd.shm.client import drafts, pacing, shadow, state
 from ngramd.shm.client.histories import contains, saved_parent_index, useful_depth, useful_draft_len
 from ngramd.shm.client.lanes import reset_lane, shares_cpu, sync_lane, widen
 from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Lane, Owner, Request, Row, Step
-from ngramd.shm.client.upload import send_history, unsent
+from ngramd.shm.client.upload import ASK_TOKENS_MAX, send_history, unsent
 from ngramd.shm.limits import BRANCHED
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import monotonic_ns
@@ -16,7 +16,6 @@ from ngramd.shm.native.memory import struct_at, words
 from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import Port, notify_peer, peer_read, publish, room, wake_peer
 
-ASK_TOKENS_MAX: Final = 128  # If there are more new tokens, they go ahead of the ASK in APPENDs.
 _SHED_LEN_MAX: Final = 16  # Sending fewer tokens on their own costs more than it saves.
 _NO_LANES_EPOCH: Final = -1  # It matches no lane, so the request is opened again.
 
@@ -91,7 +90,7 @@ def _send_asks(owner: Owner, lane: Lane) -> None:
     is_parallel = not shares_cpu(owner, lane)
     # Room for every reply is reserved here, so a worker never waits for a client.
     largest_kind = records.TREE_DRAFT if step.sections == BRANCHED else records.SCORED_DRAFT
-    asks_max = port.incoming.size // records.reply_words(largest_kind, step.k)
+    asks_max = port.incoming.size // records.reply_words(largest_kind, max(step.k, owner.shadow.k))
     asks, effort = 0, pacing.ASK_BEST
     while lane.unasked_row != NO_ROW and lane.asks_in_flight < asks_max:
         if lane.rows_asked >= pacing.ROWS_ALWAYS_ASKED and asks % records.RECORDS_PER_PUBLISH == 0:
@@ -146,6 +145,9 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
         if not records.take_reply(lane.port, reply) or lane.asks_in_flight == 0:
             return False
         lane.asks_in_flight -= 1
+        if reply.row >= shadow.FIRST_ROW:
+            shadow.take_shadow_reply(owner, lane, reply)
+            continue
         if lane.is_behind:  # The reply is for a step that has ended.
             continue
         if reply.step != step.number & records.STEP_MASK or not 0 <= reply.row < step.batch:

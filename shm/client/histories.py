@@ -110,3 +110,4 @@ def release_buffers(request: Request) -> None:
     release(request.banned_tokens)
     release(request.end_tokens)
     release(request.encoded_options)
+    release(request.shadow.draft)

@@ -78,8 +78,9 @@ def settle_row(owner: Owner, step: Step, row: Row, request: Request) -> None:
             forgone = head_gain(owner.trust, position, head_len)
     for tested in range(0 if forgone else min(row.head_accepted + 1, head_len, row.verified)):
         learn_head_token(owner.trust, tested, tested < row.head_accepted)
-    owner.governor.head_gained += row.head_accepted + forgone
-    owner.governor.merge_gained += min(row.accepted, head_len) - row.head_accepted - forgone
+    row.head_alone = row.head_accepted + forgone
+    owner.governor.head_gained += row.head_alone
+    owner.governor.merge_gained += min(row.accepted, head_len) - row.head_alone
 
 
 @kernel

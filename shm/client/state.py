@@ -21,6 +21,7 @@ from ngramd.shm.wire.layout import NAMED_COUNTERS_MAX
 from ngramd.shm.wire.records import Received
 
 CALLS_MAX: Final = 4096  # The calls of two steps may have to wait behind an async step.
+SHADOW_ASKS_MAX: Final = 1024  # On each lane.
 NO_ROW: Final = -1
 SLOT_MASK: Final = REQUESTS_MAX - 1  # A handle is a serial number times REQUESTS_MAX, plus a slot.
 
@@ -81,6 +82,8 @@ class Row(Struct):
     next_row: Int32  # The next row on the same lane, or NO_ROW.
     accepted: Int32  # How many tokens of the request's last draft were accepted.
     head_accepted: Int32  # How many of those a draft head had drafted.
+    head_alone: float  # About how many it would have had accepted without us.
+    more_steps: float  # See `speedup._count_steps`.
     drop_reason: Int32  # WAS_LATE, WAS_SHED or 0.
     verified: Int32  # How many of them a scheduler had verified. An async step fills this in.
     length: Int32  # This and the next are the request's part of the step's `Plan`.
@@ -101,7 +104,9 @@ class Step(Struct):
     called_ns: int
     new_tokens: TokenBuffer
     packed_drafts: TokenBuffer  # See `drafts.py`.
-    asked_k: int  # Less than k while the governor rests.
+    draft_len_max: int  # Less than k if the engine's switch says so.
+    asked_k: int  # It is 0 while the governor rests, and unless the engine is on.
+    checks_daemon: bool  # The caller should see whether the daemon still runs.
     confidence_min: int  # See `records.pack_budget`.
     is_over: int
     rows_missed: int
@@ -116,6 +121,21 @@ class Step(Struct):
 
 
 @struct
+class ShadowDraft(Struct):
+    """Shadow mode follows this draft through a request's next tokens. See `shadow.py`."""
+
+    draft: TokenBuffer
+    is_followed: bool
+    length: Int32
+    verified: Int32  # How many of its first nodes would be verified.
+    node: Int32  # The last node that was right, or -1.
+    depth: Int32
+    gained: Int32  # Tokens that would have been accepted, and that no speed-up has counted yet.
+    cursor: int  # The next position of the history to compare, or the first for a new draft.
+    switch_changes: int  # The draft is stale once `SwitchState.changes` has moved on from this.
+
+
+@struct
 class Request(Struct):
     handle: int  # 0 when the slot is free.
     history: TokenBuffer  # The latest draft is kept just past its end. See `histories.py`.
@@ -123,7 +143,6 @@ class Request(Struct):
     untrimmed_len: int  # Its length before the governor's cut. 0 for an ungoverned chain.
     has_stepped: bool  # Only a governed client sets this.
     outlook: Outlook
-    difference: Difference
     worker: int
     epoch: int  # The lane's epoch at its OPEN. Under any other, it must be opened again.
     sent: int  # The tokens that were sent in that epoch end here.
@@ -148,6 +167,10 @@ class Request(Struct):
     counters: int  # The index of its namespace's counters in the segment.
     counters_key: int  # That index is valid only while the counters have this key.
     load: int
+    arrivals: Int32  # Since `Speedup.arrivals` was this, it would have taken `other_steps`.
+    other_steps: float
+    difference: Difference
+    shadow: ShadowDraft
 
 
 @struct
@@ -191,6 +214,7 @@ class SlotAddresses(Struct):
     lock_fd: int  # The segment's file, whose lock shows whether the daemon is alive.
     engines: int  # This and `namespaces` are the addresses of CounterTables.
     namespaces: int
+    switches: int
     engine_name: Namespace
     ports: Annotated[list[Port], WORKERS_MAX]
 
@@ -209,6 +233,7 @@ class Lane(Struct):
     unasked_row: int  # No row before this one is left to ask for.
     rows_awaited: int
     asks_in_flight: int
+    shadow_asks: int  # A running total.
     backlog: SlotRange  # The slots that may have a record or tokens to send.
     pending_chunks: SlotRange  # The slots that may have the start of a long history to send.
     load: int  # The total load of its open requests.
@@ -236,6 +261,48 @@ class WaitPolicy(Struct):
 class CutNode(Struct):
     position: Int32  # The node's position in the draft after the cut.
     room: Int32  # How much deeper its descendants may go.
+
+
+@struct
+class SwitchState(Struct):
+    """See `switch.py`."""
+
+    table: int  # The address of the Switches.
+    key: int
+    own_mode: int  # This applies while the table has no entry with that key.
+    mode: int
+    draft_len_max: int
+    changes: int  # How often the mode has changed.
+    serial: int  # The table's, when it was last read.
+    next_check_ns: int
+    called_ns: int  # When the last step began.
+    period_ns: int  # The recent time from one step to the next.
+
+
+@struct
+class ShadowAsk(Struct):
+    handle: int
+    history_len: int
+
+
+@struct
+class ShadowState(Struct):
+    k: int  # The largest k of any step in shadow mode. An engine that is told to rest gives 0.
+    asks: Annotated[list[ShadowAsk], WORKERS_MAX * SHADOW_ASKS_MAX]
+
+
+@struct
+class Sums(Struct):
+    """These are added to the `NamedCounters` fields of the same names."""
+
+    rows: int
+    drafted_tokens: int
+    accepted_tokens: int
+    head_accepted_tokens: int
+    late: int
+    shed: int
+    with_ns: int
+    without_ns: int
 
 
 @struct
@@ -268,6 +335,8 @@ class Owner(Struct):
     has_advised: bool  # `Step.workers_wanted` has been set once.
     reply: Received
     cut_nodes: Annotated[list[CutNode], DRAFT_LEN_MAX]  # Scratch for `exchange._cut_tree`.
+    switch: SwitchState
+    sums: Sums  # Scratch for `counters.py`.
     governor: Governor
     has_head: bool  # Its drafts are merged with a draft head's. See `hybrid.py`.
     last_head_len: int  # The `head_len` of the step before the present one.
@@ -281,6 +350,7 @@ class Owner(Struct):
     requests: Annotated[list[Request], REQUESTS_MAX]
     # For each slot, a bit for each worker that still holds a former request in it.
     pending_finishes: Annotated[list[int], REQUESTS_MAX]
+    shadow: ShadowState
 
 
 @struct

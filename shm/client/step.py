@@ -5,14 +5,17 @@ from typing import Final
 from ngramd.shm.client import pacing
 from ngramd.shm.client.counters import count_step
 from ngramd.shm.client.drafts import clear_drafts
-from ngramd.shm.client.exchange import ASK_TOKENS_MAX, advance_lane, give_up_on, step_of
+from ngramd.shm.client.exchange import advance_lane, give_up_on, step_of
 from ngramd.shm.client.governor.learning import learn_from_step, score_last_draft
 from ngramd.shm.client.governor.policy import govern_drafts, limit_asking
 from ngramd.shm.client.histories import count_accepted, extend_history
 from ngramd.shm.client.hybrid import settle_row
 from ngramd.shm.client.lanes import shares_cpu, widen
+from ngramd.shm.client.shadow import ask_in_shadow
 from ngramd.shm.client.state import NO_ROW, SLOT_MASK, Owner, Request, Row, Step
-from ngramd.shm.client.upload import send_pending, unsent
+from ngramd.shm.client.switch import plan_by_switch, read_switch
+from ngramd.shm.client.upload import ASK_TOKENS_MAX, send_pending, unsent
+from ngramd.shm.limits import ON, SHADOW
 from ngramd.shm.native.atomics import spin_hint, store_release
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.libc import is_locked_elsewhere, monotonic_ns
@@ -43,7 +46,7 @@ def begin_step(owner: Owner, address: int) -> None:
     owner.began_ns = step.called_ns
     step.rows_missed = step.rows_hurried = step.rows_shed = step.rows_refused = 0
     step.late_workers = step.workers_wanted = step.confidence_min = 0
-    step.asked_k = step.k
+    read_switch(owner, step)
     owner.cpu = note_cpu(struct_at(ClientSlot, owner.client_slot).doorbell)
     for worker in range(owner.workers):
         lane = owner.lanes[worker]
@@ -53,14 +56,14 @@ def begin_step(owner: Owner, address: int) -> None:
         _prefetch_histories(owner, step)
     if owner.governor.is_on:
         _consult_governor(owner, step)
-    asks = step.asked_k > 0 or owner.wait_policy.waits_at_zero_k
+    asks = step.asked_k > 0 or (owner.wait_policy.waits_at_zero_k and owner.switch.mode == ON)
     index = pacing.first_row_of(step) if step.batch > pacing.ROWS_ALWAYS_ASKED else 0
     for _ in range(step.batch):
         index = (index or step.batch) - 1
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
         row.worker, row.asked_epoch, row.accepted, row.drop_reason = request.worker, 0, 0, 0
-        row.head_accepted = 0
+        row.head_accepted, row.head_alone = 0, 0
         row.is_awaited = _append_tokens(owner, step, row, request)
         if row.is_awaited and asks:
             _link_row(owner, step, index, request)
@@ -80,9 +83,21 @@ def begin_step(owner: Owner, address: int) -> None:
             _start_lane(owner, worker)
     # These come last, so that they overlap with the workers' drafting.
     clear_drafts(step.packed_drafts, step.batch, step.k, step.sections)
+    if owner.switch.mode == SHADOW:
+        _run_shadow(owner, step)
+    owner.governor.speedup.is_counted = False
     if owner.governor.is_on and step.batch:
-        learn_from_step(owner.governor, step)
+        learn_from_step(owner, step)
     owner.spent_ns = monotonic_ns() - step.called_ns
+
+
+@kernel
+def _run_shadow(owner: Owner, step: Step) -> None:
+    owner.shadow.k = max(owner.shadow.k, step.k)
+    for worker in range(owner.workers):
+        if owner.lanes[worker].load:
+            advance_lane(owner, worker)
+            ask_in_shadow(owner, step, owner.lanes[worker])
 
 
 @kernel
@@ -223,6 +238,7 @@ def end_step(owner: Owner) -> None:
         govern_drafts(owner, step)
     if owner.governor.is_on:
         step.shape.reports = 0
+    plan_by_switch(owner, step)
     if owner.load > pacing.LOAD_BEFORE_SPILL and step.k:
         pacing.learn_paces(owner, step)
     if step.rows_missed:

@@ -27,6 +27,7 @@ from ngramd.shm.wire.layout import TOKEN_RING_WORDS_MAX
 if TYPE_CHECKING:
     from ngramd.shm.client.attachment import Attachment
 
+ASK_TOKENS_MAX: Final = 128  # If there are more new tokens, they go ahead of the ASK in APPENDs.
 NEWEST_LEN: Final = 1024  # A step waits for only this much of a history that goes in chunks.
 _CHUNKS_PER_RING: Final = 4  # The worker empties one while we fill the next.
 _READ_LEN_MAX: Final = TOKEN_RING_WORDS_MAX  # More could not be sent before the next step.

@@ -51,7 +51,7 @@ def ask(
     with contextlib.closing(Segment.attach(name)) as segment:
         segment.check_trust()
         mailbox = segment.control.mailbox
-        _await(segment, lambda: segment.locks.try_lock(MAILBOX_LOCK_BYTE), timeout_s)
+        await_daemon(segment, lambda: segment.locks.try_lock(MAILBOX_LOCK_BYTE), timeout_s)
         serial = first_serial = secrets.randbits(62)
 
         def read_answer() -> bytes | None:
@@ -62,7 +62,7 @@ def ask(
         messages = (kind + part for kind, part in zip(kinds, parts, strict=False))
         for message in itertools.chain(messages, itertools.repeat(NEXT)):
             _post(mailbox.question, serial, message)
-            answer = _await(segment, read_answer, timeout_s)
+            answer = await_daemon(segment, read_answer, timeout_s)
             if answer.startswith(FAILURE):
                 raise DaemonError(answer[1:].decode(errors="replace"))
             if answer.startswith(END):
@@ -189,7 +189,7 @@ def _text_of(message: Message) -> memoryview:
     return memoryview(message.text).cast("B")  # type: ignore[arg-type]
 
 
-def _await(segment: Segment, attempt: Callable[[], Any], timeout_s: float) -> Any:
+def await_daemon(segment: Segment, attempt: Callable[[], Any], timeout_s: float) -> Any:
     deadline = time.monotonic() + timeout_s
     while not (result := attempt()):
         if not segment.is_supervised():

@@ -8,7 +8,7 @@ import ctypes
 from typing import Annotated, Final, NamedTuple
 
 from ngramd.shm.limits import CLIENTS_MAX, WORKERS_MAX
-from ngramd.shm.native.structs import WORD_BYTES, Struct, struct
+from ngramd.shm.native.structs import WORD_BYTES, Float64, Struct, struct
 from ngramd.shm.wire.latency import BUCKETS
 
 MAGIC: Final = int.from_bytes(b"ngramd\0\0", "little")
@@ -21,6 +21,9 @@ NO_CPU: Final = -1
 SUPERVISOR_LOCK_BYTE: Final = 0
 MAILBOX_LOCK_BYTE: Final = 1
 FIRST_CLIENT_LOCK_BYTE: Final = 2
+SWITCHES_LOCK_BYTE: Final = FIRST_CLIENT_LOCK_BYTE + CLIENTS_MAX
+SWITCHES_MAX: Final = 256
+MODE_BITS: Final = 2
 MESSAGE_BYTES: Final = 32_768
 TEXT_BYTES: Final = 256
 NAMED_COUNTERS_MAX: Final = 256
@@ -199,6 +202,14 @@ class NamedCounters(Struct):
     head_accepted_tokens: int
     late: int
     shed: int
+    shadow_accepted_tokens: int
+    with_ns: int  # This and the next are the estimates of `client/governor/speedup.py`.
+    without_ns: int
+    past_with_ns: int  # The supervisor writes how much of those two is no longer recent.
+    past_without_ns: int
+    own_mode: int  # This and the next two are an engine's, and its latest client writes them.
+    draft_len: Float64
+    verify_cost: Float64
     name_size: int
     name: Annotated[list[int], TEXT_BYTES // 8]
 
@@ -215,6 +226,23 @@ class CounterTable(Struct):
 
 
 @struct
+class SwitchEntry(Struct):
+    key: int  # As a CounterKey's, for the engine's name. It is 0 while the entry is free.
+    setting: int  # The mode, and above its MODE_BITS the longest draft.
+    name: Annotated[list[int], TEXT_BYTES // 8]
+
+
+@struct
+class Switches(Struct):
+    """Whoever holds the switches' lock byte writes `serial` and `entries`."""
+
+    serial: int  # It increases after each change.
+    tried_serial: int  # The supervisor writes the last one that it has tried to save, and
+    problem: Annotated[list[int], TEXT_BYTES // 8]  # why that failed, if it did.
+    entries: Annotated[list[SwitchEntry], SWITCHES_MAX]
+
+
+@struct
 class Control(Struct):
     header: Header
     workers: Annotated[list[WorkerSlot], WORKERS_MAX]
@@ -225,6 +253,7 @@ class Control(Struct):
     fleet: FleetFigures
     engines: CounterTable
     namespaces: CounterTable
+    switches: Switches
 
 
 def read_text(field: list[int]) -> str:

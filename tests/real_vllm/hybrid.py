@@ -41,7 +41,7 @@ ALONE = {"ngramd_namespace": ""}
 
 
 def tiny_llama_and_eagle(folder):
-    """Triton's interpreter is quick only with a small vocabulary. The head's weights are dummies."""
+    """Triton's interpreter is quick only with a small vocabulary. The head has dummy weights."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
     sizes |= {"num_attention_heads": 2, "num_hidden_layers": 1, "initializer_range": 0.35}

@@ -22,7 +22,7 @@ def set_prices(governor: Governor, batch: int) -> None:
     """Work out what the engine's time and an accepted token are worth at this batch size."""
     traffic, model = governor.traffic, governor.costs
     verified, drafting = batch * traffic.verified, max(traffic.drafting_share, 1e-3)
-    missed = _misses_graph(governor, batch, governor.head_len)
+    missed = misses_graph(governor, batch, governor.head_len)
     plain_ns, tokens = _decode_ns(governor, batch, 0.0, 1.0 * missed), plain_tokens(governor, batch)
     drafting_ns = _decode_ns(governor, batch, verified / drafting, traffic.missed_share)
     time_ns = drafting * drafting_ns + (1 - drafting) * plain_ns + asking_ns(governor)[0]
@@ -59,7 +59,7 @@ def mixed_share(governor: Governor) -> float:
 
 @kernel
 def clear_offers(offers: Offers, k: int, head_len: int) -> None:
-    offers.can_pad, offers.head_len = True, head_len
+    offers.can_pad, offers.head_len, offers.k = True, head_len, k
     for bucket in range(BUCKETS):
         offers.counts[bucket], offers.gains[bucket] = 0, 0.0
     for position in range(k):
@@ -69,31 +69,39 @@ def clear_offers(offers: Offers, k: int, head_len: int) -> None:
 @kernel
 def offer(offers: Offers, position: int, cumulative: float, rows: int) -> None:
     """Add a draft position that `rows` requests have, each with this cumulative probability."""
-    if cumulative >= _NEGLIGIBLE and position >= offers.head_len:
+    if cumulative >= _NEGLIGIBLE and offers.head_len <= position < offers.k:
         offers.counts[_bucket_of(cumulative)] += rows
         offers.gains[_bucket_of(cumulative)] += rows * cumulative
         offers.gains_by_position[position] += rows * cumulative
 
 
 @kernel
-def is_chosen(choice: Choice, position: int, cumulative: float) -> bool:
+def _is_chosen(choice: Choice, position: int, cumulative: float) -> bool:
     if choice.width == RAGGED and position >= choice.head_len:
         return cumulative >= _NEGLIGIBLE and _bucket_of(cumulative) >= choice.bucket_min
     return position < max(choice.width, choice.head_len)
 
 
 @kernel
+def count_chosen(choice: Choice, cumulative: list[float], first: int, count: int) -> int:
+    chosen = 0
+    for position in range(min(count, choice.draft_len_max)):
+        chosen += _is_chosen(choice, position, cumulative[first + position])
+    return chosen
+
+
+@kernel
 def choose(governor: Governor, batch: int, k: int, share: float, choice: Choice) -> None:
     """Make the best choice among the offers, for a step that has a prefill with `share`."""
     abilities, offers, head_len = governor.abilities, governor.offers, governor.head_len
-    plain_price = _price(governor, batch, 0, share, _misses_graph(governor, batch, head_len))
+    plain_price = _price(governor, batch, 0, share, misses_graph(governor, batch, head_len))
     choice.head_len, choice.width, choice.bucket_min, choice.surplus = head_len, 0, BUCKETS, 0.0
-    gain = 0.0
+    choice.draft_len_max, gain = k, 0.0
     for width in range(head_len + 1, k + 1 if offers.can_pad else 0):
         gain += governor.token_worth * offers.gains_by_position[width - 1]
         is_offered = abilities.graph_batches[width] != NOT_OFFERED
         if is_offered and batch * (width + 1) <= abilities.tokens_max:
-            missed, added = _misses_graph(governor, batch, width), batch * (width - head_len)
+            missed, added = misses_graph(governor, batch, width), batch * (width - head_len)
             surplus = gain + plain_price - _price(governor, batch, added, share, missed)
             if surplus > choice.surplus:
                 choice.width, choice.surplus = width, surplus
@@ -117,7 +125,7 @@ def _bucket_of(cumulative: float) -> int:
 
 
 @kernel
-def _misses_graph(governor: Governor, batch: int, width: int) -> bool:
+def misses_graph(governor: Governor, batch: int, width: int) -> bool:
     return batch > governor.abilities.graph_batches[width]
 
 

@@ -51,7 +51,7 @@ _NOISE_MIN: Final = 0.01**2
 _NOISE_STEPS: Final = 32
 _OUTLIER_SQUARE: Final = 3.0**2
 _PAUSE_DEVIATIONS: Final = 1.0  # A lone slow step counts as this far off.
-_EXPLORATION: Final = 0.4  # This and the next are in standard deviations.
+EXPLORATION: Final = 0.4  # This and the next are in standard deviations.
 _OPTIMISM: Final = 1.0
 _RANGES: Final = REQUESTS_MAX.bit_length()
 _MODULUS: Final = (1 << 31) - 1  # This and the multiplier define Lehmer's random number generator.
@@ -90,6 +90,8 @@ class Estimate(Struct):
 class Costs(Struct):
     last_range: int
     seed: int
+    samples: int  # In all ranges.
+    plain_samples: int  # Those that had neither drafts of ours nor a prefill.
     drawn: Terms  # The terms that the next step is planned with. See `draw_terms`.
     slopes: Terms  # The last step's log time's derivative by each term.
     last_slopes: Terms
@@ -125,6 +127,30 @@ def step_ns(costs: Costs, batch: int, verified: float, prefill: float, missed: f
 
 
 @kernel
+def mean_ns(costs: Costs, batch: int, verified: float, prefill: float, missed: float) -> float:
+    """Predict a step's time as `step_ns` does, but by the best estimates of the terms."""
+    estimate = estimate_for(costs, batch)
+    return math.exp(_log_time(estimate, estimate.means, batch, verified, prefill, missed))
+
+
+@kernel
+def fixed_ns(costs: Costs, batch: int, plain_ns: float) -> float:
+    """Return the part of a plain step's time that the smallest batch would take too."""
+    smallest, means = costs.estimates[0], estimate_for(costs, batch).means.values
+    if smallest.samples:
+        least = _log_time(smallest, smallest.means, smallest.first_batch, 0.0, 0.0, 0.0)
+        return min(math.exp(least), plain_ns)
+    slope = means[_GROWTH] + means[_CURVE + min(highest_bit(batch), _SEGMENTS - 1)]
+    return plain_ns * min(max(1 - slope, 0.0), 1.0)
+
+
+@kernel
+def has_timed_plain_step(costs: Costs, batch: int) -> bool:
+    """Return whether predictions for this batch size rest on real steps, plain ones too."""
+    return costs.plain_samples > 0 and estimate_for(costs, batch).samples > 0
+
+
+@kernel
 def has_samples(costs: Costs) -> bool:
     return costs.estimates[costs.last_range].samples > 0
 
@@ -157,7 +183,7 @@ def overlap_ns(costs: Costs) -> tuple[float, float]:
 
 
 @kernel
-def draw_terms(costs: Costs, batch: int) -> None:
+def draw_terms(costs: Costs, batch: int, boldness: float) -> None:
     """Draw the terms from around their estimates, so that the less is known, the more is tried."""
     estimate, factor = estimate_for(costs, batch), costs.factor
     normals = costs.spreads.values
@@ -170,7 +196,7 @@ def draw_terms(costs: Costs, batch: int) -> None:
             pivot = math.sqrt(max(rest, 1e-9)) if column == term else 0.0
             factor[term * _DIMS + column] = pivot or rest / factor[column * _DIMS + column]
             deviation += factor[term * _DIMS + column] * normals[column]
-        value = estimate.means.values[term] + _EXPLORATION * deviation
+        value = estimate.means.values[term] + boldness * deviation
         costs.drawn.values[term] = min(max(value, _LOWEST[term]), _HIGHEST[term])
     # Far past the largest step so far, assume the worst: one wrong guess there costs many steps.
     for segment in range(highest_bit(int(estimate.tokens_reached) + 8) + 1, _SEGMENTS):
@@ -218,7 +244,8 @@ def learn_cost(costs: Costs, shape: Shape, is_mixed: bool, had_asked: bool, time
     error = math.log(max(time_ns, 1)) - _linearize(costs, estimate, shape, is_mixed, had_asked)
     if estimate.samples == 0:
         means[_LEVEL], error = means[_LEVEL] + error, 0.0
-    estimate.samples += 1
+    estimate.samples, costs.samples = estimate.samples + 1, costs.samples + 1
+    costs.plain_samples += shape.verified + shape.prefill_tokens == 0
     kind = int(shape.prefill_tokens > 0)
     variance = estimate.noises[kind] + _spread(costs, estimate)
     surprise = error * error / variance

@@ -9,12 +9,12 @@ from ngramd.shm.client.governor.choice import (
     asking_ns,
     choose,
     clear_offers,
-    is_chosen,
+    count_chosen,
     mixed_share,
     offer,
 )
 from ngramd.shm.client.governor.learning import SETTLING_STEPS
-from ngramd.shm.client.governor.state import Choice, Governor
+from ngramd.shm.client.governor.state import Governor
 from ngramd.shm.client.governor.verifier import RAGGED
 from ngramd.shm.client.histories import draft_parent, saved_confidence_index, useful_depth
 from ngramd.shm.client.state import SLOT_MASK, Owner, Request, Step
@@ -36,6 +36,7 @@ _AVERAGED_WAITS: Final = 4
 _FIRST_WAIT_NS: Final = 100_000
 _TRIAL_REST_STEPS: Final = 3 * SETTLING_STEPS  # An engine needs so many to show its overlap.
 _DOUBTFUL_STEPS: Final = 6  # A trial follows so many steps if asking may well be a loss.
+_FIRST_TRIAL_STEPS: Final = 32  # No speed-up is reported until a plain step has been timed.
 _DOUBT_MIN: Final = 0.03
 _TRIAL_SHARE: Final = 0.002  # This share of the time may be lost to steps that try no drafts.
 _TRIAL_LOSS_MIN: Final = 0.1  # A trial is charged at least this share of a step.
@@ -49,7 +50,7 @@ def limit_asking(governor: Governor, step: Step) -> None:
     share = _CONFIDENCE_MIN_SHARE if is_exact else _FILLING_SHARE
     step.confidence_min = int(governor.threshold * share * CONFIDENCE_MIN_SCALE)
     if not (abilities.is_ragged or abilities.has_scheduler):  # Nodes past the width are wasted.
-        step.asked_k = min(step.k, 2 * int(governor.recent_width) + 7)
+        step.asked_k = min(step.asked_k, 2 * int(governor.recent_width) + 7)
     if governor.rest_steps and (step.k or step.shape.reports):
         governor.rest_steps -= 1
         step.asked_k = 0
@@ -78,7 +79,8 @@ def govern_drafts(owner: Owner, step: Step) -> None:
         plan.rest_steps = 0
     if step.shape.reports:
         governor.ended_ns = owner.began_ns + waited_ns
-        streak = governor.asking_streak
+        governor.speedup.waited_ns = (governor.assumed_wait_ns or waited_ns) * (step.asked_k > 0)
+        governor.woke_ns, streak = 0, governor.asking_streak
         governor.asking_streak = max(streak, 0) + 1 if step.asked_k else min(streak, 0) - 1
 
 
@@ -87,7 +89,7 @@ def _gather_offers(owner: Owner, step: Step) -> None:
     """Offer the positions of the present drafts, or those that the next drafts should have."""
     governor = owner.governor
     abilities, offers = governor.abilities, governor.offers
-    clear_offers(offers, step.k, governor.head_len)
+    clear_offers(offers, step.draft_len_max, governor.head_len)
     for number in range(forecast.BINS if abilities.runs_ahead else 0):
         governor.forecasts.bins[number].rows = 0
     for index in range(step.batch):
@@ -154,11 +156,11 @@ def _make_plan(governor: Governor, step: Step, waited_ns: int) -> None:
     abilities, batch, share = governor.abilities, step.batch, mixed_share(governor)
     choice, mixed_choice = governor.choice, governor.mixed_choice
     if abilities.has_scheduler and abilities.is_ragged:  # It will know if the step has a prefill.
-        choose(governor, batch, step.k, 0.0, choice)
-        choose(governor, batch, step.k, 1.0, mixed_choice)
+        choose(governor, batch, step.draft_len_max, 0.0, choice)
+        choose(governor, batch, step.draft_len_max, 1.0, mixed_choice)
         surplus = (1 - share) * choice.surplus + share * mixed_choice.surplus
     else:
-        choose(governor, batch, step.k, share, choice)
+        choose(governor, batch, step.draft_len_max, share, choice)
         mixed_choice.width, surplus = choice.width, choice.surplus
     # One late step must not pass for the usual wait.
     wait_ns = governor.assumed_wait_ns or min(waited_ns, 2 * governor.wait_ns or _FIRST_WAIT_NS)
@@ -203,7 +205,8 @@ def _is_trial_due(governor: Governor, gain: float, doubt: float) -> bool:
     gain = max(gain, governor.net_gain) if loses_overlap else gain  # A rest outlasts these drafts.
     loss = max(gain, _TRIAL_LOSS_MIN) * (_TRIAL_REST_STEPS if loses_overlap else 1)
     is_in_doubt = steps >= _DOUBTFUL_STEPS and doubt > max(gain / 2, _DOUBT_MIN)
-    is_due = is_in_doubt or steps * _TRIAL_SHARE >= loss
+    is_first = governor.costs.plain_samples == 0 and steps >= _FIRST_TRIAL_STEPS
+    is_due = is_first or is_in_doubt or steps * _TRIAL_SHARE >= loss
     governor.steps_since_plain *= not is_due
     return is_due
 
@@ -216,10 +219,10 @@ def _apply_to_drafts(owner: Owner, step: Step) -> None:
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
         _accumulate(governor, step, index, request)
-        row.length = _count_chosen(governor.choice, governor.cumulative, 1, request.untrimmed_len)
+        row.length = count_chosen(governor.choice, governor.cumulative, 1, request.untrimmed_len)
         if governor.abilities.has_scheduler:
             mixed_choice, count = governor.mixed_choice, request.untrimmed_len
-            row.mixed_length = _count_chosen(mixed_choice, governor.cumulative, 1, count)
+            row.mixed_length = count_chosen(mixed_choice, governor.cumulative, 1, count)
             continue
         request.draft_len = row.length
         _shorten(step, index, request)
@@ -234,8 +237,8 @@ def _apply_to_forecasts(owner: Owner, step: Step) -> None:
     for number in range(forecast.BINS):
         alike = governor.forecasts.bins[number]
         if alike.rows or number == forecast.FIRST_DRAFTS:
-            alike.length = _count_chosen(governor.choice, alike.cumulative, 0, step.k)
-            alike.mixed_length = _count_chosen(governor.mixed_choice, alike.cumulative, 0, step.k)
+            alike.length = count_chosen(governor.choice, alike.cumulative, 0, step.k)
+            alike.mixed_length = count_chosen(governor.mixed_choice, alike.cumulative, 0, step.k)
     step.plan.first_len, step.plan.first_mixed_len = first.length, first.mixed_length
     for index in range(step.batch):
         row = step.rows[index]
@@ -243,18 +246,10 @@ def _apply_to_forecasts(owner: Owner, step: Step) -> None:
         alike, depth = governor.forecasts.bins[request.outlook.bin], useful_depth(request, step.k)
         row.length, row.mixed_length = alike.length, alike.mixed_length
         if depth < step.k:
-            row.length = _count_chosen(governor.choice, alike.cumulative, 0, depth)
-            row.mixed_length = _count_chosen(governor.mixed_choice, alike.cumulative, 0, depth)
+            row.length = count_chosen(governor.choice, alike.cumulative, 0, depth)
+            row.mixed_length = count_chosen(governor.mixed_choice, alike.cumulative, 0, depth)
         is_mostly_mixed = mixed_share(governor) > 0.5
         request.outlook.planned_len = row.mixed_length if is_mostly_mixed else row.length
-
-
-@kernel
-def _count_chosen(choice: Choice, cumulative: list[float], first: int, count: int) -> int:
-    chosen = 0
-    for position in range(count):
-        chosen += is_chosen(choice, position, cumulative[first + position])
-    return chosen
 
 
 @kernel

@@ -47,13 +47,15 @@ class Offers(Struct):
     counts: Annotated[list[int], BUCKETS]
     gains: Annotated[list[Float64], BUCKETS]  # A position's gain is its cumulative probability.
     gains_by_position: Annotated[list[Float64], DRAFT_LEN_MAX]
-    head_len: int  # Earlier positions are not offered.
+    head_len: int  # Only the positions from this up to `k` are offered.
+    k: int
     can_pad: bool  # Every row may be given a draft of the step's whole k.
 
 
 @struct
 class Choice(Struct):
     head_len: int  # These first positions are a draft head's, and are always verified.
+    draft_len_max: int
     width: int
     bucket_min: int  # If the width is RAGGED, the positions from this bucket up are verified.
     surplus: Float64  # The gain over verifying nothing, in tokens, net of the time that it takes.
@@ -75,6 +77,37 @@ class Traffic(Struct):
 
 
 @struct
+class ShadowStep(Struct):
+    """This sums up the drafts that shadow mode takes as one step. See `shadowing.py`."""
+
+    rows: int
+    verified: int
+    gained: int
+
+
+@struct
+class Speedup(Struct):
+    """See `speedup.py`. The other mode is plain decoding, or in shadow mode speculation."""
+
+    with_ns: Float64  # This and the next three are as in the engine's `NamedCounters`.
+    without_ns: Float64
+    draft_len: Float64
+    verify_cost: Float64
+    waited_ns: Float64  # For the drafts that the engine's latest step verified.
+    head_rate: Float64  # A draft head's tokens per step in the text that we draft, or 0.
+    # These are for each row of the latest step, if it is counted.
+    is_counted: bool
+    row_ns: Float64
+    other_row_ns: Float64
+    other_step_ns: Float64  # The row's share of each further step of the other mode.
+    # Since a request last joined, the other mode would have taken this many steps.
+    arrivals: Int32
+    mean_steps: Float64
+    most_steps: Float64  # For the slowest request.
+    fixed_ns: Float64  # The part of a step's time that is the same for any batch.
+
+
+@struct
 class Governor(Struct):
     is_on: bool
     abilities: Abilities
@@ -82,6 +115,7 @@ class Governor(Struct):
     head_len: int
     hidden_ns: int  # This much of a wait is spent beside the head, and costs the engine nothing.
     ended_ns: int  # When the client's last step ended, or 0 if the time since then says nothing.
+    woke_ns: int  # When the engine first showed that it had work since then, or 0.
     # A simulation gives these in place of the measured times of its last step and of the wait.
     assumed_step_ns: int
     assumed_wait_ns: int
@@ -108,6 +142,9 @@ class Governor(Struct):
     offers: Offers
     choice: Choice
     mixed_choice: Choice
+    shadow_step: ShadowStep
+    shadow_steps: int
+    speedup: Speedup
     forecasts: Forecasts
     calibration: Calibration
     costs: Costs
