@@ -62,9 +62,10 @@ class Simulation:
         seed: int = 0,
         tree: bool = False,
         has_prefills: bool = False,
+        engine_name: str = "simulated",
     ) -> None:
-        verifier = Verifier() if engine else None
-        self.client = EngineClient.start(daemon, None, logging.getLogger("ngramd"), verifier, True)
+        verifier, logger = Verifier() if engine else None, logging.getLogger("ngramd")
+        self.client = EngineClient.start(daemon, None, logger, verifier, True, engine_name)
         self.governor = self.client._attachment.state.owner.governor
         self.wait_s = 1e-9
         self._options = DraftOptions(drafter="suffix", min_confidence=setting or 0, tree=tree)

@@ -14,9 +14,11 @@ from benchmarks.support.stand_in_runner import (
     new_vllm_config,
 )
 from ngramd.integration.distributed.transfers import HOST
+from ngramd.integration.vllm.hybrid_proposer import HybridProposer
 from ngramd.integration.vllm.v2_proposer import V2Proposer
 
 K = 5
+HEAD_LEN = 2
 ROWS = 6
 MAX_MODEL_LEN = 200
 LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 6}
@@ -98,8 +100,8 @@ class V1Engine(StandInRunner):
 
 
 class V2Engine(StandInV2Runner):
-    def __init__(self, config, device=HOST, **options):
-        super().__init__(config, device, functools.partial(V2Proposer, group=None, **options))
+    def __init__(self, config, device=HOST, proposer=V2Proposer, group=None, **options):
+        super().__init__(config, device, functools.partial(proposer, group=group, **options))
 
     def add(self, *arguments, salt=None, **options):
         add_request = self.speculator.add_request
@@ -120,3 +122,24 @@ class V2Engine(StandInV2Runner):
 
     def close(self):
         self.speculator.shutdown()
+
+
+class HybridEngine(V2Engine):
+    """A test also says what the head drafts: HEAD_LEN tokens for each row."""
+
+    def __init__(self, config, device=HOST, **options):
+        config.speculative_config.ngramd_head_len = HEAD_LEN
+        super().__init__(config, device, HybridProposer, **options)
+
+    def propose_beside(self, planned, run_head):
+        batch, counts = planned.input_batch, planned.num_sampled
+        return self.speculator.propose_beside(run_head, HEAD_LEN, batch, counts, None, K)
+
+    def step(self, head, **sampled):
+        planned = self.plan_step(sampled)
+        self.sample(planned)
+        tokens = torch.tensor(head, device=self._device)
+        drafts = self.propose_beside(planned, lambda: (tokens, None))
+        self.output = SimpleNamespace(req_ids=planned.input_batch.req_ids)
+        self.speculator.attach_plan(self.output)
+        return drafts.tolist()

@@ -19,6 +19,8 @@ _IMMEDIATE = {
     *("tensor", "zeros", "arange", "view", "unbind", "dim", "numel"),
     *("__get__", "__getitem__", "__len__"),
 }
+# These make a new tensor, whose shape does not depend on any value.
+_NEW_RESULT = {"ne", "__ne__", "lt", "__lt__", "argmax", "gather"}
 _TIMEOUT_S = 100
 
 
@@ -33,21 +35,32 @@ class StandInStream(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self):
+        with (
+            self._working(),
+            mock.patch.object(streams, "host_launcher", return_value=self.launch),
+            mock.patch.object(torch.cpu, "Event", functools.partial(_Event, self)),
+            self,
+        ):
+            yield self
+
+    @contextlib.contextmanager
+    def _working(self):
         thread = threading.Thread(target=self._run)
         thread.start()
         try:
-            with (
-                mock.patch.object(streams, "host_launcher", return_value=self.launch),
-                mock.patch.object(torch.cpu, "Event", functools.partial(_Event, self)),
-                self,
-            ):
-                yield self
+            yield self
         finally:
             for gate in list(self._gates):
                 self._open(gate)
             self._work.put(None)
             thread.join()
         assert self._errors == []
+
+    def wait_stream(self, other):
+        reached = threading.Lock()
+        reached.acquire()
+        other.call(reached.release)
+        self.call(_pass, reached)
 
     def call(self, function, *arguments, **options):
         self._work.put((function, arguments, options))
@@ -83,6 +96,11 @@ class StandInStream(TorchFunctionMode):
         if "out" in options or is_in_place:
             self.call(function, *arguments, **options)
             return options.get("out", arguments[0])
+        if name in _NEW_RESULT:
+            blanks = (torch.zeros_like(one) if torch.is_tensor(one) else one for one in arguments)
+            result = function(*blanks, **options)
+            self.call(lambda: result.copy_(function(*arguments, **options)))
+            return result
         if name not in _IMMEDIATE:
             self.mark()()
         return function(*arguments, **options)
@@ -101,12 +119,46 @@ class StandInStream(TorchFunctionMode):
                 self._errors.append(error)
 
 
+class StandInStreams(TorchFunctionMode):
+    """Mimic a device whose side streams each have a thread of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.main = self._current = StandInStream()
+
+    @contextlib.contextmanager
+    def running(self):
+        with contextlib.ExitStack() as stack:
+            replacements = [
+                (streams, "new_stream", lambda _: stack.enter_context(StandInStream()._working())),
+                (streams, "host_launcher", lambda _: lambda one, *call: one.launch(one, *call)),
+                (torch.cpu, "Event", functools.partial(_Event, None)),
+                (torch.cpu, "current_stream", lambda _: self._current),
+                (torch.cpu, "stream", self._using),
+            ]
+            for replacement in replacements:
+                stack.enter_context(mock.patch.object(*replacement))
+            with self.main._working(), self:
+                yield self
+
+    @contextlib.contextmanager
+    def _using(self, stream):
+        before, self._current = self._current, stream
+        try:
+            yield
+        finally:
+            self._current = before
+
+    def __torch_function__(self, *call, **options):
+        return self._current.__torch_function__(*call, **options)
+
+
 class _Event:
     def __init__(self, stream):
         self._stream, self._await = stream, lambda: None
 
-    def record(self, _stream=None):
-        self._await = self._stream.mark()
+    def record(self, stream=None):
+        self._await = (self._stream or stream).mark()
 
     def synchronize(self):
         self._await()
