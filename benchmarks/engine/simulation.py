@@ -74,10 +74,15 @@ class Simulation:
         self._prefills = random.Random(seed) if has_prefills else None
 
     def run(
-        self, requests: Sequence[Request], batch: int, length: int, in_steps: bool = False
+        self,
+        requests: Sequence[Request],
+        batch: int,
+        length: int,
+        in_steps: bool = False,
+        refills: bool = True,
     ) -> list[Step]:
         """Keep `batch` requests in flight for `length` tokens each on average, or steps."""
-        waiting, owed = itertools.cycle(requests), batch * length
+        waiting, owed = itertools.cycle(requests) if refills else iter(requests), batch * length
         running: list[_Running] = []
         steps: list[Step] = []
         while owed > 0:

@@ -26,6 +26,7 @@ from ngramd.shm.wire.lane import (
     announce_epoch,
     defer_record,
     own_epoch,
+    peek,
     peer_epoch,
     peer_read,
     poll,
@@ -206,10 +207,15 @@ def _serve_record(state: WorkerState, client: int) -> bool:
     if kind == records.MALFORMED:
         return False
     request = state.requests[client * SLOTS + slot]
-    if kind in (records.ASK, records.HURRIED_ASK):
-        return _hold_ask(state, client, request, size, kind == records.HURRIED_ASK)
-    if not _answer_asks(state, client):  # This record may change a history that was asked about.
+    is_ask = kind in (records.ASK, records.HURRIED_ASK)
+    # Any record but another ask of the same step may change a history that was asked about.
+    joins_held = is_ask and (
+        state.asks_held == 0 or peek(port, port.read) == state.asks[0].ask.step
+    )
+    if not (joins_held or _answer_asks(state, client)):
         return False
+    if is_ask:
+        return _hold_ask(state, client, request, size, kind == records.HURRIED_ASK)
     if kind == records.OPEN:
         lane.slots_used = max(lane.slots_used, slot % records.LEFTOVER_SLOT + 1)
         is_valid = records.take_open(port, size, state.opening)

@@ -60,7 +60,7 @@ def read_engines(table: CounterTable, switches: dict[str, Switch]) -> dict[str, 
         switch, computed = read_mode(one, switches), _read_times(one)
         if switch.mode == "off":
             computed["speedup"] = None
-        computed["verify_cost"] = round(one.verify_cost, 4) if one.verify_cost else None
+        computed["verify_cost"] = round(one.verify_cost, 6) if one.verify_cost else None
         computed["draft_len"] = round(one.draft_len, 2) if one.verify_cost else None
         engines[name_of(one)] = copy_fields(EngineUsage, one, **computed, **switch._asdict())
     return engines

@@ -9,6 +9,7 @@ import threading
 import torch.distributed as dist
 
 from ngramd.shm.admin.switches import Switch, set_switch
+from tests.distributed.ranks import gather, join_group
 from tests.support.processes import run_ranks
 from tests.support.stand_in_engines import HybridEngine, V2Engine, new_config
 
@@ -35,7 +36,7 @@ def switch(daemon, has_stepped, is_done):
 
 
 def main(daemon):
-    dist.init_process_group("gloo")
+    join_group()
     group, has_stepped, is_done = dist.group.WORLD, threading.Event(), threading.Event()
     plain, hybrid = (
         kind(new_config(name=daemon, engine_name="e", namespace="n"), group=group)
@@ -52,7 +53,7 @@ def main(daemon):
             token = TEXT[step % len(TEXT)]
             drafts = plain.step(a=[token]), hybrid.step([[7, 8]], a=[token])
             has_stepped.set()
-            dist.all_gather_object(seen := [None] * 2, (drafts, is_done.is_set()))
+            seen = gather((drafts, is_done.is_set()))
             assert seen[0][0] == seen[1][0], step
             drafted.append([own[0][0] == TEXT[(step + 1) % len(TEXT)] for own in drafts])
             if seen[0][1]:

@@ -68,7 +68,8 @@ def test_a_repeated_request_takes_fewer_steps_and_verifies_past_the_head(serve, 
 @EVERY_SET_UP
 def test_with_no_daemon_or_a_limit_of_0_only_the_heads_tokens_are_verified(serve, head, tp):
     results = serve(head, tp)
-    assert lengths(results["last"]) == lengths(results["limited"]) == {HEAD_LEN}
+    for name in ("last", "limited"):
+        assert lengths(results[name]) == {HEAD_LEN}, (name, results[name]["steps"])
     assert results["last"]["counts"] == results["limited"]["counts"]
 
 

@@ -79,6 +79,7 @@ class Terms(Struct):
 class Estimate(Struct):
     first_batch: int  # 0 until this range is first met.
     samples: int
+    plain_samples: int  # Those that had no drafts of ours.
     tokens_reached: Float64  # The largest x so far.
     noises: Annotated[list[Float64], 2]  # The variance of log time, without and with a prefill.
     outlier: Float64  # The last step's error if it was an outlier, or else 0.
@@ -90,8 +91,8 @@ class Estimate(Struct):
 class Costs(Struct):
     last_range: int
     seed: int
-    samples: int  # In all ranges.
-    plain_samples: int  # Those that had neither drafts of ours nor a prefill.
+    samples: int  # This and the next are the sums over all ranges.
+    plain_samples: int
     drawn: Terms  # The terms that the next step is planned with. See `draw_terms`.
     slopes: Terms  # The last step's log time's derivative by each term.
     last_slopes: Terms
@@ -148,6 +149,11 @@ def fixed_ns(costs: Costs, batch: int, plain_ns: float) -> float:
 def has_timed_plain_step(costs: Costs, batch: int) -> bool:
     """Return whether predictions for this batch size rest on real steps, plain ones too."""
     return costs.plain_samples > 0 and estimate_for(costs, batch).samples > 0
+
+
+@kernel
+def count_plain_samples(costs: Costs) -> int:
+    return costs.estimates[costs.last_range].plain_samples
 
 
 @kernel
@@ -245,7 +251,8 @@ def learn_cost(costs: Costs, shape: Shape, is_mixed: bool, had_asked: bool, time
     if estimate.samples == 0:
         means[_LEVEL], error = means[_LEVEL] + error, 0.0
     estimate.samples, costs.samples = estimate.samples + 1, costs.samples + 1
-    costs.plain_samples += shape.verified + shape.prefill_tokens == 0
+    estimate.plain_samples += shape.verified == 0
+    costs.plain_samples += shape.verified == 0
     kind = int(shape.prefill_tokens > 0)
     variance = estimate.noises[kind] + _spread(costs, estimate)
     surprise = error * error / variance

@@ -13,6 +13,7 @@ from ngramd.shm.client.governor.choice import (
     mixed_share,
     offer,
 )
+from ngramd.shm.client.governor.costs import count_plain_samples
 from ngramd.shm.client.governor.learning import SETTLING_STEPS
 from ngramd.shm.client.governor.state import Governor
 from ngramd.shm.client.governor.verifier import RAGGED
@@ -36,7 +37,9 @@ _AVERAGED_WAITS: Final = 4
 _FIRST_WAIT_NS: Final = 100_000
 _TRIAL_REST_STEPS: Final = 3 * SETTLING_STEPS  # An engine needs so many to show its overlap.
 _DOUBTFUL_STEPS: Final = 6  # A trial follows so many steps if asking may well be a loss.
-_FIRST_TRIAL_STEPS: Final = 32  # No speed-up is reported until a plain step has been timed.
+# The live speed-up rests on plain steps, so each range of batch sizes gets its first few soon.
+_EARLY_TRIALS: Final = 5
+_EARLY_TRIAL_STEPS: Final = 32
 _DOUBT_MIN: Final = 0.03
 _TRIAL_SHARE: Final = 0.002  # This share of the time may be lost to steps that try no drafts.
 _TRIAL_LOSS_MIN: Final = 0.1  # A trial is charged at least this share of a step.
@@ -205,8 +208,8 @@ def _is_trial_due(governor: Governor, gain: float, doubt: float) -> bool:
     gain = max(gain, governor.net_gain) if loses_overlap else gain  # A rest outlasts these drafts.
     loss = max(gain, _TRIAL_LOSS_MIN) * (_TRIAL_REST_STEPS if loses_overlap else 1)
     is_in_doubt = steps >= _DOUBTFUL_STEPS and doubt > max(gain / 2, _DOUBT_MIN)
-    is_first = governor.costs.plain_samples == 0 and steps >= _FIRST_TRIAL_STEPS
-    is_due = is_first or is_in_doubt or steps * _TRIAL_SHARE >= loss
+    is_early = count_plain_samples(governor.costs) < _EARLY_TRIALS and steps >= _EARLY_TRIAL_STEPS
+    is_due = is_early or is_in_doubt or steps * _TRIAL_SHARE >= loss
     governor.steps_since_plain *= not is_due
     return is_due
 

@@ -1,16 +1,19 @@
 """The live speed-up, on engines whose step times are a formula, so that the truth is known."""
 
+import logging
 import random
+import re
 
 import pytest
 
 from benchmarks.engine.simulation import ENGINES, Simulation, speed
+from ngramd.integration.core import speed_log
 from ngramd.shm.admin.control import read_status
 from ngramd.shm.admin.counters import age_speedup
 from ngramd.shm.admin.switches import Switch, set_switch
 from ngramd.shm.wire.layout import NamedCounters
-from tests.support.processes import unique_name
-from tests.support.suffix_traffic import forked_text
+from tests.support.processes import ngramd, unique_name, wait_until
+from tests.support.suffix_traffic import forked_text, novel_text, suffix
 
 
 def repetitive():
@@ -32,12 +35,60 @@ def run(daemon, engine, mode, batch, requests=None, **settings):
 @pytest.mark.parametrize("engine", ["memory-bound", "in between", "compute-bound"])
 @pytest.mark.parametrize(("batch", "has_prefills"), [(1, False), (16, False), (16, True)])
 def test_the_estimate_is_near_the_real_speed_up(daemon, engine, batch, has_prefills):
-    plain, off = run(daemon, engine, "off", batch, has_prefills=False)
-    fast, usage = run(daemon, engine, "on", batch, has_prefills=False)
+    plain, off = run(daemon, engine, "off", batch, has_prefills=has_prefills)
+    fast, usage = run(daemon, engine, "on", batch, has_prefills=has_prefills)
     assert (off.speedup, off.accepted_tokens) == (None, 0)
     assert usage.without_s / usage.with_s == pytest.approx(fast / plain, rel=0.1)
-    assert usage.draft_len <= 8
-    assert usage.verify_cost > 0
+    assert 0 < usage.draft_len <= 8
+
+
+@pytest.mark.parametrize("engine", ["memory-bound", "in between", "compute-bound"])
+def test_shadow_mode_predicts_it_from_the_cost_of_prefills(daemon, engine):
+    plain, usage = run(daemon, engine, "shadow", 16, has_prefills=True)
+    fast, _ = run(daemon, engine, "on", 16, has_prefills=True)
+    assert (usage.accepted_tokens, usage.drafted_tokens) == (0, 0)
+    assert usage.without_s / usage.with_s == pytest.approx(fast / plain, rel=0.15)
+
+
+def test_a_batch_that_runs_out_gains_only_what_its_slowest_request_does(daemon):
+    label, text = unique_name(), novel_text(600)
+    copies = [(text, text)] * 7
+    with Simulation(daemon.name, 0, ENGINES["memory-bound"], engine_name=label) as simulation:
+        simulation.run(repetitive(), 8, 1500)
+        before = read_status(daemon.name).by_engine[label]
+        simulation.run([*copies, ([1], novel_text(600, seed=1))], 8, 599, refills=False)
+    usage = read_status(daemon.name).by_engine[label]
+    ratio = (usage.without_s - before.without_s) / (usage.with_s - before.with_s)
+    assert ratio == pytest.approx(1, abs=0.15)
+
+
+def test_each_tenant_has_a_speed_up_of_its_own(daemon):
+    text, names = novel_text(600), [unique_name(), unique_name()]
+    novel = [([1], novel_text(300, seed)) for seed in range(1, 9)]
+    with Simulation(daemon.name, 0, ENGINES["memory-bound"]) as simulation:
+        for name, requests in zip(names, ([(text, text)], novel), strict=True):
+            simulation._options = suffix(name)
+            simulation.run(requests, 2, 300, in_steps=True)
+    copying, other = (read_status(daemon.name).by_namespace[name].speedup for name in names)
+    assert copying > 6
+    assert other == pytest.approx(1, abs=0.05)
+    assert f"{copying:.2f}x" in ngramd("status", "--name", daemon.name).stdout
+
+
+def test_an_engine_that_loses_by_waiting_shows_it_in_its_log(daemon, monkeypatch, caplog):
+    monkeypatch.setattr(speed_log, "INTERVAL_S", 0)
+    logger = logging.getLogger("engine")
+    with (
+        caplog.at_level(logging.INFO),
+        Simulation(daemon.name, 0, ENGINES["compute-bound"]) as simulation,
+        speed_log.logging_speed(simulation.client, logger),
+    ):
+        simulation.wait_s = 1000
+        simulation.run([([1], novel_text(300))], 1, 300)
+        found = wait_until(
+            lambda: re.search(r"makes this engine about ([\d.]+) times", caplog.text)
+        )
+    assert float(found[1]) < 0.8
 
 
 def test_old_steps_fade_and_keep_their_ratio():
