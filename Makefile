@@ -109,7 +109,7 @@ bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 
 bench-vllm: $(VLLM_VENV)/ngramd
 	export VLLM_TARGET_DEVICE=cpu VLLM_CPU_KVCACHE_SPACE=1; missed=0; \
-	for name in engine.{engine_speed,tune_accuracy}; do \
+	for name in engine.{engine_speed,modes,tune_accuracy}; do \
 		$(VLLM_VENV)/bin/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
 	exit $$missed

@@ -8,7 +8,7 @@ prefills. It has run on a CPU alone.
 import json
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -29,6 +29,8 @@ MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS: Final = "ngramd"
 PLAIN: Final = "no speculation"
 LOOKUPS: Final = ((5, 5), (2, 8))  # vLLM's default, and one that drafts more.
+_PROMPT_LEN_MAX: Final = 1792
+_RESPONSE_LEN_MAX: Final = 128
 _ON_A_CPU: Final = {"dtype": "float32", "enforce_eager": True}
 _GPU_SHARE: Final = 0.88  # Of its memory, for all the engines together.
 
@@ -90,6 +92,44 @@ def shuffled_prompts(log: Log, len_max: int, seed: int) -> Iterator[list[int]]:
     raise click.UsageError(f"{log.name} has only {len(unique)} prompts of up to {len_max} tokens")
 
 
+def plan_workloads(
+    traces: Path,
+    tokenizer: Tokenizer,
+    cases: Sequence[Case],
+    lens_max: tuple[int, int] = (_PROMPT_LEN_MAX, _RESPONSE_LEN_MAX),
+    chat_template: bool = False,
+    seed: int = 0,
+) -> dict[Case, list[Workload]]:
+    """Return each case's rounds. `lens_max` is for a prompt and for a response."""
+    sources = {
+        trace: shuffled_prompts(
+            Log([traces / f"{trace}.jsonl"], tokenizer, chat_template), lens_max[0], seed
+        )
+        for trace in {case.trace for case in cases}
+    }
+
+    def plan_round(case: Case) -> Workload:
+        prompts = list(islice(sources[case.trace], case.requests))
+        return Workload(prompts, case.in_flight, lens_max[1], case.is_steady)
+
+    return {case: [plan_round(case) for _ in range(case.rounds)] for case in cases}
+
+
+def common_arguments(
+    model: str,
+    cases: Sequence[Case],
+    engines: int,
+    max_model_len: int = _PROMPT_LEN_MAX + _RESPONSE_LEN_MAX + ENGINE_K,
+) -> dict[str, Any]:
+    on_a_gpu = {"gpu_memory_utilization": _GPU_SHARE / engines}
+    return {
+        "model": model,
+        "max_model_len": max_model_len,
+        "max_num_seqs": max(case.in_flight for case in cases),
+        **(on_a_gpu if torch.cuda.is_available() else _ON_A_CPU),
+    }
+
+
 def add_up(rounds: list[dict[str, Progress]]) -> dict[str, Progress]:
     totals = {name: Progress() for name in rounds[0]}
     for results in rounds:
@@ -148,8 +188,8 @@ def judge(results: dict[Case, dict[str, Progress]], changes: int, is_exact: bool
 @click.option("--headline", is_flag=True, help="Run only the first five cases.")
 @click.option("--case", "cases", type=(str, int, int), multiple=True, help="TRACE IN_FLIGHT TOTAL")
 @click.option("--lookup", "lookups", type=(int, int), multiple=True, default=LOOKUPS)
-@click.option("--prompt-len-max", default=1792)
-@click.option("--response-len-max", default=128)
+@click.option("--prompt-len-max", default=_PROMPT_LEN_MAX)
+@click.option("--response-len-max", default=_RESPONSE_LEN_MAX)
 @click.option("--seed", default=0, help="It chooses the prompts.")
 @click.option("--engine", type=json.loads, default="{}", help="More arguments of vllm.LLM.")
 @click.option("--options", type=json.loads, default="{}", help="More options of ngramd.")
@@ -170,33 +210,10 @@ def main(
 ) -> None:
     chosen = [Case(*case) for case in cases or HEADLINE_CASES + OTHER_CASES * (not headline)]
     tokenizer = Tokenizer(model)
-    sources = {
-        trace: shuffled_prompts(
-            Log([traces / f"{trace}.jsonl"], tokenizer, chat_template), prompt_len_max, seed
-        )
-        for trace in {case.trace for case in chosen}
-    }
-    workloads = {
-        case: [
-            Workload(
-                list(islice(sources[case.trace], case.requests)),
-                case.in_flight,
-                response_len_max,
-                case.is_steady,
-            )
-            for _ in range(case.rounds)
-        ]
-        for case in chosen
-    }
+    lens = prompt_len_max, response_len_max
+    workloads = plan_workloads(traces, tokenizer, chosen, lens, chat_template, seed)
     contenders = choose_engines(k, ceiling, lookups, options)
-    on_a_gpu = {"gpu_memory_utilization": _GPU_SHARE / len(contenders)}
-    common = {
-        "model": model,
-        "max_model_len": prompt_len_max + response_len_max + max(k, ceiling),
-        "max_num_seqs": max(case.in_flight for case in chosen),
-        **(on_a_gpu if torch.cuda.is_available() else _ON_A_CPU),
-        **engine,
-    }
+    common = common_arguments(model, chosen, len(contenders), sum(lens) + max(k, ceiling)) | engine
     results, changes = {}, 0
     with running_engines({name: common | own for name, own in contenders.items()}) as engines:
         # vLLM compiles some of its drafting in the first steps.

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Final
@@ -51,6 +51,7 @@ class Progress:
     seconds: float = 0.0
     steps: int = 0
     tokens: int = 0
+    is_measured: bool = False
     is_done: bool = False
     responses: dict[int, list[int]] = field(default_factory=dict)  # Those that are finished.
     first_tokens_s: list[float] = field(default_factory=list)  # Each request's time to first token.
@@ -65,12 +66,19 @@ class Engines:
     def __init__(self, pipes: dict[str, Connection]) -> None:
         self._pipes = pipes
 
-    def race(self, workload: Workload) -> dict[str, Progress]:
-        """The one that is furthest behind goes next, so all do each part at about the same time."""
+    def race(
+        self, workload: Workload, mark: Callable[[str, bool], object] = lambda *_: None
+    ) -> dict[str, Progress]:
+        """The one that is furthest behind goes next, so all do each part at about the same time.
+
+        `mark` is called with an engine's name when its measured time begins, and when that ends.
+        """
         progress = {name: self.ask(name, workload) for name in self._pipes}
         while busy := [name for name, own in progress.items() if not own.is_done]:
             name = min(busy, key=lambda one: (progress[one].tokens, progress[one].seconds))
-            progress[name] = self.ask(name, _TURN_S)
+            before, progress[name] = progress[name], self.ask(name, _TURN_S)
+            if progress[name].is_done or progress[name].is_measured != before.is_measured:
+                mark(name, progress[name].is_done)
         return progress
 
     def ask(self, name: str, order: Workload | float | dict[str, Any]) -> Progress:
@@ -111,7 +119,7 @@ def serve(fd: int) -> None:
         engine = vllm.LLM(**pipe.recv()).llm_engine
         try:
             pipe.send(progress := Progress())
-            steps: Iterator[None] = iter(())
+            steps: Iterator[bool] = iter(())
             while True:
                 order = pipe.recv()
                 if isinstance(order, Workload):
@@ -123,21 +131,24 @@ def serve(fd: int) -> None:
             engine.engine_core.shutdown()
 
 
-def _take_turn(steps: Iterator[None], turn_s: float) -> None:
+def _take_turn(steps: Iterator[bool], turn_s: float) -> None:
     began_s = time.perf_counter()
-    for _ in steps:
-        if time.perf_counter() - began_s >= turn_s:
+    for has_begun in steps:
+        if has_begun or time.perf_counter() - began_s >= turn_s:
             break
 
 
-def _generate(engine: Any, workload: Workload, progress: Progress) -> Iterator[None]:
-    """Run the workload, and yield after each step."""
+def _generate(engine: Any, workload: Workload, progress: Progress) -> Iterator[bool]:
+    """Run the workload. Yield False after each step, and True when the measured time begins."""
     from vllm import SamplingParams
 
     lens: list[int] = []
     heard_s: list[float] = []  # When each request arrived, or last had an output.
     now_s, count, is_measured = 0.0, len(workload.prompts), not workload.is_steady
     while not progress.is_done:
+        if is_measured and not progress.is_measured:
+            progress.is_measured = True
+            yield True
         began_s = time.perf_counter()
         for number in range(len(lens), min(count, len(progress.responses) + workload.in_flight)):
             sampling = SamplingParams(temperature=0, max_tokens=workload.max_tokens(number))
@@ -166,4 +177,6 @@ def _generate(engine: Any, workload: Workload, progress: Progress) -> Iterator[N
             engine.abort_request(
                 [str(one) for one in range(count) if one not in progress.responses]
             )
-        yield
+            if not workload.is_steady:
+                engine.step()  # The engine tells its ranks of finished requests in one more step.
+        yield False

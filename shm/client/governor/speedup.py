@@ -51,6 +51,7 @@ def estimate_step(owner: Owner, step: Step, time_ns: float) -> None:
     speedup.other_step_ns, speedup.is_counted = other_ns / shape.batch, True
     more_steps = _count_steps(owner, step, is_shadow)
     speedup.fixed_ns = costs.fixed_ns(governor.costs, tokens, plain_ns)
+    speedup.steps_ns += (1 + more_steps) * other_ns
     _count_times(owner, time_ns, time_ns + added_ns + more_steps * other_ns)
 
 
@@ -58,9 +59,16 @@ def estimate_step(owner: Owner, step: Step, time_ns: float) -> None:
 def end_batch(owner: Owner) -> None:
     """Correct the count once a batch has run out: its slowest request sets the number of steps."""
     speedup = owner.governor.speedup
-    if speedup.mean_steps and owner.switch.mode != OFF:
-        _count_times(owner, 0.0, (speedup.most_steps - speedup.mean_steps) * speedup.fixed_ns)
-    speedup.most_steps = speedup.mean_steps = 0
+    if speedup.mean_steps > 0 and owner.switch.mode != OFF:
+        fixed_ns = min(speedup.fixed_ns, speedup.steps_ns / speedup.mean_steps)
+        _count_times(owner, 0.0, (speedup.most_steps - speedup.mean_steps) * fixed_ns)
+    _begin_batch(speedup)
+
+
+@kernel
+def _begin_batch(speedup: Speedup) -> None:
+    speedup.arrivals += 1
+    speedup.most_steps = speedup.mean_steps = speedup.steps_ns = 0
 
 
 @kernel
@@ -79,7 +87,7 @@ def _count_steps(owner: Owner, step: Step, is_shadow: bool) -> float:
     """Return how many more steps than this one its tokens would have taken in the other mode."""
     governor, speedup = owner.governor, owner.governor.speedup
     if governor.rows_seen < step.batch:  # A request has joined, so the batch is not running out.
-        speedup.arrivals, speedup.most_steps, speedup.mean_steps = speedup.arrivals + 1, 0, 0
+        _begin_batch(speedup)
     total, head_rate = 0.0, speedup.head_rate or governor.head_len + 1
     for index in range(step.batch):
         row = step.rows[index]

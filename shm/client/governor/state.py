@@ -104,6 +104,7 @@ class Speedup(Struct):
     arrivals: Int32
     mean_steps: Float64
     most_steps: Float64  # For the slowest request.
+    steps_ns: Float64  # The time that was counted for `mean_steps`.
     fixed_ns: Float64  # The part of a step's time that is the same for any batch.
 
 

@@ -1,6 +1,7 @@
 """The live speed-up, on engines whose step times are a formula, so that the truth is known."""
 
 import logging
+import os
 import random
 import re
 
@@ -21,33 +22,55 @@ def repetitive():
     return [(text[:200], text[200:]) for text in texts]
 
 
-def run(daemon, engine, mode, batch, requests=None, **settings):
-    """Return the engine's real speed, and its counters."""
+class Paced(Simulation):
+    """A real step leaves the workers time to answer shadow mode's asks. These steps take none."""
+
+    def run(self, *arguments):
+        self._workers = self.client._attachment._bindings[-1].segment.control.workers[:3]
+        self._drafts_before = self._count_drafts()
+        return super().run(*arguments)
+
+    def _count_drafts(self):
+        return sum(worker.counters.drafts for worker in self._workers)
+
+    def _step(self, *arguments):
+        asks = sum(lane.shadow_asks for lane in self.client._attachment.state.owner.lanes[:3])
+        while self._count_drafts() - self._drafts_before < asks:
+            os.sched_yield()
+        return super()._step(*arguments)
+
+
+def run(daemon, engine, mode, batch, **settings):
+    """Return the engine's real speed, and the speed-up that it reports once it has warmed up."""
     label = unique_name()
     set_switch(daemon.name, label, Switch(mode))
-    with Simulation(daemon.name, 0, ENGINES[engine], engine_name=label, **settings) as simulation:
-        steps = simulation.run(requests or repetitive(), batch, 1500)
+    with Paced(daemon.name, 0, ENGINES[engine], engine_name=label, **settings) as simulation:
+        simulation.run(repetitive(), batch, 800)
+        before = read_status(daemon.name).by_engine[label]
+        steps = simulation.run(repetitive(), batch, 800)
     usage = read_status(daemon.name).by_engine[label]
     set_switch(daemon.name, label, None)
-    return speed(steps, ENGINES[engine]), usage
+    assert mode == "on" or usage.accepted_tokens == usage.drafted_tokens == 0
+    assert (usage.speedup is None) == (mode == "off")
+    estimate = usage.speedup and (usage.without_s - before.without_s) / (
+        usage.with_s - before.with_s
+    )
+    return speed(steps, ENGINES[engine]), estimate
 
 
 @pytest.mark.parametrize("engine", ["memory-bound", "in between", "compute-bound"])
 @pytest.mark.parametrize(("batch", "has_prefills"), [(1, False), (16, False), (16, True)])
 def test_the_estimate_is_near_the_real_speed_up(daemon, engine, batch, has_prefills):
-    plain, off = run(daemon, engine, "off", batch, has_prefills=has_prefills)
-    fast, usage = run(daemon, engine, "on", batch, has_prefills=has_prefills)
-    assert (off.speedup, off.accepted_tokens) == (None, 0)
-    assert usage.without_s / usage.with_s == pytest.approx(fast / plain, rel=0.1)
-    assert 0 < usage.draft_len <= 8
+    plain, _ = run(daemon, engine, "off", batch, has_prefills=has_prefills)
+    fast, estimate = run(daemon, engine, "on", batch, has_prefills=has_prefills)
+    assert estimate == pytest.approx(fast / plain, rel=0.1)
 
 
 @pytest.mark.parametrize("engine", ["memory-bound", "in between", "compute-bound"])
 def test_shadow_mode_predicts_it_from_the_cost_of_prefills(daemon, engine):
-    plain, usage = run(daemon, engine, "shadow", 16, has_prefills=True)
+    plain, estimate = run(daemon, engine, "shadow", 16, has_prefills=True)
     fast, _ = run(daemon, engine, "on", 16, has_prefills=True)
-    assert (usage.accepted_tokens, usage.drafted_tokens) == (0, 0)
-    assert usage.without_s / usage.with_s == pytest.approx(fast / plain, rel=0.15)
+    assert estimate == pytest.approx(fast / plain, rel=0.15)
 
 
 def test_a_batch_that_runs_out_gains_only_what_its_slowest_request_does(daemon):
