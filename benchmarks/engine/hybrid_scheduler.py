@@ -68,8 +68,10 @@ class Contest:
             return _serve(config, histories, hybrid, trace, in_flight), hybrid.estimate_speedup()
 
     def _fill_base(self, base: str, trace: HeadTrace) -> None:
+        if base in self._bases:
+            return
         with Client.connect(self._daemon, None) as client:
-            for request in trace.requests[: 0 if base in self._bases else min(trace.guesses)]:
+            for request in trace.requests[: min(trace.guesses)]:
                 handle = client.open(request.prompt, DraftOptions(namespace=base))
                 client.propose([handle], [request.response], 0)
                 client.finish(handle)
@@ -88,7 +90,7 @@ def _serve(
 @traces_argument
 @click.option("--in-flight", "loads", type=click.Choice(TOKENS), multiple=True, default=TOKENS)
 def main(traces: Path, loads: list[int]) -> None:
-    gains, errors = [], []
+    gains, errors, prefill_shares = [], [], []
     with running_daemon(1, corpus_bytes=1 << 30) as daemon, tempfile.TemporaryDirectory() as folder:
         contest = Contest(daemon, Path(folder))
         print_heading("over the head alone (its length), and the live estimate", *DEVICES)
@@ -100,6 +102,8 @@ def main(traces: Path, loads: list[int]) -> None:
                 best = max(speeds, key=speeds.__getitem__)
                 steps, estimate = contest.run_ours(best, device, name, trace, in_flight)
                 gains.append(device.tokens_per_second(steps) / speeds[best])
+                decoding = [step._replace(prefill_tokens=0) for step in rivals[best]]
+                prefill_shares.append(1 - speeds[best] / device.tokens_per_second(decoding))
                 errors.append(abs(estimate / gains[-1] - 1))
                 cells.append(f"{gains[-1]:.2f} ({best}), {estimate:.2f}")
             print_row(f"`{name}`, {in_flight}", *cells)
@@ -108,6 +112,9 @@ def main(traces: Path, loads: list[int]) -> None:
         [
             Figure("the least over the head at its best length", min(gains), lowest=0.98),
             Figure("the geometric mean", statistics.geometric_mean(gains), lowest=1.15),
+            Figure(
+                "the mean share of the head's time in prefills", statistics.mean(prefill_shares)
+            ),
             Figure("the live estimate's median error", float(np.nanmedian(errors))),
             Figure("its largest error", float(np.nanmax(errors))),
         ]

@@ -15,7 +15,6 @@ from benchmarks.support.heads import Guesses, as_drafted
 from ngramd.integration.vllm.heads import read_head_len
 from ngramd.integration.vllm.hybrid_proposer import HybridProposer
 
-_CONFIDENCES_MS: Final = 0.01  # For each of the head's tokens, vLLM's estimator runs two kernels.
 _EAGLE_CONFIG: Final = {  # It fits SmolLM2-135M.
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -41,13 +40,11 @@ class Head:
     def __init__(self, histories: Histories, guesses: Sequence[Guesses]) -> None:
         self._histories, self._guesses = histories, guesses
         self._tokens = np.zeros_like(histories.tokens)
-        self._confidences = np.zeros(histories.tokens.shape, np.float32)
 
     def add(self, slot: int, request: Any) -> None:
         own = self._guesses[int(request.req_id) % len(self._guesses)]
         start, end = request.prompt_len, self._histories.ends[slot]
         self._tokens[slot, start:end] = own.token_ids[: end - start]
-        self._confidences[slot, start:end] = own.confidences[: end - start]
 
     def finish(self, request_ids: set[str]) -> None:
         """Do nothing, since the next request overwrites the slot."""
@@ -55,14 +52,14 @@ class Head:
     def add_drafting(self, step: Step, k: int) -> Step:
         return step._replace(head_len=k)
 
-    def draft(self, rows: Any, length: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def draft(self, rows: Any, length: int) -> NDArray[np.int64]:
         slots = rows.idx_mapping_np
         ahead = slots[:, None], self._histories.lens[slots, None] + np.arange(length)
         truth = self._histories.tokens[ahead]
-        return as_drafted(truth, self._tokens[ahead], self._confidences[ahead])
+        return as_drafted(truth, self._tokens[ahead], np.zeros(truth.shape, np.float32))[0]
 
     def propose(self, rows: Any, step: Step, k: int, output: Any) -> NDArray[np.int64]:
-        return self.draft(rows, k)[0]
+        return self.draft(rows, k)
 
     def close(self) -> None:
         """Do nothing, since the head holds only memory."""
@@ -87,7 +84,7 @@ class Hybrid(Ngramd):
         step = step._replace(head_len=self._head_len, beside_ms=KERNELS_MS + HOST_FUNCTION_MS)
         if self._proposer._core.client._step.asked_k:
             step = step._replace(beside_ms=step.beside_ms + ngramd_wait_ms(step.batch))
-        return step._replace(drafting_ms=KERNELS_MS + _CONFIDENCES_MS * self._head_len)
+        return step._replace(drafting_ms=KERNELS_MS)
 
     def propose(self, rows: Any, step: Step, k: int, output: Any) -> NDArray[np.int64]:
         device, head_len = self._device, self._head_len
@@ -95,9 +92,8 @@ class Hybrid(Ngramd):
         wait_ms = max(ngramd_wait_ms(step.batch) - device.head_ms(step), 1e-5)
         self._assume_times(device.step_ms(step), wait_ms)
         rows.idx_mapping = torch.from_numpy(rows.idx_mapping_np)
-        tokens, confidences = map(torch.from_numpy, self._head.draft(rows, head_len))
+        tokens = torch.from_numpy(self._head.draft(rows, head_len))
         counts = torch.from_numpy(rows.counts)
-        arguments = lambda: (tokens, confidences), head_len, rows, counts, None, k
-        drafts = self._proposer.propose_beside(*arguments)
+        drafts = self._proposer.propose_beside(lambda: tokens, head_len, rows, counts, None, k)
         self._proposer.attach_plan(output)
         return drafts.numpy() if rows.counts.any() else np.zeros((rows.num_reqs, k), np.int64)

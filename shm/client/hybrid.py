@@ -4,15 +4,20 @@ Our drafts are ready before the head's, so the host cannot choose between them. 
 a threshold for each position, and sees the head's tokens a step later, when it learns from them.
 """
 
+from typing import Final
+
 import numpy as np
 
 from ngramd.shm.client import drafts
+from ngramd.shm.client.governor.choice import head_rate
 from ngramd.shm.client.state import SLOT_MASK, Owner, Request, Row, Step
 from ngramd.shm.client.trust import find_threshold, head_gain, learn_difference, learn_head_token
 from ngramd.shm.limits import PADDING
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import Words, words
 from ngramd.shm.wire.records import CONFIDENCE_SCALE
+
+_AVERAGED_ROWS: Final = 64
 
 
 @kernel
@@ -79,6 +84,9 @@ def settle_row(owner: Owner, step: Step, row: Row, request: Request) -> None:
     for tested in range(0 if forgone else min(row.head_accepted + 1, head_len, row.verified)):
         learn_head_token(owner.trust, tested, tested < row.head_accepted)
     row.head_alone = row.head_accepted + forgone
+    if row.accepted > head_len > 0:
+        rate = head_rate(owner.governor)
+        owner.governor.traffic.head_rate = rate + (1 + row.head_alone - rate) / _AVERAGED_ROWS
     owner.governor.head_gained += row.head_alone
     owner.governor.merge_gained += min(row.accepted, head_len) - row.head_alone
 

@@ -32,6 +32,8 @@ def set_prices(governor: Governor, batch: int) -> None:
     token_share = costs.slope_at(model, tokens + verified) / (tokens + verified)
     is_draining = governor.rows_gone >= _DRAIN_ROWS
     governor.token_worth = _worth_in_a_drain(batch, tokens * token_share) if is_draining else 1.0
+    if governor.head_len:  # Text that we can draft is easy for the head too, so it is worth less.
+        governor.token_worth *= min((1 + traffic.head_accepted) / head_rate(governor), 1.0)
     threshold = batch * (1 + traffic.accepted) * token_share / governor.token_worth
     governor.threshold = min(threshold, _THRESHOLD_MAX)
 
@@ -40,6 +42,12 @@ def set_prices(governor: Governor, batch: int) -> None:
 def plain_tokens(governor: Governor, batch: int) -> int:
     """Return how many tokens a step has without ours. The cost model takes that as its batch."""
     return batch * (1 + governor.head_len)
+
+
+@kernel
+def head_rate(governor: Governor) -> float:
+    """Return the tokens per step that the engine would get without us, in text that we draft."""
+    return governor.traffic.head_rate or governor.head_len + 1.0
 
 
 @kernel

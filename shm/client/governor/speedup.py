@@ -8,7 +8,7 @@ at the same batch size, and a prefill takes as long in either.
 from typing import Final
 
 from ngramd.shm.client.governor import costs
-from ngramd.shm.client.governor.choice import asking_ns, misses_graph, plain_tokens
+from ngramd.shm.client.governor.choice import asking_ns, head_rate, misses_graph, plain_tokens
 from ngramd.shm.client.governor.state import Governor, Speedup
 from ngramd.shm.client.state import SLOT_MASK, Owner, Request, Row, Step
 from ngramd.shm.limits import OFF, SHADOW
@@ -18,7 +18,6 @@ from ngramd.shm.native.memory import struct_at
 from ngramd.shm.wire.layout import NamedCounters
 
 _PAUSE_FACTOR: Final = 3  # A step that takes this many times its usual time has been paused.
-_AVERAGED_RUNS: Final = 64
 
 
 @kernel
@@ -88,16 +87,17 @@ def _count_steps(owner: Owner, step: Step, is_shadow: bool) -> float:
     governor, speedup = owner.governor, owner.governor.speedup
     if governor.rows_seen < step.batch:  # A request has joined, so the batch is not running out.
         _begin_batch(speedup)
-    total, head_rate = 0.0, speedup.head_rate or governor.head_len + 1
+    total, easy_rate, usual_rate = 0.0, head_rate(governor), 1 + governor.traffic.head_accepted
     for index in range(step.batch):
         row = step.rows[index]
         request = owner.requests[row.handle & SLOT_MASK]
-        gained = -request.shadow.gained if is_shadow else row.accepted - row.head_alone
-        request.shadow.gained, row.more_steps = 0, gained / head_rate
+        past_head = (
+            -request.shadow.gained if is_shadow else max(row.accepted - governor.head_len, 0)
+        )
+        by_merge = min(row.accepted, governor.head_len) - row.head_alone
+        request.shadow.gained, row.more_steps = 0, past_head / easy_rate + by_merge / usual_rate
         total += row.more_steps / step.shape.batch
         _note_steps(speedup, request, 1 + row.more_steps)
-        if governor.head_len and row.accepted > governor.head_len:  # The head's pace in such text.
-            speedup.head_rate = head_rate + (1 + row.head_alone - head_rate) / _AVERAGED_RUNS
     speedup.mean_steps += 1 + total
     return total
 

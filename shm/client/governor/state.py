@@ -70,6 +70,7 @@ class Traffic(Struct):
     accepted: Float64  # Tokens per row.
     head_accepted: Float64  # How many of them a draft head would have gained alone.
     merge_gain: Float64  # How many more the head's positions gain because we may overrule it.
+    head_rate: Float64  # See `choice.head_rate`. It is 0 until it is known.
     drafting_share: Float64  # The share of steps that verified anything.
     missed_share: Float64  # Of those with no prefill, the share that ran in no full graph.
     mixed_share: Float64  # The share of steps with a prefill.
@@ -94,7 +95,6 @@ class Speedup(Struct):
     draft_len: Float64
     verify_cost: Float64
     waited_ns: Float64  # For the drafts that the engine's latest step verified.
-    head_rate: Float64  # A draft head's tokens per step in the text that we draft, or 0.
     # These are for each row of the latest step, if it is counted.
     is_counted: bool
     row_ns: Float64
@@ -131,7 +131,7 @@ class Governor(Struct):
     traffic: Traffic
     # These apply to the step that is being planned.
     tokens_per_ns: Float64  # The engine's speed, which is the price of its time.
-    token_worth: Float64  # An accepted token's worth, which is 1 unless the batch is draining.
+    token_worth: Float64  # An accepted token's worth, which is usually 1.
     threshold: Float64  # About the cumulative probability at which a drafted token pays.
     wait_ns: Float64  # The usual wait for the workers.
     net_gain: Float64  # The average gain from asking the workers at all, as a share of a step.

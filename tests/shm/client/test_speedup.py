@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,10 +26,12 @@ def repetitive():
 class Paced(Simulation):
     """A real step leaves the workers time to answer shadow mode's asks. These steps take none."""
 
-    def run(self, *arguments):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
         self._workers = self.client._attachment._bindings[-1].segment.control.workers[:3]
         self._drafts_before = self._count_drafts()
-        return super().run(*arguments)
+        if rng := self._prefills:  # One step in 16 then has a whole prompt.
+            self._prefills = SimpleNamespace(expovariate=lambda _: 16 * (rng.random() < 1 / 16))
 
     def _count_drafts(self):
         return sum(worker.counters.drafts for worker in self._workers)
