@@ -48,6 +48,18 @@ groups:
           action: >-
             Its log has each one's signal. Look for the kernel's OOM killer, and leave room for
             --memory-limit and --corpus-size together.
+      - alert: NgramdSlowsEngine
+        expr: >-
+          ngramd_engine_speedup_ratio < 0.95
+          and ignoring (mode) ngramd_engine_mode{mode="on"} == 1
+          and rate(ngramd_engine_steps_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.engine }} is slower with ngramd: {{ $value | humanize }} times its speed without."
+          action: >-
+            Switch it with `ngramd engine set NAME --mode shadow`, which needs no restart. Then look
+            at its wait in each step, and at the CPUs that the workers have.
       - alert: NgramdDraftsLate
         expr: rate(ngramd_engine_late_total[5m]) > 0.05 * rate(ngramd_engine_rows_total[5m])
         for: 3m

@@ -1,7 +1,9 @@
 """Tokens per second of the hybrid under vLLM's real V2 scheduler, with simulated devices.
 
-Run it in the environment of vLLM 0.36. The head is a stand-in, and each of its tokens costs 6% of a
-plain step. The rival is the head alone at the fixed length that proves best for each figure. The
+Run it in the environment of vLLM 0.36. The head is a stand-in with no confidences, and each of its
+tokens costs 6% of a plain step.
+
+The rival is the head alone at the fixed length that proves best for each figure. The
 hybrid keeps that config, as a user would, and starts each run with no knowledge. Only the requests
 that the head has guesses for are served. The trace's earlier responses are the engine's base.
 """

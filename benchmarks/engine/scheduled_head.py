@@ -94,6 +94,8 @@ class Hybrid(Ngramd):
         rows.idx_mapping = torch.from_numpy(rows.idx_mapping_np)
         tokens = torch.from_numpy(self._head.draft(rows, head_len))
         counts = torch.from_numpy(rows.counts)
-        drafts = self._proposer.propose_beside(lambda: tokens, head_len, rows, counts, None, k)
+        drafts = self._proposer.propose_beside(
+            lambda: (tokens, None), head_len, rows, counts, None, k
+        )
         self._proposer.attach_plan(output)
         return drafts.numpy() if rows.counts.any() else np.zeros((rows.num_reqs, k), np.int64)

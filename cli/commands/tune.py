@@ -8,6 +8,7 @@ from typing import Any, Final
 import click
 
 from ngramd.cli.commands import parameters, replaying
+from ngramd.cli.commands.head_option import head_option
 from ngramd.cli.commands.log_options import log_options, read_log
 from ngramd.cli.commands.parameters import is_given, number_from, parsed_by, warn_unused
 from ngramd.cli.logs.errors import ReplayError
@@ -17,12 +18,14 @@ from ngramd.cli.tune.costs import ASSUMED_STEP_MS, Costs, measure_costs
 from ngramd.integration.core.options import check_namespace_part
 from ngramd.integration.vllm import generations
 from ngramd.integration.vllm.options import CHAINS_ONLY
+from ngramd.integration.vllm.refusals import V1_HYBRID_FAULT
 from ngramd.shm.limits import ENGINE_K
 
 _APART: Final = (
     "They are kept apart here: none drafts from another's responses. --namespace-field groups "
     "them by another field."
 )
+_SGLANG_HYBRID: Final = """NGRAMD_SGLANG_OPTIONS='{"hybrid": true}'"""
 _POOLED: Final = "With --namespace, each of them can learn what the others were answered."
 
 
@@ -49,6 +52,7 @@ _POOLED: Final = "With --namespace, each of them can learn what the others were 
     callback=parsed_by(generations.parse_version),
     help="The vLLM to tune for. By default the one installed here, or else all.",
 )
+@head_option
 @click.option("--tree", is_flag=True, help="Tune for SGLang, which verifies trees.")
 @click.option(
     "--k-max",
@@ -69,6 +73,7 @@ def tune(
     log: Log,
     server: str | None,
     generation: generations.Generation | None,
+    head: dict[str, Any] | None,
     tree: bool,
     k_max: int,
     namespace: str | None,
@@ -91,6 +96,14 @@ def tune(
 
     if tree and generation:
         raise click.UsageError(f"{CHAINS_ONLY}: give --tree or --vllm")
+    if head and tree:
+        raise click.UsageError(
+            f"--head is for vLLM. In SGLang, set {_SGLANG_HYBRID} beside your flags"
+        )
+    if head:
+        if generation is generations.Generation.V1:
+            raise click.UsageError(V1_HYBRID_FAULT)
+        generation = generations.Generation.V2
     replaying.check_corpus_flags(namespace, no_corpus, log)
     replaying.check_report_path(report, log)
     if server:
@@ -124,6 +137,8 @@ def tune(
             shares = requests.has_tenants and not no_corpus
             tenants = trials.compare_tenants(advice[0]) if shares and has_details else []
             summary = wording.summarize(advice, sharing, assumed)
+            if head:
+                summary = wording.advise_hybrid(advice[0], head, sharing)
             details = list(wording.explain(advice, tenants, assumed))
             if as_json:
                 skipped = {"skipped_records": log.bad_records} if log.on_bad else {}
@@ -132,6 +147,7 @@ def tune(
                     "users": user_count,
                     **skipped,
                     **wording.as_json(advice, surveys, tenants, sharing),
+                    **({"hybrid_flags": wording.as_text(summary[-1:], "")} if head else {}),
                 }
                 click.echo(json.dumps(result, indent=2))
             else:

@@ -1,11 +1,11 @@
 """`ngramd vllm-config`."""
 
-import json
 from typing import Any, Final
 
 import click
 
 from ngramd.cli.commands.drafter_flags import click_type, drafter_flags
+from ngramd.cli.commands.head_option import head_option
 from ngramd.cli.commands.parameters import DEFAULT_K, WORKERS, K, parsed_by, valid_name, warn_unused
 from ngramd.cli.output import format_flags
 from ngramd.integration.core.options import AUTO
@@ -43,21 +43,8 @@ def _adapter_type(kind: OptionKind) -> Any:
     return _NumberOr(click_type(kind), *([AUTO] if isinstance(kind, Probability) else []), _NULL)
 
 
-def parse_head(text: str) -> dict[str, Any]:
-    """Parse a speculative config as `vllm serve` takes it."""
-    head = json.loads(text)
-    if not (isinstance(head, dict) and ("method" in head or "model" in head)):
-        raise ValueError('expected a JSON object with a "method" or a "model"')
-    return head
-
-
 @click.command("vllm-config")
-@click.option(
-    "--head",
-    metavar="JSON",
-    callback=parsed_by(parse_head),
-    help="Draft beside the MTP, EAGLE or other draft head of this --speculative-config.",
-)
+@head_option
 @click.option(
     "-k",
     type=K,

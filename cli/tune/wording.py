@@ -11,12 +11,12 @@ from ngramd.cli.tune.advice import WAIT_GAIN_MIN, Advice, Estimate
 from ngramd.cli.tune.costs import Costs
 from ngramd.cli.tune.survey import Survey, compare_with_tree
 from ngramd.cli.tune.trials import TenantGain
+from ngramd.integration.vllm.flags import hybrid_arguments
+from ngramd.integration.vllm.generations import Generation
 
 _TENANTS_SHOWN: Final = 20
 _LINE_CHARS: Final = 100
-_HEADS: Final = (
-    "If your model has a draft head (MTP, EAGLE), that usually beats ngramd alone on chat."
-)
+_HEADS: Final = "A draft head (MTP, EAGLE) usually beats ngramd alone on chat. --head prints the flags for both."
 
 
 class Sharing(NamedTuple):
@@ -72,6 +72,20 @@ def summarize(advice: list[Advice], sharing: Sharing, assumed: list[str]) -> lis
         if best.pays:
             parts.append(Flags(_flags(best, sharing)))
     return parts
+
+
+def advise_hybrid(advice: Advice, head: dict[str, Any], sharing: Sharing) -> list[Part]:
+    """Return the advice for an engine with a draft head, whose gain no log can show."""
+    alone = advice.best_among(lambda drafter: drafter.is_governed)
+    namespace = sharing.engine_namespace if alone.drafter.has_corpus else None
+    options = {"namespace": namespace} if namespace else {}
+    return [
+        f"On {advice.engine} {advice.versions}, keep your draft head, and add ngramd beside it.",
+        f"ngramd alone would give about {alone.speedup:.2f}x. A head usually beats that on chat.",
+        "A log cannot show what ngramd adds to your head. `ngramd status` will, in shadow mode too.",
+        _caution(alone, sharing),
+        Flags(format_flags(hybrid_arguments(Generation.V2, head, None, options))),
+    ]
 
 
 def _verdict(advice: Advice) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Final
 from ngramd.integration.vllm.generations import METHOD, V1_CLASS, Generation, UnsupportedVllmError
 from ngramd.integration.vllm.heads import CEILING, HYBRID
 from ngramd.integration.vllm.options import parse_hybrid_options, parse_options
-from ngramd.integration.vllm.refusals import V1_HYBRID_FAULT, check_head_settings
+from ngramd.integration.vllm.refusals import V1_HYBRID_FAULT
 
 MIDDLEWARE: Final = "ngramd.integration.PredictionMiddleware"
 NAMESPACE_MIDDLEWARE: Final = "ngramd.integration.NamespaceMiddleware"
@@ -28,7 +28,6 @@ def hybrid_arguments(
     """Return the same for a hybrid. `head` is the user's speculative config, and stays as it is."""
     if generation is Generation.V1:
         raise UnsupportedVllmError(V1_HYBRID_FAULT)
-    check_head_settings(head)
     own = {HYBRID: True, **({} if k is None else {CEILING: k}), **options}
     parse_hybrid_options(own)
     if isinstance(head_len := head.get(CEILING), int) and k is not None and k < head_len:

@@ -15,17 +15,16 @@ from ngramd.integration.vllm.v2_proposer import V2Proposer, samples_any
 class HybridProposer(V2Proposer):
     def propose_beside(
         self,
-        run_head: Callable[[], torch.Tensor],
+        run_head: Callable[[], tuple[torch.Tensor, torch.Tensor | None]],
         head_len: int,
         input_batch: Any,
         num_sampled: torch.Tensor,
         dp_sync_state: Any,
         k: int,
     ) -> torch.Tensor:
-        """Return the merged drafts. `run_head` queues the head's passes, and gives its tokens.
+        """Return the merged drafts. `run_head` queues the head, and gives tokens and confidences.
 
-        The head's confidences would gain about 1%, and vLLM's kernels for them cost a small model
-        as much even where we add nothing. So the merge goes without.
+        Rank 0 alone merges, and then broadcasts, so the ranks cannot differ by a rounding.
         """
         batch, samples = input_batch.num_reqs, samples_any(input_batch)
         steps = self._async_steps if self._core.is_attached else None
@@ -35,11 +34,11 @@ class HybridProposer(V2Proposer):
                 steps.beside_head(head_len),
             ):
                 self._queue_step(steps, input_batch, num_sampled, dp_sync_state, k, samples)
-        head_tokens = run_head()
+        head_tokens, confidences = run_head()
         is_merged = False
         if isinstance(steps, HybridStepRing):
             with self._core.guard("ngramd could not merge its drafts"):
-                is_merged = steps.merge(head_tokens, None)
+                is_merged = steps.merge(head_tokens, confidences)
         if not (k and samples):
             return head_tokens
         if self._broadcast.is_leader and not is_merged:

@@ -3,9 +3,8 @@
 The runner loads, captures and sizes a head by its class, so a wrapper around it would not do.
 """
 
-import functools
 import inspect
-from typing import Any
+from typing import Any, Final
 
 import torch
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
@@ -17,7 +16,10 @@ from ngramd.integration.vllm.heads import read_head_len
 from ngramd.integration.vllm.hybrid_proposer import HybridProposer
 from ngramd.integration.vllm.v2_speculator import describe_ranks, send_plans_of
 
-_PROPOSE_PARAMETERS = list(inspect.signature(BaseSpeculator.propose).parameters)[1:]
+# A head's confidences gain about 1%. They take two kernels per token, which is as much of a small
+# model's step.
+CONFIDENCES_HIDDEN_SIZE_MIN: Final = 4096
+_PROPOSE_PARAMETERS: Final = list(inspect.signature(BaseSpeculator.propose).parameters)[1:]
 
 
 class HybridSpeculator(BaseSpeculator):  # type: ignore[misc]
@@ -31,8 +33,23 @@ class HybridSpeculator(BaseSpeculator):  # type: ignore[misc]
         self._head_len = head_len = read_head_len(spec)
         table = spec.num_speculative_tokens_per_batch_size or [(1, batch_max, head_len)]
         self._head_lens = build_dynamic_sd_schedule_lookup(table, batch_max, head_len)
+        # The estimator gives the head's confidences. It needs the logits of each pass.
+        has_logits = spec.speculator_config.one_token_draft_decodes
+        is_large = vllm_config.model_config.get_hidden_size() >= CONFIDENCES_HIDDEN_SIZE_MIN
+        self.use_acceptance_estimator = (
+            is_large and has_logits and not spec.use_local_argmax_reduction
+        )
         self._ngramd = HybridProposer(vllm_config, device, req_states, *describe_ranks())
         send_plans_of(self._ngramd)
+
+    def load_model(self, target_model: Any) -> None:
+        super().load_model(target_model)
+        if estimator := self.acceptance_estimator:  # It then gives the likeliest token's share.
+            estimator.slope.fill_(1)
+            estimator.intercepts.zero_()
+
+    def observe_verification(self, *_outcome: Any) -> None:
+        """Keep the estimator from learning, since the verified tokens may not be the head's."""
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
@@ -63,7 +80,11 @@ class HybridSpeculator(BaseSpeculator):  # type: ignore[misc]
             drafts: torch.Tensor = propose(**options, num_speculative_tokens=min(k, self._head_len))
             return drafts
         head_len = min(k, self._head_lens[batch.num_reqs])
-        run_head = functools.partial(propose, **options, num_speculative_tokens=head_len)
+
+        def run_head() -> tuple[torch.Tensor, torch.Tensor | None]:
+            tokens = propose(**options, num_speculative_tokens=head_len)
+            return tokens, self.draft_token_confidence_probs if self.acceptance_estimator else None
+
         sampled, dp_sync_state = options["num_sampled"], options.get("dp_sync_state")
         with gpu_sync_allowed():
             return self._ngramd.propose_beside(

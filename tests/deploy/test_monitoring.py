@@ -6,6 +6,7 @@ The rules are the shipped ones, with two seconds for each of their minutes.
 import contextlib
 import http.client
 import json
+import logging
 import os
 import re
 import resource
@@ -21,11 +22,13 @@ import yaml
 
 from benchmarks.support.fleet_servers import Valkey, free_port
 from ngramd.daemon.supervisor.metrics import LIVENESS_PATH
-from ngramd.shm import Client, DaemonError
+from ngramd.shm import DaemonError
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from ngramd.shm.admin.launch import launch, terminate
+from ngramd.shm.client.engine_client import EngineClient
+from ngramd.shm.client.governor.verifier import Verifier
 from tests.support.processes import (
     ROOT,
     freeze,
@@ -95,13 +98,18 @@ def start(running, **settings):
     return config
 
 
-def keep_stepping(running, name, deadline_ms=5000, batch=2, prompt_len=50):
-    client, stop = running.enter_context(Client.connect(name, deadline_ms)), threading.Event()
+def keep_stepping(running, name, deadline_ms=5000, batch=2, prompt_len=50, wait_s=None):
+    """With `wait_s`, it is a governed engine whose steps take 50 ms, and which waits so long."""
+    verifier, logger = wait_s and Verifier(), logging.getLogger("ngramd")
+    client = running.enter_context(EngineClient.start(name, deadline_ms, logger, verifier, True))
+    stop = threading.Event()
     text = novel_text(prompt_len)
     requests = [client.open(text, suffix("shop")) for _ in range(batch)]
 
     def step():
         while not stop.wait(0.05):
+            client.describe_step(batch, 0)
+            client.assume_times(0.05, wait_s or 0)
             client.propose(requests, [text[:3]] * batch, 8)
 
     (thread := threading.Thread(target=step)).start()
@@ -129,7 +137,7 @@ def test_no_alert_fires_on_a_healthy_run_and_each_panel_has_data(tmp_path):
         daemon = start(
             running, fleet=valkey.url, state_dir=str(tmp_path / "state"), snapshot_interval_s=1
         )
-        keep_stepping(running, daemon.name)
+        keep_stepping(running, daemon.name, wait_s=1e-6)
         query = running.enter_context(prometheus(tmp_path, {"healthy": daemon.metrics_port}))
         wait_until(lambda: query("count_over_time(up[1h]) > 25"), 120)  # Past every rule's wait.
         assert query('count_over_time(ALERTS{alertstate="firing"}[1h])') == []
@@ -163,6 +171,7 @@ def test_each_alert_fires_at_its_fault_and_only_a_hang_fails_the_probe(tmp_path)
         stop_daemon(name["Down"])
         freeze(supervisor := read_status(name["Unhealthy"]).pid)
         running.callback(thaw, supervisor)
+        keep_stepping(running, name["SlowsEngine"], wait_s=100)
         keep_stepping(running, name["DraftsLate"], deadline_ms=0.001)
         keep_stepping(running, name["Overloaded"], deadline_ms=4, batch=8000)
         keep_stepping(running, name["OutOfMemory"], prompt_len=500_000)

@@ -83,7 +83,7 @@ def test_the_look_up_runs_beside_the_head_and_the_host_waits_for_neither(device,
 
     def run_head():
         torch.cuda._sleep(BUSY_CYCLES)
-        return head
+        return head, None
 
     with contextlib.closing(HybridEngine(config, device)) as engine:
         engine.add("a", text + text[:19])

@@ -117,6 +117,10 @@ def main(job):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     import vllm
 
+    from ngramd.integration.vllm import hybrid_speculator
+
+    if job["head"] == "eagle":  # It then gives its confidences, as it would beside a large model.
+        hybrid_speculator.CONFIDENCES_HIDDEN_SIZE_MIN = 0
     folder, daemon = Path(job["folder"]), job["daemon"]
     model, head, prompts = MODELS[job["head"]](folder)
     head |= {"method": job["head"], "num_speculative_tokens": HEAD_LEN}

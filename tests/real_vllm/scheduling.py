@@ -8,6 +8,8 @@ import functools
 import json
 import random
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,7 +21,14 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from benchmarks.engine import scheduled
 from benchmarks.engine.devices import DEVICES
+from benchmarks.engine.scheduled_head import Head, Hybrid, write_eagle_head
+from benchmarks.support.heads import Guesses
 from ngramd.cli.logs.recorded import RecordedRequest
+from ngramd.integration.vllm import heads
+from ngramd.integration.vllm.flags import hybrid_arguments
+from ngramd.integration.vllm.generations import Generation
+from ngramd.integration.vllm.heads import read_head_len
+from ngramd.shm.admin.switches import Switch, set_switch
 from tests.real_vllm import rig
 
 K = 32
@@ -51,16 +60,22 @@ def new_config(options=None, **speculative):
     return scheduled.new_config(ours | speculative)
 
 
-def serve(config, device, trace, in_flight, **sampling):
+def serve(config, device, trace, in_flight, on_step=lambda _steps: None, **sampling):
     """Return each step's requests with the positions that they had verified."""
     histories, steps = scheduled.Histories(), []
-    speculator = scheduled.Ngramd(config, histories, DEVICES[device], seed=0)
+    if read_head_len(config.speculative_config):  # Its head is right at every other token.
+        guessed = ([token * (n % 2) for n, token in enumerate(one.response)] for one in trace)
+        head = Head(histories, [Guesses(one, []) for one in guessed])
+        speculator = Hybrid(config, histories, DEVICES[device], 0, head)
+    else:
+        speculator = scheduled.Ngramd(config, histories, DEVICES[device], seed=0)
     runner = scheduled.Runner(config, histories, speculator)
     execute = runner.execute
 
     def note_and_execute(output):
         drafts = output.scheduled_spec_decode_tokens
         steps.append({one: len(drafts.get(one, ())) for one in output.num_scheduled_tokens})
+        on_step(len(steps))
         return execute(output)
 
     runner.execute = note_and_execute
@@ -169,8 +184,54 @@ def recurrent():
         return config.get_decode_cudagraph_query_lens(speculative.num_speculative_tokens + 1)
 
 
+def switched():
+    """Return the lengths in each 200 steps, after which the engine's switch changes."""
+    settings = [Switch("on"), Switch("off"), Switch("on", 3), Switch("shadow"), Switch("on")]
+    results = []
+    for name, options in (("governed", {}), ("fixed", {"min_confidence": 0})):
+
+        def on_step(steps, name=name):
+            if steps % 200 == 0 and steps < 1000:
+                set_switch(sys.argv[1], name, settings[steps // 200 - 1])
+
+        config = new_config(options | {"engine_name": name, "mode": "off"})
+        steps = serve(config, "memory-bound", traffic(("copies", 130)), 2, on_step)
+        results.append([steps[start + 140 : start + 200] for start in range(0, 1000, 200)])
+    return results
+
+
+def new_hybrid(**own):
+    with tempfile.TemporaryDirectory() as folder:
+        head = write_eagle_head(Path(folder), 3) | own
+        options = {"name": sys.argv[1], "deadline_ms": None}
+        return scheduled.new_config(*hybrid_arguments(Generation.V2, head, None, options).values())
+
+
+def hybrid():
+    config = new_hybrid()
+    trace = traffic(("copies", 32), ("novel", 64))
+    tabled = new_hybrid(num_speculative_tokens_per_batch_size=[(1, 2, 3), (3, 8, 1), (9, 99, 0)])
+    with mock.patch.object(type(config.model_config), "is_attention_free", True):
+        recurrent_k = heads._find_costly_length(config)
+    return {
+        "steps": serve(config, "in between", trace, 8),
+        "query lens": [one.get_decode_cudagraph_query_lens(K + 1) for one in (config, tabled)],
+        "lookahead": config.num_lookahead_tokens,
+        "refusal": _refusal(new_hybrid, prefill_skip_draft_verification=True),
+        "recurrent": recurrent_k,
+    }
+
+
+def _refusal(build, **options):
+    try:
+        build(**options)
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
 if __name__ == "__main__":
     scenarios = [changing_traffic, mixed_traffic, own_class_and_table, foreign_class, limited]
-    scenarios += [ungoverned, adaptive, lockstep, graphs, recurrent]
+    scenarios += [ungoverned, adaptive, lockstep, graphs, recurrent, switched, hybrid]
     results = {one.__name__: one() for one in scenarios}
     print(json.dumps(results))

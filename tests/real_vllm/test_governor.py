@@ -81,6 +81,29 @@ def test_a_recurrent_model_reserves_states_for_at_most_8_positions(scheduled):
     assert list(scheduled["recurrent"]) == ["9"]
 
 
+def test_the_switch_sets_the_verified_lengths_with_the_governor_and_without(scheduled):
+    for periods in scheduled["switched"]:
+        assert [max(lengths(steps)) for steps in periods] == [0, 32, 0, 3, 0]
+
+
+def test_a_hybrid_verifies_the_heads_positions_always_and_ours_where_they_pay(scheduled):
+    steps = scheduled["hybrid"]["steps"]
+    assert statistics.mean(lengths(steps, range(16, 24))) > 8
+    novel = [length for length in lengths(steps, range(64, 88)) if length]  # 0 is a prefill.
+    assert min(novel) == 3
+    assert novel.count(3) > 0.9 * len(novel)
+
+
+def test_a_hybrid_has_graphs_from_the_heads_length_up_and_keeps_the_heads_table(scheduled):
+    result = scheduled["hybrid"]
+    plain, tabled = result["query lens"]
+    assert plain == {"4": 256, "8": 256, "16": 256, "33": 256}
+    assert tabled == {"1": 256, "2": 8, "4": 2, "8": 8, "16": 8, "33": 8}
+    assert result["lookahead"] == 3
+    assert "recurrent state" in result["recurrent"]
+    assert "prefill_skip_draft_verification" in result["refusal"]
+
+
 @LONG
 @pytest.mark.parametrize(("tp", "torchrun"), [(1, False), (2, False), (2, True)])
 def test_so_it_does_in_a_real_engine_whose_output_stays_the_same(run_engine, version, tp, torchrun):

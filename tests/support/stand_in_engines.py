@@ -139,7 +139,7 @@ class HybridEngine(V2Engine):
         planned = self.plan_step(sampled)
         self.sample(planned)
         tokens = torch.tensor(head, device=self._device)
-        drafts = self.propose_beside(planned, lambda: tokens)
+        drafts = self.propose_beside(planned, lambda: (tokens, None))
         self.output = SimpleNamespace(req_ids=planned.input_batch.req_ids)
         self.speculator.attach_plan(self.output)
         return drafts.tolist()

@@ -104,7 +104,7 @@ def test_the_look_up_and_the_head_run_at_once_and_the_host_waits_for_neither(nam
     def run_head():
         device.main.call(has_begun.set)
         device.main.call(may_end.wait, 100)
-        return head
+        return head, None
 
     with (
         StandInStreams().running() as device,

@@ -238,3 +238,36 @@ def test_a_tree_is_refused(generation):
     assert not parse_options({"tree": False}, 8, generation).draft.tree
     refused = ngramd("vllm-config", "--vllm", "0.35", "--tree", check=False)
     assert "vLLM verifies chains only" in refused.stderr
+
+
+HEAD = {"method": "eagle3", "model": "some/head", "num_speculative_tokens": 3}
+
+
+def test_flags_for_a_hybrid_keep_the_users_speculative_config():
+    arguments = "--vllm", "0.36", "--head", json.dumps(HEAD)
+    assert printed_flags({}, *arguments) == {
+        "--speculative-config": HEAD,
+        "--additional-config": {"ngramd": {"hybrid": True}},
+    }
+    own = printed_flags({}, *arguments, "-k", 8, "--mode", "shadow")["--additional-config"]
+    assert own == {"ngramd": {"hybrid": True, "num_speculative_tokens": 8, "mode": "shadow"}}
+
+
+@pytest.mark.parametrize(
+    ("head", "flags", "cause"),
+    [
+        (HEAD, ["--vllm", "0.32"], "only on the V2 model runner"),
+        (HEAD, ["-k", "2"], "under the head's 3"),
+        (HEAD, ["--drafter", "ngram"], "needs confidences"),
+        (HEAD | {"draft_sample_method": "probabilistic"}, [], "would bias the output"),
+        (HEAD | {"enable_adaptive_verification": True}, [], "enable_adaptive_verification"),
+        ({"method": "suffix"}, [], "beside the speculative method 'suffix'"),
+        ([], [], "expected a JSON object"),
+    ],
+)
+def test_a_hybrid_that_cannot_work_is_refused_by_name(head, flags, cause):
+    result = ngramd(
+        "vllm-config", "--vllm", "0.36", "--head", json.dumps(head), *flags, check=False
+    )
+    assert (result.returncode > 0, result.stdout) == (True, "")
+    assert cause in " ".join(result.stderr.split())
