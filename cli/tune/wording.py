@@ -16,7 +16,9 @@ from ngramd.integration.vllm.generations import Generation
 
 _TENANTS_SHOWN: Final = 20
 _LINE_CHARS: Final = 100
-_HEADS: Final = "A draft head (MTP, EAGLE) usually beats ngramd alone on chat. --head prints the flags for both."
+_HEADS: Final = (
+    "A draft head (MTP, EAGLE) usually beats ngramd alone on chat. --head gives the flags for both."
+)
 
 
 class Sharing(NamedTuple):
@@ -82,7 +84,7 @@ def advise_hybrid(advice: Advice, head: dict[str, Any], sharing: Sharing) -> lis
     return [
         f"On {advice.engine} {advice.versions}, keep your draft head, and add ngramd beside it.",
         f"ngramd alone would give about {alone.speedup:.2f}x. A head usually beats that on chat.",
-        "A log cannot show what ngramd adds to your head. `ngramd status` will, in shadow mode too.",
+        "A log cannot show what it adds to your head. `ngramd status` will, in shadow mode too.",
         _caution(alone, sharing),
         Flags(format_flags(hybrid_arguments(Generation.V2, head, None, options))),
     ]
