@@ -64,6 +64,10 @@ class AdapterCore:
     def is_idle(self) -> bool:
         return not self._handles
 
+    def shares(self, key: Hashable) -> bool:
+        """Return whether the request is open and its response goes into a namespace."""
+        return key in self._handles and bool(self._options[key].namespace)
+
     def handles_of(self, keys: list[Any]) -> list[int]:
         """Return each request's handle in the client, or 0 if it is not open."""
         return list(map(self._handles.get, keys, itertools.repeat(0)))
@@ -84,7 +88,7 @@ class AdapterCore:
 
     def complete(self, key: Hashable, prompt_len: int, response: list[int]) -> None:
         """Store any last tokens of a response that no step has sent. Call this before `finish`."""
-        if key in self._handles and self._options[key].namespace:
+        if self.shares(key):
             with self.guard("ngramd could not store the end of a response"):
                 self._enter_batch([])
                 if missed := response[max(self._history_lens[key] - prompt_len, 0) :]:

@@ -94,6 +94,15 @@ class HybridStepRing(AsyncStepRing):
         self._try_queue(sampled, keys, handles, k)
         self._asked = async_step if k else None
 
+    def read_width(self) -> int:
+        """Return the width from the newest finished step before the present one, without waiting.
+
+        Call this before `merge`.
+        """
+        steps = (slot.async_step for slot in self._slots)
+        done = [step for step in steps if step.is_done and step is not self._asked]
+        return max(done, key=lambda step: step.position).plan.width if done else 0
+
     def merge(self, head_tokens: torch.Tensor, head_confidences: torch.Tensor | None) -> bool:
         """Leave the merged drafts in the broadcast's tensor, or return False if there are none.
 
