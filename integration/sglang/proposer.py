@@ -1,6 +1,5 @@
 """Draft trees for SGLang's batches: rank 0 tracks the requests, and broadcasts their drafts."""
 
-import json
 import struct
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,10 +12,11 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from ngramd.integration.core.adapter import AdapterCore, Batch
-from ngramd.integration.core.engine import Engine, Sampling
+from ngramd.integration.core.engine import Engine
 from ngramd.integration.core.options import AdapterOptions
 from ngramd.integration.distributed.broadcast import Ranks, RowDrafts
 from ngramd.integration.sglang.passes import Pass, PassLog
+from ngramd.integration.sglang.requests import describe_sampling, read_history
 from ngramd.shm.client.governor.verifier import Verifier
 
 ON_DEVICE: Final = -1  # As a root, this stands for a token that the host has not read yet.
@@ -208,10 +208,10 @@ class SglangProposer:
                 key.sent_len += count
             history_lens.append(key.prompt_len + key.sent_len if key else 0)
 
-        def read_history(row: int, length: int) -> NDArray[np.int64]:
-            return _read_history(requests[row], length)
+        def read_row(row: int, length: int) -> NDArray[np.int64]:
+            return read_history(requests[row], length)
 
-        batch = Batch(self._keys, history_lens, counts, new_tokens, k, read_history)
+        batch = Batch(self._keys, history_lens, counts, new_tokens, k, read_row)
         return self._core.draft(batch)
 
     def _pack(self, batch: int, width: int, row_drafts: "RowDrafts | None") -> bytearray:
@@ -254,8 +254,9 @@ class SglangProposer:
         return tracked
 
     def _open(self, tracked: _Tracked, request: Any) -> None:
-        history = _read_history(request, tracked.prompt_len + tracked.sent_len)
-        self._core.open(tracked, history, tracked.prompt_len, _describe(request), borrow=True)
+        history = read_history(request, tracked.prompt_len + tracked.sent_len)
+        sampling = describe_sampling(request)
+        self._core.open(tracked, history, tracked.prompt_len, sampling, borrow=True)
 
 
 def _count_bytes(batch: int, width: int) -> int:
@@ -266,29 +267,3 @@ def _view_trees(message: bytearray, batch: int, width: int) -> Trees:
     tokens = np.ndarray((batch, width + 1), np.int64, message)
     masks = np.ndarray((batch, width + 1, width + 1), np.uint8, message, tokens.nbytes)
     return Trees(tokens, masks)
-
-
-def _read_history(request: Any, length: int) -> NDArray[np.int64]:
-    """Return the history without multimodal padding, whose ids are cache keys and not tokens."""
-    parts = request.origin_input_ids_unpadded, request.output_ids
-    return np.concatenate([np.array(part, np.int64) for part in parts])[:length]
-
-
-def _describe(request: Any) -> Sampling:
-    params, tokenizer = request.sampling_params, request.tokenizer
-    end_tokens = {
-        *(params.stop_token_ids or ()),
-        *(request.eos_token_ids or ()),
-        *(getattr(tokenizer, "additional_stop_token_ids", None) or ()),
-        getattr(tokenizer, "eos_token_id", None),
-    }
-    extras = params.custom_params or {}
-    ends = () if params.ignore_eos else end_tokens
-    return Sampling(extras, ends, params.max_new_tokens, _read_salt(request))
-
-
-def _read_salt(request: Any) -> str | None:
-    """Return what the caller gave to keep its prefix cache apart: `cache_salt` and `extra_key`."""
-    salt: str | None = request._user_cache_salt  # SGLang mixes media digests into `cache_salt`.
-    extra_key = (request.extra_key or "").removesuffix(request.lora_id or "")
-    return json.dumps({"cache_salt": salt, "extra_key": extra_key}) if extra_key else salt

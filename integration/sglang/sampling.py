@@ -13,8 +13,8 @@ from typing import Any, Final
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.runtime_context import get_parallel
 from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.speculative.eagle_utils import verify_tree_greedy_func
 
@@ -28,7 +28,7 @@ def accept_sampled(
     """Return SGLang's `TreeAccept`. The logits already have each node's penalties and masks."""
     shape = (-1, trees.draft_token_num)
     sampled = _sample_nodes(sampler, logits, sampling_info, trees, keeps_logits)
-    if trees.draft_token_num > 1 and (group := get_parallel().tp_group).world_size > 1:
+    if trees.draft_token_num > 1 and (group := get_dp_tp_group()).world_size > 1:
         group.broadcast(sampled, src=0)  # Ranks that accept different lengths would hang.
     sampled = sampled.view(shape)
     tokens, accepted_nodes, accepted_drafts = verify_tree_greedy_func(

@@ -5,7 +5,7 @@ This has not run on a GPU.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from sglang.srt.arg_groups import overrides
@@ -77,7 +77,7 @@ def resolve_speculation(server_args: Any, resolve_ngram: Callable[[Any], None]) 
         logger.warning("ngramd verifies all nodes in every step, because %s", obstacle)
         is_governed = False
     is_unset = settings.speculative_num_draft_tokens is None
-    if is_governed and is_unset and _is_high_ceiling_cheap(server_args):
+    if is_governed and is_unset and is_high_ceiling_cheap(server_args):
         _declare(server_args, speculative_num_draft_tokens=DEFAULT_NODES)
     is_limit_unset = settings.max_running_requests is None
     if is_limit_unset:  # SGLang's step would otherwise set 48, and say so.
@@ -96,7 +96,7 @@ def find_obstacle_to_widths(server_args: Any) -> str | None:
     for flag in _FIXED_SIZE_FLAGS:
         if getattr(settings, flag):
             return f"--{flag.replace('_', '-')} needs steps of one size"
-    for backend in attention_backends_of(settings):
+    for backend in sorted(_list_backends(settings)):
         if backend not in _RESIZABLE_BACKENDS:
             return f"the {backend} attention backend is not known to allow several sizes"
     obstacles = {
@@ -113,7 +113,50 @@ def find_obstacle_to_widths(server_args: Any) -> str | None:
             envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get()
         ),
     }
-    return next((obstacle for obstacle, is_present in obstacles.items() if is_present), None)
+    return find_present(obstacles)
+
+
+def list_common_conflicts(server_args: Any) -> dict[str, Any]:
+    """Map each setting that is refused with or without a draft head to whether it is present."""
+    settings, model = resolving_view(server_args), model_config_of(server_args)
+    prefill, decode = attention_backends_of(settings)
+    verifier = decode if settings.speculative_attention_mode == "decode" else prefill
+    thresholds = {
+        settings.speculative_accept_threshold_single,
+        settings.speculative_accept_threshold_acc,
+    }
+    inexact = "it would accept tokens that the model did not sample"
+    return {
+        f"the {verifier} attention backend: it cannot verify drafts": (
+            verifier in _BACKENDS_THAT_CANNOT_VERIFY
+        ),
+        f"a --speculative-accept-threshold-* other than 1: {inexact}": thresholds != {1},
+        f"SGLANG_SIMULATE_ACC_LEN: {inexact}": envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
+        "--rl-on-policy-target: SGLang rounds the logprobs of verified drafts in another way": (
+            settings.rl_on_policy_target is not None
+        ),
+        "a model that has n-gram embeddings: SGLang would not give them the accepted drafts": (
+            model.use_ngram_embedding or model.use_engram
+        ),
+    }
+
+
+def is_high_ceiling_cheap(server_args: Any) -> bool:
+    """Return whether nodes that no step uses cost only some KV slots."""
+    settings, model = resolving_view(server_args), model_config_of(server_args)
+    backends = _MLA_TREE_BACKENDS if use_mla_backend(server_args) else _TREE_BACKENDS
+    # The kernels of the other backends are made for a draft head's few tokens.
+    return _list_backends(settings) <= set(backends) and mambaish_config(model) is None
+
+
+def find_present(conditions: Mapping[str, Any]) -> str | None:
+    """Return the first description whose condition holds."""
+    return next((description for description, holds in conditions.items() if holds), None)
+
+
+def _list_backends(settings: Any) -> set[str]:
+    """Return the model's attention backends, and the one that a draft head was given."""
+    return {*attention_backends_of(settings), settings.speculative_draft_attention_backend} - {None}
 
 
 def _declare(server_args: Any, **fields: Any) -> None:
@@ -122,15 +165,8 @@ def _declare(server_args: Any, **fields: Any) -> None:
 
 def _find_conflict(server_args: Any) -> str | None:
     """Return a setting with which drafts cannot be verified exactly, and why."""
-    settings, model = resolving_view(server_args), model_config_of(server_args)
-    prefill, decode = attention_backends_of(settings)
-    verifier = decode if settings.speculative_attention_mode == "decode" else prefill
-    thresholds = {
-        settings.speculative_accept_threshold_single,
-        settings.speculative_accept_threshold_acc,
-    }
+    settings = resolving_view(server_args)
     unsupported = "SGLang does not support that for drafts without a draft model"
-    inexact = "it would accept tokens that the model did not sample"
     conflicts = {
         f"DP attention (--attn-dp-size): {unsupported}": attn_dp_enabled_of(settings),
         f"pipeline parallelism (--pp-size): {unsupported}": settings.pp_size > 1,
@@ -138,29 +174,19 @@ def _find_conflict(server_args: Any) -> str | None:
             settings.disaggregation_mode == "decode"
             and settings.disaggregation_decode_enable_radix_cache
         ),
-        f"the {verifier} attention backend: it cannot verify drafts": (
-            verifier in _BACKENDS_THAT_CANNOT_VERIFY
-        ),
-        f"a --speculative-accept-threshold-* other than 1: {inexact}": thresholds != {1},
-        f"SGLANG_SIMULATE_ACC_LEN: {inexact}": envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
+        **list_common_conflicts(server_args),
         "--speculative-use-rejection-sampling: it needs a draft model. Sampling is exact without": (
             settings.speculative_use_rejection_sampling
         ),
-        "--rl-on-policy-target: SGLang rounds the logprobs of verified drafts in another way": (
-            settings.rl_on_policy_target is not None
-        ),
         "--enable-return-indexer-topk: SGLang's buffer for it has no room for drafts": (
             settings.enable_return_indexer_topk
-        ),
-        "a model that has n-gram embeddings: SGLang would not give them the accepted drafts": (
-            model.use_ngram_embedding or model.use_engram
         ),
         "--speculative-ngram-external-corpus-path. Leave it out: a daemon learns from the "
         "responses in a namespace, and `ngramd corpus import` loads another's": (
             settings.speculative_ngram_external_corpus_path is not None
         ),
     }
-    return next((conflict for conflict, is_present in conflicts.items() if is_present), None)
+    return find_present(conflicts)
 
 
 def _find_obstacle_to_trees(server_args: Any) -> str | None:
@@ -192,7 +218,7 @@ def _find_obstacle_to_trees(server_args: Any) -> str | None:
             settings.enable_return_routed_experts
         ),
     }
-    return next((obstacle for obstacle, is_present in obstacles.items() if is_present), None)
+    return find_present(obstacles)
 
 
 def _has_own_attention(model: Any) -> bool:
@@ -201,16 +227,6 @@ def _has_own_attention(model: Any) -> bool:
         or is_minimax_sparse(model.hf_config)
         or hasattr(model.hf_text_config, "wrap_attention_backend")
         or getattr(model.hf_text_config, "attn_temperature_len", 0) > 0
-    )
-
-
-def _is_high_ceiling_cheap(server_args: Any) -> bool:
-    """Return whether nodes that no step uses cost only some KV slots."""
-    settings, model = resolving_view(server_args), model_config_of(server_args)
-    backends = _MLA_TREE_BACKENDS if use_mla_backend(server_args) else _TREE_BACKENDS
-    return (
-        # The kernels of the other backends are made for a draft head's few tokens.
-        set(attention_backends_of(settings)) <= set(backends) and mambaish_config(model) is None
     )
 
 

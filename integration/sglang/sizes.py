@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Final
 
-DEFAULT_NODES: Final = 33  # This is the ceiling where a high one costs little. SGLang's is 12.
+DEFAULT_NODES: Final = 33  # This is the ceiling where a high one costs little.
+STOCK_NODES: Final = 12  # This is the ceiling elsewhere, and the default of SGLang's NGRAM.
 # A larger step keeps a GPU busy for longer than it takes to launch its kernels one by one.
 GRAPH_TOKENS_MAX: Final = 1024
+ACTIVATION_TOKENS_MIN: Final = 2048  # SGLang leaves room for this many, or for a prefill chunk.
 _GRAPH_MEMORY_SHARE: Final = 0.25
 _PADDING_SHARE: Final = 1 / 8
 _BYTES_PER_LOGIT: Final = 16  # A request that asks for logprobs needs four float32 copies.

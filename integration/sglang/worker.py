@@ -2,27 +2,24 @@
 
 import contextlib
 import dataclasses
-import os
 from typing import Any, Final, NoReturn
 
 from sglang.srt.managers import scheduler
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_serving, get_spec
+from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.sampling import sampling_params_pool
 from sglang.srt.speculative import ngram_worker
 from sglang.srt.speculative.eagle_worker_common import accept_draft_tree
 from sglang.srt.speculative.spec_utils import move_accept_tokens_to_target_kvcache
 
-from ngramd.integration.core.engine import Engine, Model
-from ngramd.integration.sglang.flags import RUNNING_REQUESTS_MAX, read_options
+from ngramd.integration.sglang.engine import describe_engine
+from ngramd.integration.sglang.flags import read_options
 from ngramd.integration.sglang.inputs import load_trees, pad_relay, read_pending
 from ngramd.integration.sglang.proposer import SglangProposer, Trees
 from ngramd.integration.sglang.sampling import accept_sampled, has_seeded_row
 from ngramd.integration.sglang.settings import find_obstacle_to_widths
-from ngramd.integration.sglang.widths import Widths
-from ngramd.shm.client.governor.verifier import Verifier
-from ngramd.shm.log import logger
+from ngramd.integration.sglang.widths import Widths, log_widths
+from ngramd.shm.client.governor.verifier import Verifier, choose_widths
 
-_FRONTEND_PROCESSES: Final = 2  # The tokenizer and the detokenizer.
 # SGLang's NGRAM worker does not copy these fields from the model's result to its own.
 _DROPPED_OUTPUTS: Final = (
     "routed_experts_output",
@@ -67,9 +64,11 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
         options = read_options(can_verify_trees=self.topk > 1)
         if find_obstacle_to_widths(self.server_args):
             options = dataclasses.replace(options, is_governed=False)
-        self._widths = Widths(self.model_runner) if options.is_governed else None
+        k = self._nodes_max - 1
+        self._widths = Widths(self.model_runner, choose_widths(k)) if options.is_governed else None
+        verifier = Verifier({k: 0}, is_ragged=False, mixes_prefills=False)
         self._proposer = SglangProposer(
-            _describe_engine(self.target_worker, self._nodes_max - 1),
+            describe_engine(self.target_worker, verifier),
             options,
             get_parallel().tp_group.cpu_group,  # The drafts are wanted on the host.
         )
@@ -86,14 +85,10 @@ class NgramdWorker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
 
     def init_cuda_graphs(self) -> None:
         if self._widths:
-            verifier = self._widths.prepare()
+            self._widths.prepare()
+            verifier = self._widths.describe()
             self._proposer.govern(verifier)
-            logger.info(
-                "ngramd verifies at most %d nodes in a step. The largest batch with a graph, by "
-                "the nodes per request: %s",
-                verifier.tokens_max,
-                {width + 1: batch for width, batch in sorted(verifier.widths.items())},
-            )
+            log_widths(verifier)
 
     def forward_batch_generation(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
         nodes = self._nodes_max
@@ -172,26 +167,3 @@ def _need_lengths_on_host(backends: Any) -> bool:
 def _move_accepted(batch: Any, accepted_nodes: Any, *arguments: Any) -> None:
     if accepted_nodes.shape[1] > 1:  # A lone root is already in its KV slot.
         move_accept_tokens_to_target_kvcache(batch, accepted_nodes, *arguments)
-
-
-def _describe_engine(target: Any, k: int) -> Engine:
-    config, parallel, serving = target.model_config, get_parallel(), get_serving()
-    model = Model(
-        config.vocab_size,
-        config.context_len,
-        config.hf_config,
-        serving.tokenizer_path,
-        lambda: target.tokenizer,
-    )
-    replicas, schedule = parallel.dp_size, get_schedule()
-    batch_max = schedule.max_running_requests or schedule.max_running_requests_cap
-    return Engine(
-        logger,
-        model,
-        Verifier({k: 0}, is_ragged=False, mixes_prefills=False),
-        max_model_len=config.context_len,
-        batch_max=(batch_max or RUNNING_REQUESTS_MAX) * replicas,
-        cpus=replicas * max(parallel.tp_size // parallel.nnodes, 1) + _FRONTEND_PROCESSES,
-        server=f"sglang {os.getppid()} {serving.port}" if replicas > 1 else None,
-        name=str(serving.served_model_name or "sglang"),
-    )

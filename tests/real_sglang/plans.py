@@ -1,5 +1,6 @@
 """Let a test dictate the widths of a running engine's steps, and see those that each rank ran."""
 
+import functools
 import itertools
 import json
 import os
@@ -56,3 +57,21 @@ def obey():
 
     kind.cycle = kind.cycle_name = None
     kind.describe_step, kind.plan = read_plans, property(next_plan)
+
+
+@functools.cache
+def obey_beside_head():
+    """Do as `obey`, for a hybrid. It has no rests of its own."""
+    from ngramd.integration.core.merging import HybridStepRing
+
+    path, governors_width = Path(os.environ[FOLDER_VARIABLE], "plans"), HybridStepRing.read_width
+    cycles = {}
+
+    def read_width(steps):
+        name, plans = json.loads(path.read_text())
+        if not plans:
+            return governors_width(steps)
+        steps._client._state.owner.governor.rest_steps = 0
+        return next(cycles.setdefault(name, itertools.cycle(plans)))[0]
+
+    HybridStepRing.read_width = read_width

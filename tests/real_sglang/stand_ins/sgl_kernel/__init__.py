@@ -23,6 +23,31 @@ def assign_extend_cache_locs_cpu(rows, slots, starts, ends, out, _width):
         filled += end - start
 
 
+def assign_draft_cache_locs_contiguous_cpu(rows, slots, starts, out, width, topk, steps):
+    assign_extend_cache_locs_cpu(rows, slots, starts, starts + topk * steps, out, width)
+
+
+def build_tree_kernel_efficient_cpu(
+    parents, chosen, history_lens, masks, positions, indices, first_children, _siblings, *shape
+):
+    """It takes only chains. `masks` comes filled with ones, and the links with -1."""
+    (topk, steps, nodes, mask_mode), batch = shape, len(history_lens)
+    assert (topk, steps) == (1, nodes - 1)
+    assert chosen.tolist() == [list(range(steps))] * batch
+    assert steps == 1 or parents.tolist() == [list(range(-1, steps - 1))] * batch
+    positions[:] = (history_lens[:, None] + torch.arange(nodes)).flatten()
+    indices[:] = torch.arange(batch * nodes).view(batch, nodes)
+    first_children[:, :-1] = torch.arange(1, nodes)
+    masked_lens = (history_lens * (mask_mode.name == "FULL_MASK")).tolist()
+    sizes = [nodes * (length + nodes) for length in masked_lens]
+    for mask, length in zip(masks[: sum(sizes)].split(sizes), masked_lens, strict=True):
+        mask.view(nodes, -1).tril_(length)
+
+
+def fill_bonus_tokens_cpu(tokens, counts, out, width):
+    out[:] = tokens.view(-1, width)[torch.arange(len(counts)), counts.long() - 1]
+
+
 def assign_req_to_token_pool_cpu(rows, slots, starts, ends, given, _width):
     used = 0
     for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
