@@ -12,6 +12,7 @@ GPU_VENV := build/gpu/venv
 GPU_SGLANG_VENV := build/gpu/sglang
 ARCTIC_VENV := build/arctic/venv
 PROMETHEUS := build/prometheus/usr/bin/promtool
+NGINX := build/nginx/usr/sbin/nginx
 VALKEY := build/valkey/bin/valkey-server
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 SHELL := /bin/bash
@@ -40,7 +41,7 @@ test: install
 		| grep 'successfully passed!'
 
 # Full-length soaks, and the engine releases and set-ups that CI has only a short form of.
-test-long: install $(VALKEY) $(VLLM_VENV)/ngramd $(SGLANG_VENV)/ngramd
+test-long: install $(VALKEY) $(NGINX) $(VLLM_VENV)/ngramd $(SGLANG_VENV)/ngramd
 	$(BIN)/pytest -m long -n 2
 	$(BIN)/pytest -m long tests/fleet tests/install
 	$(BIN)/pytest -m long -n 2 --dist loadgroup --durations 30 tests/real_vllm
@@ -61,10 +62,10 @@ test-install: install
 test-fleet: install $(VALKEY)
 	$(BIN)/pytest --durations 5 tests/fleet
 
-test-deploy: install $(VALKEY) $(PROMETHEUS)
+test-deploy: install $(VALKEY) $(PROMETHEUS) $(NGINX)
 	$(BIN)/pytest --durations 5 tests/deploy
 
-test-vllm: install $(VLLM_VENV)/ngramd
+test-vllm: install $(NGINX) $(VLLM_VENV)/ngramd
 	$(BIN)/pytest -n 2 --dist loadgroup --durations 30 tests/real_vllm
 
 test-sglang: install $(SGLANG_VENV)/ngramd $(VLLM_VENV)/ngramd
@@ -96,7 +97,7 @@ bench: install $(VALKEY) $(ARCTIC_VENV)/ngramd
 	missed=0; \
 	for name in latency.{step_latency,step_parts,tail_latency,throughput,prompt_cost} \
 		latency.{scan_threshold,suffix_step,overload,long_prompts,tree_step} engine.{governor,sglang_sizes} \
-		quality.{draft_quality,tree_quality} \
+		quality.{draft_quality,tree_quality} hybrid_quality \
 		corpus.{corpus_scale,corpus_upkeep,forget_under_load,fleet,fleet_log}; do \
 		$(BIN)/python -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
@@ -115,7 +116,11 @@ bench-vllm: $(VLLM_VENV)/ngramd
 
 # This runs on the tests' copy of vLLM 0.36, with the variables that keep it on this host.
 bench-scheduler: install $(VLLM_VENV)/ngramd
-	$(BIN)/python -m tests.real_vllm.rig 0.36.0 -m benchmarks.engine.v2_scheduler $(TRACES)
+	missed=0; \
+	for name in engine.{v2_scheduler,hybrid_scheduler}; do \
+		$(BIN)/python -m tests.real_vllm.rig 0.36.0 -m benchmarks.$$name $(TRACES) || missed=1; \
+	done; \
+	exit $$missed
 
 plot: install
 	$(BIN)/python -m benchmarks.latency.plot_steps $(TRACES) docs/steps.svg
@@ -145,6 +150,11 @@ $(PROMETHEUS):
 	mkdir -p build/prometheus && apt-get update -qq
 	cd build/prometheus && apt-get download -qq $$(apt-cache pkgnames | grep -xE 'prometheus|promtool') \
 		&& for package in *.deb; do dpkg --extract $$package .; done
+
+# Unpacked too. Its libraries are those that git and Python already need.
+$(NGINX):
+	mkdir -p build/nginx && apt-get update -qq
+	cd build/nginx && apt-get download -qq nginx && dpkg --extract nginx_*.deb .
 
 # vLLM's own wheels are CUDA builds. The vision and audio packages won't import beside CPU torch.
 $(VLLM_VENV)/vllm:

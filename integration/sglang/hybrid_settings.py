@@ -15,6 +15,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from ngramd.integration.sglang import settings as common
 from ngramd.integration.sglang.flags import CEILING, HYBRID, read_hybrid_options
+from ngramd.integration.sglang.gateway import check_hooks
 from ngramd.integration.sglang.sizes import ACTIVATION_TOKENS_MIN, DEFAULT_NODES, STOCK_NODES
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.log import logger
@@ -24,7 +25,9 @@ _HEADS: Final = ("EAGLE", "EAGLE3", "NEXTN")
 
 def resolve_hybrid(server_args: Any, resolve_head: Callable[[Any], None]) -> None:
     """Run SGLang's step for the head, and then make SGLang reserve room for the ceiling."""
-    _, ceiling = read_hybrid_options()
+    options, ceiling = read_hybrid_options()
+    if options.namespace_header:
+        check_hooks()
     _check_algorithm(server_args.speculative_algorithm)
     resolve_head(server_args)
     settings = resolving_view(server_args)

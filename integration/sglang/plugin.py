@@ -7,10 +7,18 @@ keeps the user's own algorithm, and likewise gets another worker.
 SGLang only logs what `register` raises. Refusals therefore come later, from its own start-up.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Final, NoReturn
 
-from ngramd.integration.sglang.flags import ALGORITHM, SERIES, wants_hybrid
+from ngramd.integration.sglang import gateway
+from ngramd.integration.sglang.flags import (
+    ALGORITHM,
+    SERIES,
+    read_hybrid_options,
+    read_options,
+    wants_hybrid,
+)
 
 _STOCK_ALGORITHM: Final = "NGRAM"
 _FIRST_STEP: Final = "validate_removed_options"
@@ -41,6 +49,12 @@ def _register_hooks() -> None:
     if wants_hybrid():
         target = "sglang.srt.managers.utils.compute_num_reserved_tokens"
         HookRegistry.register(target, _reserve_as_the_head_alone, HookType.AROUND)
+    with contextlib.suppress(ValueError):  # Bad options stop the start later, if ngramd is chosen.
+        options = (
+            read_hybrid_options()[0] if wants_hybrid() else read_options(can_verify_trees=True)
+        )
+        if options.namespace_header:
+            gateway.register_hooks(options.namespace_header)
     register_resolution_hook(_SPECULATIVE_STEP)(_resolve_speculation)
     register_resolution_hook(_FIRST_STEP)(_take_stock_name)  # Last, as it makes NGRAMD valid.
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngramd.integration.core.engine import Sampling
+from ngramd.integration.core.gateway import VOUCHED_KEY
 
 
 def read_history(request: Any, length: int) -> NDArray[np.int64]:
@@ -25,7 +26,8 @@ def describe_sampling(request: Any) -> Sampling:
     }
     extras = params.custom_params or {}
     ends = () if params.ignore_eos else end_tokens
-    return Sampling(extras, ends, params.max_new_tokens, _read_salt(request))
+    salt, vouched = _read_salt(request), extras.get(VOUCHED_KEY)
+    return Sampling(extras, ends, params.max_new_tokens, salt, vouched_namespace=vouched)
 
 
 def _read_salt(request: Any) -> str | None:
