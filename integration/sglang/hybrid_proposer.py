@@ -64,13 +64,14 @@ class HybridProposer:
                 new_tokens = NewTokens(slots_max, widths[-1] + 1, device)
                 self._requests = HybridRequests(core, steps, new_tokens)
 
-    def note_prefill(self, requests: Sequence[Any], tokens: int) -> None:
+    def note_prefill(self, requests: Sequence[Any], tokens: int, chunked: Any = None) -> None:
+        """Note a prefill of so many `tokens`. It leaves the prompt of `chunked` unfinished."""
         if self._core.is_attached:
             step = self._last_step
             self._last_step = step._replace(prefill_tokens=step.prefill_tokens + tokens)
             with self._core.guard("ngramd could not open a request"):
                 self._steps.make_room()
-                self._requests.note_prefill(requests)
+                self._requests.note_prefill(requests, chunked)
                 self._core.client.flush()
 
     def look_up(

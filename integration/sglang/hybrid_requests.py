@@ -25,6 +25,7 @@ class _Tracked:
     request: Callable[[], Any]  # The reference is weak, so that SGLang can free the request.
     retractions: int
     is_stale: bool = False  # Its next look-up must begin with its history.
+    is_chunked: bool = False  # Its prefill goes on in a later step, so this one yields no token.
     unsent_steps: int = 0  # Only the tokens of the last of these are kept.
     verified: int = 0  # The draft positions of its last step.
 
@@ -37,12 +38,12 @@ class HybridRequests:
         self._tracked: dict[str, _Tracked] = {}
         self._last_keys: list[_Tracked | None] = []
 
-    def note_prefill(self, requests: Sequence[Any]) -> None:
+    def note_prefill(self, requests: Sequence[Any], chunked: Any) -> None:
         """Open the requests, so that the daemon indexes their prompts during the prefill."""
         self.drop_ended()
         for request in requests:
-            if (tracked := self._track(request)) and not request.output_ids:
-                tracked.unsent_steps = 0  # What a prompt's earlier chunk samples is no token.
+            if tracked := self._track(request):
+                tracked.is_chunked = request is chunked
 
     def note_tokens(
         self,
@@ -55,7 +56,7 @@ class HybridRequests:
         self._new_tokens.keep(slots, tokens, counts)
         verified = tokens.shape[1] - 1
         for tracked in filter(None, map(self._track, requests)):
-            tracked.unsent_steps += 1
+            tracked.unsent_steps += not tracked.is_chunked
             tracked.verified = verified
 
     def gather(

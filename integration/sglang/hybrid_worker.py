@@ -66,7 +66,7 @@ class HybridWorker(EAGLEWorkerV2):  # type: ignore[misc]
         if batch.forward_mode.is_idle():
             return super().forward_batch_generation(batch, *arguments, **keywords)
         if batch.forward_mode.is_extend():
-            self._proposer.note_prefill(batch.reqs, batch.extend_num_tokens)
+            self._proposer.note_prefill(batch.reqs, batch.extend_num_tokens, batch.chunked_req)
         with self._wide_step:
             result = super().forward_batch_generation(batch, *arguments, **keywords)
         tokens, counts = result.next_token_ids, result.accept_lens

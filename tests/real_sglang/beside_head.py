@@ -1,15 +1,14 @@
 """One real SGLang engine with a draft head, which runs a job's workloads in SGLang's own venv."""
 
 import json
-import os
 import random
-import signal
 import sys
 import tempfile
 from pathlib import Path
 
 from ngramd.shm.admin.control import read_status
 from tests.real_sglang import plans
+from tests.support.processes import kill
 
 HEAD_LEN, TOKENS = 3, 48
 PROMPTS = [random.Random(length).choices(range(512), k=length) for length in (5, 9, 70, 20)]
@@ -23,12 +22,9 @@ class Workloads:
     def __init__(self, engine, model, job):
         self._engine, self._model, self._job = engine, model, job
 
-    def narrow(self):
-        return self._generate(PROMPTS, NARROW, HEAD_ALONE)
-
-    def changing(self):
-        """The head drafts alone, but must fill its cache after steps of every width."""
-        return self._generate(PROMPTS, CHANGING, HEAD_ALONE)
+    def alone(self):
+        """One request runs at a time, so none is retracted and its steps can be compared."""
+        return [self._generate([prompt], NARROW, HEAD_ALONE)[0] for prompt in PROMPTS]
 
     def repeated(self):
         extras = {"ngramd_namespace": "repeated"}
@@ -74,17 +70,17 @@ class Workloads:
 
     def killed(self):
         """Kill the daemon while it drafts for a response, and then go on without one."""
-        status = read_status(self._job["daemon"])
-        pids = [status.pid, *(worker.pid for worker in status.workers)]
+        pids = [read_status(self._job["daemon"]).pid]
         plans.dictate(plans.GOVERNED)
         length = 4 * TOKENS
         sampling = {"temperature": 0, "max_new_tokens": length}
         sampling["custom_params"] = {"ngramd_namespace": "repeated"}
         for part in self._engine.generate(None, sampling, PROMPTS[0], stream=True):
-            while pids and part["meta_info"]["completion_tokens"] > 1:
-                os.kill(pids.pop(0), signal.SIGKILL)
+            if pids and part["meta_info"]["completion_tokens"] > 1:
+                kill(pids.pop())
         during = self._describe(PROMPTS[0], part)
-        after = self._generate(PROMPTS, plans.GOVERNED, {"ngramd_namespace": "repeated"})
+        extras = sampling["custom_params"]
+        after = [self._generate([prompt], plans.GOVERNED, extras)[0] for prompt in PROMPTS]
         return {"during": during, "after": after}
 
     def counters(self):

@@ -31,6 +31,7 @@ GPUS = {  # SGLang's facts about each, and its memory in MiB.
 def resolve(folder, model="dense", gpu="H100", variables=(), **arguments):
     from sglang.srt.arg_groups import memory_hook
     from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import max_speculative_num_draft_tokens
     from sglang.srt.runtime_context import override_platform
     from sglang.srt.server_args import ServerArgs
 
@@ -58,6 +59,7 @@ def resolve(folder, model="dense", gpu="H100", variables=(), **arguments):
         "backend": resolved.attention_backend,
         "trees": (resolved.speculative_eagle_topk or 0) > 1,
         "nodes": resolved.speculative_num_draft_tokens,
+        "reserved nodes": max_speculative_num_draft_tokens(server_args),
         "requests": resolved.max_running_requests,
         "cap": resolved.max_running_requests_cap,
         "largest graph": max(resolved.cuda_graph_config.decode.bs),
@@ -70,6 +72,7 @@ def main(cases):
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    logging.getLogger("ngramd").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as name:
         for model, config in MODELS.items():
             (Path(name) / model).mkdir()

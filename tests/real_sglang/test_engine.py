@@ -212,6 +212,14 @@ def test_an_unsupported_version_stops_the_start():
     assert "ValueError: this ngramd works with SGLang 1.0, and 1.7.0 is installed" in said
 
 
+@pytest.mark.long
+def test_an_unsupported_version_stops_a_hybrid_too():
+    program = "import runpy, sglang.version as v; v.__version__ = '1.7.0'; "
+    program += "runpy.run_module('sglang.launch_server', None, '__main__')"
+    said = refusal({OPTIONS_VARIABLE: '{"hybrid": true}'}, "-c", program)
+    assert "cannot draft beside a head: this ngramd works with SGLang 1.0" in said
+
+
 def test_sglang_serve_takes_a_requests_options_and_its_gateways_header_over_http():
     # With no governor, this engine has one width.
     options = '{"deadline_ms": null, "min_confidence": 0, "namespace_header": "X-Tenant"}'

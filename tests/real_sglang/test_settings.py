@@ -76,6 +76,47 @@ CEILINGS = [
     ({"speculative_num_draft_tokens": 48}, 48),
     (UNGOVERNED, 12),
 ]
+HEAD = {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 1, "speculative_num_steps": 3}
+
+
+def hybrid(variables=(), options=(), **arguments):
+    variables = environment({"hybrid": True} | dict(options)) | dict(variables)
+    return HEAD | {"speculative_num_draft_tokens": 4, "variables": variables} | arguments
+
+
+SEVEN = {"num_speculative_tokens": 7}
+DP_ATTENTION = {"tp_size": 2, "attn_dp_size": 2}
+REFUSED += [
+    (hybrid(speculative_algorithm="NGRAMD"), "needs --speculative-algorithm EAGLE or"),
+    (hybrid(speculative_algorithm=None), "this engine has none"),
+    (hybrid(speculative_algorithm="STANDALONE"), "this engine has STANDALONE"),
+    (hybrid(speculative_eagle_topk=4), "a top-k of 4"),
+    (hybrid(speculative_use_rejection_sampling=True), "--speculative-use-rejection-sampling"),
+    (hybrid(speculative_use_block_verification=True), "--speculative-use-block-verification"),
+    (hybrid(gpu="MI300"), "on ROCm"),
+    (hybrid(enable_multi_layer_eagle=True), "--enable-multi-layer-eagle"),
+    (hybrid(pp_size=2), "beside a head with pipeline parallelism"),
+    (hybrid(speculative_accept_threshold_acc=0.5), "--speculative-accept-threshold-*"),
+    (hybrid(options={"num_speculative_tokens": 2}), "under the head's 3"),
+    (hybrid(options=SEVEN, **DP_ATTENTION), "cannot draft past this head, since the replicas"),
+    (hybrid(options={"namespace_header": "X-Tenant"}), "Set the option before SGLang loads"),
+    ({"variables": environment(SEVEN)}, "num_speculative_tokens is for the hybrid"),
+]
+HYBRID_CEILINGS = [
+    (hybrid(), 33),
+    (hybrid(speculative_algorithm="nextn", model="mla"), 33),
+    (hybrid(speculative_algorithm="EAGLE3", gpu="MI300"), 12),
+    (hybrid(model="mla", gpu="B200"), 12),
+    (hybrid(options=SEVEN), 8),
+    (hybrid(options=SEVEN, model="recurrent"), 8),
+    (hybrid(options={"hybrid": False}), 4),
+]
+WITHIN_THE_HEAD = [
+    (hybrid(**DP_ATTENTION), "DP attention"),
+    (hybrid(model="recurrent"), "a recurrent state"),
+    (hybrid(enable_torch_compile=True), "--enable-torch-compile"),
+    (hybrid(speculative_draft_attention_backend="cutedsl_mla"), "the cutedsl_mla attention"),
+]
 LIMITS = {
     "undrafted": {"speculative_algorithm": None},
     "stock": {"speculative_algorithm": "NGRAM"},
@@ -93,7 +134,7 @@ LIMITS = {
 
 @pytest.fixture(scope="module")
 def resolve():
-    pairs = CHAINS + REFUSED + ONE_SIZE + CEILINGS
+    pairs = CHAINS + REFUSED + ONE_SIZE + CEILINGS + HYBRID_CEILINGS + WITHIN_THE_HEAD
     cases = [*TREES, *ASKED_FOR_CHAINS, *LIMITS.values(), *(case for case, _ in pairs)]
     cases = [case for number, case in enumerate(cases) if case not in cases[:number]]
     results = rig.run_module("resolving", json.dumps(cases))
@@ -133,6 +174,18 @@ def test_where_the_size_cannot_change_it_is_sglangs_and_the_log_says_why(resolve
 def test_the_ceiling_is_high_where_that_costs_little(resolve, case, nodes):
     assert resolve(case)["nodes"] == nodes
     assert "verifies all nodes" not in resolve(case)["log"]
+
+
+@pytest.mark.parametrize(("case", "nodes"), HYBRID_CEILINGS, ids=str)
+def test_a_hybrid_keeps_the_heads_settings_and_reserves_room_for_its_ceiling(resolve, case, nodes):
+    found = resolve(case)
+    assert (found["nodes"], found["requests"], found["reserved nodes"]) == (4, 48, nodes)
+
+
+@pytest.mark.parametrize(("case", "cause"), WITHIN_THE_HEAD, ids=str)
+def test_where_widths_are_costly_a_hybrid_stays_within_the_head_and_says_why(resolve, case, cause):
+    assert resolve(case)["reserved nodes"] == 4
+    assert cause in resolve(case)["log"].partition("only within the head's 3 tokens")[2]
 
 
 @pytest.mark.parametrize("name", ["default", "wide", "roomy"])
