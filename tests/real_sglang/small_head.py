@@ -38,6 +38,7 @@ def build_head(folder, model, algorithm):
     config = model.config.to_dict() | {"num_hidden_layers": 1}
     if algorithm == "EAGLE3":
         config |= {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": VOCABULARY}
+        config |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}}
     else:
         config |= {"architectures": ["LlamaForCausalLMEagle"]}
         weights = model.model.layers[0].state_dict(prefix="layers.0.")

@@ -1,8 +1,8 @@
 """Real SGLang's EAGLE worker with ngramd beside its head. Most workloads dictate their widths."""
 
-import functools
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -37,10 +37,23 @@ HYBRIDS = {
         {"speculative_algorithm": "EAGLE3", "speculative_draft_load_format": "dummy"}
         | {"enable_mixed_chunk": True, "page_size": 16},
     ),
-    "adaptive": (BRIEF, {"RIG_OVERLAP": "1"}, {"speculative_adaptive": True}),
+    "adaptive": (
+        BRIEF,
+        {"RIG_OVERLAP": "1"},
+        {"speculative_adaptive": True, "disable_decode_cuda_graph": True}
+        | {"speculative_adaptive_config": str(Path(__file__).with_name("adaptive_steps.json"))},
+    ),
+    "DP attention": (
+        BRIEF,
+        TWO_RANKS,
+        {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 8},
+    ),
 }
-SHORT_AND_LONG = ["overlapped", pytest.param("two ranks", marks=pytest.mark.long)]
-OTHERS = [pytest.param(kind, marks=pytest.mark.long) for kind in ("EAGLE3", "adaptive")]
+SHORT, *LONG = HYBRIDS
+KINDS = [SHORT, *(pytest.param(kind, marks=pytest.mark.long) for kind in LONG)]
+in_every_engine = pytest.mark.parametrize("found", KINDS, indirect=True)
+at_tp_1_and_2 = pytest.mark.parametrize("found", KINDS[:2], indirect=True)
+with_graphs = pytest.mark.parametrize("found", KINDS[:1], indirect=True)
 
 
 def run_engine(out, workloads, daemon=None, variables=(), **arguments):
@@ -55,22 +68,17 @@ def run_engine(out, workloads, daemon=None, variables=(), **arguments):
 
 
 @pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    """Run each kind of engine once, with a daemon of its own that it may kill."""
-
-    @functools.cache
-    def run(kind):
-        (workloads, variables, arguments), name = HYBRIDS[kind], unique_name()
-        supervisor = launch(DaemonConfig(name, 1, corpus_bytes=32 << 20, owner_pid=os.getpid()))
-        try:
-            out = tmp_path_factory.mktemp("engine") / "results"
-            return run_engine(out, workloads, name, variables, **arguments)
-        finally:
-            supervisor.terminate()
-            supervisor.wait()
-            wait_until(lambda: remove_if_dead(name))
-
-    return run
+def found(request, tmp_path_factory):
+    """Run one kind of hybrid, with a daemon of its own that it may kill."""
+    (workloads, variables, arguments), name = HYBRIDS[request.param], unique_name()
+    supervisor = launch(DaemonConfig(name, 1, corpus_bytes=32 << 20, owner_pid=os.getpid()))
+    try:
+        out = tmp_path_factory.mktemp("engine") / "results"
+        return run_engine(out, workloads, name, variables, **arguments) | arguments
+    finally:
+        supervisor.terminate()
+        supervisor.wait()
+        wait_until(lambda: remove_if_dead(name))
 
 
 def list_answers(found):
@@ -84,80 +92,81 @@ def steps_of(answers):
     return [answer["steps"] for answer in answers]
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG + OTHERS)
-def test_greedy_output_and_all_logprobs_equal_plain_decodings(hybrid, kind):
-    found = hybrid(kind)
+@in_every_engine
+def test_greedy_output_and_all_logprobs_equal_plain_decodings(found):
     for answer in list_answers(found | {"sampled": None}):
         assert answer["tokens"] == answer["greedy tokens"]
     assert max(answer["logprob error"] or 0 for answer in list_answers(found)) < 1e-3
     assert "Traceback" not in found["log"]
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG + OTHERS)
-def test_a_repeated_request_takes_fewer_steps_than_with_the_head_alone(hybrid, kind):
-    alone, (_, again) = hybrid(kind)["alone"], hybrid(kind)["repeated"]
+@in_every_engine
+def test_a_repeated_request_takes_fewer_steps_than_with_the_head_alone(found):
+    alone, (_, again) = found["alone"], found["repeated"]
     assert all(map(int.__lt__, steps_of(again), steps_of(alone)))
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG + OTHERS)
-def test_a_seeds_sample_does_not_depend_on_the_drafts(hybrid, kind):
-    for first, again in zip(*hybrid(kind)["sampled"], strict=True):
+@in_every_engine
+def test_a_seeds_sample_does_not_depend_on_the_drafts(found):
+    for first, again in zip(*found["sampled"], strict=True):
         assert first["greedy tokens"] != first["tokens"] == again["tokens"]
         assert again["steps"] < first["steps"]
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG)
-def test_every_rank_runs_the_dictated_widths_through_retractions(hybrid, kind):
-    answers = hybrid(kind)["repeated"][0]
-    ranks = HYBRIDS[kind][2].get("tp_size", 1)
+@at_tp_1_and_2
+def test_every_rank_runs_the_dictated_widths_through_retractions(found):
+    answers = found["repeated"][0]
+    ranks = found.get("tp_size", 1)
     assert [widths[:6] for widths in answers[0]["widths"]] == [[7, 3, 32, 3, 15, 7]] * ranks
     assert any(answer["retractions"] for answer in answers)
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG)
-def test_the_head_is_as_good_after_wide_steps_as_after_its_own(hybrid, kind):
-    found = hybrid(kind)
+@at_tp_1_and_2
+def test_the_head_is_as_good_after_wide_steps_as_after_its_own(found):
     assert found["shared"]["limited"]["widths"][0][:4] == [15] * 4
     assert found["shared"]["limited"]["steps"] == found["alone"][0]["steps"] < TOKENS / 2
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG)
-def test_a_requests_namespace_prediction_and_limit_apply(hybrid, kind):
-    helped = [name for name, answer in hybrid(kind)["shared"].items() if is_drafted(answer)]
+@at_tp_1_and_2
+def test_a_requests_namespace_prediction_and_limit_apply(found):
+    helped = [name for name, answer in found["shared"].items() if is_drafted(answer)]
     assert helped == ["again", "predicted"]
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG)
-def test_the_governor_widens_the_steps_of_a_repeated_request(hybrid, kind):
-    answers = hybrid(kind)["governed"]
+@at_tp_1_and_2
+def test_the_governor_widens_the_steps_of_a_repeated_request(found):
+    answers = found["governed"]
     assert is_drafted(answers[-1])
     assert all(answer["widths"][0] == answer["widths"][-1] for answer in answers)
-    assert 0 < hybrid(kind)["counters"]["by the head"] < hybrid(kind)["counters"]["accepted"]
+    assert 0 < found["counters"]["by the head"] < found["counters"]["accepted"]
 
 
-@pytest.mark.parametrize("kind", SHORT_AND_LONG)
-def test_once_the_daemon_is_killed_the_head_drafts_alone(hybrid, kind):
-    during, after = hybrid(kind)["killed"].values()
+@at_tp_1_and_2
+def test_once_the_daemon_is_killed_the_head_drafts_alone(found):
+    during, after = found["killed"].values()
     assert len(during["tokens"]) == 4 * TOKENS
-    assert steps_of(after) == steps_of(hybrid(kind)["alone"])
+    assert steps_of(after) == steps_of(found["alone"])
     assert set(after[-1]["widths"][0]) == {HEAD_LEN}
 
 
-def test_a_request_may_be_as_long_as_with_the_head_alone(hybrid):
-    (answer,) = hybrid("overlapped")["at_the_contexts_end"]
+@with_graphs
+def test_a_request_may_be_as_long_as_with_the_head_alone(found):
+    (answer,) = found["at_the_contexts_end"]
     assert len(answer["tokens"]) == TOKENS
     assert (answer["widths"][0][0], answer["widths"][0][-1]) == (15, HEAD_LEN)
 
 
-def test_the_model_and_the_head_have_graphs_for_each_width(hybrid):
-    log = hybrid("overlapped")["log"]
+@with_graphs
+def test_the_model_and_the_head_have_graphs_for_each_width(found):
+    log = found["log"]
     for nodes in (4, 8, 16, 33):
         assert log.count(f"captured {nodes} nodes for [1, 2, 4]") == 2  # With a recapture.
         assert log.count(f"the head captured {nodes} for [1, 2, 4]") == 1
 
 
 @pytest.mark.long
-def test_with_no_drafts_of_its_own_it_takes_the_steps_of_sglangs_own_worker(hybrid, tmp_path):
+@with_graphs
+def test_with_no_drafts_of_its_own_it_takes_the_steps_of_sglangs_own_worker(found, tmp_path):
     stock = run_engine(tmp_path / "results", ["alone"])
     assert "ngramd attached" not in stock["log"]
-    assert steps_of(stock["alone"]) == steps_of(hybrid("overlapped")["killed"]["after"])
+    assert steps_of(stock["alone"]) == steps_of(found["killed"]["after"])

@@ -62,6 +62,8 @@ def new_backend(runner):
         def get_cuda_graph_seq_len_fill_value(self):
             return 1
 
+        get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
         def init_forward_metadata_out_graph(self, batch, in_capture=False):
             self.masks = None
             if batch.forward_mode.is_target_verify() and not in_capture:
@@ -109,7 +111,8 @@ def split_masks(flat, history_lens, nodes, are_full):
     if are_full:
         sizes = [nodes * (length + nodes) for length in history_lens]
         return [mask.view(nodes, -1) for mask in flat[: sum(sizes)].split(sizes)]
-    pairs = zip(flat.view(-1, nodes, nodes), history_lens, strict=True)
+    masks = flat[: len(history_lens) * nodes**2].view(-1, nodes, nodes)
+    pairs = zip(masks, history_lens, strict=True)
     return [torch.cat([mask.new_ones(nodes, length), mask], 1) for mask, length in pairs]
 
 
