@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Final
 
 import click
+import numpy as np
 
 from benchmarks.engine.devices import DEVICES, Device, Step
 from benchmarks.engine.scheduled import Histories, Runner, Speculator, new_config, serve
@@ -55,7 +56,8 @@ class Contest:
 
     def run_ours(
         self, length: int, device: Device, name: str, trace: HeadTrace, in_flight: int
-    ) -> list[Step]:
+    ) -> tuple[list[Step], float]:
+        """Return the hybrid's steps, and its own estimate of its speed-up."""
         config, histories, run = self._ours[length], Histories(), next(self._runs)
         namespaces = {"namespace": f"run {run}", "base_namespace": name}
         config.speculative_config.speculator_options = self._options | namespaces
@@ -63,7 +65,7 @@ class Contest:
         with contextlib.closing(Hybrid(config, histories, device, run, head)) as hybrid:
             chosen = hybrid._proposer._core._request_options.choose(Sampling({}, (), None), 1)
             self._fill_base(str(chosen.base_namespace), trace)
-            return _serve(config, histories, hybrid, trace, in_flight)
+            return _serve(config, histories, hybrid, trace, in_flight), hybrid.estimate_speedup()
 
     def _fill_base(self, base: str, trace: HeadTrace) -> None:
         with Client.connect(self._daemon, None) as client:
@@ -86,25 +88,28 @@ def _serve(
 @traces_argument
 @click.option("--in-flight", "loads", type=click.Choice(TOKENS), multiple=True, default=TOKENS)
 def main(traces: Path, loads: list[int]) -> None:
-    gains = []
+    gains, errors = [], []
     with running_daemon(1, corpus_bytes=1 << 30) as daemon, tempfile.TemporaryDirectory() as folder:
         contest = Contest(daemon, Path(folder))
-        print_heading("over the head alone (its length)", *DEVICES)
+        print_heading("over the head alone (its length), and the live estimate", *DEVICES)
         for (name, trace), in_flight in itertools.product(load_head_traces(traces).items(), loads):
             rivals = {length: contest.run_rival(length, trace, in_flight) for length in HEAD_LENS}
             cells = []
             for device in DEVICES.values():
                 speeds = {one: device.tokens_per_second(steps) for one, steps in rivals.items()}
                 best = max(speeds, key=speeds.__getitem__)
-                steps = contest.run_ours(best, device, name, trace, in_flight)
+                steps, estimate = contest.run_ours(best, device, name, trace, in_flight)
                 gains.append(device.tokens_per_second(steps) / speeds[best])
-                cells.append(f"{gains[-1]:.2f} ({best})")
+                errors.append(abs(estimate / gains[-1] - 1))
+                cells.append(f"{gains[-1]:.2f} ({best}), {estimate:.2f}")
             print_row(f"`{name}`, {in_flight}", *cells)
     click.echo()
     report(
         [
             Figure("the least over the head at its best length", min(gains), lowest=0.98),
             Figure("the geometric mean", statistics.geometric_mean(gains), lowest=1.15),
+            Figure("the live estimate's median error", float(np.nanmedian(errors))),
+            Figure("its largest error", float(np.nanmax(errors))),
         ]
     )
 

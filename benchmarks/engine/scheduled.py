@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import itertools
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Final, Protocol
@@ -102,6 +103,11 @@ class Ngramd:
         # With a k of 0, the host function is on a side stream.
         waited_ms = HOST_FUNCTION_MS + ngramd_wait_ms(step.batch) if k else 0
         return step._replace(drafting_ms=KERNELS_MS + waited_ms)
+
+    def estimate_speedup(self) -> float:
+        """Return what the engine would report for the whole run."""
+        speed = self._proposer._core.client.read_speed()
+        return speed.without_s / speed.with_s if speed.with_s else math.nan
 
     def _assume_times(self, step_ms: float, wait_ms: float) -> None:
         self._proposer._core.client.assume_times(step_ms * next(self._noise) / 1000, wait_ms / 1000)

@@ -62,9 +62,10 @@ class Simulation:
         seed: int = 0,
         tree: bool = False,
         has_prefills: bool = False,
+        engine_name: str = "simulated",
     ) -> None:
-        verifier = Verifier() if engine else None
-        self.client = EngineClient.start(daemon, None, logging.getLogger("ngramd"), verifier, True)
+        verifier, logger = Verifier() if engine else None, logging.getLogger("ngramd")
+        self.client = EngineClient.start(daemon, None, logger, verifier, True, engine_name)
         self.governor = self.client._attachment.state.owner.governor
         self.wait_s = 1e-9
         self._options = DraftOptions(drafter="suffix", min_confidence=setting or 0, tree=tree)
@@ -73,10 +74,15 @@ class Simulation:
         self._prefills = random.Random(seed) if has_prefills else None
 
     def run(
-        self, requests: Sequence[Request], batch: int, length: int, in_steps: bool = False
+        self,
+        requests: Sequence[Request],
+        batch: int,
+        length: int,
+        in_steps: bool = False,
+        refills: bool = True,
     ) -> list[Step]:
         """Keep `batch` requests in flight for `length` tokens each on average, or steps."""
-        waiting, owed = itertools.cycle(requests), batch * length
+        waiting, owed = itertools.cycle(requests) if refills else iter(requests), batch * length
         running: list[_Running] = []
         steps: list[Step] = []
         while owed > 0:

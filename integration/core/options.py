@@ -9,17 +9,16 @@ from typing import Any, Final
 
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
-from ngramd.shm.limits import DEFAULT_DEADLINE_MS, WORKERS_MAX
+from ngramd.shm.limits import DEFAULT_DEADLINE_MS, MODES, WORKERS_MAX
 from ngramd.shm.namespaces import NESTING
-from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Switch, choose_drafter, options_of
+from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Choice, Switch, choose_drafter, options_of
 from ngramd.shm.segment.file import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
 _SWITCHES: Final = {"require_daemon": False, "stream_ordered": True}
 OPTION_NAMES: Final = (
     *("name", "drafter", "namespace", "base_namespace", *OWN_OPTIONS, "deadline_ms", "workers"),
-    "engine_name",
-    "namespace_header",
+    *("engine_name", "mode", "namespace_header"),
     *_SWITCHES,
 )
 AUTO: Final = "auto"  # This value of `min_confidence` selects the governor.
@@ -40,6 +39,7 @@ class AdapterOptions:
     namespace_header: str | None  # If set, only this HTTP header can give a request a namespace.
     draft: DraftOptions
     engine_name: str | None  # None stands for the served model's name.
+    mode: str  # It applies while the daemon has no switch for that name.
     is_governed: bool  # The governor then trims drafts, so `draft.min_confidence` is 0.
     require_daemon: bool
     stream_ordered: bool
@@ -73,6 +73,7 @@ def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOpt
     switches = {switch: present.get(switch, default) for switch, default in _SWITCHES.items()}
     for switch, value in switches.items():
         Switch().check(value, switch)
+    mode = Choice(MODES).check(present.get("mode", MODES[0]), "mode")
     draft = _parse_drafter(present, defaults)
     is_governed = DRAFTERS[draft.drafter].gives_confidences and _wants_governor(present)
     header = _read_header_name(given.get("namespace_header"))
@@ -85,6 +86,7 @@ def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOpt
         header,
         draft,
         engine_name,
+        mode,
         is_governed,
         **switches,
     )

@@ -8,7 +8,7 @@ import torch
 from ngramd.integration.distributed.transfers import Download, Upload
 from tests.integration.vllm.test_v2_adapter import *  # noqa: F403
 from tests.support.async_engines import decode
-from tests.support.stand_in_engines import LOOKUP, V2Engine, has_drafts, new_config
+from tests.support.stand_in_engines import LOOKUP, HybridEngine, V2Engine, has_drafts, new_config
 
 BUSY_CYCLES = 500_000_000  # A few tenths of a second.
 
@@ -75,3 +75,23 @@ def test_a_download_waits_for_the_work_before_it(device):
     download = Download(source.nbytes, device)
     torch.cuda._sleep(BUSY_CYCLES)
     assert download.read(source.fill_(7)).tolist() == [7] * 4
+
+
+def test_the_look_up_runs_beside_the_head_and_the_host_waits_for_neither(device, daemon):
+    config, text = new_config(name=daemon.name, min_confidence=0), list(range(100, 140))
+    head = torch.tensor([text[21:23]], device=device)
+
+    def run_head():
+        torch.cuda._sleep(BUSY_CYCLES)
+        return head, None
+
+    with contextlib.closing(HybridEngine(config, device)) as engine:
+        engine.add("a", text + text[:19])
+        engine.step([text[20:22]], a=text[19:20])  # It loads the kernels.
+        engine.sample(planned := engine.plan_step({"a": text[20:21]}))
+        drafts, ring = engine.propose_beside(planned, run_head), engine.speculator._async_steps
+        ring.retire_all()
+        assert not torch.cuda.current_stream().query()
+        assert drafts.tolist() == [text[21:26]]
+        engine.step([text[22:24]], a=text[21:22])
+        assert ring._stopwatch.last_ns > 10_000_000

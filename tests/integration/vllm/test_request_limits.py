@@ -102,5 +102,6 @@ def test_nothing_past_a_responses_end_is_stored(new_engine, name, start_daemon, 
     engine.add("b", PROMPT)
     engine.step(b=[7])
     engine.finish("b")
+    wait_until(lambda: read_status(name).stored_tokens >= 4 + 1)
     wait_until(lambda: read_status(name).workers[0].requests == 0)
     assert read_status(name).stored_tokens == 4 + 1
