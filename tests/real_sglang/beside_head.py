@@ -124,7 +124,7 @@ def main(job):
     from tests.real_sglang.small_head import build_head, build_model
 
     with tempfile.TemporaryDirectory() as name:
-        model = build_model(name)
+        model = build_model(name, has_experts="attn_dp_size" in job["engine"])
         build_head(head := Path(name, "head"), model, job["engine"]["speculative_algorithm"])
         engine = sglang.Engine(
             model_path=name, speculative_draft_model_path=str(head), **job["engine"]

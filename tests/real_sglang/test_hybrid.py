@@ -25,6 +25,7 @@ ENGINE |= {"speculative_num_steps": HEAD_LEN, "speculative_num_draft_tokens": HE
 ON_A_GPU = {"RIG_OVERLAP": "1", "RIG_GRAPHS": "1"}
 RETRACTING = {"SGLANG_TEST_RETRACT": "1"}
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+EAGLE3 = {"speculative_algorithm": "EAGLE3", "speculative_draft_load_format": "dummy"}
 BRIEF = ["alone", "repeated", "staggered", "sampled"]
 MAIN = [*BRIEF, "recapture", "shared", "governed", "at_the_contexts_end", "counters", "killed"]
 # Each has its workloads, its variables and its arguments.
@@ -34,8 +35,7 @@ HYBRIDS = {
     "EAGLE3": (
         BRIEF,
         {"RIG_OVERLAP": "1"},
-        {"speculative_algorithm": "EAGLE3", "speculative_draft_load_format": "dummy"}
-        | {"enable_mixed_chunk": True, "page_size": 16},
+        EAGLE3 | {"enable_mixed_chunk": True, "page_size": 16},
     ),
     "adaptive": (
         BRIEF,
@@ -46,7 +46,7 @@ HYBRIDS = {
     "DP attention": (
         BRIEF,
         TWO_RANKS,
-        {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 8},
+        EAGLE3 | {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 8},
     ),
 }
 SHORT, *LONG = HYBRIDS

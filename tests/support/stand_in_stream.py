@@ -20,7 +20,7 @@ _IMMEDIATE = {
     *("__get__", "__getitem__", "__len__"),
 }
 # These make a new tensor, whose shape does not depend on any value.
-_NEW_RESULT = {"ne", "__ne__", "lt", "__lt__", "argmax", "gather"}
+_NEW_RESULT = {"ne", "__ne__", "lt", "__lt__", "argmax", "gather", "int"}
 _TIMEOUT_S = 100
 
 

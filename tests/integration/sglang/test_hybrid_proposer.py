@@ -25,7 +25,7 @@ from tests.integration.sglang.head_scheduler import (
 from tests.integration.sglang.test_proposer import TEAM, await_corpus
 from tests.support.processes import run_ranks, wait_until
 from tests.support.stand_in_scheduler import EOS
-from tests.support.stand_in_stream import StandInStream
+from tests.support.stand_in_stream import StandInStreams
 from tests.support.suffix_traffic import draft_after, novel_text
 
 RESPONSE = novel_text(61)
@@ -109,8 +109,11 @@ def test_the_daemon_counts_the_heads_tokens_apart(scheduler, name):
     assert not request.finished()
 
 
-def test_with_no_daemon_the_head_drafts_alone(new_scheduler):
-    scheduler = new_scheduler(min_confidence="auto")
+@pytest.mark.parametrize("mode", [None, "shadow", "off"])
+def test_with_no_daemon_or_unless_it_is_on_the_head_drafts_alone(start_daemon, new_scheduler, mode):
+    if mode:
+        start_daemon(1)
+    scheduler = new_scheduler(min_confidence="auto", mode=mode)
     scheduler.prefill(request := predicted("a", 1))
     for _ in range(20):
         expected = [draft_by_head(request)]
@@ -208,35 +211,45 @@ def test_the_governor_widens_only_steps_that_gain(start_daemon, new_scheduler):
     assert find_wide_share(Req("again", [5, 6], response)) > 0.8
 
 
-class MergingStream(StandInStream):
-    """It also queues the merge's operations, which return new tensors."""
-
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        if function.__name__ not in ("ne", "lt", "argmax", "gather", "int"):
-            return super().__torch_function__(function, types, arguments, options)
-        result = function(*arguments, **options or {})
-        self.call(lambda: result.copy_(function(*arguments, **options or {})))
-        return result
+@pytest.fixture
+def streams():
+    with StandInStreams().running() as running:
+        yield running
 
 
-def test_the_host_launches_a_step_while_the_device_has_not_begun_the_last(start_daemon, name):
+@pytest.fixture
+def ahead(start_daemon, name, streams):
+    """Its streams run behind the host. Any wait for one that is held fails the test."""
     start_daemon(1)
-    with MergingStream().running() as stream:
-        scheduler = Scheduler(True, name=name, min_confidence="auto")
-        with contextlib.closing(scheduler.proposer) as proposer:
-            scheduler.prefill(request := predicted("a", 1))
-            for _ in range(6):
-                scheduler.decode()
-            release = stream.hold()  # From here, any wait for the device fails the test.
-            batch, drafts = [request], torch.zeros(2, HEAD_LEN, dtype=torch.int64)
-            for step in range(2):
-                drafts[step] = scheduler.draft(batch)[0, :HEAD_LEN]
-                tokens = torch.tensor(request.still_to_come[: HEAD_LEN + 1], dtype=torch.int32)
-                request.pending = request.pending + request.still_to_come[: HEAD_LEN + 1]
-                proposer.note_tokens(batch, slots_of(batch), tokens, torch.tensor([HEAD_LEN + 1]))
-            release()
-            first, second = request.sampled[-8:-5], request.sampled[-4:-1]
-            assert drafts.tolist() == [first, second]
+    scheduler = Scheduler(True, name=name)
+    with contextlib.closing(scheduler.proposer):
+        start(scheduler, predicted("a", 1))
+        scheduler.proposer._is_governed = True  # So that it reads plans too.
+        yield scheduler
+
+
+def test_the_host_launches_a_step_while_the_device_has_not_begun_the_last(ahead, streams):
+    release = streams.main.hold()
+    (request,), drafts = ahead.running, torch.zeros(2, HEAD_LEN, dtype=torch.int64)
+    for step in range(2):
+        drafts[step] = ahead.draft([request])[0, :HEAD_LEN]
+        tokens = request.still_to_come[: HEAD_LEN + 1]
+        request.pending = request.pending + tokens
+        sampled = torch.tensor(tokens), torch.tensor([len(tokens)])
+        ahead.proposer.note_tokens([request], slots_of([request]), *sampled)
+    release()
+    assert drafts.tolist() == [request.sampled[-8:-5], request.sampled[-4:-1]]
+
+
+def test_the_look_up_ends_while_the_head_still_runs(ahead, streams):
+    (request,), proposer = ahead.running, ahead.proposer
+    length = len(request.origin_input_ids) + len(request.sampled) - 1
+    proposer.look_up([request], slots_of([request]), torch.tensor([length]), HEAD_LEN)
+    end_head = streams.main.hold()
+    wait_until(lambda: proposer._steps._asked.is_done)
+    drafts = proposer.merge([request], torch.tensor([draft_by_head(request)]))
+    end_head()
+    assert drafts.tolist()[0][:HEAD_LEN] == request.still_to_come[:HEAD_LEN]
 
 
 @pytest.mark.parametrize(
