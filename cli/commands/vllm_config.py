@@ -71,7 +71,7 @@ def _adapter_type(kind: OptionKind) -> Any:
 @click.option("--engine-name", help="The engine's label in metrics. By default the model's name.")
 @click.option(
     "--mode",
-    type=click.Choice(MODES),
+    type=_adapter_type(Choice(MODES)),
     help="How the engine starts, by default on. `ngramd engine set` switches it.",
 )
 @click.option("--base-namespace", help="Also draft from this namespace, and never add to it.")

@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ngramd.shm.client.governor.verifier import Verifier
+
+VOUCHED_KEY: Final = "ngramd_vouched_namespace"  # The trusted header travels in this extra.
+HYBRID: Final = "hybrid"  # This and the next are a hybrid's own keys among an adapter's options.
+CEILING: Final = "num_speculative_tokens"
 
 
 class Model(NamedTuple):

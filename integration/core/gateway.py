@@ -6,13 +6,11 @@ the scheduler, after the body is parsed. So no route, content type or encoding n
 
 import logging
 from collections.abc import Iterable
-from typing import Final, TypeAlias
+from typing import TypeAlias
 
 from ngramd.integration.core.options import check_namespace_part
 
 Headers: TypeAlias = Iterable[tuple[bytes, bytes]]  # As in ASGI.
-
-VOUCHED_KEY: Final = "ngramd_vouched_namespace"  # The result travels among the request's extras.
 
 
 def vouch_for_namespace(headers: Headers, name: str, logger: logging.Logger | None) -> str:

@@ -7,11 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
+from ngramd.integration.core.engine import CEILING, HYBRID
 from ngramd.shm import DraftOptions
 from ngramd.shm.arguments import as_int_in_range, check_deadline
-from ngramd.shm.limits import DEFAULT_DEADLINE_MS, MODES, WORKERS_MAX
+from ngramd.shm.limits import DEFAULT_DEADLINE_MS, DRAFT_LEN_MAX, MODES, WORKERS_MAX
 from ngramd.shm.namespaces import NESTING
-from ngramd.shm.options import DRAFTERS, OWN_OPTIONS, Choice, Switch, choose_drafter, options_of
+from ngramd.shm.options import (
+    DRAFTERS,
+    OWN_OPTIONS,
+    Choice,
+    Switch,
+    choose_drafter,
+    drafters_with,
+    options_of,
+)
 from ngramd.shm.segment.file import check_name
 
 LOOKUP_OPTIONS: Final = ("prompt_lookup_min", "prompt_lookup_max")
@@ -90,6 +99,30 @@ def parse_adapter_options(given: Any, defaults: Mapping[str, Any]) -> AdapterOpt
         is_governed,
         **switches,
     )
+
+
+def parse_hybrid(
+    given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> tuple[AdapterOptions, int | None]:
+    """Parse the options for drafting beside a head. Return the ceiling too, if one is given."""
+    given = dict(given)
+    if given.pop(HYBRID, True) is not True:
+        raise ValueError(f"{HYBRID} must be true or false")
+    if (ceiling := given.pop(CEILING, None)) is not None:
+        ceiling = as_int_in_range(ceiling, CEILING, 1, DRAFT_LEN_MAX)
+    options = parse_adapter_options(given, defaults)
+    if options.draft.tree:
+        raise ValueError("the hybrid drafts chains only, so leave out tree")
+    if not DRAFTERS[options.draft.drafter].gives_confidences:
+        raise ValueError(
+            "the merge with a head needs confidences, which only the "
+            f"{' or '.join(drafters_with('gives_confidences'))} drafter gives"
+        )
+    if ceiling is None and not options.is_governed:
+        raise ValueError(
+            f"with a fixed min_confidence every position is verified, so give {CEILING} too"
+        )
+    return options, ceiling
 
 
 def _read_namespace(given: Mapping[str, Any], option: str) -> str | None:

@@ -15,8 +15,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from ngramd.integration.core.engine import Engine, Sampling
-from ngramd.integration.core.gateway import VOUCHED_KEY
+from ngramd.integration.core.engine import VOUCHED_KEY, Engine, Sampling
 from ngramd.integration.core.namespaces import salted_scope, scope_of
 from ngramd.integration.core.options import AdapterOptions, check_namespace_part
 from ngramd.shm import DraftOptions

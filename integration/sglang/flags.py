@@ -6,17 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import Any, Final
 
-from ngramd.integration.core.options import AdapterOptions, parse_adapter_options
-from ngramd.shm.arguments import as_int_in_range
-from ngramd.shm.limits import DRAFT_LEN_MAX
-from ngramd.shm.options import DRAFTERS, drafters_with
+from ngramd.integration.core.engine import CEILING, HYBRID
+from ngramd.integration.core.options import AdapterOptions, parse_adapter_options, parse_hybrid
 
 ALGORITHM: Final = "NGRAMD"
 SERIES: Final = "1.0"  # The worker overrides private methods, so each series must be tested.
 OPTIONS_VARIABLE: Final = "NGRAMD_SGLANG_OPTIONS"  # SGLang has no flag for a plug-in's options.
 RUNNING_REQUESTS_MAX: Final = 4096  # SGLang runs no more at once, unless it is told to.
-HYBRID: Final = "hybrid"  # This and the next are the hybrid's own keys among the options.
-CEILING: Final = "num_speculative_tokens"
 
 
 def engine_arguments(k: int) -> dict[str, Any]:
@@ -55,23 +51,7 @@ def read_options(can_verify_trees: bool) -> AdapterOptions:
 def read_hybrid_options() -> tuple[AdapterOptions, int | None]:
     """Return a hybrid's options, and its ceiling if one is given. Raise as `read_options` does."""
     with _reading_options() as given:
-        if given.pop(HYBRID) is not True:
-            raise ValueError(f"{HYBRID} must be true or false")
-        if (ceiling := given.pop(CEILING, None)) is not None:
-            ceiling = as_int_in_range(ceiling, CEILING, 1, DRAFT_LEN_MAX)
-        options = parse_adapter_options(given, {"tree": False})
-        if options.draft.tree:
-            raise ValueError("the hybrid drafts chains only, so leave out tree")
-        if not DRAFTERS[options.draft.drafter].gives_confidences:
-            raise ValueError(
-                "the merge with a head needs confidences, which only the "
-                f"{' or '.join(drafters_with('gives_confidences'))} drafter gives"
-            )
-        if ceiling is None and not options.is_governed:
-            raise ValueError(
-                f"with a fixed min_confidence every position is verified, so give {CEILING} too"
-            )
-    return options, ceiling
+        return parse_hybrid(given, {"tree": False})
 
 
 @contextlib.contextmanager

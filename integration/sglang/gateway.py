@@ -6,7 +6,8 @@ caller put under their key, and `check_hooks` refuses any set-up in which they w
 
 from typing import Any, Final
 
-from ngramd.integration.core.gateway import VOUCHED_KEY, vouch_for_namespace
+from ngramd.integration.core.engine import VOUCHED_KEY
+from ngramd.integration.core.gateway import vouch_for_namespace
 from ngramd.shm.log import logger
 
 _MANAGER: Final = "sglang.srt.managers.tokenizer_manager.TokenizerManager"

@@ -13,8 +13,9 @@ from sglang.srt.layers.attention.qsa.config import parse_qsa_profile
 from sglang.srt.runtime_context import attn_dp_enabled_of
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from ngramd.integration.core.engine import CEILING, HYBRID
 from ngramd.integration.sglang import settings as common
-from ngramd.integration.sglang.flags import CEILING, HYBRID, read_hybrid_options
+from ngramd.integration.sglang.flags import read_hybrid_options
 from ngramd.integration.sglang.gateway import check_hooks
 from ngramd.integration.sglang.sizes import ACTIVATION_TOKENS_MIN, DEFAULT_NODES, STOCK_NODES
 from ngramd.shm.limits import DRAFT_LEN_MAX

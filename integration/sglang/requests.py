@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngramd.integration.core.engine import Sampling
-from ngramd.integration.core.gateway import VOUCHED_KEY
+from ngramd.integration.core.engine import VOUCHED_KEY, Sampling
 
 
 def read_history(request: Any, length: int) -> NDArray[np.int64]:

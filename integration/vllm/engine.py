@@ -4,8 +4,7 @@ import functools
 import re
 from typing import Any, Final
 
-from ngramd.integration.core.engine import Engine, Model, Sampling
-from ngramd.integration.core.gateway import VOUCHED_KEY
+from ngramd.integration.core.engine import VOUCHED_KEY, Engine, Model, Sampling
 from ngramd.integration.vllm.salts import read_salt
 from ngramd.shm.client.governor.verifier import Verifier
 from ngramd.shm.log import rate_limited_logger

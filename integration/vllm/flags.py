@@ -2,8 +2,8 @@
 
 from typing import Any, Final
 
+from ngramd.integration.core.engine import CEILING, HYBRID
 from ngramd.integration.vllm.generations import METHOD, V1_CLASS, Generation, UnsupportedVllmError
-from ngramd.integration.vllm.heads import CEILING, HYBRID
 from ngramd.integration.vllm.options import parse_hybrid_options, parse_options
 from ngramd.integration.vllm.refusals import V1_HYBRID_FAULT
 

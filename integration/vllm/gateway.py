@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, Final
 
-from ngramd.integration.core.gateway import VOUCHED_KEY, Headers, vouch_for_namespace
+from ngramd.integration.core.engine import VOUCHED_KEY
+from ngramd.integration.core.gateway import Headers, vouch_for_namespace
 from ngramd.integration.vllm.engine import logger
 from ngramd.integration.vllm.generations import METHOD, V1_CLASS
 from ngramd.integration.vllm.middleware import Message, Receive, Send

@@ -8,11 +8,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Final
 
+from ngramd.integration.core.engine import CEILING, HYBRID
 from ngramd.integration.vllm.generations import METHOD, UnsupportedVllmError
 from ngramd.shm.limits import ENGINE_K
 
-HYBRID: Final = "hybrid"  # This and the next are the hybrid's own keys among the adapter's options.
-CEILING: Final = "num_speculative_tokens"
 _HEAD_LEN: Final = "ngramd_head_len"
 _SPECULATOR: Final = "ngramd.integration.vllm.hybrid_speculator.HybridSpeculator"
 

@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
-from ngramd.integration.core.options import LOOKUP_OPTIONS, AdapterOptions, parse_adapter_options
+from ngramd.integration.core.engine import CEILING, HYBRID
+from ngramd.integration.core.options import (
+    LOOKUP_OPTIONS,
+    AdapterOptions,
+    parse_adapter_options,
+    parse_hybrid,
+)
 from ngramd.integration.vllm.generations import Generation
-from ngramd.integration.vllm.heads import CEILING, HYBRID
 from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.limits import DRAFT_LEN_MAX
 from ngramd.shm.options import DRAFTERS, drafters_with
@@ -16,9 +21,7 @@ _EXTRAS: Final = 'additional_config["ngramd"]'
 _FIELDS: Final = {Generation.V1: _EXTRAS, Generation.V2: "speculator_options"}
 
 
-def parse_options(
-    given: Any, k: Any, generation: Generation, field: str | None = None
-) -> AdapterOptions:
+def parse_options(given: Any, k: Any, generation: Generation) -> AdapterOptions:
     """Parse the options. Any error is a `ValueError`, which vLLM reports as a bad configuration."""
     as_int_in_range(k or 0, "ngramd: num_speculative_tokens", 1, DRAFT_LEN_MAX)
     try:
@@ -26,26 +29,16 @@ def parse_options(
             raise ValueError(CHAINS_ONLY)
         return parse_adapter_options({} if given is None else given, {"tie": TIES[generation]})
     except (TypeError, ValueError) as error:
-        raise ValueError(f"ngramd's options in {field or _FIELDS[generation]}: {error}") from None
+        raise ValueError(f"ngramd's options in {_FIELDS[generation]}: {error}") from None
 
 
 def parse_hybrid_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
     """Return a hybrid's options without its own two keys, and its ceiling if it must have one."""
-    options = dict(given)
-    if options.pop(HYBRID, True) is not True:
-        raise ValueError(f"ngramd's option {HYBRID} must be true or false")
-    ceiling = options.pop(CEILING, None)
-    parsed = parse_options(options, 1 if ceiling is None else ceiling, Generation.V2, _EXTRAS)
-    if not DRAFTERS[parsed.draft.drafter].gives_confidences:
-        raise ValueError(
-            "ngramd: the merge with a head needs confidences, which only the "
-            f"{' or '.join(drafters_with('gives_confidences'))} drafter gives"
-        )
-    if ceiling is None and not parsed.is_governed:
-        raise ValueError(
-            f"ngramd: with a fixed min_confidence every position is verified, so give {CEILING} too"
-        )
-    return options, ceiling
+    try:
+        _, ceiling = parse_hybrid(given, {"tie": TIES[Generation.V2]})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"ngramd's options in {_EXTRAS}: {error}") from None
+    return {key: value for key, value in given.items() if key not in (HYBRID, CEILING)}, ceiling
 
 
 def read_v2_options(speculative_config: Any) -> AdapterOptions:

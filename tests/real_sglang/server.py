@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from ngramd.integration.core.gateway import VOUCHED_KEY
+from ngramd.integration.core.engine import VOUCHED_KEY
 from tests.real_sglang import plans
 from tests.real_sglang.engine import NOVEL_PROMPT, SALTS, TOKENS
 from tests.real_sglang.rig import MODEL, ON_A_CPU

@@ -2,7 +2,7 @@
 
 import json
 
-from ngramd.integration.core.gateway import VOUCHED_KEY
+from ngramd.integration.core.engine import VOUCHED_KEY
 from ngramd.shm.namespaces import stem_of
 from tests.real_vllm import rig
 from tests.support.corpus import list_sizes

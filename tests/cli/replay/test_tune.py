@@ -113,6 +113,15 @@ def test_five_lines_end_with_flags_that_share_a_corpus_if_that_helps(tmp_path, v
     parse_options(options, config["num_speculative_tokens"], generation)
 
 
+def test_a_user_with_a_head_gets_the_hybrids_flags(tmp_path):
+    head = {"method": "eagle3", "model": "a/head", "num_speculative_tokens": 3}
+    arguments = write_log(tmp_path / "log", filled_forms(20)), "--head", json.dumps(head)
+    _, config, flag, extras = shlex.split(tune(*arguments, "--vllm", "0.36")["hybrid_flags"])
+    assert (json.loads(config), flag) == (head, "--additional-config")
+    assert json.loads(extras)["ngramd"]["hybrid"] is True
+    assert "V2 model runner" in ngramd("tune", *arguments, "--vllm", "0.32", check=False).stderr
+
+
 def test_it_shows_what_a_tree_would_gain_and_tunes_trees_for_sglang(tmp_path):
     rng = random.Random(0)
     log = write_log(tmp_path / "log", [forked_text(rng, 1000)] * 2 + [forked_text(rng, 1000)])

@@ -75,8 +75,8 @@ def test_status_keeps_hits_misses_and_timeouts_apart_after_the_client_has_left(
     assert client == {"pid": os.getpid(), "engine": "unnamed", **dict.fromkeys(COUNTS, 0)}
     assert status["latency_us"]["p50"] < 490_000 < status["latency_us"]["p99"]
     assert status["healthy"]
-    total = ngramd("status", "--name", name).stdout.splitlines()[-1]
-    assert total.split() == ["since", "start", *map(str, COUNTS.values())]
+    lines = [line.split() for line in ngramd("status", "--name", name).stdout.splitlines()]
+    assert ["since", "start", *map(str, COUNTS.values())] in lines
 
 
 def test_the_daemons_counts_equal_those_of_a_replay(name, start_daemon):
@@ -160,11 +160,10 @@ def test_the_log_names_causes(name, tmp_path):
 
 def usage(port, kind):
     """Return each label's steps, rows, drafted, accepted, late and shed."""
-    found = {}
-    for family in scrape(port):
-        if family.name.startswith(f"ngramd_{kind}_") and "wait" not in family.name:
-            for sample in family.samples:
-                found.setdefault(*sample.labels.values(), []).append(sample.value)
+    families, found = {family.name: family for family in scrape(port)}, {}
+    for count in ("steps", "rows", "drafted_tokens", "accepted_tokens", "late", "shed"):
+        for sample in getattr(families.get(f"ngramd_{kind}_{count}"), "samples", ()):
+            found.setdefault(*sample.labels.values(), []).append(sample.value)
     return found
 
 
@@ -227,7 +226,7 @@ def test_watch_shows_rates_and_outlasts_a_restart(name, start_daemon):
                 await_line("is healthy")
                 for _ in range(200):
                     client.propose([request], [[1]], 4)
-                while int(await_line("big\\x1b").split()[1]) == 0:
+                while not re.match(r" *[1-9]\d* +[1-9]", await_line("big\\x1b")):
                     pass
                 assert int(await_line("shop").split()[1]) > 0
                 stop_daemon(name)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ngramd.integration.core.gateway import VOUCHED_KEY
+from ngramd.integration.core.engine import VOUCHED_KEY
 from ngramd.integration.core.options import parse_adapter_options
 from ngramd.integration.vllm.generations import V1_CLASS
 from tests.support.processes import ngramd

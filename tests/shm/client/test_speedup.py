@@ -1,5 +1,6 @@
 """The live speed-up, on engines whose step times are a formula, so that the truth is known."""
 
+import itertools
 import logging
 import os
 import random
@@ -19,7 +20,8 @@ from tests.support.suffix_traffic import forked_text, novel_text, suffix
 
 
 def repetitive():
-    texts = [forked_text(random.Random(seed), 400) for seed in range(40)]
+    """The responses differ in length, or a batch would end all at once, as an offline job does."""
+    texts = [forked_text(random.Random(seed), 300 + seed * 37 % 200) for seed in range(40)]
     return [(text[:200], text[200:]) for text in texts]
 
 
@@ -30,8 +32,9 @@ class Paced(Simulation):
         super().__init__(*arguments, **options)
         self._workers = self.client._attachment._bindings[-1].segment.control.workers[:3]
         self._drafts_before = self._count_drafts()
-        if rng := self._prefills:  # One step in 16 then has a whole prompt.
-            self._prefills = SimpleNamespace(expovariate=lambda _: 16 * (rng.random() < 1 / 16))
+        if self._prefills:  # Two steps in 16 then have all the prompts' tokens.
+            shares = itertools.cycle([0] * 7 + [4] + [0] * 7 + [12])
+            self._prefills = SimpleNamespace(expovariate=lambda _: next(shares))
 
     def _count_drafts(self):
         return sum(worker.counters.drafts for worker in self._workers)
