@@ -4,7 +4,6 @@ import contextlib
 import struct
 from typing import Final, NamedTuple
 
-from ngramd.shm.arguments import as_int_in_range
 from ngramd.shm.errors import DaemonError
 from ngramd.shm.limits import DRAFT_LEN_MAX, MODES
 from ngramd.shm.namespaces import check_namespace, namespace_words
@@ -75,9 +74,11 @@ def set_switch(daemon_name: str, engine: str, switch: Switch | None) -> None:
 def _encode(switch: Switch) -> int:
     if switch.mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {switch.mode!r}")
-    limit = _NO_LIMIT
-    if switch.max_draft_tokens is not None:
-        limit = as_int_in_range(switch.max_draft_tokens, "max_draft_tokens", 0, DRAFT_LEN_MAX)
+    limit = switch.max_draft_tokens
+    if limit is None:
+        limit = _NO_LIMIT
+    elif type(limit) is not int or not 0 <= limit <= DRAFT_LEN_MAX:
+        raise ValueError(f"max_draft_tokens must be from 0 to {DRAFT_LEN_MAX}, not {limit!r}")
     return limit << MODE_BITS | MODES.index(switch.mode)
 
 
