@@ -1,18 +1,14 @@
 """Real SGLang's EAGLE worker with ngramd beside its head. Most workloads dictate their widths."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
 
 from ngramd.integration.sglang.flags import environment
-from ngramd.shm.admin.config import DaemonConfig
-from ngramd.shm.admin.launch import launch
-from ngramd.shm.segment.file import remove_if_dead
 from tests.real_sglang import rig
 from tests.real_sglang.beside_head import HEAD_LEN, TOKENS, is_drafted
-from tests.support.processes import unique_name, wait_until
+from tests.support.processes import mortal_daemon
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -70,15 +66,10 @@ def run_engine(out, workloads, daemon=None, variables=(), **arguments):
 @pytest.fixture(scope="module")
 def found(request, tmp_path_factory):
     """Run one kind of hybrid, with a daemon of its own that it may kill."""
-    (workloads, variables, arguments), name = HYBRIDS[request.param], unique_name()
-    supervisor = launch(DaemonConfig(name, 1, corpus_bytes=32 << 20, owner_pid=os.getpid()))
-    try:
+    workloads, variables, arguments = HYBRIDS[request.param]
+    with mortal_daemon() as name:
         out = tmp_path_factory.mktemp("engine") / "results"
         return run_engine(out, workloads, name, variables, **arguments) | arguments
-    finally:
-        supervisor.terminate()
-        supervisor.wait()
-        wait_until(lambda: remove_if_dead(name))
 
 
 def list_answers(found):

@@ -7,10 +7,9 @@ import json
 
 import pytest
 
-from ngramd.shm.admin.private_daemon import PrivateDaemon
 from tests.real_vllm import rig
 from tests.real_vllm.conftest import LONG, assert_right_distribution
-from tests.support.processes import run
+from tests.support.processes import mortal_daemon, run
 
 HEAD_LEN = 2
 pytestmark = [
@@ -34,7 +33,7 @@ def serve(version, tmp_path_factory):
     def serve_once(head, tp=1, is_hybrid=True, samples=False):
         folder = tmp_path_factory.mktemp("hybrid")
         with contextlib.ExitStack() as resources:
-            daemon = is_hybrid and resources.enter_context(PrivateDaemon(1)).name
+            daemon = is_hybrid and resources.enter_context(mortal_daemon())
             job = {"head": head, "tp": tp, "daemon": daemon, "samples": samples}
             if tp > 1:
                 resources.enter_context(rig.sweeping_vllms_segments())

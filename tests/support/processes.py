@@ -1,5 +1,6 @@
 """Run ngramd's programs, and wait for what they do."""
 
+import contextlib
 import os
 import secrets
 import signal
@@ -12,8 +13,10 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.control import read_status
-from ngramd.shm.segment.file import find_folder
+from ngramd.shm.admin.launch import launch
+from ngramd.shm.segment.file import find_folder, remove_if_dead
 
 ROOT = Path(__file__).parents[2]
 RUN_MARKER = "TEST_RUN_OF_NGRAMD"  # A variable that all of a run's processes inherit.
@@ -145,3 +148,16 @@ def mapped_segments():
     """The names of the segments that this process has mapped."""
     paths = {Path(mapping.path) for mapping in psutil.Process().memory_maps()}
     return {path.name for path in paths if path.name.startswith("ngramd-")}
+
+
+@contextlib.contextmanager
+def mortal_daemon():
+    """Yield the name of a daemon that stays dead once it is killed, unlike a private one."""
+    name = unique_name()
+    supervisor = launch(DaemonConfig(name, 1, corpus_bytes=32 << 20, owner_pid=os.getpid()))
+    try:
+        yield name
+    finally:
+        supervisor.terminate()
+        supervisor.wait()
+        wait_until(lambda: remove_if_dead(name))
