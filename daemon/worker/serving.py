@@ -69,7 +69,7 @@ def any_news(state: WorkerState) -> bool:
 
 @kernel
 def serve_lane(state: WorkerState, client: int) -> bool:
-    """Act on what `has_news` saw, and return whether an ask was answered."""
+    """Act on what `has_news` saw, and return whether an ask was answered that its client awaits."""
     lane = state.lanes[client]
     epoch, written = peer_epoch(lane.port), lane.port.written
     # A client that has left may have written the ends of its responses just before.
@@ -84,7 +84,7 @@ def serve_lane(state: WorkerState, client: int) -> bool:
     elif not _serve_records(state, client):
         requests.counters_of(state).malformed_records += 1
         _start_over(state, client, -epoch)
-    return lane.port.written > written
+    return lane.port.written > written and state.reply.row < records.FIRST_SHADOW_ROW
 
 
 @kernel

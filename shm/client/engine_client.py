@@ -19,6 +19,7 @@ from ngramd.shm.limits import DRAFT_LEN_MAX, MODES
 from ngramd.shm.options import DraftOptions
 from ngramd.shm.segment.mapping import Segment
 
+_SCHEDULING_NS_MAX: Final = 100_000_000  # After a longer gap between steps, the engine was paused.
 _CROWDED_CALLS: Final = CALLS_MAX // 2
 
 
@@ -119,8 +120,10 @@ class EngineClient(Client):
 
     def note_start(self) -> None:
         """Say that a step begins, if the engine opens its requests only after their prefills."""
-        governor = self._state.owner.governor
-        governor.woke_ns = governor.woke_ns or time.monotonic_ns()
+        governor, now_ns = self._state.owner.governor, time.monotonic_ns()
+        governor.woke_ns = governor.woke_ns or now_ns
+        if governor.ended_ns and now_ns - governor.ended_ns > _SCHEDULING_NS_MAX:
+            governor.ended_ns = now_ns
 
     def join_head(self) -> None:
         """Say that a draft head drafts beside us. Call this before the first async step."""

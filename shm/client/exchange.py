@@ -145,7 +145,7 @@ def _receive_replies(owner: Owner, worker: int) -> bool:
         if not records.take_reply(lane.port, reply) or lane.asks_in_flight == 0:
             return False
         lane.asks_in_flight -= 1
-        if reply.row >= shadow.FIRST_ROW:
+        if reply.row >= records.FIRST_SHADOW_ROW:
             shadow.take_shadow_reply(owner, lane, reply)
             continue
         if lane.is_behind:  # The reply is for a step that has ended.

@@ -13,14 +13,13 @@ from ngramd.shm.client.governor.calibration import calibrated, learn_outcome
 from ngramd.shm.client.histories import contains, useful_draft_len
 from ngramd.shm.client.state import SHADOW_ASKS_MAX, SLOT_MASK, Lane, Owner, Request, Step
 from ngramd.shm.client.upload import ASK_TOKENS_MAX, send_history, unsent
-from ngramd.shm.limits import DRAFT_LEN_MAX, REQUESTS_MAX, SHADOW
+from ngramd.shm.limits import DRAFT_LEN_MAX, SHADOW
 from ngramd.shm.native.compiler import kernel
 from ngramd.shm.native.memory import words
 from ngramd.shm.native.token_buffer import reserve
 from ngramd.shm.wire import records
 from ngramd.shm.wire.lane import notify_peer, room
 
-FIRST_ROW: Final = REQUESTS_MAX  # No step has a row from here on, so these mark shadow mode's asks.
 # A request's draft is kept as three runs of DRAFT_LEN_MAX words.
 _CONFIDENCES: Final = DRAFT_LEN_MAX
 _PARENTS: Final = 2 * DRAFT_LEN_MAX
@@ -47,7 +46,8 @@ def ask_in_shadow(owner: Owner, step: Step, lane: Lane) -> None:
             number, history = lane.shadow_asks % SHADOW_ASKS_MAX, request.history
             asked = owner.shadow.asks[lane.worker * SHADOW_ASKS_MAX + number]
             asked.handle, asked.history_len = request.handle, history.length
-            budget, row = records.pack_budget(useful_draft_len(request, k), 0), FIRST_ROW + number
+            budget = records.pack_budget(useful_draft_len(request, k), 0)
+            row = records.FIRST_SHADOW_ROW + number
             records.put_ask(
                 port, records.ASK, slot, step.number, row, budget, history, request.sent
             )
@@ -59,7 +59,7 @@ def ask_in_shadow(owner: Owner, step: Step, lane: Lane) -> None:
 @kernel
 def take_shadow_reply(owner: Owner, lane: Lane, reply: records.Received) -> None:
     """Start to follow a draft, unless its position lies inside the last one."""
-    number = (reply.row - FIRST_ROW) % SHADOW_ASKS_MAX
+    number = (reply.row - records.FIRST_SHADOW_ROW) % SHADOW_ASKS_MAX
     asked = owner.shadow.asks[lane.worker * SHADOW_ASKS_MAX + number]
     request = owner.requests[asked.handle & SLOT_MASK]
     if owner.switch.mode != SHADOW or not 0 < asked.handle == request.handle:

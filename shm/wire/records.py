@@ -40,6 +40,7 @@ ASK_WORDS: Final = 5
 FINISH_WORDS: Final = 2  # Also for COMPLETE.
 REPLY_WORDS: Final = 3
 
+FIRST_SHADOW_ROW: Final = REQUESTS_MAX  # Rows from here on are shadow mode's. Nobody awaits them.
 LEFTOVER_SLOT: Final = REQUESTS_MAX  # For a response that is sent after its request has ended.
 # A response's id and time each travel as two halves.
 HALF_BITS: Final = 30

@@ -9,6 +9,7 @@ import pytest
 
 from ngramd.shm import Client
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.admin.switches import Switch, set_switch
 from ngramd.shm.segment.mapping import Segment
 from tests.support.processes import unique_name, wait_until, worker_pids
 from tests.support.suffix_traffic import draft_after, novel_text, suffix
@@ -59,6 +60,19 @@ def test_warming_the_cache_changes_no_draft(name, start_daemon, request):
 
     back_to_back = list(decode(0))
     wait_until(has_warmed_often, timeout_s=120)
+
+
+def test_a_worker_does_not_wake_ahead_for_an_engine_in_shadow_mode(name, start_daemon, two_cpus):
+    start_daemon(1)
+    psutil.Process(worker_pids(name)[0]).cpu_affinity(two_cpus[1:])
+    counters = Segment.attach(name).control.workers[0].counters
+    set_switch(name, "watched", Switch("shadow"))
+    with Client.connect(name, None, engine_name="watched") as client:
+        handle = client.open([0], suffix())
+        for token in range(100):
+            time.sleep(0.004)  # This stands for a forward pass.
+            client.propose([handle], [[token]], 8)
+    assert counters.drafts > counters.warming_drafts == 0
 
 
 @pytest.fixture

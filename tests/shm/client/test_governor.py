@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 
 import pytest
@@ -137,6 +138,20 @@ def test_a_step_is_timed_unless_the_engine_skipped_one_or_may_have_been_idle(dae
         assert is_timed([first, second], prefill_tokens=2)
         assert [is_timed([first], steps=steps) for steps in (2, 0, 1)] == [False, False, True]
         assert not is_timed([third])
+
+
+def test_a_pause_between_two_steps_is_part_of_neither(daemon):
+    with Simulation(daemon.name, engine=ENGINES["in between"]) as governed:
+        client, governor = governed.client, governed.governor
+        request = client.open([1, 2])
+        for pause_s in (0, 100):
+            governor.ended_ns -= pause_s * 10**9
+            client.note_start()
+            client.describe_step(1, 0)
+            client.propose([request], [[1]], 4)
+        estimate = governor.costs.estimates[0]
+        assert estimate.samples == 1
+        assert math.exp(estimate.means.values[0]) < 50e9  # The first sample sets the level.
 
 
 def test_a_batch_that_is_not_refilled_gets_a_higher_threshold(daemon):
