@@ -37,7 +37,7 @@ _PRIOR_KNEE: Final = 100  # A device is compute-bound from about this many token
 _PRIOR_MEANS: Final = np.array(
     [0, 0.1, 0.02, 0.05, 0, 0.1, -1, 0, *(_MIDDLES / (_MIDDLES + _PRIOR_KNEE))]
 )
-_PRIOR: Final = np.diag(np.array([2, 0.25, 0.15, 0.2, 0.4, 0.5, 1, 1.5, *[0] * _SEGMENTS]) ** 2)
+_PRIOR: Final = np.diag(np.array([2, 0.25, 0.15, 0.2, 0.2, 0.5, 1, 1.5, *[0] * _SEGMENTS]) ** 2)
 _DISTANCES: Final = np.abs(np.arange(_SEGMENTS) - np.arange(_SEGMENTS)[:, None])
 _PRIOR[_CURVE:, _CURVE:] = 0.3**2 * 0.85**_DISTANCES  # Neighbouring slopes are alike.
 _LOWEST: Final = np.array([-np.inf, -0.5, 0, 0, -1.5, 0, -8, -8, *[0] * _SEGMENTS])
