@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from ngramd.shm.admin.control import read_status
+from ngramd.shm.wire.layout import WIRE_VERSION
 from tests.support.corpus import held
 from tests.support.processes import ROOT, ngramd, run, wait_until
 
@@ -82,14 +83,14 @@ def test_engines_serve_throughout_and_the_corpus_comes_through(released, name, t
 
         new = running.enter_context(engine(name, new_log))  # Out of order: before its daemon.
         assert new(text[:5]) == 0
-        said = "uses wire version 3 and this program uses 4"
+        said = f"uses wire version 3 and this program uses {WIRE_VERSION}"
         assert said in new_log.read_text()
         assert said in ngramd("status", "--name", name, check=False).stderr
 
         ngramd("stop", "--name", name)
         assert old(text) == new(text[:5]) == 0
         ngramd(*start)
-        said = "uses wire version 4 and this program uses 3"
+        said = f"uses wire version {WIRE_VERSION} and this program uses 3"
         wait_until(lambda: old(text) == 0 and said in old_log.read_text())
         assert said in ngramd("status", "--name", name, check=False, **released).stderr
         assert [tokens for _, tokens in held(name)] == [text, text]
