@@ -116,7 +116,7 @@ bench-vllm: $(VLLM_VENV)/ngramd
 
 # This runs on the tests' copy of vLLM 0.36, with the variables that keep it on this host.
 bench-scheduler: install $(VLLM_VENV)/ngramd
-	missed=0; \
+	export VLLM_LOGGING_LEVEL=ERROR; missed=0; \
 	for name in engine.{v2_scheduler,hybrid_scheduler}; do \
 		$(BIN)/python -m tests.real_vllm.rig 0.36.0 -m benchmarks.$$name $(TRACES) || missed=1; \
 	done; \
