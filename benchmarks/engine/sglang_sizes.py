@@ -329,7 +329,7 @@ def run_rivals(arrivals: list[Arrival], in_flight: int) -> dict[int, list[Step]]
 def load_rivals(path: Path, arrivals: list[Arrival], in_flight: int) -> dict[int, list[Step]]:
     if not path.exists():
         path.write_text(json.dumps(list(run_rivals(arrivals, in_flight).items())))
-    return {width: list(map(Step._make, steps)) for width, steps in json.loads(path.read_text())}
+    return {width: [Step(*one) for one in steps] for width, steps in json.loads(path.read_text())}
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -56,7 +56,9 @@ def tiny_llama_and_eagle(folder):
 
 def gpt2_and_distilgpt2(_folder):
     encode = transformers.AutoTokenizer.from_pretrained(rig.MODEL).encode
-    prompts = list(map(encode, [*NOVEL_PROMPTS, *PROMPTS[:4]]))
+    # Shuffled words are slow to decode, so these requests outgrow their blocks together.
+    rng, words = random.Random(0), encode(" ".join(PROMPTS))
+    prompts = [*map(encode, NOVEL_PROMPTS), *(rng.sample(words, 26) for _ in range(3))]
     return {"model": rig.MODEL}, {"model": "distilbert/distilgpt2"}, prompts
 
 
