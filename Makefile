@@ -31,11 +31,12 @@ demo: $(LINKED)
 
 install: $(LINKED) $(VENV)/extras
 
-# The first two fill the caches, which the tests' many processes might otherwise each do without.
+# The first two commands fill the caches, or each of the tests' processes would compile for itself.
 # Many tests wait for a process, so three at a time suit even two cores.
 test: install
 	$(BIN)/python -m compileall -q build/__editable__*
-	$(BIN)/ngramd demo > /dev/null
+	$(BIN)/python -c 'from ngramd.shm.client import async_step; async_step.compile_async_step()' & \
+		$(BIN)/ngramd demo > /dev/null && wait $$!
 	$(BIN)/pytest -n 3 --dist loadfile
 	VLLM_TEST_SAME_HOST=1 $(BIN)/torchrun --nproc-per-node=2 -m tests.distributed.test_ngram \
 		| grep 'successfully passed!'

@@ -59,6 +59,8 @@ def environment(version, tp=1):
     variables["VLLM_CPU_OMP_THREADS_BIND"] = "0|1" if tp > 1 else "nobind"
     variables["OMP_NUM_THREADS"] = "1"
     variables["PYTHONDONTWRITEBYTECODE"] = ""  # Or each process compiles the overlay again.
+    # Releases would overwrite each other's list of models, which takes 10 s to make.
+    variables["VLLM_CACHE_ROOT"] = str(FOLDER / f"cache-{version}")
     with _alone_in("unpacking"):
         variables["PYTHONPATH"] = str(_overlay(version))
     if is_v2(version):

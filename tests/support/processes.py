@@ -55,10 +55,11 @@ def run_ranks(count, module, *arguments, env=None):
 
 def wait_until(condition, timeout_s=30):
     """Return what was true, which a second look might no longer find."""
-    deadline = time.monotonic() + timeout_s
+    start = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"not true after {timeout_s} s"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < timeout_s, f"not true after {timeout_s} s"
+        time.sleep(max(0.01, waited / 100))  # Asking often would slow down what it waits for.
     return found
 
 
