@@ -120,13 +120,20 @@ def test_the_replicas_of_one_server_share_a_private_daemon_whichever_ends_first(
     assert len(read_status(shared).clients) == 2
 
     kill(pid := read_status(shared).pid)  # Both then start one, and one of them wins.
-    wait_until(lambda: is_usable(shared) and read_status(shared).pid != pid)
+    wait_until(lambda: is_replaced(shared, pid))
     wait_until(lambda: drafts(first) and drafts(second))
     first.close()
     wait_until(lambda: drafts(second))
     second.close()
     wait_until(lambda: f"ngramd-{shared}" not in segments() - before)
     assert "cannot start again" not in caplog.text
+
+
+def is_replaced(name, pid):
+    try:
+        return is_usable(name) and read_status(name).pid != pid
+    except DaemonError:  # A killed daemon may end between the two calls.
+        return False
 
 
 def first_private(caplog):
