@@ -23,6 +23,7 @@ pytestmark = pytest.mark.timeout(1800)
 GREEDY = ["plain", "stopped", "constrained"]
 EXACT = ["sampled", "at_the_contexts_end"]
 MANY, FEW = TOKENS * 2 // 3, TOKENS // 3  # Steps.
+RETRACTING = rig.CPU_VARIABLES | {"SGLANG_TEST_RETRACT": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 ANSWER_IN_VLLM = """
 import json, sys, vllm
 engine = vllm.LLM(**json.loads(sys.argv[1]), dtype="float32", enforce_eager=True, max_model_len=128)
@@ -79,12 +80,18 @@ def overlapped(run_engine):
 @pytest.fixture(scope="module")
 def two_ranks(run_engine):
     """It has the flag alone, and SGLang retracts a request every few steps."""
-    variables = {"SGLANG_TEST_RETRACT": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-    workloads = ["plain", "sampled", "governed", "mapped_libraries"]
-    return run_engine(workloads, {}, rig.CPU_VARIABLES | variables, tp_size=2)
+    return run_engine(["plain", "sampled", "mapped_libraries"], {}, RETRACTING, tp_size=2)
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("drafted", 1), ("two_ranks", 2)])
+@pytest.fixture(scope="module")
+def two_governed_ranks(run_engine):
+    return run_engine(["plain", "governed"], {}, RETRACTING, tp_size=2)
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks"),
+    [("drafted", 1), pytest.param("two_governed_ranks", 2, marks=pytest.mark.long)],
+)
 def test_the_width_falls_to_0_on_noise_and_rises_on_repetition(request, undrafted, engine, ranks):
     phases = request.getfixturevalue(engine)["governed"]
     kinds = [(is_plain, undrafted["noise"][0]), (is_drafted, undrafted["plain"][0])] * 2
