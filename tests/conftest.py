@@ -14,7 +14,7 @@ from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch
 from ngramd.shm.admin.private_daemon import PrivateDaemon
 from ngramd.shm.segment.file import remove_if_dead
-from tests.support.forking import REAL_POPEN, forking
+from tests.support.forking import REAL_POPEN, forking, restoring_variables
 from tests.support.processes import RUN_MARKER, unique_name, wait_until
 from tests.support.traffic import SUFFIX
 
@@ -47,6 +47,12 @@ def _check_no_process_is_left(marker):
     with contextlib.suppress(AssertionError):
         wait_until(lambda: not survivors(), timeout_s=5)
     assert survivors() == []
+
+
+@pytest.fixture(autouse=True)
+def _variables_are_restored():
+    with restoring_variables():
+        yield
 
 
 @pytest.fixture

@@ -7,12 +7,15 @@ import redis
 from benchmarks.support.fleet_servers import Valkey, leave_the_network
 from ngramd.shm.admin.config import DaemonConfig
 from ngramd.shm.admin.launch import launch, terminate
+from tests.support.forking import forking
 from tests.support.processes import unique_name
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _only_loopback():
+def _only_loopback(_own_host):
     leave_the_network()
+    with forking():  # The run's own fork server would stay in the host's network.
+        yield
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from ngramd.shm.admin.control import read_status, stop_daemon
 from ngramd.shm.admin.corpus import forget_namespace
 from tests.fleet import hosts
 from tests.support.corpus import add, saved
+from tests.support.forking import restoring_variables
 from tests.support.processes import NGRAMD, freeze, kill, run, thaw, wait_until
 
 # As when a job's environment brings ngramd: only a process with the job's variable can import it.
@@ -65,7 +66,7 @@ def ray_url(tmp_path_factory):
     """Each node claims two GPUs, which Ray counts out and nothing here uses."""
     (site := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text(NO_NGRAMD)
     variables = {"PYTHONPATH": str(site), "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
-    with running_ray(2, variables=variables) as address:
+    with restoring_variables(), running_ray(2, variables=variables) as address:
         yield f"ray://{address}"
 
 

@@ -104,6 +104,18 @@ def forking():
             subprocess.Popen = REAL_POPEN
 
 
+@contextlib.contextmanager
+def restoring_variables():
+    """Undo changes to the environment. While it differs from the server's, nothing is forked."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:  # `mock.patch.dict` would empty it for a moment, under threads that read it.
+        for variable in os.environ.keys() - before.keys():
+            del os.environ[variable]
+        os.environ.update(before.items() - os.environ.items())
+
+
 def _read_early(variables):
     return {name: value for name, value in variables.items() if not name.startswith(_READ_LATE)}
 
